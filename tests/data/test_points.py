@@ -1,0 +1,65 @@
+"""Inputs with no labels are checked against the training inputs."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+from uc_jax import InputError
+from uc_jax.data.points import checked_inputs, checked_points
+from uc_jax.data.several import packing_of
+
+X, Y = np.float32([[1.5, 2], [-3, 4.25], [0, 7]]), np.array([0, 1, 0])
+FRAME, MASK = pd.DataFrame(X, columns=["a", "b"]), np.array([1, 0, 1])
+
+
+def checked(x, like=X):
+    return checked_inputs("more", x, checked_points("x", like, "y", Y)[0])
+
+
+@pytest.mark.parametrize("like", [X, FRAME])
+@pytest.mark.parametrize("form", [np.float64, jnp.asarray, np.ndarray.tolist, tuple, pd.DataFrame])
+def test_any_array_and_a_single_point(form, like):
+    for points in X, X[:1]:
+        np.testing.assert_array_equal(checked(form(points), like)[:], points, strict=True)
+
+
+def test_a_frames_columns_are_matched_by_name():
+    for frame in FRAME[["b", "a"]], FRAME[["b", "a"]].rename(columns=str.upper):
+        np.testing.assert_array_equal(checked(frame, FRAME)[:], X)
+
+
+@pytest.mark.parametrize("several", [(X, MASK), {"tokens": X, "mask": MASK}])
+def test_several_inputs_are_packed_as_the_training_inputs_are(several):
+    like, _ = checked_points("x", several, "y", Y)
+    for given in several, like, iter([several]), iter([(several, Y)]):
+        found = checked_inputs("more", given, like)
+        assert packing_of(found) == packing_of(like)
+        np.testing.assert_array_equal(found[:], like[:])
+
+
+def test_two_inputs_of_two_points_are_not_taken_for_rows():
+    assert checked((X[:2], -X[:2]), (X, X))[:].tolist() == np.hstack([X, -X])[:2].tolist()
+
+
+@pytest.mark.parametrize("batch", [X, [X], (X, Y), {"image": X}, {"image": X, "label": Y}])
+def test_a_loader_with_or_without_labels(batch):
+    np.testing.assert_array_equal(checked(iter([batch, batch]))[:], np.vstack([X, X]))
+
+
+@pytest.mark.parametrize(
+    ("x", "like", "message"),
+    [
+        (X[:, :1], X, r"shape \(2,\), but of more \(1,\)"),
+        (X[:0], X, r"more must be numbers of shape \(points"),
+        (X * [[1], [np.nan], [1]], X, "more holds a NaN or an infinity, in point 1"),
+        (FRAME.assign(label=Y), FRAME, "column 'label'"),
+        (FRAME.rename(columns={"b": "c"}), FRAME, "column 'b'"),
+        (FRAME[["b", "a", "a"]], FRAME, "the same name"),
+        ({"other": X}, {"tokens": X}, "tokens .* but of more other"),
+        ((X, X), (Y[:, None] * [1, 1],) * 2, "the same dtypes"),
+    ],
+)
+def test_refusals(x, like, message):
+    with pytest.raises(InputError, match=message):
+        checked(x, like)
