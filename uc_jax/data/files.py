@@ -1,5 +1,6 @@
 """A user's labelled data, from an npz file, a folder of npy or IDX files or a table."""
 
+import functools
 import hashlib
 import logging
 import math
@@ -129,8 +130,8 @@ def _load(
         ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
         if (test := _pair(test_path, others, ending, like, options)) is None:
             raise InputError(f"{test_path} needs arrays x and y")
-    if test and _point_shape(test[0]) != _point_shape(train[0]):
-        shapes = f"{_point_shape(train[0])}, but a test point {_point_shape(test[0])}"
+    if test and point_shape(test[0]) != point_shape(train[0]):
+        shapes = f"{point_shape(train[0])}, but a test point {point_shape(test[0])}"
         raise InputError(f"a training point has shape {shapes}")
     _describe(path, "rows", train)
     if test:
@@ -147,34 +148,40 @@ def _in_class_order(logits: pd.DataFrame, y: np.ndarray, options: DataOptions) -
     return logits[names] if sorted(names) == sorted(logits.columns) else logits
 
 
-def _point_shape(x: Any) -> Any:
+def point_shape(x: Any) -> Any:
     return jax.tree.map(lambda part: part.shape[1:], x)
 
 
 def _read(path: Path, options: DataOptions, aliases: dict[str, str]) -> dict[str, Any]:
     """Reads a file into a dict with keys from `_ARRAYS`. Inputs with columns are a DataFrame."""
-    if path.suffix.lower() in (".parquet", ".pq") and path.is_file():
-        table = tables.read_parquet(path, options)
-    elif tables.TEXT_NAME.search(path.name) and path.is_file():
-        table = tables.read_text(path, options)
-    elif path.is_dir() or path.suffix.lower() == ".npz":
-        has_idx = path.is_dir() and not any(_array_name(x.stem) == "x" for x in path.glob("*.npy"))
-        arrays = read_idx_folder(path) if has_idx else _read_arrays(path, aliases)
-        for name in arrays.keys() & {"x", "x_test"}:
-            if aliases and np.ndim(arrays[name]) == 1:
-                arrays[name] = arrays[name][:, None]
-            arrays[name] = _by_position(path, arrays[name], options)
-        return arrays
-    else:
+    if tables.is_table(path):
+        table = tables.read_table(path, options)
+        return dict(zip("xy", columns.split_table(path, table, options), strict=True))
+    arrays = read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, aliases)
+    for name in arrays.keys() & {"x", "x_test"}:
+        if aliases and np.ndim(arrays[name]) == 1:
+            arrays[name] = arrays[name][:, None]
+        arrays[name] = by_position(path, arrays[name], options)
+    return arrays
+
+
+def is_idx_folder(path: Path, inputs: Sequence[str] = ("x",)) -> bool:
+    """Any folder is taken for one, unless it has an npy file of `inputs`."""
+    return path.is_dir() and not any(_array_name(x.stem) in inputs for x in path.glob("*.npy"))
+
+
+def read_arrays(
+    path: Path, aliases: dict[str, str], wanted: Sequence[str] = _ARRAYS, *, outline: bool = False
+) -> dict[str, Any]:
+    """The arrays of an npz file or a folder. Those named `x/<name>` are gathered in a dict.
+
+    One that is not `wanted` is None. With `outline`, only the shapes and dtypes can be relied on.
+    """
+    if not path.is_dir() and path.suffix.lower() != ".npz":
         raise InputError(
             f"{path} is none of the data formats: .npz, .csv, .parquet, "
             "or a folder of npy or IDX files"
         )
-    return dict(zip("xy", columns.split_table(path, table, options), strict=True))
-
-
-def _read_arrays(path: Path, aliases: dict[str, str]) -> dict[str, Any]:
-    """The arrays of an npz file or a folder. Those named `x/<name>` are gathered in a dict."""
 
     def role(name: str) -> tuple[str, ...]:
         first, slash, part = name.partition("/")
@@ -182,9 +189,10 @@ def _read_arrays(path: Path, aliases: dict[str, str]) -> dict[str, Any]:
         return (first, part) if slash else (first,)
 
     def is_wanted(name: str) -> bool:
-        return role(name)[0] in (("x", "x_test") if "/" in name else _ARRAYS)
+        return role(name)[0] in wanted and ("/" not in name or role(name)[0] in ("x", "x_test"))
 
-    stored = (read_npy_folder if path.is_dir() else read_npz)(path, is_wanted)
+    read = read_npy_folder if path.is_dir() else functools.partial(read_npz, outline=outline)
+    stored = read(path, is_wanted)
     roles = {role(name): array for name, array in stored.items()}
     if len(roles) < len(stored):
         raise InputError(f"{path} has two names for one array: {', '.join(stored)}")
@@ -203,7 +211,7 @@ def _array_name(name: str) -> str:
     return ("x" if match[2] in ("x", "images") else "y") + "_test" * (match[1] == "test")
 
 
-def _by_position(path: Path, x: Any, options: DataOptions) -> Any:
+def by_position(path: Path, x: Any, options: DataOptions) -> Any:
     """Applies the column options, and the check for a row-number column, to an array."""
     if isinstance(x, dict):
         if options.categorical or options.drop_columns:
@@ -212,13 +220,9 @@ def _by_position(path: Path, x: Any, options: DataOptions) -> Any:
     if options.categorical or options.drop_columns:
         if x.ndim != 2:
             raise InputError(f"the inputs in {path} have shape {x.shape}, and so no columns")
-        names = [str(position) for position in range(x.shape[1])]
-        categorical, dropped = (
-            columns.find_columns(path, names, flag, getattr(options, flag), by_name=False)
-            for flag in ("categorical", "drop_columns")
-        )
-        table = pd.DataFrame(x, columns=names).drop(columns=dropped)
-        return columns.typed_inputs(path, table, categorical)
+        own = columns.numbered_columns(path, x.shape[1], options)
+        table = pd.DataFrame(x, columns=own.names).drop(columns=own.dropped)
+        return columns.typed_inputs(path, table, own.categorical)
     require_no_counting_column(str(path), x)
     return x
 
@@ -256,6 +260,10 @@ def _require_points(what: str, x: np.ndarray, count: int, least_axes: int) -> No
             f"{what} must be numbers of shape ({count}, ...) for its {count} labels, "
             f"not {x.dtype} of shape {x.shape}"
         )
+    require_finite(what, x)
+
+
+def require_finite(what: str, x: np.ndarray) -> None:
     if not math.isfinite(float(x.min()) + float(x.max())):
         point = np.argwhere(~np.isfinite(x))[0, 0]
         raise InputError(f"{what} holds a NaN or an infinity, in point {point}")
@@ -263,6 +271,10 @@ def _require_points(what: str, x: np.ndarray, count: int, least_axes: int) -> No
 
 def _describe(path: str | Path, rows: str, pair: Pair) -> None:
     x, y = pair
-    is_table = getattr(x, "ndim", 0) == 2
-    shape = f"{x.shape[1]:,} input columns" if is_table else f"shape {_point_shape(x)}"
+    shape = describe_inputs(x)
     _LOG.info(f"Read {len(y):,} {rows} of %s from %s. Classes: %s", shape, path, describe_counts(y))
+
+
+def describe_inputs(x: Any) -> str:
+    is_table = getattr(x, "ndim", 0) == 2
+    return f"{x.shape[1]:,} input columns" if is_table else f"shape {point_shape(x)}"

@@ -5,7 +5,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,8 +45,18 @@ def reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
         raise DamagedFileError(f"{path} is cut short, damaged or not {kind} ({error})") from error
 
 
-def read_npz(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Any]:
-    """Each array by its name, checked against the archive's CRC. One not `wanted` is None."""
+def outline_of(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Zeros that take no memory, to stand for an array whose values are not needed."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def read_npz(
+    path: Path, wanted: Callable[[str], bool] = lambda name: True, *, outline: bool = False
+) -> dict[str, Any]:
+    """Each array by its name, checked against the archive's CRC. One not `wanted` is None.
+
+    With `outline`, only the shapes and dtypes are read.
+    """
     with path.open("rb") as file, reading(path, "an npz file of plain arrays", Exception):
         archive = zipfile.ZipFile(file)
         members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
@@ -59,20 +69,24 @@ def read_npz(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> d
         for name, member in members.items():
             with archive.open(member) as stream:
                 if name != member.filename:
-                    arrays[name] = _read_array(path, name, stream) if wanted(name) else None
+                    arrays[name] = (
+                        _read_array(path, name, stream, outline) if wanted(name) else None
+                    )
     return arrays
 
 
 def read_npy_folder(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
     """The same for a folder of `.npy` files, as memory maps, which may be of any size."""
-    arrays = {}
-    for path in sorted(folder.glob("*.npy")):
-        with reading(path, "an npy file of a plain array"):
-            arrays[path.stem] = npy.open_memmap(path, "r") if wanted(path.stem) else None
-    return arrays
+    paths = sorted(folder.glob("*.npy"))
+    return {path.stem: read_npy(path) if wanted(path.stem) else None for path in paths}
 
 
-def _read_array(path: Path, name: str, stream: IO[bytes]) -> np.ndarray:
+def read_npy(path: Path) -> np.ndarray:
+    with reading(path, "an npy file of a plain array"):
+        return npy.open_memmap(path, "r")
+
+
+def _read_array(path: Path, name: str, stream: IO[bytes], outline: bool) -> np.ndarray:
     short = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
     if dtype.hasobject:
@@ -85,6 +99,8 @@ def _read_array(path: Path, name: str, stream: IO[bytes]) -> np.ndarray:
             f"{name!r} in {path} holds raw bytes, as NumPy saves float8: save it as float32"
         )
     check_bytes(path, math.prod(shape) * dtype.itemsize)
+    if outline:
+        return outline_of(shape, dtype)
     stream.seek(0)
     array = npy.read_array(stream, allow_pickle=False)
     # The CRC is compared only at a member's end.

@@ -28,6 +28,26 @@ class Roles(NamedTuple):
     dropped: list[str]
 
 
+class Columns(NamedTuple):
+    """The `names` of a table's or a matrix's columns, and those that the options pick."""
+
+    names: list[str]
+    label: str | None
+    categorical: list[str]
+    dropped: list[str]
+
+    @property
+    def ignored(self) -> list[str]:
+        return self.dropped if self.label is None else [self.label, *self.dropped]
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.without(self.ignored)
+
+    def without(self, names: list[Any]) -> list[str]:
+        return [name for name in self.names if name not in names]
+
+
 def column_key(name: Any) -> str:
     """A name without its letter case, its extra spaces, or the # of `np.savetxt`."""
     words = unicodedata.normalize("NFC", str(name)).lower().split()
@@ -72,15 +92,26 @@ def find_roles(path: Path, names: Sequence[str], options: DataOptions) -> Roles:
     return roles
 
 
+def numbered_columns(
+    path: Path, width: int, options: DataOptions, label: str | None = None
+) -> Columns:
+    """Columns that are named by their positions."""
+    names = [str(position) for position in range(width)]
+    categorical, dropped = (
+        find_columns(path, names, flag, getattr(options, flag), by_name=False)
+        for flag in ("categorical", "drop_columns")
+    )
+    return Columns(names, label, categorical, dropped)
+
+
 def split_table(
     path: Path, table: pd.DataFrame, options: DataOptions
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """The inputs, as numbers and as pandas' categories, and the labels."""
     roles = find_roles(path, list(table.columns), options)
-    table = _without_row_names(path, table).drop(columns=roles.dropped, errors="ignore")
-    if table.columns.has_duplicates:
-        raise InputError(f"{path} has two columns {table.columns[table.columns.duplicated()][0]!r}")
-    _require_full(path, table)
+    table = without_row_names(path, table).drop(columns=roles.dropped, errors="ignore")
+    require_distinct_names(path, table)
+    require_full(path, table)
     labels = table.pop(roles.label).to_numpy()
     if options.header and not roles.label.isdigit():
         _refuse_a_header_of_data(path, table, labels, roles.label)
@@ -95,7 +126,7 @@ def typed_inputs(path: Path, table: pd.DataFrame, categorical: Sequence[str]) ->
     typed = {}
     for name, column in table.items():
         if name in categorical:
-            _require_full(path, column.to_frame())
+            require_full(path, column.to_frame())
             typed[name] = _categories(path, column)
         else:
             typed[name] = column if column.dtype.kind in "biuf" else _numbers(path, column)
@@ -118,8 +149,8 @@ def one_hot(path: Path, table: pd.DataFrame, like: pd.DataFrame) -> np.ndarray:
     with np.errstate(over="ignore"):
         x[:, :start] = table[plain].to_numpy(np.float32)
     for name, categories in known.items():
-        own = pd.Index(_category_keys(table[name].cat.categories))
-        places = pd.Index(_category_keys(categories)).get_indexer(own)[table[name].cat.codes]
+        own = pd.Index(category_keys(table[name].cat.categories))
+        places = pd.Index(category_keys(categories)).get_indexer(own)[table[name].cat.codes]
         x[places >= 0, start + places[places >= 0]] = 1
         start += len(categories)
         if unknown := np.sum(places < 0):
@@ -128,7 +159,12 @@ def one_hot(path: Path, table: pd.DataFrame, like: pd.DataFrame) -> np.ndarray:
     return x
 
 
-def _require_full(path: Path, table: pd.DataFrame) -> None:
+def require_distinct_names(path: Path, table: pd.DataFrame) -> None:
+    if table.columns.has_duplicates:
+        raise InputError(f"{path} has two columns {table.columns[table.columns.duplicated()][0]!r}")
+
+
+def require_full(path: Path, table: pd.DataFrame) -> None:
     if (empty := table.isna().to_numpy()).any():
         row, column = np.argwhere(empty)[0]
         raise InputError(
@@ -136,21 +172,21 @@ def _require_full(path: Path, table: pd.DataFrame) -> None:
         )
 
 
-def _without_row_names(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+def without_row_names(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     """Drops a saved index, and columns with neither a name nor a value."""
     kept = []
     for index, name in enumerate(table.columns):
         column = table.iloc[:, index]
         if name and not is_saved_index(name):
             kept.append(index)
-        elif name or (index == 0 and _are_row_names(column)):
+        elif name or (index == 0 and are_row_names(column)):
             _LOG.warning("Left out column %d of %s, which only names the rows.", index + 1, path)
         elif column.notna().any():
             raise InputError(f"column {index + 1} of {path} has values but no name in the header")
     return table.iloc[:, kept]
 
 
-def _are_row_names(column: pd.Series) -> bool:
+def are_row_names(column: pd.Series) -> bool:
     fractions = (pd.to_numeric(column, errors="coerce") % 1 > 0).any()
     return column.notna().all() and column.is_unique and not fractions
 
@@ -172,7 +208,7 @@ def _numbers(path: Path, column: pd.Series) -> pd.Series:
 def _categories(path: Path, column: pd.Series) -> pd.Categorical:
     text = clean_text(f"{column.name!r} in {path}", column.to_numpy())
     distinct = np.unique(text)
-    if len(set(_category_keys(distinct))) < len(distinct):
+    if len(set(category_keys(distinct))) < len(distinct):
         raise InputError(
             f"some categories of {column.name!r} in {path} differ only in letter case, or in how a "
             "number is written: unify them"
@@ -183,7 +219,7 @@ def _categories(path: Path, column: pd.Series) -> pd.Categorical:
     )
 
 
-def _category_keys(categories: Any) -> list[str]:
+def category_keys(categories: Any) -> list[str]:
     texts = (unicodedata.normalize("NFC", category).lower() for category in categories)
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", text) for text in texts]
 
@@ -197,10 +233,14 @@ def _refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, lab
         )
 
 
+def ends_in_sums(numeric: pd.DataFrame) -> bool:
+    """Whether the last row holds the sums of the others, of which there are four or more."""
+    sums, last = numeric.iloc[:-1].sum().to_numpy(float), numeric.iloc[-1].to_numpy(float)
+    return bool(len(numeric) > 4 and last.any() and np.allclose(sums, last, rtol=1e-4, atol=0))
+
+
 def _refuse_a_row_of_sums(path: Path, numeric: pd.DataFrame, labels: np.ndarray) -> None:
-    if len(labels) > 4 and np.sum(labels == labels[-1]) == 1:
-        sums, last = numeric.iloc[:-1].sum().to_numpy(float), numeric.iloc[-1].to_numpy(float)
-        if last.any() and np.allclose(sums, last, rtol=1e-4, atol=0):
-            raise InputError(
-                f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
-            )
+    if len(labels) and np.sum(labels == labels[-1]) == 1 and ends_in_sums(numeric):
+        raise InputError(
+            f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
+        )

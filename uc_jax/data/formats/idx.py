@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.data.formats.arrays import check_bytes, reading
+from uc_jax.data.formats.arrays import check_bytes, outline_of, reading
 
 _NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _KEYS = {"images": "x", "labels": "y"}
@@ -17,6 +17,20 @@ _KEYS = {"images": "x", "labels": "y"}
 
 def read_idx_folder(folder: Path) -> dict[str, np.ndarray]:
     """`x`, `y` and any test pair. Images get a channel axis, and lie in [0, 1]."""
+    paths = find_idx_files(folder)
+    if not {"x", "y"} <= paths.keys():
+        raise InputError(f"{folder} needs train-images-idx3-ubyte and train-labels-idx1-ubyte")
+    arrays = {key: read_idx(path) for key, path in paths.items()}
+    return {key: as_images(array) if key[0] == "x" else array for key, array in arrays.items()}
+
+
+def as_images(pixels: np.ndarray) -> np.ndarray:
+    """Bytes as images that have a channel axis, and lie in [0, 1]."""
+    return np.divide(pixels[..., None], 255, dtype=np.float32)
+
+
+def find_idx_files(folder: Path) -> dict[str, Path]:
+    """The file of each of `x`, `y`, `x_test` and `y_test` that the folder has."""
     paths: dict[str, Path] = {}
     # torchvision keeps the files in ROOT/MNIST/raw.
     levels = (_idx_files(folder.glob(pattern)) for pattern in ("*", "raw/*", "*/raw/*"))
@@ -26,13 +40,7 @@ def read_idx_folder(folder: Path) -> dict[str, np.ndarray]:
         if str(path).removesuffix(".gz") != str(first).removesuffix(".gz"):
             both = " and ".join(str(x.relative_to(folder)) for x in (first, path))
             raise InputError(f"{folder} holds both {both}: name a folder with one data set")
-    if not {"x", "y"} <= paths.keys():
-        raise InputError(f"{folder} needs train-images-idx3-ubyte and train-labels-idx1-ubyte")
-    arrays = {key: _read(path) for key, path in paths.items()}
-    return {
-        key: np.divide(array[..., None], 255, dtype=np.float32) if key[0] == "x" else array
-        for key, array in arrays.items()
-    }
+    return paths
 
 
 def _idx_files(paths: Iterable[Path]) -> dict[Path, str]:
@@ -44,7 +52,8 @@ def _idx_files(paths: Iterable[Path]) -> dict[Path, str]:
     }
 
 
-def _read(path: Path) -> np.ndarray:
+def read_idx(path: Path, *, outline: bool = False) -> np.ndarray:
+    """The bytes in their shape. With `outline`, only the shape is read."""
     kind = "an IDX file of bytes"
     with reading(path, kind), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         magic = file.read(4)
@@ -52,4 +61,6 @@ def _read(path: Path) -> np.ndarray:
             raise ValueError("it starts with other bytes")
         shape = np.frombuffer(file.read(4 * magic[3]), ">u4", magic[3]).tolist()
         check_bytes(path, 4 * math.prod(shape))
+        if outline:
+            return outline_of(shape, np.uint8)
         return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)

@@ -2,95 +2,107 @@
 
 import csv
 import functools
-import itertools
 import lzma
 import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax.data.formats import arrays
+from uc_jax.data.formats import arrays, layouts
 from uc_jax.data.formats.arrays import check_bytes, reading
 from uc_jax.data.formats.columns import column_key, find_roles
+from uc_jax.data.formats.layouts import Layout
 from uc_jax.data.options import DataOptions
 
-TEXT_NAME = re.compile(r"\.(csv|tsv|tab|txt|dat|data)(\.(gz|bz2|xz|zst))?$|\.zip$", re.IGNORECASE)
-_FIRST_LINES, _TITLE_LINES, _LONGEST_CELL = 200, 50, 10_000
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_TEXT_NAME = re.compile(r"\.(csv|tsv|tab|txt|dat|data)(\.(gz|bz2|xz|zst))?$|\.zip$", re.IGNORECASE)
+_FIRST_LINES = 200
 _DECIMAL_COMMA = r"[+-]?[\d.]*,\d+(?:[eE][+-]?\d+)?"
 _THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
-Rows = list[list[str]]
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq") and path.is_file()
 
 
-class _Layout(NamedTuple):
-    """The `separator`, each column's name, the rows to `skip`, and the `first` rows of data."""
-
-    separator: str
-    names: list[str]
-    skip: int
-    first: Rows
+def is_table(path: Path) -> bool:
+    return is_parquet(path) or (bool(_TEXT_NAME.search(path.name)) and path.is_file())
 
 
-def read_parquet(path: Path, options: DataOptions) -> pd.DataFrame:
+def read_table(path: Path, options: DataOptions) -> pd.DataFrame:
+    """A labelled table. A text table's labels and categories are text."""
+    if is_parquet(path):
+        return read_parquet(path, options)
+    layout = find_layout(path, options, functools.partial(_labelled_layout, path, options))
+    roles = find_roles(path, layout.names, options)
+    return read_rows(path, options, layout, [roles.label, *roles.categorical, *roles.dropped])
+
+
+def read_names(path: Path, options: DataOptions) -> list[str]:
+    """The names of a labelled table's columns, from the start of the file alone."""
+    if is_parquet(path):
+        return list(read_parquet(path, options, rows=False).columns)
+    return find_layout(path, options, functools.partial(_labelled_layout, path, options)).names
+
+
+def read_parquet(path: Path, options: DataOptions, *, rows: bool = True) -> pd.DataFrame:
     # Arrow takes a while to import.
     from pyarrow import ArrowException, parquet
 
     with reading(path, "a Parquet file", ArrowException), path.open("rb") as file:
         stored = parquet.read_metadata(file)
         check_bytes(path, 4 * stored.num_rows * stored.num_columns)
-        table = pd.read_parquet(file).reset_index(drop=True)
+        table = (
+            pd.read_parquet(file) if rows else parquet.read_schema(file).empty_table().to_pandas()
+        )
     names = table.columns if options.header else range(table.shape[1])
-    return table.set_axis([column_key(name) for name in names], axis=1)
+    return table.reset_index(drop=True).set_axis([column_key(name) for name in names], axis=1)
 
 
-def read_text(path: Path, options: DataOptions) -> pd.DataFrame:
-    """A frame whose labels and categories are text. A column with no name has the name ""."""
+def find_layout(path: Path, options: DataOptions, find: Callable[[list[str]], Layout]) -> Layout:
+    """The layout that `find` sees in a text table's first lines."""
     check_bytes(path, path.stat().st_size)
+    whole_lines = {"sep": "\x1f", "quoting": csv.QUOTE_NONE, "skip_blank_lines": False}
+    with _reading_text(path):
+        lines = _parse(path, options, names=[0], dtype=str, nrows=_FIRST_LINES, **whole_lines)
+        layout = find(lines[0].tolist())
+    if not layout.first:
+        raise InputError(f"{path} has no rows of data")
+    return layout
 
-    def parse(**how: Any) -> pd.DataFrame:
-        try:
-            return pd.read_csv(
-                path, encoding=options.encoding, header=None, keep_default_na=False, **how
-            )
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not {options.encoding} text: name its encoding, such as "
-                "--encoding=cp1252 or --encoding=utf-16 for a file from Excel"
-            ) from error
-        except ImportError as error:
-            raise InputError(f"cannot unpack {path}: {error}") from error
 
-    damage = csv.Error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile
-    with reading(path, "a table with the same columns in each row", *damage):
-        whole_lines = {"sep": "\x1f", "quoting": csv.QUOTE_NONE, "skip_blank_lines": False}
-        lines = parse(names=[0], dtype=str, nrows=_FIRST_LINES, **whole_lines)[0].tolist()
-        layout = (_with_header if options.header else _without_header)(path, lines, options)
-        if not layout.first:
-            raise InputError(f"{path} has no rows of data")
-        roles = find_roles(path, layout.names, options)
-        text = [roles.label, *roles.categorical, *roles.dropped, ""]
-        as_text = [index for index, name in enumerate(layout.names) if name in text]
-        most = arrays.MAX_BYTES // (4 * len(layout.names))
+def read_rows(
+    path: Path, options: DataOptions, layout: Layout, text: Sequence[str], *, ragged: bool = False
+) -> pd.DataFrame:
+    """A text table as a frame. A column with no name has the name "".
 
-        def with_decimal(sign: str, more_text: Sequence[int] = ()) -> pd.DataFrame:
-            return parse(
-                sep=r"\s+" if layout.separator == " " else layout.separator,
-                decimal=sign,
-                skiprows=layout.skip,
-                nrows=most + 1,
-                dtype=dict.fromkeys([*as_text, *more_text], str),
-                na_values=[""],
-                skipinitialspace=True,
-                low_memory=False,
-            )
+    The columns named in `text` stay text. If `ragged`, the first row too may lack its last cells.
+    """
+    as_text = [index for index, name in enumerate(layout.names) if not name or name in text]
+    most = arrays.MAX_BYTES // (4 * len(layout.names))
 
+    def with_decimal(sign: str, more_text: Sequence[int] = ()) -> pd.DataFrame:
+        return _parse(
+            path,
+            options,
+            names=range(layout.width) if ragged else None,
+            sep=r"\s+" if layout.separator == " " else layout.separator,
+            decimal=sign,
+            skiprows=layout.skip,
+            nrows=most + 1,
+            dtype=dict.fromkeys([*as_text, *more_text], str),
+            na_values=[""],
+            skipinitialspace=True,
+            low_memory=False,
+        )
+
+    with _reading_text(path):
         table = _in_its_notation(path, with_decimal, layout, as_text)
     _checks.at_most(f"the number of rows in {path}", len(table), most)
     table = table.dropna(how="all").reset_index(drop=True)
@@ -98,92 +110,33 @@ def read_text(path: Path, options: DataOptions) -> pd.DataFrame:
     return table.set_axis(layout.names + [""] * (table.shape[1] - len(layout.names)), axis=1)
 
 
-def _rows(lines: list[str], separator: str) -> Rows:
-    """The cells of each row. A quoted cell may span lines."""
-    if separator == " ":
-        lines = [" ".join(line.removeprefix("# ").split()) for line in lines]
-    # Under the wrong separator a wide row is one cell, which would pass the csv module's limit.
-    lines = [line if separator in line else line[:_LONGEST_CELL] for line in lines]
-    reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in reader]
+def _labelled_layout(path: Path, options: DataOptions, lines: list[str]) -> Layout:
+    if options.header:
+        return layouts.with_header(path, lines, options.label_column)
+    return layouts.without_header(path, lines)
 
 
-def _from(separator: str, names: list[str], rows: Rows, start: int) -> _Layout:
-    filled = [index for index in range(start, len(rows)) if any(rows[index])]
-    return _Layout(separator, names, min(filled, default=start), [rows[i] for i in filled])
+def _reading_text(path: Path) -> AbstractContextManager[None]:
+    damage = csv.Error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile
+    return reading(path, "a table with the same columns in each row", *damage)
 
 
-def _with_header(path: Path, lines: list[str], options: DataOptions) -> _Layout:
-    """The header is the first row that names the label column and another."""
-    label = column_key(options.label_column)
-    split = {separator: _rows(lines, separator) for separator in ",;\t| "}
-    # A title has spaces too, so they come last.
-    places = itertools.product(range(_TITLE_LINES), ",;\t|")
-    for index, separator in [*places, *itertools.product(range(_TITLE_LINES), " ")]:
-        rows = split[separator]
-        names = [column_key(cell) for cell in rows[index]] if index < len(rows) else []
-        if label not in names or sum(map(bool, names)) < 2:
-            continue
-        numbered = [name for name in names if name and not re.match("unnamed: ", name)]
-        counts = numbered == [str(number) for number in range(len(numbered))]
-        if any(map(_is_data, rows[:index])) or (_is_data(names) and not counts):
-            raise InputError(
-                f"{path} starts with a row of numbers, which is taken for data: give --noheader "
-                "and the labels' position, or if it is a header, give the columns names"
-            )
-        layout = _from(separator, names, rows, index + 1)
-        if not layout.first:
-            return layout
-        if all(len(row) == 1 for row in layout.first):
-            # `np.savetxt` writes the header as given, and the numbers with spaces.
-            layout = _from(" ", names, split[" "], index + 1)
-        # R's `write.table` gives its row names no cell in the header.
-        if all(len(row) == len(names) + 1 and row[-1] for row in layout.first) and _are_row_names(
-            [row[0] for row in layout.first], quoted=lines[layout.skip].startswith('"')
-        ):
-            return layout._replace(names=["", *names])
-        return layout
-    start = next(filter(None, map(str.strip, lines)), "")[:100]
-    raise InputError(
-        f"{path} has no header with a column {label!r} and another: name the labels' column with "
-        "--label_column, give --noheader and its position, or set --encoding. "
-        f"It starts {start!r}"
-    )
-
-
-def _without_header(path: Path, lines: list[str], options: DataOptions) -> _Layout:
-    # The comma comes after those that leave it free to be the decimal sign.
-    for separator in ";\t|, ":
-        rows = _rows(["" if line.startswith("# ") else line for line in lines], separator)
-        width = len(next(filter(any, reversed(rows)), []))
-        if width > 1:
-            titles = itertools.takewhile(functools.partial(_is_title, separator), rows)
-            layout = _from(separator, [], rows, len(list(titles)))
-            filled = (index for row in layout.first for index, cell in enumerate(row) if cell)
-            return layout._replace(names=[str(i) for i in range(max(filled, default=0) + 1)])
-    raise InputError(f"{path} has no rows of two columns or more: is --encoding right?")
-
-
-def _are_row_names(cells: list[str], *, quoted: bool) -> bool:
-    """Otherwise the cell too many may as well be the last one, and all columns would shift."""
-    if quoted or not any(map(_NUMBER.fullmatch, cells)):
-        return True
-    numbers = [int(cell) for cell in cells if cell.isdecimal()]
-    counts = numbers in (list(range(start, start + len(cells))) for start in (0, 1))
-    return counts or len(set(numbers)) == len(cells) >= 20
-
-
-def _is_data(row: list[str]) -> bool:
-    cells = list(filter(None, row))
-    return len(cells) > 1 and all(map(_NUMBER.fullmatch, cells))
-
-
-def _is_title(separator: str, row: list[str]) -> bool:
-    return separator != " " and not any(row[1:]) and not any(map(_NUMBER.fullmatch, row))
+def _parse(path: Path, options: DataOptions, **how: Any) -> pd.DataFrame:
+    try:
+        return pd.read_csv(
+            path, encoding=options.encoding, header=None, keep_default_na=False, **how
+        )
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {options.encoding} text: name its encoding, such as "
+            "--encoding=cp1252 or --encoding=utf-16 for a file from Excel"
+        ) from error
+    except ImportError as error:
+        raise InputError(f"cannot unpack {path}: {error}") from error
 
 
 def _in_its_notation(
-    path: Path, parse: Callable[..., pd.DataFrame], layout: _Layout, as_text: list[int]
+    path: Path, parse: Callable[..., pd.DataFrame], layout: Layout, as_text: list[int]
 ) -> pd.DataFrame:
     """Reads numbers with the decimal sign that the file uses, and guesses at no thousands."""
     table = parse(".")

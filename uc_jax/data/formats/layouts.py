@@ -1,0 +1,210 @@
+"""Finds a text table's separator, header and first row of data, from its first lines."""
+
+import csv
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from uc_jax._checks import InputError
+from uc_jax.data.formats.columns import column_key
+
+_TITLE_LINES, _LONGEST_CELL = 50, 10_000
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# A separator for a single column, which leaves the comma free to be the decimal sign.
+_ONE_COLUMN = "\t"
+
+Rows = list[list[str]]
+# A row's index, a separator, and the row's cells as names.
+_Place = tuple[int, str, list[str]]
+
+
+class Layout(NamedTuple):
+    """The `separator`, each column's name, the rows to `skip`, and the `first` rows of data."""
+
+    separator: str
+    names: list[str]
+    skip: int
+    first: Rows
+
+    @property
+    def width(self) -> int:
+        """The number of columns, with any empty ones at the end."""
+        return max([len(self.names), *map(len, self.first)])
+
+
+def _rows(lines: list[str], separator: str) -> Rows:
+    """The cells of each row. A quoted cell may span lines."""
+    if separator == " ":
+        lines = [" ".join(line.removeprefix("# ").split()) for line in lines]
+    # Under the wrong separator a wide row is one cell, which would pass the csv module's limit.
+    lines = [line if separator in line else line[:_LONGEST_CELL] for line in lines]
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in reader]
+
+
+def _from(separator: str, names: list[str], rows: Rows, start: int) -> Layout:
+    filled = [index for index in range(start, len(rows)) if any(rows[index])]
+    return Layout(separator, names, min(filled, default=start), [rows[i] for i in filled])
+
+
+def with_header(path: Path, lines: list[str], label_column: str) -> Layout:
+    """The header is the first row that names the label column and another."""
+    label = column_key(label_column)
+    if layout := _first_header(path, lines, lambda names: label in names and _count(names) > 1):
+        return layout
+    raise InputError(
+        f"{path} has no header with a column {label!r} and another: name the labels' column with "
+        "--label_column, give --noheader and its position, or set --encoding. "
+        f"It starts {_start(lines)!r}"
+    )
+
+
+def with_columns(path: Path, lines: list[str], wanted: Sequence[str]) -> Layout:
+    """The header is the first row that names the most of the `wanted` columns."""
+    places = _places(_split(lines))
+    keys = set(wanted)
+    most = max((len(keys.intersection(names)) for *_, names in places), default=0)
+    if most and (layout := _first_header(path, lines, lambda x: len(keys.intersection(x)) == most)):
+        return layout
+    raise InputError(
+        f"{path} has no header with the column {wanted[0]!r}: give it a row of names, or set "
+        f"--encoding. It starts {_start(lines)!r}"
+    )
+
+
+def with_any_header(path: Path, lines: list[str], likely: Sequence[str]) -> Layout:
+    """The header names a `likely` column, or else is the row of words just above the numbers."""
+    keys = set(map(column_key, likely))
+    if layout := _first_header(path, lines, lambda x: _count(x) > 1 and not keys.isdisjoint(x)):
+        return layout
+    separator = _any_separator(lines)
+    split = _split(lines)
+    rows = split[separator]
+    filled = [index for index, row in enumerate(rows) if any(row)]
+    for index, below in itertools.pairwise(filled[: _TITLE_LINES + 1]):
+        names = [column_key(cell) for cell in rows[index]]
+        is_words = not any(map(_NUMBER.fullmatch, names)) or _counts(names)
+        if is_words and any(map(_NUMBER.fullmatch, rows[below])):
+            return _below_header(path, lines, split, (index, separator, names))
+    raise InputError(
+        f"{path} has no header above rows of numbers: give --noheader, or set --encoding. "
+        f"It starts {_start(lines)!r}"
+    )
+
+
+def _split(lines: list[str]) -> dict[str, Rows]:
+    return {separator: _rows(lines, separator) for separator in ",;\t| "}
+
+
+def _places(split: dict[str, Rows]) -> Iterator[_Place]:
+    """Each row that may be the header, under each separator."""
+    # A title has spaces too, so they come last.
+    for separators in ",;\t|", " ":
+        for index, separator in itertools.product(range(_TITLE_LINES), separators):
+            if index < len(split[separator]):
+                yield index, separator, [column_key(cell) for cell in split[separator][index]]
+
+
+def _first_header(
+    path: Path, lines: list[str], is_header: Callable[[list[str]], bool]
+) -> Layout | None:
+    split = _split(lines)
+    place = next((place for place in _places(split) if is_header(place[2])), None)
+    return place and _below_header(path, lines, split, place)
+
+
+def _below_header(path: Path, lines: list[str], split: dict[str, Rows], place: _Place) -> Layout:
+    index, separator, names = place
+    if any(map(_is_data, split[separator][:index])) or (_is_data(names) and not _counts(names)):
+        raise InputError(
+            f"{path} starts with a row of numbers, which is taken for data: give --noheader "
+            "and the labels' position, or if it is a header, give the columns names"
+        )
+    if len(names) == 1:
+        return _from(_ONE_COLUMN, names, split[_ONE_COLUMN], index + 1)
+    layout = _from(separator, names, split[separator], index + 1)
+    if not layout.first:
+        return layout
+    if all(len(row) == 1 for row in layout.first):
+        # `np.savetxt` writes the header as given, and the numbers with spaces.
+        layout = _from(" ", names, split[" "], index + 1)
+    # R's `write.table` gives its row names no cell in the header.
+    if all(len(row) == len(names) + 1 and row[-1] for row in layout.first) and _are_row_names(
+        [row[0] for row in layout.first], quoted=lines[layout.skip].startswith('"')
+    ):
+        return layout._replace(names=["", *names])
+    return layout
+
+
+def _count(names: list[str]) -> int:
+    return sum(map(bool, names))
+
+
+def _counts(names: list[str]) -> bool:
+    """Whether the names are 0, 1, 2, as pandas writes for a frame that has none."""
+    numbered = [name for name in names if name and not re.match("unnamed: ", name)]
+    return numbered == [str(number) for number in range(len(numbered))]
+
+
+def _start(lines: list[str]) -> str:
+    return next(filter(None, map(str.strip, lines)), "")[:100]
+
+
+def without_header(path: Path, lines: list[str]) -> Layout:
+    """The columns are named by their positions."""
+    if not (separator := _separator(lines)):
+        raise InputError(f"{path} has no rows of two columns or more: is --encoding right?")
+    return _numbered(separator, lines, titled=True)
+
+
+def of_any_width(lines: list[str], *, titled: bool) -> Layout:
+    """The same for a table that may have short rows, or one column, and a title if `titled`."""
+    return _numbered(_any_separator(lines), lines, titled=titled)
+
+
+def _numbered(separator: str, lines: list[str], *, titled: bool) -> Layout:
+    rows = _rows(_without_comments(lines), separator)
+    titles = itertools.takewhile(functools.partial(_is_title, separator), rows)
+    layout = _from(separator, [], rows, len(list(titles)) if titled else 0)
+    filled = (index for row in layout.first for index, cell in enumerate(row) if cell)
+    return layout._replace(names=[str(i) for i in range(max(filled, default=0) + 1)])
+
+
+def _separator(lines: list[str]) -> str | None:
+    """The one that splits the last row, if any does."""
+    # The comma comes after those that leave it free to be the decimal sign.
+    for separator in ";\t|, ":
+        if len(next(filter(any, reversed(_rows(_without_comments(lines), separator))), [])) > 1:
+            return separator
+    return None
+
+
+def _any_separator(lines: list[str]) -> str:
+    """The last row may be a single cell, so any row with a digit shows the separator."""
+    others = (_separator([line]) for line in reversed(lines) if re.search(r"\d", line))
+    return _separator(lines) or next(filter(None, others), _ONE_COLUMN)
+
+
+def _without_comments(lines: list[str]) -> list[str]:
+    return ["" if line.startswith("# ") else line for line in lines]
+
+
+def _are_row_names(cells: list[str], *, quoted: bool) -> bool:
+    """Otherwise the cell too many may as well be the last one, and all columns would shift."""
+    if quoted or not any(map(_NUMBER.fullmatch, cells)):
+        return True
+    numbers = [int(cell) for cell in cells if cell.isdecimal()]
+    counts = numbers in (list(range(start, start + len(cells))) for start in (0, 1))
+    return counts or len(set(numbers)) == len(cells) >= 20
+
+
+def _is_data(row: list[str]) -> bool:
+    cells = list(filter(None, row))
+    return len(cells) > 1 and all(map(_NUMBER.fullmatch, cells))
+
+
+def _is_title(separator: str, row: list[str]) -> bool:
+    return separator != " " and not any(row[1:]) and not any(map(_NUMBER.fullmatch, row))
