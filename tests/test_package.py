@@ -15,7 +15,7 @@ import uc_jax
 ROOT = Path(__file__).parents[1]
 # A package imports only from the rows above its own. `theory` needs no Flax.
 ROWS = [
-    ["_checks", "_jax"],
+    ["_checks", "_files", "_jax", "_tuples"],
     ["_options", "theory"],
     ["data", "networks", "flax"],
     ["graph", "surrogate", "training"],

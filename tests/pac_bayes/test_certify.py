@@ -8,7 +8,7 @@ from scipy import stats
 
 from uc_jax import InputError, pac_bayes
 from uc_jax.data import Dataset
-from uc_jax.pac_bayes.certification import solve
+from uc_jax.pac_bayes.solving import solve
 from uc_jax.pac_bayes.problem import pose
 
 KEY, N, DIM = jax.random.key(0), 300, 30

@@ -26,7 +26,6 @@ from uc_jax.data.several import first_two
 from uc_jax.experiments.sweep.stored import stored_inputs
 from uc_jax.figures.page import report_folder
 from uc_jax.networks.statistics import STATISTICS_HELP
-from uc_jax.runs.weights import is_run_file
 
 _WITH_LOGITS = {
     "logits",
@@ -54,8 +53,6 @@ class _Flags(DataOptions, NetworkFlags):
     natural_repeats: bool = option(False, NATURAL_REPEATS_HELP)
     pretrained: bool = option(False, PRETRAINED_HELP)
     statistics: tuple[str, ...] = names_option(STATISTICS_HELP)
-    input_shape: tuple[int, ...] = option((0,), "Reshapes each point, as in 28,28,1. 0 does not.")
-    input_scale: float = option(1.0, "Multiplies the inputs. IDX images are in [0, 1] already.")
     delta: float = option(0.05, "The probability with which each certificate may be false.")
     margin: float = option(0.0, "The γ of the terms. 0 takes it from --margin_quantile.")
     margin_quantile: float = option(0.5, "The quantile of the training margins that is γ.")
@@ -88,9 +85,7 @@ def _of_network(given: _Flags) -> bounds.Report:
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
         chosen(wanted)
-    is_run = given.params and is_run_file(given.params)
-    stored = experiments.load_run(given.params) if is_run else None
-    given.require_an_architecture(stored)
+    stored = given.stored_run()
     points = _data(given, stored)
     x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
@@ -157,21 +152,10 @@ def _data(given: _Flags, stored: experiments.StoredRun | None) -> data.DataFile:
         points = data.DataFile(*training, *test)
     else:
         raise InputError("name the training points with --data")
-    shape = [_checks.whole("input_shape", size, 0, 2**31) for size in given.input_shape]
-
-    if isinstance(points.x, dict) and (shape != [0] or given.input_scale != 1):
-        raise InputError("--input_shape and --input_scale are for one array of inputs")
-
-    def reshaped(x: np.ndarray) -> np.ndarray:
-        if shape != [0] and math.prod(shape) != x[0].size:
-            raise InputError(f"a point of shape {x.shape[1:]} cannot have shape {tuple(shape)}")
-        return x if shape == [0] else x.reshape(len(x), *shape)
-
-    x_test = None if points.x_test is None else reshaped(points.x_test)
-    return points._replace(x=reshaped(points.x), x_test=x_test)
+    return points._replace(x=given.reshaped(points.x), x_test=given.reshaped(points.x_test))
 
 
 def _scaled(x: np.ndarray | None, given: _Flags) -> Any:
     """A batch is scaled as it is read, so bytes are never all held as floats."""
-    scale = _checks.real("input_scale", given.input_scale, 0)
+    scale = given.input_scale
     return x if x is None or scale == 1 else Inputs(x, np.dtype(np.float32), scale)

@@ -13,21 +13,35 @@ from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
 from uc_jax.cli.models import import_model
-from uc_jax.experiments.certify.run import make_certificate
-from uc_jax.experiments.certify.stored import save_certificate
+from uc_jax.cli.trained import NetworkFlags, load_own_network
+from uc_jax.experiments.certify.problem import BuiltOnExample
+from uc_jax.experiments.certify.run import keep_certificate, make_certificate
 from uc_jax.experiments.certify.verification import CHANGEABLE
 from uc_jax.figures.page import report_folder
+from uc_jax.pac_bayes.summary import summarise
 from uc_jax.runs.keys import identity_key
 
-_WITH_VERIFY = {"verify", "data", "test_data", "model", "cores", "compile_cache", "out"}
+_OWN = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"} | {"drawn_model"}
+_WITH_VERIFY = {
+    "verify",
+    "data",
+    "test_data",
+    "model",
+    "unlabelled",
+    "cores",
+    "compile_cache",
+    "out",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Flags:
+class _Flags(NetworkFlags):
     model: str = text_option(
-        "An architecture to certify instead: file.onnx, or file.py:name of a module of linen, nnx, "
-        "Equinox or PyTorch. Its weights are drawn afresh."
+        "An architecture in place of the built-in one: file.onnx, or file.py:name of a module of "
+        "linen, nnx, Equinox or PyTorch. Its weights are drawn afresh. With --unlabelled it is "
+        "instead your own trained network, as in bounds."
     )
+    drawn_model: str = text_option("With --unlabelled: an architecture for the drawn network.")
     verify: str = text_option("A certificate's folder, to recompute on --data with fresh draws.")
     sizes: tuple[int, ...] = option((0,), "Draws the certificate on the spheres against these m.")
     seeds: int = option(1, "How many seeds to run at each of --sizes.")
@@ -43,25 +57,34 @@ def run(values: FlagValues) -> int:
     curve = given.sizes != (0,)
     if given.verify:
         _refuse(
-            typed - _WITH_VERIFY - CHANGEABLE, "with --verify, which takes the folder's settings"
+            typed - _WITH_VERIFY - _OWN - CHANGEABLE,
+            "with --verify, which takes the folder's settings",
         )
     elif curve:
-        _refuse(typed & {"model", "m", "seed"}, "with --sizes")
+        _refuse(typed & {"model", "m", "seed", "unlabelled"}, "with --sizes")
     else:
         _refuse(typed & {"seeds"}, "without --sizes")
+    if not config.unlabelled:
+        _refuse(typed & _OWN, "without --unlabelled, which certifying your own network needs")
+    _refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
     flags.build(Devices, values).start()
-    model = import_model(given.model) if given.model else None
+    architecture = given.drawn_model if config.unlabelled else given.model
+    model = import_model(architecture) if architecture else None
+    # The network is loaded once the data's form is known.
+    own = BuiltOnExample(functools.partial(load_own_network, given)) if config.unlabelled else None
+    if own:
+        given.stored_run()
     if given.verify:
-        return _verify(given.verify, config, model, typed & CHANGEABLE)
+        return _verify(given.verify, config, model, own, typed & CHANGEABLE)
     if curve:
         _curve(config, given, values.out)
         return 0
     folder = report_folder(values.out, "certify")
     with terminal.show_stages() as progress:
-        stored = make_certificate(config, model, progress)
+        stored = make_certificate(config, model, own, folder, progress)
     # It is printed first, so that a full disk does not lose the figure.
-    print(stored.certificate, flush=True)
-    save_certificate(stored, folder, functools.partial(figures.write_certify_report, stored))
+    print(stored.summary(), flush=True)
+    keep_certificate(stored, folder, functools.partial(figures.write_certify_report, stored))
     print(f"\nThe report is {folder / 'report.html'}")
     return 0
 
@@ -71,7 +94,9 @@ def _refuse(names: set[str], reason: str) -> None:
         raise InputError(f"--{min(names)} has no meaning {reason}")
 
 
-def _verify(folder: str, config: experiments.CertifyConfig, model: Any, typed: set[str]) -> int:
+def _verify(
+    folder: str, config: experiments.CertifyConfig, model: Any, own: Any, typed: set[str]
+) -> int:
     key = identity_key("verify", secrets.token_hex())
     with terminal.show_stages() as progress:
         found = experiments.verify_certificate(
@@ -82,10 +107,15 @@ def _verify(folder: str, config: experiments.CertifyConfig, model: Any, typed: s
             model=model,
             progress=progress,
             changes={name: getattr(config, name) for name in typed},
+            own_network=own,
+            unlabelled=config.unlabelled,
         )
-    print(f"With fresh draws:\n{found.fresh}\n")
+    stored = experiments.load_certificate(folder)
+    print(f"Recomputed:\n{summarise(found.fresh, found.drawn, found.own_network).details()}\n")
+    if stored.own_network and not own:
+        print("The disagreements were not recounted: give your own network and --unlabelled again.")
     verdict = f"rejected: {'; '.join(found.faults)}" if found.faults else "confirmed"
-    print(f"The stored certificate of {rounded_up(found.stored.certificate)} is {verdict}.")
+    print(f"The stored certificate of {rounded_up(stored.summary().certificate)} is {verdict}.")
     return int(bool(found.faults))
 
 

@@ -1,14 +1,16 @@
 """The trained network that `--model` or `--mlp` and its weights files stand for."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from uc_jax import InputError, experiments, networks, runs
+from uc_jax import InputError, _checks, experiments, networks, runs
 from uc_jax._options import option, text_option
 from uc_jax.cli.models import import_model, is_linen
 from uc_jax.data.formats.arrays import existing, reading
@@ -37,8 +39,25 @@ class NetworkFlags:
     )
     mlp: str = option("", f"In place of --model, a plain MLP with one of {', '.join(ACTIVATIONS)}.")
     mlp_layout: str = option("auto", "in_out, out_in, or auto: by the names kernel and weight.")
+    input_shape: tuple[int, ...] = option((0,), "Reshapes each point, as in 28,28,1. 0 does not.")
+    input_scale: float = option(1.0, "Multiplies the inputs. IDX images are in [0, 1] already.")
 
-    def require_an_architecture(self, stored: experiments.StoredRun | None) -> None:
+    def reshaped(self, x: Any) -> Any:
+        """The batch with `input_shape`. Several inputs take neither that nor `input_scale`."""
+        shape = [_checks.whole("input_shape", size, 0, 2**31) for size in self.input_shape]
+        _checks.real("input_scale", self.input_scale, 0)
+        if isinstance(x, dict) and (shape != [0] or self.input_scale != 1):
+            raise InputError("--input_shape and --input_scale are for one array of inputs")
+        if shape == [0] or x is None:
+            return x
+        if math.prod(shape) != math.prod(x.shape[1:]):
+            raise InputError(f"a point of shape {x.shape[1:]} cannot have shape {tuple(shape)}")
+        return x.reshape(len(x), *shape)
+
+    def stored_run(self) -> experiments.StoredRun | None:
+        """The sweep's run that `params` names, if any. Flags that name no network are refused."""
+        is_run = self.params and is_run_file(self.params)
+        stored = experiments.load_run(self.params) if is_run else None
         if self.model and self.mlp:
             raise InputError("give --model or --mlp, not both")
         if self.params.lower().endswith(".onnx") and not self.model:
@@ -50,6 +69,7 @@ class NetworkFlags:
             )
         if self.init_params and is_run_file(self.init_params):
             raise InputError("a run file holds its own initial weights: leave out --init_params")
+        return stored
 
 
 class Network(NamedTuple):
@@ -87,6 +107,18 @@ def load_network(
         used = classifier.weights.keys() - classifier.unused(rows[:])
         params, initial = (_without_idle_collections(x, used) for x in (params, initial))
     return Network(apply_fn, params, initial, description, classifier.outputs)
+
+
+def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:
+    """The function and weights for batches like `example`, with their reshaping and scaling."""
+
+    def prepared(x: Any) -> Any:
+        x = given.reshaped(x)
+        return x if given.input_scale == 1 else x.astype("float32") * np.float32(given.input_scale)
+
+    stored = given.stored_run()
+    network = load_network(given, stored, prepared(example), None)
+    return lambda params, x: network.apply_fn(params, prepared(x)), network.params
 
 
 def _trees(

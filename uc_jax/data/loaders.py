@@ -17,7 +17,7 @@ from uc_jax._checks import InputError
 from uc_jax.data.inputs import to_numpy
 
 MAX_BYTES, MAX_BATCHES = 2**35, 10**6
-_LABEL_KEYS = ("label", "labels", "y")
+LABEL_KEYS = ("label", "labels", "y")
 
 
 def is_loader(x: Any) -> bool:
@@ -60,13 +60,13 @@ def read_loader(name: str, loader: Iterable[Any]) -> tuple[Any, np.ndarray]:
 
 
 def _inputs_and_labels(name: str, batch: Any) -> tuple[Any, np.ndarray]:
-    if isinstance(batch, Mapping) and len(keys := batch.keys() & _LABEL_KEYS) == 1:
+    if isinstance(batch, Mapping) and len(keys := batch.keys() & LABEL_KEYS) == 1:
         rest = {key: value for key, value in batch.items() if key not in keys}
         batch = rest if len(rest) > 1 else next(iter(rest.values()), None), batch[keys.pop()]
     if not isinstance(batch, tuple | list) or len(batch) < 2 or not np.ndim(batch[-1]):
         raise InputError(
             f"{name} has no labels beside it, so it must give batches (inputs, labels), "
-            f"or dicts with one of the keys {', '.join(_LABEL_KEYS)}"
+            f"or dicts with one of the keys {', '.join(LABEL_KEYS)}"
         )
     x = batch[0] if len(batch) == 2 else tuple(batch[:-1])
     if isinstance(x, Mapping):

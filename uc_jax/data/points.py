@@ -12,7 +12,7 @@ from uc_jax.data.formats.columns import column_key, is_saved_index
 from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.data.labels import flat_labels
-from uc_jax.data.loaders import _LABEL_KEYS, is_loader, read_loader
+from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of
 
@@ -89,7 +89,7 @@ def _with_blank_labels(loader: Iterable[Any], like: Inputs) -> Iterator[tuple[An
             batch = batch[: len(packing.shapes)] if packing and is_flat else batch[0]
         if isinstance(batch, Mapping):
             kept = (packing.names or ()) if packing else ()
-            batch = {k: x for k, x in batch.items() if k in kept or k not in _LABEL_KEYS}
+            batch = {k: x for k, x in batch.items() if k in kept or k not in LABEL_KEYS}
             batch = next(iter(batch.values())) if len(batch) == 1 and not packing else batch
         elif packing and isinstance(batch, list):
             batch = tuple(batch)

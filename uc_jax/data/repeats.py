@@ -46,11 +46,11 @@ class Repeats(NamedTuple):
         errors = wrong | self.twins
         return max(float(limit(int(errors[rows].sum()), len(rows))) for rows in self.samples())
 
-    def note(self, points: str, seen: str = "a training point") -> str:
+    def note(self, points: str, seen: str = "a training point", counted_as: str = "errors") -> str:
         """A sentence for the user on the duplicates found, or an empty string if there are none."""
         total, done = f"of the {len(self.twins):,} {points}", []
         if twins := self.twins.sum():
-            done.append(f"{twins:,} {total} equal {seen}, and count as errors")
+            done.append(f"{twins:,} {total} equal {seen}, and count as {counted_as}")
         if copies := self.copies.sum():
             larger = "the figure is the larger of those with and without them"
             done.append(f"{copies:,} {total} are copies of others, so {larger}")

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from matplotlib.figure import Figure
 
+from uc_jax._files import atomic_write
 from uc_jax.bounds import Report
 from uc_jax.experiments import (
     CertificateCurve,
@@ -23,7 +24,6 @@ from uc_jax.figures.pac_bayes import certificate_curve, training
 from uc_jax.figures.surrogate import figure1, figure2, figure3
 from uc_jax.figures.sweep import figure4
 from uc_jax.figures.sweep_certificates import sweep_certificates
-from uc_jax.runs.files import atomic_write
 from uc_jax.runs.folder import PathLike, writable_folder
 
 Results = TypeVar("Results")

@@ -144,7 +144,7 @@ def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:
         folder,
         "certify",
         draw_training(stored, folder),
-        lines=stored.certificate.lines(),
+        summary=stored.summary(),
         scales={f"{name} {x.shape}": f"deviation {x.max():.3g}" for name, x in deviations.items()},
         settings=dataclasses.asdict(stored.config) | {"classes": stored.classes},
         environment=stored.environment,

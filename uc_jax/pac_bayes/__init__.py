@@ -1,7 +1,11 @@
 """PAC-Bayes certificates: train a distribution over weights, and bound its true error."""
 
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate
-from uc_jax.pac_bayes.certification import Certified, certify
+from uc_jax.pac_bayes.certification import certify
+from uc_jax.pac_bayes.correlated import CorrelatedGaussian
+from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate, finish_own_network_certificate
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
+from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.fresh import fresh_weights
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence, sample_weights
 from uc_jax.pac_bayes.inequalities import (
@@ -11,21 +15,32 @@ from uc_jax.pac_bayes.inequalities import (
     quadratic_bound,
 )
 from uc_jax.pac_bayes.monte_carlo import draws_for_slack, sample_logits
+from uc_jax.pac_bayes.predictor import DrawnNetwork
 from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.solving import Certified
 from uc_jax.pac_bayes.split import Split, split_points
+from uc_jax.pac_bayes.summary import Summary
 from uc_jax.pac_bayes.transforms import InputTransform
 
 __all__ = [
     "Certificate",
     "Certified",
+    "CorrelatedGaussian",
+    "Draw",
+    "DrawnCertificate",
+    "DrawnNetwork",
     "Gaussian",
     "InputTransform",
+    "OwnNetworkCertificate",
     "Settings",
     "Split",
+    "Summary",
     "catoni_bound",
     "certify",
     "draws_for_slack",
     "finish_certificate",
+    "finish_drawn_certificate",
+    "finish_own_network_certificate",
     "fresh_weights",
     "kl_bound",
     "kl_divergence",

@@ -1,7 +1,7 @@
 """From counts and a KL to a certificate, on the host in float64."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from uc_jax import _checks, theory
@@ -12,7 +12,7 @@ PREDICTOR = "the randomised one, which draws fresh weights from the posterior fo
 # Of δ. The rest goes to the Monte Carlo step.
 PAC_BAYES_SHARE = 5 / 7
 # Covers the rounding of the sums and quotients that go into each inverse.
-_ROUND_UP = 1 + 1e-12
+ROUND_UP = 1 + 1e-12
 
 
 class Certificate(NamedTuple):
@@ -66,7 +66,6 @@ class Certificate(NamedTuple):
 
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
-        charges = ", ".join(f"{nats:.1f} for the {name}" for name, nats in self.charges.items())
         parts = f"{self.delta_pac_bayes:.3g} for the bound, {self.delta_monte_carlo:.3g} for draws"
         lines = [
             ("certificate", f"the true error is at most {rounded_up(self.certificate)}"),
@@ -78,11 +77,8 @@ class Certificate(NamedTuple):
                 f"at most {rounded_up(self.empirical_error_limit)}, from {self.draws:,} draws",
             ),
             ("KL", f"{self.kl:.1f} nats"),
-            ("charges", f"in nats, {charges}" if charges else "none"),
-            (
-                "test error",
-                "no test points" if self.test_error is None else f"{self.test_error:.4f}",
-            ),
+            ("charges", describe_charges(self.charges)),
+            ("test error", describe_test_error(self.test_error)),
         ]
         for limit, about in (
             (self.holdout_certificate, "the same predictor, on the test points"),
@@ -93,7 +89,7 @@ class Certificate(NamedTuple):
         return lines + [("note", note) for note in self.notes]
 
     def __str__(self) -> str:
-        return "\n".join(f"{name:16} {text}" for name, text in self.lines())
+        return as_text(self.lines())
 
 
 def finish_certificate(
@@ -131,13 +127,35 @@ def finish_certificate(
     if draws % n:
         raise _checks.InputError(f"{draws:,} draws are no whole number of passes over {n:,} points")
     kl = _nats("kl", kl)
-    paid = {name: _nats(name, nats) for name, nats in (charges or {}).items() if nats != 0}
+    paid = checked_charges(charges)
     for_bound, for_draws = (float(f"{delta * share:.15g}") for share in (PAC_BAYES_SHARE, 2 / 7))
-    limit = float(theory.kl_inverse(errors / draws, -_ROUND_UP * math.log(for_draws) / draws))
-    bound = kl_bound(limit, _ROUND_UP * (kl + sum(paid.values())), n, for_bound / _ROUND_UP)
+    limit = float(theory.kl_inverse(errors / draws, -ROUND_UP * math.log(for_draws) / draws))
+    bound = kl_bound(limit, ROUND_UP * (kl + sum(paid.values())), n, for_bound / ROUND_UP)
     return Certificate(
         float(bound), errors / draws, limit, errors, draws, kl, paid, n, delta, for_bound, for_draws
     )
+
+
+def checked_charges(charges: Mapping[str, float] | None) -> dict[str, float]:
+    return {name: _nats(name, nats) for name, nats in (charges or {}).items() if nats != 0}
+
+
+def describe_charges(charges: Mapping[str, float]) -> str:
+    listed = ", ".join(f"{nats:.1f} for the {name}" for name, nats in charges.items())
+    return f"in nats, {listed}" if listed else "none"
+
+
+def describe_test_error(error: float | None) -> str:
+    return "no test points" if error is None else f"{error:.4f}"
+
+
+def sentences(notes: Iterable[str]) -> list[str]:
+    """Those of the guards' notes that are not empty."""
+    return [f"{note[0].upper()}{note[1:]}." for note in notes if note]
+
+
+def as_text(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{name:16} {text}" for name, text in lines)
 
 
 def _nats(name: str, value: float) -> float:

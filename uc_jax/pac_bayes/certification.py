@@ -1,63 +1,26 @@
 """One call from a model and its data to a certificate."""
 
-import math
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
-from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.data.points import checked_points
 from uc_jax.data.several import first_two
 from uc_jax.networks.frameworks import as_function, holds_weights
-from uc_jax.networks.function import ApplyFn, with_weights
+from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE, Certificate
-from uc_jax.pac_bayes.evaluation import design_charge, evaluate_posterior
+from uc_jax.pac_bayes.disagreement import as_pair
 from uc_jax.pac_bayes.fresh import fresh_weights
-from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.posterior_training import train_posterior
-from uc_jax.pac_bayes.prior_training import train_prior
-from uc_jax.pac_bayes.problem import Problem, pose
+from uc_jax.pac_bayes.problem import pose
 from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.solving import Certified, solve
 from uc_jax.pac_bayes.split import Split, split_points
-from uc_jax.pac_bayes.transforms import InputTransform
-
-# Of one layer's activations in a training step: 8 GB, and its gradient as much again.
-MAX_STEP_ENTRIES = 2**31
-
-
-class _Outcome(NamedTuple):
-    certificate: Certificate
-    prior: Gaussian
-    posterior: Gaussian
-    split: Split
-    history: pd.DataFrame
-
-
-class Certified(_Outcome):
-    """The outcome of `certify`. It unpacks into its first five attributes.
-
-    Attributes:
-        certificate: the bound, and its parts.
-        prior: a Gaussian over the model's parameter tree.
-        posterior: the Gaussian whose randomised predictor is certified.
-        split: the points that the prior saw, and those that the bound is on.
-        history: the `step`, and estimates of the `error`, `kl` and `bound`, over training.
-        transform: what `features`, `scale_inputs` and `rotate` do. If any was given, the
-            posterior's network takes `transform(x)`, and not `x`.
-    """
-
-    transform = InputTransform()
-
-    def _replace(self, **changes: Any) -> "Certified":
-        changed = super()._replace(**changes)
-        changed.transform = self.transform
-        return changed
 
 
 def certify(
@@ -78,11 +41,15 @@ def certify(
     features: Callable[[np.ndarray], np.ndarray] | None = None,
     scale_inputs: bool = False,
     rotate: bool = False,
+    own_network: Any = None,
+    unlabelled: Any = None,
+    checkpoints: str | os.PathLike[str] | None = None,
 ) -> Certified:
-    r"""Trains a Gaussian posterior over a model's weights, and bounds its true error.
+    r"""Trains a Gaussian posterior over a model's weights, and certifies a network drawn from it.
 
-    The certified predictor is the randomised one, which samples new weights for each input. With
-    probability :math:`1 - \delta`, its true error is at most
+    The result's `drawn` is the certificate of one network with fixed weights, by
+    `finish_drawn_certificate`. Its `certificate` is that of the randomised predictor, which samples
+    new weights for each input: with probability :math:`1 - \delta`, that one's error is at most
 
     .. math::
         \mathrm{kl}^{-1}\left(q, \frac{\mathrm{KL} + C + \ln(2\sqrt n/\delta_1)}{n}\right),
@@ -114,12 +81,18 @@ def certify(
         features: a function that maps each point of a batch on its own, and that was fixed without
             looking at the points, such as `data.scattering_features`. The model takes its outputs.
         scale_inputs: whether to bring the columns to one size. A data-free prior pays for that in
-            :math:`C`, and a learnt one standardises on its own points.
+            :math:`C`, or spends `settings.scaling_points`. A learnt one uses its own points.
         rotate: whether the posterior is diagonal in the inputs' principal axes, which is free and
             often tighter. It needs a data-free prior, and a first layer that is dense.
+        own_network: a trained network to certify as it is, through its disagreement with the drawn
+            one: `(apply_fn, params)`, or a module that holds its weights. It takes `x` as given,
+            has the same classes, and may have seen every point of `x`.
+        unlabelled: further i.i.d. inputs for that, which neither network has seen.
+        checkpoints: a folder in which a long training saves its state, and from which the same
+            call resumes. The files stay there.
 
     Returns:
-        The certificate, with the prior and the posterior.
+        The certificates, with the drawn network, the prior and the posterior.
 
     References:
         Langford and Seeger, "Bounds for averaging classifiers", 2001. Maurer, "A note on the PAC
@@ -133,7 +106,11 @@ def certify(
     if learnt and trained is not None and not split:
         raise InputError("give the split that says which points the trained weights saw")
     x, y = checked_points("x", x, "y", y)
+    if settings.scaling_points > 0 and (learnt or not scale_inputs):
+        raise InputError("scaling_points is for scale_inputs under a data-free prior")
+    share = settings.prior_share(len(y)) if learnt or scale_inputs else 0
     example = first_two(x)
+    own_network = None if own_network is None else as_pair(own_network, example)
     example = features(example) if features and holds_weights(apply_fn) else example
     afresh = init_params is None and holds_weights(apply_fn)
     apply_fn, init_params, trained = as_function(apply_fn, init_params, trained, example)
@@ -147,7 +124,7 @@ def certify(
         x,
         y,
         settings,
-        split or split_points(for_split, len(y), settings.prior_fraction * learnt),
+        split or split_points(for_split, len(y), share),
         trained=trained,
         x_test=x_test,
         y_test=y_test,
@@ -156,47 +133,7 @@ def certify(
         features=features,
         scale_inputs=scale_inputs,
         rotate=bool(rotate),
+        own_network=own_network,
+        unlabelled=unlabelled,
     )
-    return solve(for_rest, problem, settings, progress)
-
-
-def solve(
-    key: jax.Array, problem: Problem, settings: Settings, progress: StageProgress | None = None
-) -> Certified:
-    """Trains the prior if it is learnt, then the posterior, and certifies that."""
-    network, split, mean = problem.network, problem.split, problem.initial
-    check_step(settings.batch_size, network.widest)
-    for_prior, for_posterior, for_draws = jax.random.split(key, 3)
-    if settings.prior == "learnt" and problem.start is None:
-        if not len(split.prior):
-            raise InputError("the split leaves no point to train the prior on")
-        seen = problem.points.take(split.prior)
-        mean = train_prior(for_prior, network, mean, seen, settings, progress)
-        del seen
-    points, n = problem.bound_points(), len(problem.overlap.bound.samples()[-1])
-    overhead = math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
-    overhead += sum((design_charge(settings) | problem.charges).values())
-    prior, posterior, history = train_posterior(
-        for_posterior, network, mean, problem.start, points, settings, n, overhead, progress
-    )
-    certificate = evaluate_posterior(
-        for_draws, problem, prior, posterior, settings, progress
-    ).certificate
-
-    weights = jax.device_get(network.classifier.weights)
-    zeros = jax.tree.map(np.zeros_like, weights)
-    prior, posterior = (
-        Gaussian(
-            with_weights(problem.params, weights | x.mean),
-            with_weights(problem.params, zeros | x.std),
-        )
-        for x in (prior, posterior)
-    )
-    found = Certified(certificate, prior, posterior, split, history)
-    found.transform = problem.transform
-    return found
-
-
-def check_step(batch_size: int, widest: int) -> None:
-    size = batch_size * widest
-    _checks.at_most("batch_size × the widest layer", size, MAX_STEP_ENTRIES, ": lower either")
+    return solve(for_rest, problem, settings, progress, Path(checkpoints) if checkpoints else None)

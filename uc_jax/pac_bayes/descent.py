@@ -1,6 +1,8 @@
 """The loop that both trainings share: steps on random batches, in compiled stretches."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,12 +13,13 @@ import optax
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.data import Dataset
+from uc_jax.pac_bayes import checkpoints
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 
 # (network, fixed, state, key, batch, share of the steps that are done) -> (state, figures)
 Update = Callable[[RandomisedNetwork, Any, Any, jax.Array, Dataset, jax.Array], tuple[Any, Any]]
 
-_STRETCHES, _MAX_STRETCH = 100, 1000
+_STRETCHES, _MAX_STRETCH, _MAX_FIGURES = 100, 1000, 4
 
 
 def descend(
@@ -26,21 +29,38 @@ def descend(
     fixed: Any,
     state: Any,
     points: Dataset,
+    report: Callable[[int, np.ndarray], None],
+    folder: Path | None,
     *,
     steps: int,
     batch_size: int,
-) -> Iterator[tuple[int, Any, np.ndarray]]:
-    """Yields the steps done, the state, and the mean of each figure since the last yield."""
-    on_device = jax.tree.map(jnp.asarray, points)
-    stretch = min(-(-steps // _STRETCHES), _MAX_STRETCH)
-    for start in range(0, steps, stretch):
+) -> tuple[Any, np.ndarray]:
+    """Runs the steps, from a checkpoint in `folder` if there is one for just these arguments.
+
+    Returns:
+        The last state, and a row for each stretch: the steps done, then each figure's mean.
+        `report` is told each row.
+    """
+    on_device, rows = jax.tree.map(jnp.asarray, points), list[np.ndarray]()
+    stretch, saved = min(-(-steps // _STRETCHES), _MAX_STRETCH), time.monotonic()
+    if folder:
+        given = network.fingerprint(), jax.random.key_data(key), fixed, state, points
+        path = checkpoints.path_for(folder, step.__module__, steps, batch_size, given)
+        state, rows = checkpoints.load(path, state)
+    for start in range(len(rows) * stretch, steps, stretch):
         end = min(start + stretch, steps)
-        state, figures, finite = _stretch(
+        state, figures = _stretch(
             step, network, batch_size, key, fixed, state, on_device, start, end, steps
         )
-        if not finite:
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves((state, figures))):
             raise divergence(end)
-        yield end, state, np.asarray(figures, np.float64)
+        rows.append(np.append(end, np.asarray(figures, np.float64)))
+        due = time.monotonic() - saved >= checkpoints.EVERY_SECONDS
+        if folder and (due or (end == steps and path.exists())):
+            checkpoints.save(path, state, rows)
+            saved = time.monotonic()
+        report(end, rows[-1][1:])
+    return state, np.array(rows)
 
 
 def divergence(step: int) -> InputError:
@@ -67,15 +87,15 @@ def _stretch(
     start: Any,
     end: Any,
     steps: Any,
-) -> tuple[Any, jax.Array, jax.Array]:
+) -> tuple[Any, jax.Array]:
     def one(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         for_rows, for_step = jax.random.split(jax.random.fold_in(key, index))
         rows = jax.random.randint(for_rows, (batch_size,), 0, len(points.y))
         batch = jax.tree.map(lambda array: array[rows], points)
         share = jnp.float32(index) / jnp.float32(steps)
         state, figures = step(network, fixed, carry[0], for_step, batch, share)
-        return state, carry[1] + jnp.asarray(figures, jnp.float32)
+        return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))
 
-    state, totals = jax.lax.fori_loop(start, end, one, (state, jnp.zeros((), jnp.float32)))
-    finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((state, totals))]).all()
-    return state, totals / jnp.float32(end - start), finite
+    zeros = jnp.zeros(_MAX_FIGURES, jnp.float32)
+    state, totals = jax.lax.fori_loop(start, end, one, (state, zeros))
+    return state, totals / jnp.float32(end - start)

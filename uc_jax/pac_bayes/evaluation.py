@@ -8,7 +8,7 @@ import numpy as np
 
 from uc_jax.bounds.holdout import hold_out
 from uc_jax.pac_bayes import scales
-from uc_jax.pac_bayes.certificate import Certificate, finish_certificate
+from uc_jax.pac_bayes.certificate import Certificate, finish_certificate, sentences
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress, count_errors, errors_by_point
 from uc_jax.pac_bayes.problem import Problem
@@ -29,8 +29,16 @@ class PosteriorEvaluation(NamedTuple):
     least: float
 
 
-def design_charge(settings: Settings) -> dict[str, float]:
-    return {"design": settings.design_bits * math.log(2)}
+def fixed_charges(problem: Problem, settings: Settings) -> dict[str, float]:
+    """The nats for each choice of prior but its scales."""
+    return problem.charges | {"design": settings.design_bits * math.log(2)}
+
+
+def all_charges(problem: Problem, prior: Gaussian, settings: Settings) -> dict[str, float]:
+    usual = scales.usual_powers(prior.mean, problem.network.last, learnt=settings.prior == "learnt")
+    return {"prior scales": scales.scale_charge(prior.std, usual)} | fixed_charges(
+        problem, settings
+    )
 
 
 def evaluate_posterior(
@@ -50,10 +58,7 @@ def evaluate_posterior(
     )
     for_bound, for_test, for_holdout = jax.random.split(key, 3)
     learnt, delta = settings.prior == "learnt", settings.delta
-    usual = scales.usual_powers(prior.mean, network.last, learnt=learnt)
-    paid = {"prior scales": scales.scale_charge(prior.std, usual), **problem.charges}
-    paid |= design_charge(settings)
-    kl = kl_divergence(posterior, prior)
+    paid, kl = all_charges(problem, prior, settings), kl_divergence(posterior, prior)
     errors, passes = errors_by_point(
         for_bound, network, posterior, points, settings.draws, progress
     )
@@ -81,9 +86,11 @@ def evaluate_posterior(
         notes += [held_out.note, contradiction := held_out.contradiction(found.certificate)]
         if contradiction:
             found = found._replace(certificate=held_out.limit, prior_holdout_certificate=None)
-    sentences = [f"{note[0].upper()}{note[1:]}." for note in notes if note]
     return PosteriorEvaluation(
-        found._replace(notes=(*problem.notes, *sentences, *_remarks(found))), errors, passes, least
+        found._replace(notes=(*problem.notes, *sentences(notes), *_remarks(found))),
+        errors,
+        passes,
+        least,
     )
 
 

@@ -6,6 +6,7 @@ exp(`log_ratio`) times that one. The KL then does not depend on the scales, whic
 
 import functools
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -48,8 +49,6 @@ class _State(NamedTuple):
     moments: optax.OptState
     error: jax.Array
     gap: jax.Array
-    # The KL, and the scales' charge.
-    cost: jax.Array
 
 
 class _Fixed(NamedTuple):
@@ -71,6 +70,7 @@ def train_posterior(
     n: int,
     overhead: float,
     progress: StageProgress | None,
+    checkpoints: Path | None,
 ) -> Trained:
     """Trains against the bound for `n` points, with `overhead` nats besides the KL and the scales.
 
@@ -82,24 +82,20 @@ def train_posterior(
     fixed = _Fixed(mean, deviations, float(n), overhead, settings.learning_rate, float(not learnt))
     fixed = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), fixed)
     variables = _initial(mean, deviations, start)
-    state = _State(
-        variables,
-        _adam(1.0).init(variables),
-        jnp.float32(0.5),
-        jnp.float32(1),
-        jnp.zeros(2, "float32"),
-    )
+    state = _State(variables, _adam(1.0).init(variables), jnp.float32(0.5), jnp.float32(1))
 
-    rows, sizes = [], {"steps": settings.steps, "batch_size": settings.batch_size}
-    for done, state, error in descend(key, _step, network, fixed, state, points, **sizes):  # noqa: B020
-        kl, charge = np.maximum(np.asarray(state.cost, np.float64), 0)
-        rows.append((done, np.clip(error, 0, 1), kl, (kl + charge + overhead) / n))
+    def report(done: int, figures: np.ndarray) -> None:
         if progress:
-            bound = special.expit(special.logit(error) + float(state.gap))
+            error, gap, kl, _ = figures
+            bound = special.expit(special.logit(error) + gap)
             stage = f"posterior: error {error:.3f}, KL {kl:.0f}, bound {bound:.2f}"
             progress(stage, done, settings.steps)
-    history = pd.DataFrame(rows, columns=["step", "error", "kl", "budget"])
-    history["bound"] = theory.kl_inverse(history["error"], history.pop("budget"))
+
+    sizes = {"steps": settings.steps, "batch_size": settings.batch_size}
+    state, rows = descend(key, _step, network, fixed, state, points, report, checkpoints, **sizes)
+    done, error, _, kl, charge = np.maximum(rows, 0).T
+    history = pd.DataFrame({"step": done.astype(int), "error": np.minimum(error, 1), "kl": kl})
+    history["bound"] = theory.kl_inverse(history["error"], (kl + charge + overhead) / n)
 
     found = jax.device_get(state.variables)
     powers = {x: usual[x] + round(log / scales.LOG_RATIO) for x, log in found.log_scale.items()}
@@ -135,7 +131,7 @@ def _step(
     key: jax.Array,
     batch: Dataset,
     share: jax.Array,
-) -> tuple[_State, jax.Array]:
+) -> tuple[_State, list[jax.Array]]:
     # At the prior the bound is infinitely steep in the KL, and the 0-1 loss may be flat. So the
     # warm-up weighs the KL less, and bends the loss from a logarithmic one into the 0-1 loss.
     cold = fixed.warm_up * jnp.maximum(1 - share / _WARM, 0)
@@ -159,7 +155,7 @@ def _step(
     )
     average = state.error + 0.05 * (error - state.error)
     gap = _next_gap(state.gap, average, (cost.sum() + fixed.overhead) / fixed.n)
-    return _State(moved._replace(log_scale=log_scale), moments, average, gap, cost), error
+    return _State(moved._replace(log_scale=log_scale), moments, average, gap), [error, gap, *cost]
 
 
 def _next_gap(gap: jax.Array, error: jax.Array, budget: jax.Array) -> jax.Array:
@@ -183,6 +179,7 @@ def _posterior(fixed: _Fixed, variables: _Variables) -> Gaussian:
 
 
 def _cost(variables: _Variables) -> jax.Array:
+    """The KL, and the scales' charge."""
     kl = sum(
         jnp.sum(variables.shift[name] ** 2 + jnp.exp(log) ** 2 - 1 - 2 * log) / 2
         for name, log in variables.log_ratio.items()

@@ -1,9 +1,11 @@
 """Trains the mean of a learnt prior, as one would any network."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from uc_jax.data import Dataset
@@ -26,14 +28,18 @@ def train_prior(
     points: Dataset,
     settings: Settings,
     progress: StageProgress | None,
+    checkpoints: Path | None,
 ) -> Weights:
     weights = jax.tree.map(jnp.asarray, initial)
     state, rate = (weights, _adamw(1.0).init(weights)), settings.prior_learning_rate
-    sizes = {"steps": settings.prior_steps, "batch_size": settings.batch_size}
-    for done, (weights, _), loss in descend(key, _step, network, rate, state, points, **sizes):  # noqa: B007
+
+    def report(done: int, figures: np.ndarray) -> None:
         if progress:
-            progress(f"prior: loss {loss:.3f}", done, settings.prior_steps)
-    return jax.device_get(weights)
+            progress(f"prior: loss {figures[0]:.3f}", done, settings.prior_steps)
+
+    sizes = {"steps": settings.prior_steps, "batch_size": settings.batch_size}
+    state, _ = descend(key, _step, network, rate, state, points, report, checkpoints, **sizes)
+    return jax.device_get(state[0])
 
 
 def _step(
@@ -43,7 +49,7 @@ def _step(
     key: jax.Array,
     batch: Dataset,
     share: jax.Array,
-) -> tuple[State, jax.Array]:
+) -> tuple[State, list[jax.Array]]:
     def loss(weights: Weights) -> jax.Array:
         # A draw that the whole batch shares would only shake the training.
         std = {
@@ -56,4 +62,4 @@ def _step(
     value, gradient = jax.value_and_grad(loss)(state[0])
     with jax.numpy_dtype_promotion("standard"):
         updates, moments = _adamw(rate * rate_at(share)).update(gradient, state[1], state[0])
-    return (optax.apply_updates(state[0], updates), moments), value
+    return (optax.apply_updates(state[0], updates), moments), [value]

@@ -1,5 +1,6 @@
 """Everything about a certificate that is settled before training: its data, prior and charges."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax.data import Dataset
-from uc_jax.data.inputs import in_memory
+from uc_jax.data.inputs import Inputs, in_memory
 from uc_jax.data.labels import encode_labels, find_classes
-from uc_jax.data.points import checked_points, checked_test_points
-from uc_jax.data.several import for_rows, packing_of
+from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
+from uc_jax.data.several import Packed, first_two, for_rows, packing_of
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes import transforms
+from uc_jax.pac_bayes.disagreement import Comparison, compare
 from uc_jax.pac_bayes.guards import Overlap, find_overlap, trusted_prior
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
@@ -30,20 +32,23 @@ class Problem(NamedTuple):
         params: the tree that gives the Gaussians their structure and their fixed leaves.
         initial: the mean of a data-free prior, or where a learnt one starts.
         start: the caller's trained weights, if any.
-        points: the training points as the network takes them, after `transform`.
+        given: the training inputs as they were given, of which two are kept.
+        points: the training points after `transform`, but for its rotation.
         test: the test points, in the same form.
         classes: the label of each class.
-        split: the points that a learnt prior sees, and those that the bound is on.
+        split: the points that a learnt prior or the scaling sees, and those that the bound is on.
         transform: what is done to the inputs.
         charges: nats for each choice of prior that looked at the points.
         overlap: the repeated rows.
         notes: what the guards did to the initial weights.
+        comparison: the caller's own network, and unlabelled points to compare it on.
     """
 
     network: RandomisedNetwork
     params: Params
     initial: Weights
     start: Weights | None
+    given: Inputs
     points: Dataset
     test: Dataset | None
     classes: np.ndarray
@@ -52,10 +57,23 @@ class Problem(NamedTuple):
     charges: dict[str, float]
     overlap: Overlap
     notes: list[str]
+    comparison: Comparison | None
 
     def bound_points(self) -> Dataset:
         """The n points that the prior does not see."""
         return _taken(self.points, self.split.bound)
+
+    def turned(self) -> "Problem":
+        """A copy of the points and weights in the axes in which the posterior is diagonal."""
+        if (rotation := self.transform.rotation) is None:
+            return self
+        turn = InputTransform(rotation=rotation)
+        return self._replace(
+            initial=transforms.rotated(self.network, self.initial, rotation),
+            start=self.start and transforms.rotated(self.network, self.start, rotation),
+            points=Dataset(turn(self.points.x), self.points.y),
+            test=self.test and Dataset(turn(self.test.x), self.test.y),
+        )
 
 
 def pose(
@@ -75,6 +93,8 @@ def pose(
     scale_inputs: bool = False,
     rotate: bool | np.ndarray = False,
     indices_first: bool = True,
+    own_network: tuple[ApplyFn, Params] | None = None,
+    unlabelled: Any = None,
 ) -> Problem:
     """Checks the arguments of `certify`, and transforms the inputs. `rotate` may be a matrix."""
     x, y = checked_points("x", x, "y", y)
@@ -86,20 +106,39 @@ def pose(
     learnt = settings.prior == "learnt"
     if scale_inputs and trained is not None:
         raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
+    if learnt and rotate is not False:
+        raise InputError("rotate is for a data-free prior")
+    if (own_network is None) != (unlabelled is None):
+        raise InputError("own_network and unlabelled must be given together")
+    if own_network and not settings.candidates:
+        raise InputError("your own network is certified through a drawn one: raise candidates")
     arrays = [in_memory("x", x), *([in_memory("x_test", given[0])] if given else [])]
     labels = [y, *(given or ())[1:]]
     # Scaling and rotation round, so equal rows are sought before them.
     overlap = find_overlap(*_datasets(arrays, labels), split, settings.natural_repeats)
 
-    transform = InputTransform(features)
-    charges: dict[str, float] = {}
+    comparison = None
+    if own_network:
+        further = checked_inputs("unlabelled", unlabelled, x)
+        own_function = for_rows(own_network[0], x), own_network[1]
+        comparison = compare(*own_function, arrays, further, settings.natural_repeats)
+
+    transform, charges = InputTransform(features), dict[str, float]()
     if features or scale_inputs or rotate is not False:
         arrays = [transform(array) for array in arrays]
-        transform, charges = transforms.fit_in_place(arrays, split, learnt, scale_inputs, rotate)
+    if scale_inputs:
+        transform, charges = transforms.scale_in_place(arrays, split, learnt)
         transform = transform._replace(features=features)
+    if rotate is not False:
+        transform = transform._replace(rotation=transforms.rotation_for(arrays[0], rotate))
     # Running statistics come from the same tree as the prior's mean, and stay as they are.
     centre = trained if learnt and trained is not None else init_params
     network = RandomisedNetwork(apply_fn, centre, arrays[0], statistics)
+    if comparison and comparison.classes != max(network.classifier.outputs, 2):
+        counts = (
+            f"{comparison.classes} classes, and the drawn one {max(network.classifier.outputs, 2)}"
+        )
+        raise InputError(f"your own network has {counts}")
     known = find_classes(labels, network.classifier.outputs, classes, indices_first=indices_first)
     points, test = _datasets(arrays, [encode_labels(each, known) for each in labels])
 
@@ -107,9 +146,6 @@ def pose(
     initial, start = network.classifier.trained, own.trained if own else None
     if start and not learnt and all(np.array_equal(start[name], initial[name]) for name in start):
         raise InputError("init_params equal the trained weights: keep a copy from before training")
-    if transform.rotation is not None:
-        network = network.replacing(transforms.rotated(network, initial, transform.rotation))
-        start = start and start | transforms.rotated(network, start, transform.rotation)
     notes: list[str] = []
     # A learnt prior's mean that the caller trained has every right to classify well.
     if not (learnt and start):
@@ -125,6 +161,7 @@ def pose(
         centre,
         initial,
         start,
+        outline(x),
         points,
         test,
         known,
@@ -133,7 +170,14 @@ def pose(
         charges,
         overlap,
         notes,
+        comparison,
     )
+
+
+def outline(x: Inputs) -> Inputs:
+    """Two of the points, so that the others need not stay in memory."""
+    two = first_two(x)
+    return dataclasses.replace(x, source=Packed("x", two) if packing_of(x) else two, scale=1.0)
 
 
 def _datasets(arrays: list[np.ndarray], labels: list[np.ndarray]) -> tuple[Dataset, Dataset | None]:

@@ -8,7 +8,7 @@ used many times in one example, and is sampled explicitly.
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._jax import unfused
 from uc_jax.graph.dense import DenseLayer, dense_layers, first_kernel, widest_activation
-from uc_jax.graph.program import flatten
+from uc_jax.graph.program import Operation, flatten
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.gaussians import Gaussian
@@ -29,6 +29,25 @@ _BATCH_ENTRIES, _MAX_BATCH = 2**21, 4096
 _WIDEST_SPAN = 1e9
 # Noise under the first is lost to float32, and matters to a mean under the second.
 _LEAST_NOISE, _LEAST_MEAN = 2.0**-120, 2.0**-100
+
+
+class Head(NamedTuple):
+    """A dense last layer: the names of its weights, and its kernel's `axis` over its inputs."""
+
+    kernel: str
+    bias: str | None
+    axis: int
+
+    def joined(self, weights: Weights) -> np.ndarray:
+        """One float64 matrix of shape (inputs, outputs), whose last row is any bias."""
+        bias = [np.ravel(weights[self.bias])] if self.bias else []
+        return np.vstack([np.moveaxis(weights[self.kernel], self.axis, 0), *bias], dtype=float)
+
+    def parted(self, matrix: np.ndarray, like: Weights) -> Weights:
+        """The inverse of `joined`, with the shapes of `like`."""
+        kernel = np.moveaxis(matrix[:-1] if self.bias else matrix, 0, self.axis)
+        bias = {self.bias: matrix[-1].reshape(np.shape(like[self.bias]))} if self.bias else {}
+        return {self.kernel: kernel} | bias
 
 
 class RandomisedNetwork:
@@ -71,6 +90,35 @@ class RandomisedNetwork:
         found = first_kernel(self._program, len(self._names))
         dense = found and any(layer.kernel == found[0] for layer in self._layers.values())
         return (self._names[found[0]], found[1]) if found and dense else None
+
+    def head(self) -> Head | None:
+        """The last layer, if it is dense and its kernel is a matrix."""
+        if not self.last:
+            return None
+        layer, operation = self._last_product()
+        summed = operation.params["dimension_numbers"][0][operation.inputs.index(layer.kernel)]
+        kernel, *bias = self._weights_of(layer)
+        is_matrix = len(summed) == 1 and self.classifier.weights[kernel].ndim == 2
+        return Head(kernel, next(iter(bias), None), summed[0]) if is_matrix else None
+
+    def head_inputs(self, weights: Weights, x: Any) -> jax.Array:
+        """What the `head` takes from each point under these weights, of shape (points, inputs)."""
+        layer, product = self._last_product()
+        (wanted,) = set(product.inputs) - {layer.kernel}
+
+        def one(x: jax.Array) -> jax.Array:
+            values = self._arguments(weights, x)
+            for operation in self._program.operations:
+                results = operation.run(*(values[index] for index in operation.inputs))
+                values.update(zip(operation.outputs, results, strict=True))
+            return values[wanted].ravel()
+
+        return jax.vmap(one)(x)
+
+    def fingerprint(self) -> list[Any]:
+        """Texts and arrays that change with the function."""
+        operations = [f"{x.name} {x.inputs} {x.result}" for x in self._program.operations]
+        return [operations, self._program.constants, self.classifier.weights]
 
     def exact_for(self, std: Weights) -> "RandomisedNetwork":
         """The same, but sampling explicitly any layer whose variances float32 cannot sum."""
@@ -120,6 +168,16 @@ class RandomisedNetwork:
         entries = self._entries + sum(trained[name].size for name in self.drawn)
         self.batch_size = min(max(_BATCH_ENTRIES // entries, 1), _MAX_BATCH)
 
+    def _last_product(self) -> tuple[DenseLayer, Operation]:
+        layers = ((self._layers.get(x.outputs[0]), x) for x in self._program.operations)
+        return next((layer, x) for layer, x in layers if layer and layer.is_last)
+
+    def _arguments(self, changes: Weights, x: jax.Array) -> dict[int, Any]:
+        """The program's first values, for one point."""
+        weights = self.classifier.weights | changes
+        arguments = [*(weights[name] for name in self._names), x[None]]
+        return self._program.constants | dict(enumerate(arguments))
+
     def _weights_of(self, layer: DenseLayer) -> list[str]:
         return [self._names[index] for index in (layer.kernel, layer.bias) if index is not None]
 
@@ -138,9 +196,7 @@ class RandomisedNetwork:
     def _run(
         self, gaussian: Gaussian, drawn: Weights, noise: Mapping[int, jax.Array], x: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        weights = self.classifier.weights | gaussian.mean | drawn
-        arguments = [*(weights[name] for name in self._names), x[None]]
-        values = self._program.constants | dict(enumerate(arguments))
+        values = self._arguments(gaussian.mean | drawn, x)
         left = jnp.zeros(self.classifier.outputs)
         for operation in self._program.operations:
             equation, inputs, outputs, _ = operation

@@ -1,6 +1,7 @@
 """How a posterior is trained and certified."""
 
 import dataclasses
+import math
 
 from uc_jax import _checks
 from uc_jax._options import option
@@ -10,8 +11,12 @@ from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 DESIGN_BITS_HELP = (
     "If you tried up to 2^bits priors on this data, adds bits × ln 2 to the KL (a union bound)."
 )
+SCALING_POINTS_HELP = (
+    "A data-free prior scales the columns on this many random points, which leave n. -1 is about "
+    "√n for a table. 0 looks at all the points, and pays in nats."
+)
 PRIORS = ("data_free", "learnt")
-MAX_STEPS, MAX_DRAWS = 10**8, 10**10
+MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,18 @@ class Settings:
     prior_learning_rate: float = option(0.001, "AdamW's peak rate for a learnt prior.")
     natural_repeats: bool = option(False, NATURAL_REPEATS_HELP, before=True)
     pretrained: bool = option(False, PRETRAINED_HELP, before=True)
+    candidates: int = option(
+        -1,
+        "The drawn network is the best of this many draws, for their logarithm in nats. -1 takes "
+        "8 to 4096, by the problem's size. 0 draws no network.",
+        before=0,
+    )
+    attempt: int = option(
+        0,
+        "If you may keep the best drawn network of several runs, number them from 1. Run r draws "
+        "with fresh noise, and pays ln(r(r+1)) nats.",
+    )
+    scaling_points: int = option(0, SCALING_POINTS_HELP, before=0)
 
     def __post_init__(self) -> None:
         _checks.assign(
@@ -44,4 +61,19 @@ class Settings:
             prior_fraction=_checks.real("prior_fraction", self.prior_fraction, 0, 1),
             prior_steps=_checks.whole("prior_steps", self.prior_steps, 1, MAX_STEPS),
             prior_learning_rate=_checks.real("prior_learning_rate", self.prior_learning_rate, 0),
+            candidates=_checks.whole("candidates", self.candidates, -1, MAX_CANDIDATES),
+            attempt=_checks.whole("attempt", self.attempt, 0, 2**30),
+            scaling_points=_checks.whole("scaling_points", self.scaling_points, -1, 2**31),
         )
+
+    def prior_share(self, points: int) -> float:
+        """The share of the points that a learnt prior, or the scaling, takes from the bound.
+
+        :meta private:
+        """
+        if self.prior == "learnt":
+            return self.prior_fraction
+        usual = min(max(math.isqrt(points), 16), points // 4)
+        taken = usual if self.scaling_points < 0 else self.scaling_points
+        _checks.at_most("scaling_points", taken, points - 1, ": some must be left to certify on")
+        return taken / points

@@ -61,32 +61,33 @@ class InputTransform(NamedTuple):
         return {name: x for name, x in self._asdict().items() if isinstance(x, np.ndarray)}
 
 
-def fit_in_place(
-    arrays: list[np.ndarray], split: Split, learnt: bool, scale: bool, rotate: bool | np.ndarray
+def scale_in_place(
+    arrays: list[np.ndarray], split: Split, learnt: bool
 ) -> tuple[InputTransform, dict[str, float]]:
-    """Fits the transform to the first array, applies it to all, and gives its charges too."""
-    transform, charges, x = InputTransform(), {}, arrays[0].reshape(len(arrays[0]), -1)
-    if scale:
-        scaling = fitted_scaling(x[split.prior]) if learnt else paid_scaling(x)
-        transform = InputTransform(shift=scaling.shift, scale=scaling.scale)
-        charges = {"input scaling": scaling.nats}
-        for array in arrays:
-            transform.apply_in_place(array)
-    if rotate is False:
-        return transform, charges
-    if learnt:
-        raise _checks.InputError("rotate is for a data-free prior")
+    """Fits a scaling to the first array, applies it to all, and gives its charge too."""
+    x = arrays[0].reshape(len(arrays[0]), -1)
+    if len(split.prior):
+        scaling = (fitted_scaling if learnt else scaling_by_range)(x[split.prior])
+    else:
+        scaling = paid_scaling(x)
+    transform = InputTransform(shift=scaling.shift, scale=scaling.scale)
+    for array in arrays:
+        transform.apply_in_place(array)
+    return transform, {"input scaling": scaling.nats}
+
+
+def rotation_for(x: np.ndarray, stored: bool | np.ndarray) -> np.ndarray:
+    """The principal axes of the points `x`, or else the `stored` matrix."""
+    x = x.reshape(len(x), -1)
     _checks.at_most("the number of inputs to rotate", x.shape[1], MAX_ROTATED)
-    rotation = rotate if isinstance(rotate, np.ndarray) else principal_axes(x)
+    rotation = stored if isinstance(stored, np.ndarray) else principal_axes(x)
     if len(rotation) != x.shape[1]:
         raise _checks.InputError("the stored rotation does not fit the inputs")
-    for array in arrays:
-        InputTransform(rotation=rotation).apply_in_place(array)
-    return transform._replace(rotation=rotation), charges
+    return rotation
 
 
 def rotated(network: RandomisedNetwork, weights: Weights, rotation: np.ndarray) -> Weights:
-    """The first kernel, turned with the inputs.
+    """The weights, with the first kernel turned as the inputs are.
 
     Its prior is isotropic, so the prior's law over functions stays the same, and no charge is due.
     """
@@ -94,7 +95,7 @@ def rotated(network: RandomisedNetwork, weights: Weights, rotation: np.ndarray) 
         raise _checks.InputError("rotate needs a model whose inputs go only into one dense layer")
     name, axis = first
     turned = np.tensordot(rotation.T, np.asarray(weights[name]), (1, axis))
-    return {name: np.moveaxis(turned, 0, axis).astype(weights[name].dtype)}
+    return weights | {name: np.moveaxis(turned, 0, axis).astype(weights[name].dtype)}
 
 
 class Scaling(NamedTuple):
@@ -109,6 +110,14 @@ def fitted_scaling(x: np.ndarray) -> Scaling:
     """Standardises, for points that are not certified on."""
     mean, std = _moments(x)
     return Scaling(mean, np.where(std > 0, std, 1) * math.sqrt(len(std)))
+
+
+def scaling_by_range(x: np.ndarray) -> Scaling:
+    """The same from a few points, on which a column that is seldom lit has no reliable variance."""
+    mean, spans = x.mean(axis=0, dtype=np.float64), np.ptp(x.astype(np.float64), axis=0)
+    # A column that is constant here must not drown the others where it is not.
+    spans = np.where(spans > 0, spans, np.maximum(abs(mean), spans.max() or 1))
+    return Scaling(mean, spans / 4 * math.sqrt(len(spans)))
 
 
 def paid_scaling(x: np.ndarray) -> Scaling:
@@ -138,6 +147,13 @@ def principal_axes(x: np.ndarray) -> np.ndarray:
         rows = taken[start : start + _ROWS].astype(np.float64)
         moments += rows.T @ rows
     return np.linalg.eigh(moments)[1]
+
+
+def is_orthonormal(matrix: np.ndarray, rows: int) -> bool:
+    """Whether it has so many rows, and orthonormal columns."""
+    if matrix.ndim != 2 or len(matrix) != rows:
+        return False
+    return np.allclose(matrix.T @ matrix, np.eye(matrix.shape[1]), rtol=0, atol=1e-10)
 
 
 def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Atomic file writes: a reader sees either the old file or the complete new one."""
+"""Atomic writes of text, tables and whole sets of files."""
 
 import contextlib
 import json
@@ -8,31 +8,15 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
 import pandas as pd
 
+from uc_jax._files import atomic_write
+
 _PENDING = ".pending"
 _LEFTOVER_SECONDS = 3600
-
-
-@contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Yields a temporary binary file that replaces `path` if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        # A full disk's error names no file.
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

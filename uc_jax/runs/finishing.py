@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from uc_jax.runs.files import atomic_write
+from uc_jax._files import atomic_write
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.hosts import Hosts
 from uc_jax.runs.pool import merged

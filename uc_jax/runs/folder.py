@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._files import atomic_write
 from uc_jax.data.formats.arrays import read_npz
 from uc_jax.runs.environment import describe_environment
-from uc_jax.runs.files import atomic_write, locked, remove_leftovers, write_json
+from uc_jax.runs.files import locked, remove_leftovers, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "uc_jax.json"

@@ -10,7 +10,7 @@ from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, TEST_FRACTION_HELP, D
 from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
 from uc_jax.pac_bayes import Settings
-from uc_jax.pac_bayes.settings import DESIGN_BITS_HELP
+from uc_jax.pac_bayes.settings import DESIGN_BITS_HELP, SCALING_POINTS_HELP
 
 SPHERES = "spheres"
 FEATURES = ("auto", "none", "scattering")
@@ -23,6 +23,10 @@ class CertifyConfig(DataOptions, Settings):
     data: str = text_option(f"{DATA_HELP} Or {SPHERES}.", SPHERES)
     test_data: str = text_option(TEST_DATA_HELP)
     test_fraction: float = option(0.0, TEST_FRACTION_HELP)
+    unlabelled: str = text_option(
+        "A data file of further inputs, on which your own network is compared with the drawn one. "
+        "It needs no labels, and your network must not have seen it."
+    )
     input_dim: int = option(100, "The spheres' dimension.")
     m: int = option(16_384, "Points on the spheres.")
     seed: int = option(0, "Picks the sample on the spheres, as in the sweep.")
@@ -30,7 +34,8 @@ class CertifyConfig(DataOptions, Settings):
     hidden: tuple[int, ...] = option(
         (-1,),
         "The widths of the hidden ReLU layers, or 0 for none. -1 is 1000; with scattering, it is "
-        "none for a data-free prior and 256 for a learnt one.",
+        "none for a data-free prior and 256 for a learnt one. On a table, a data-free prior tries "
+        "none and 1000, for one more design bit.",
     )
     rotate: bool = option(True, "Whether a data-free posterior is diagonal in the principal axes.")
     design_bits: float = option(
@@ -38,6 +43,7 @@ class CertifyConfig(DataOptions, Settings):
         f"{DESIGN_BITS_HELP} The default covers the choices that uc_jax made on Fashion-MNIST: add "
         "to it for those that you make.",
     )
+    scaling_points: int = option(-1, SCALING_POINTS_HELP, before=0)
     root_seed: int = option(0, ROOT_SEED_HELP)
 
     def __post_init__(self) -> None:
@@ -50,6 +56,7 @@ class CertifyConfig(DataOptions, Settings):
             self,
             data=os.fspath(self.data) or SPHERES,
             test_data=os.fspath(self.test_data),
+            unlabelled=os.fspath(self.unlabelled),
             test_fraction=_checks.real("test_fraction", self.test_fraction, 0, 1, allow_low=True),
             input_dim=_checks.whole("input_dim", self.input_dim, 1, spheres.MAX_INPUT_DIM),
             m=_checks.whole("m", self.m, 1, spheres.MAX_ENTRIES),
@@ -58,6 +65,11 @@ class CertifyConfig(DataOptions, Settings):
             hidden=tuple(_checks.whole("hidden", x, low, MAX_WIDTH) for x in widths) or (0,),
             root_seed=_checks.whole("root_seed", self.root_seed, 0, MAX_SEED),
         )
+        if self.unlabelled and self.test_fraction:
+            raise _checks.InputError(
+                "your own network may have seen any row of the data, so test_fraction holds none "
+                "out from it: give test_data"
+            )
         if self.data == SPHERES:
             self.require_a_file()
             for name in "test_data", "test_fraction":

@@ -14,7 +14,7 @@ from uc_jax.experiments.certify.run import run_certify
 from uc_jax.experiments.certify.stored import SUMMARY, StoredCertificate, load_certificate
 from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
-from uc_jax.pac_bayes.certification import check_step
+from uc_jax.pac_bayes.solving import check_step
 from uc_jax.runs.files import latest, write_table
 from uc_jax.runs.finishing import Progress
 from uc_jax.runs.folder import PathLike, writable_folder
@@ -59,7 +59,11 @@ def run_certificate_curve(
     """
     if config.data != SPHERES:
         raise InputError("sizes are for the spheres: a file is used whole")
-    config = dataclasses.replace(config, features="none")
+    # The curve is the randomised predictor's, so by default no network is drawn.
+    chosen: dict[str, Any] = {
+        x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")
+    }
+    config = dataclasses.replace(config, features="none", **chosen)
     paper = SweepConfig(
         input_dims=(config.input_dim,),
         sizes=tuple(sizes),

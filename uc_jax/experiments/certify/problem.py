@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +13,19 @@ import numpy as np
 from flax import traverse_util
 
 from uc_jax import _checks
-from uc_jax.data import DataFile, load_data, scattering_features
+from uc_jax.data import DataFile, load_data, load_unlabelled, scattering_features
 from uc_jax.data.images import is_image
 from uc_jax.data.labels import find_classes
 from uc_jax.data.points import checked_points, held_out_count, refuse_a_second_test_set
-from uc_jax.data.several import first_two, require_one_array
+from uc_jax.data.several import first_two, for_rows, require_one_array
 from uc_jax.experiments.certify.architecture import architecture
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.config import MAX_WEIGHTS, Run, SweepConfig
 from uc_jax.experiments.sweep.sources import Source
-from uc_jax.networks.function import ApplyFn
+from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.pac_bayes import Split, split_points
+from uc_jax.pac_bayes.disagreement import as_pair
 from uc_jax.pac_bayes.problem import Problem, pose
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.transforms import MAX_ROTATED
@@ -45,6 +47,13 @@ class Points(NamedTuple):
     def in_file(self, split: Split) -> Split:
         """A split of the training points, by their rows in the file."""
         return Split(self.rows[split.prior], self.rows[split.bound])
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltOnExample:
+    """A user's own network whose `(apply_fn, params)` come from `build(example)`."""
+
+    build: Callable[[Any], tuple[ApplyFn, Params]]
 
 
 def key_of(config: CertifyConfig, purpose: str) -> jax.Array:
@@ -80,25 +89,54 @@ def read_points(config: CertifyConfig) -> Points:
 
 
 def settled(config: CertifyConfig, file: DataFile, model: Any) -> CertifyConfig:
-    """The config with `features` decided. `model` is None for the built-in network."""
+    """The config with the features and the scaling decided. The built-in `model` is None."""
     if model is not None and (config.features == "scattering" or config.hidden != (-1,)):
         raise _checks.InputError("features and hidden are for the built-in network, not a model")
     if model is None:
         require_one_array(config.data, file.x)
-    if config.features != "auto":
+    if config.features == "auto":
+        images = model is None and is_image(file.x.shape[1:])
+        config = dataclasses.replace(config, features="scattering" if images else "none")
+    if config.scaling_points > 0 and not _scales_itself(config, model):
+        raise _checks.InputError(
+            "scaling_points is for the built-in network, with no features and a data-free prior"
+        )
+    if config.scaling_points >= 0:
         return config
-    images = model is None and is_image(file.x.shape[1:])
-    return dataclasses.replace(config, features="scattering" if images else "none")
+    share = config.prior_share(len(file.y)) if _is_table(config, file, model) else 0
+    return dataclasses.replace(config, scaling_points=round(share * len(file.y)))
 
 
-def problem_of(config: CertifyConfig, file: DataFile, model: Any, **stored: Any) -> Problem:
+def architectures(config: CertifyConfig, file: DataFile, model: Any) -> list[CertifyConfig]:
+    """The settled configs to choose from, each with the bit that the choice costs."""
+    if config.hidden != (-1,) or not _is_table(config, file, model):
+        return [config]
+    paid = dataclasses.replace(config, design_bits=config.design_bits + 1)
+    return [dataclasses.replace(paid, hidden=widths) for widths in ((0,), config.widths())]
+
+
+def _scales_itself(config: CertifyConfig, model: Any) -> bool:
+    return model is None and config.features == "none" and config.prior == "data_free"
+
+
+def _is_table(config: CertifyConfig, file: DataFile, model: Any) -> bool:
+    return _scales_itself(config, model) and config.data != SPHERES and file.x.ndim == 2
+
+
+def problem_of(
+    config: CertifyConfig, file: DataFile, model: Any, own_network: Any = None, **stored: Any
+) -> Problem:
     """The problem of a settled config. `stored` are arguments of `pose` from a saved folder."""
     learnt = config.prior == "learnt"
-    split = split_points(key_of(config, "split"), len(file.y), config.prior_fraction * learnt)
+    split = split_points(key_of(config, "split"), len(file.y), config.prior_share(len(file.y)))
     options: dict[str, Any] = {"classes": config.classes or None, "indices_first": False}
+    labels = [y for y in (file.y, file.y_test) if y is not None]
+    if bool(config.unlabelled) == (own_network is None):
+        raise _checks.InputError("own_network and unlabelled must be given together")
+    if config.unlabelled:
+        options |= _comparing(config, file, own_network, labels)
     apply_fn: ApplyFn
     if model is None:
-        labels = [y for y in (file.y, file.y_test) if y is not None]
         classes = find_classes(labels, None, options["classes"])
         width = features(config, file.x[:1]).shape[1]
         apply_fn, params = relu_network, _initial_weights(config, width, len(classes))
@@ -115,11 +153,29 @@ def problem_of(config: CertifyConfig, file: DataFile, model: Any, **stored: Any)
     # The spheres are independent draws, and the built-in network's weights come from a seed.
     vouched = dataclasses.replace(
         config,
-        natural_repeats=config.natural_repeats or config.data == SPHERES,
+        natural_repeats=config.natural_repeats
+        or (config.data == SPHERES and not config.unlabelled),
         pretrained=config.pretrained or model is None,
     )
     given = file._asdict() | options | stored
     return pose(apply_fn, params, settings=vouched, split=split, **given)
+
+
+def _comparing(
+    config: CertifyConfig, file: DataFile, own_network: Any, labels: list[np.ndarray]
+) -> dict[str, Any]:
+    """The arguments of `pose` for the user's own network, whose logits set the classes."""
+    x, _ = checked_points("x", file.x, "y", file.y)
+    if isinstance(own_network, BuiltOnExample):
+        own_network = own_network.build(first_two(x))
+    apply_fn, params = as_pair(own_network, first_two(x))
+    outputs = Classifier(for_rows(apply_fn, x), params, x[np.arange(8) % len(x)]).outputs
+    like = None if config.data == SPHERES else config.data
+    return {
+        "own_network": (apply_fn, params),
+        "unlabelled": load_unlabelled(config.unlabelled, like, **config.reading()),
+        "classes": list(find_classes(labels, outputs, config.classes or None)),
+    }
 
 
 def features(config: CertifyConfig, x: np.ndarray) -> np.ndarray:

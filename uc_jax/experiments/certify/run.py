@@ -1,15 +1,28 @@
 """Trains, certifies and stores."""
 
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from uc_jax.experiments.certify.config import CertifyConfig
-from uc_jax.experiments.certify.problem import key_of, problem_of, read_points, settled
+from uc_jax.experiments.certify.drawn import StoredDraw, comparison_digest, describe_point
+from uc_jax.experiments.certify.problem import (
+    architectures,
+    key_of,
+    problem_of,
+    read_points,
+    settled,
+)
 from uc_jax.experiments.certify.stored import StoredCertificate, save_certificate
-from uc_jax.pac_bayes.certification import check_step, solve
+from uc_jax.pac_bayes import checkpoints
 from uc_jax.pac_bayes.monte_carlo import StageProgress
+from uc_jax.pac_bayes.posterior_training import Trained
+from uc_jax.pac_bayes.solving import check_step, finish, train
 from uc_jax.runs import describe_environment
 from uc_jax.runs.folder import PathLike, writable_folder
 
+_CHECKPOINTS = "checkpoints"
 _SCATTERED = "The inputs were taken for images: features=none keeps their overall brightness too."
 
 
@@ -19,45 +32,59 @@ def run_certify(
     *,
     model: Any = None,
     progress: StageProgress | None = None,
+    own_network: Any = None,
 ) -> StoredCertificate:
-    """Trains and certifies a posterior on a data file or the spheres, and stores it.
+    """Trains a posterior on a data file or the spheres, and certifies and stores a draw from it.
 
     This is `pac_bayes.certify` with the files, the built-in network and the seeds of the command.
 
     Args:
         config: the data, the network and the settings.
-        out: the folder to write to. A certificate in it is replaced.
+        out: the folder to write to. A certificate in it is replaced. A long training keeps
+            checkpoints there, from which the same call resumes.
         model: a module of linen, nnx, Equinox or PyTorch, or an ONNX file's path, in place of the
             built-in ReLU network. Only its architecture is taken: the weights start afresh.
         progress: is called with a stage's name, its steps that are done, and their total.
+        own_network: a trained network to certify as it is, on the inputs in `config.unlabelled`:
+            `(apply_fn, params)`, or a module that holds its weights.
 
     Returns:
-        The certificate, with all that the folder holds.
+        The certificates, with all that the folder holds.
     """
     folder = writable_folder(out)
-    stored = make_certificate(config, model, progress)
-    save_certificate(stored, folder)
+    stored = make_certificate(config, model, own_network, folder, progress)
+    keep_certificate(stored, folder)
     return stored
 
 
 def make_certificate(
-    config: CertifyConfig, model: Any, progress: StageProgress | None
+    config: CertifyConfig,
+    model: Any,
+    own_network: Any,
+    folder: Path,
+    progress: StageProgress | None,
 ) -> StoredCertificate:
-    """Does the work of `run_certify`, and writes nothing."""
+    """Does the work of `run_certify`, and writes nothing but checkpoints."""
     check_step(config.batch_size, max(config.hidden))
-    points = read_points(config)
+    points, key = read_points(config), key_of(config, "training")
     if progress:
         progress("inputs", 0, 1)
-    decided = settled(config, points.file, model)
-    problem = problem_of(decided, points.file, model)
-    digest, split = points.digest, points.in_file(problem.split)
+    choices = architectures(settled(config, points.file, model), points.file, model)
+    problems = [problem_of(choice, points.file, model, own_network) for choice in choices]
+    digest, split = points.digest, points.in_file(problems[0].split)
     del points
-    found = solve(key_of(config, "training"), problem, config, progress)
-    certificate = found.certificate
-    if config.features == "auto" and decided.features == "scattering":
-        certificate = certificate.noting(_SCATTERED)
-    return StoredCertificate(
-        certificate,
+    trained = [
+        train(key, problem, choice, progress, folder / _CHECKPOINTS)
+        for problem, choice in zip(problems, choices, strict=True)
+    ]
+    # The choice comes before any draw that a certificate rests on.
+    best = min(range(len(choices)), key=lambda index: _estimate(trained[index]))
+    decided, problem = choices[best], problems[best]
+    del problems
+    found = finish(key, problem, trained[best], decided, progress)
+    notes = [_SCATTERED] * (config.features == "auto" and decided.features != "none")
+    stored = StoredCertificate(
+        found.certificate.noting(*notes),
         decided,
         found.prior,
         found.posterior,
@@ -69,3 +96,24 @@ def make_certificate(
         model is not None,
         describe_environment(),
     )
+    if found.drawn_network and found.draw:
+        stored.drawn, stored.own_network = found.drawn, found.own_network
+        stored.drawn_params = found.drawn_network.params
+        point, compared = describe_point(problem.given), comparison_digest(problem.comparison)
+        stored.record = StoredDraw(found.draw, point, compared)
+    return stored
+
+
+def keep_certificate(
+    stored: StoredCertificate, folder: Path, add_report: Callable[[Path], Any] | None = None
+) -> None:
+    """Saves the certificate, and then drops the checkpoints."""
+    save_certificate(stored, folder, add_report)
+    checkpoints.remove_all(folder / _CHECKPOINTS)
+    with contextlib.suppress(OSError):
+        (folder / _CHECKPOINTS).rmdir()
+
+
+def _estimate(trained: Trained) -> float:
+    """The bound by the last tenth of the training batches."""
+    return trained.history["bound"].tail(-(-len(trained.history) // 10)).mean()

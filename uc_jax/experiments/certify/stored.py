@@ -7,43 +7,45 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from flax import traverse_util
 
 from uc_jax._checks import InputError
+from uc_jax._files import atomic_write
 from uc_jax._options import assumed_settings, require_known
+from uc_jax._tuples import WithExtras
 from uc_jax.data.formats.arrays import existing, read_npz, reading
+from uc_jax.data.several import first_two, for_rows
+from uc_jax.experiments.certify.architecture import architecture
 from uc_jax.experiments.certify.config import CertifyConfig
-from uc_jax.experiments.certify.problem import features, nested, relu_network
+from uc_jax.experiments.certify.drawn import StoredDraw
+from uc_jax.experiments.certify.problem import features, key_of, nested, relu_network
+from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes import Certificate, Gaussian, InputTransform, Split
-from uc_jax.runs.files import atomic_files, atomic_write, latest, write_json, write_table
+from uc_jax.pac_bayes import (
+    Certificate,
+    DrawnCertificate,
+    Gaussian,
+    InputTransform,
+    OwnNetworkCertificate,
+    Split,
+)
+from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network
+from uc_jax.pac_bayes.randomised import RandomisedNetwork
+from uc_jax.pac_bayes.summary import Summary, summarise
+from uc_jax.runs.files import atomic_files, latest, write_json, write_table
 from uc_jax.runs.folder import FORMAT_VERSION, PathLike, report_owner, require_readable
 
 SUMMARY = "certificate.json"
 _KIND = "a certificate's folder"
-_REPORT = ("report.html", "training.png", "training.pdf")
+_REPORT: tuple[str, ...] = ("report.html", "training.png", "training.pdf")
+_DRAWN = ("drawn.npz", "head_posterior.npz")
 _FACTS = ("classes", "data_digest", "own_model", "environment")
 
 
-class StoredCertificate(NamedTuple):
-    """A certificate with all that it rests on, as `run_certify` stores it.
-
-    Attributes:
-        certificate: the bound, and its parts.
-        config: the settings that it was made with.
-        prior: a Gaussian over the network's parameter tree.
-        posterior: the Gaussian whose randomised predictor is certified.
-        split: the rows of the data that the prior saw, and that the bound is on.
-        history: the error, the KL and the bound over training.
-        transform: the `shift`, `scale` and `rotation` of the inputs, those that are used.
-        classes: the label of each logit.
-        data_digest: a hash of a file's training points.
-        own_model: whether the network is the caller's module, and not the built-in one.
-        environment: the versions and the device.
-    """
-
+class _Stored(NamedTuple):
     certificate: Certificate
     config: CertifyConfig
     prior: Gaussian
@@ -56,24 +58,106 @@ class StoredCertificate(NamedTuple):
     own_model: bool
     environment: dict[str, str]
 
-    def inputs(self, x: np.ndarray) -> np.ndarray:
+
+class StoredCertificate(WithExtras, _Stored):
+    """Certificates with all that they rest on, as `run_certify` stores them.
+
+    It unpacks into the attributes up to `environment`.
+
+    Attributes:
+        certificate: the randomised predictor's bound, and its parts.
+        config: the settings that it was made with.
+        prior: a Gaussian over the network's parameter tree.
+        posterior: the Gaussian whose randomised predictor is certified.
+        split: the rows of the data that the prior saw, and that the bound is on.
+        history: the error, the KL and the bound over training.
+        transform: the `shift`, `scale` and `rotation` of the inputs, those that are used.
+        classes: the label of each logit.
+        data_digest: a hash of a file's training points.
+        own_model: whether the network is the caller's module, and not the built-in one.
+        environment: the versions and the device.
+        drawn: the drawn network's certificate, or None if the folder holds no such network.
+        drawn_params: its weights, as a plain tree. They are for `inputs(x, drawn=True)`.
+        own_network: the certificate of the user's own network, if one was given.
+        record: which draw the network is, and the form of its inputs.
+    """
+
+    drawn: DrawnCertificate | None = None
+    drawn_params: Params = None
+    own_network: OwnNetworkCertificate | None = None
+    record: StoredDraw | None = None
+
+    def summary(self) -> Summary:
+        """Returns all the certificates, led by the one to quote. It prints as text."""
+        return summarise(self.certificate, self.drawn, self.own_network)
+
+    def predict(self, x: Any, model: Any = None) -> np.ndarray:
+        """Runs the drawn network. For many calls, keep `drawn_network(model)`, which compiles once.
+
+        Args:
+            x: inputs as the data file holds them, such as `data.load_unlabelled` gives.
+            model: the architecture that `run_certify` was given, if it was not the built-in one.
+
+        Returns:
+            One of `classes` for each point.
+        """
+        return self.drawn_network(model).predict(x)
+
+    def drawn_network(self, model: Any = None) -> DrawnNetwork:
+        """Rebuilds the function that `drawn` certifies.
+
+        Args:
+            model: the architecture that `run_certify` was given, if it was not the built-in one.
+
+        Returns:
+            The network, with its weights and its `predict`.
+        """
+        if not self.record:
+            raise InputError("this certificate has no drawn network: run certify again")
+        self.require_its(model, "this")
+        like, weights = self.record.example(), flat(self.drawn_params)
+        transform, params, example = self._transform(drawn=True), self.drawn_params, like[:]
+        apply_fn: ApplyFn = relu_network
+        if self.own_model:
+            key = key_of(self.config, "weights")
+            apply_fn, params = architecture(key, model, first_two(like), pretrained=True)
+            require_fitting(weights, weight_leaves(params))
+            params = with_weights(params, weights)
+        else:
+            example = transform(example)
+        network = RandomisedNetwork(for_rows(apply_fn, like), params, example)
+        classes = np.array(self.classes)
+        return DrawnNetwork(params, transform, classes, fixed_network(network, {}), like)
+
+    def inputs(self, x: np.ndarray, *, drawn: bool = False) -> np.ndarray:
         """Applies the features, the scaling and the rotation.
 
         Args:
             x: a batch of inputs as the data file holds them.
+            drawn: whether they are for `drawn_params`, which need no rotation.
 
         Returns:
             The inputs that the network takes.
         """
+        return x if self.own_model else self._transform(drawn)(x)
+
+    def require_its(self, model: Any, what: str) -> None:
+        """:meta private:"""
+        if self.own_model != (model is not None):
+            which = "a model of your own: name it" if self.own_model else "the built-in network"
+            raise InputError(f"{what} is a certificate for {which}")
+
+    def _transform(self, drawn: bool) -> InputTransform:
         if self.own_model:
-            return x
-        return InputTransform(functools.partial(features, self.config), **self.transform)(x)
+            return InputTransform()
+        whole = InputTransform(functools.partial(features, self.config), **self.transform)
+        return whole._replace(rotation=None) if drawn else whole
 
     def apply(self, params: Params, x: Any) -> Any:
         """Runs the built-in network.
 
         Args:
-            params: weights, such as a draw from `posterior`.
+            params: `drawn_params`, or a draw from `posterior`.
             x: a batch from `inputs`.
 
         Returns:
@@ -84,11 +168,21 @@ class StoredCertificate(NamedTuple):
         return relu_network(params, x)
 
 
+def flat(tree: Any) -> dict[str, np.ndarray]:
+    return traverse_util.flatten_dict(tree, sep="/")
+
+
+def require_fitting(stored: dict[str, Any], weights: dict[str, Any]) -> None:
+    if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, weights):
+        raise InputError("the stored weights do not fit the network")
+
+
 def save_certificate(
     stored: StoredCertificate, folder: Path, add_report: Callable[[Path], Any] | None = None
 ) -> None:
     """Replaces the folder's certificate whole, with the files that `add_report` writes."""
     outdated = _REPORT if report_owner(folder) == "certify" else ()
+    outdated += _DRAWN * (folder / SUMMARY).exists()
     with atomic_files(folder, SUMMARY, outdated) as staging:
         _write(stored, staging)
         if add_report:
@@ -97,16 +191,22 @@ def save_certificate(
 
 def _write(stored: StoredCertificate, folder: Path) -> None:
     files = {
-        "prior": traverse_util.flatten_dict(stored.prior._asdict(), sep="/"),
-        "posterior": traverse_util.flatten_dict(stored.posterior._asdict(), sep="/"),
+        "prior": flat(stored.prior._asdict()),
+        "posterior": flat(stored.posterior._asdict()),
         "split": dataclasses.asdict(stored.split),
         "transform": stored.transform,
     }
+    facts = {name: getattr(stored, name) for name in _FACTS}
+    if stored.drawn and stored.record:
+        files |= {"drawn": flat(stored.drawn_params), "head_posterior": stored.record.arrays()}
+        facts |= {"drawn": stored.drawn._asdict(), "draw": stored.record.facts()}
+    if stored.own_network:
+        facts["own_network"] = stored.own_network._asdict()
     for name, arrays in files.items():
         with atomic_write(folder / f"{name}.npz") as file:
-            np.savez(file, **arrays)
+            # Half of the head's factor is zeros.
+            (np.savez_compressed if name == "head_posterior" else np.savez)(file, **arrays)
     write_table(folder / "history.csv", stored.history)
-    facts = {name: getattr(stored, name) for name in _FACTS}
     about = {"format_version": FORMAT_VERSION, "settings": dataclasses.asdict(stored.config)}
     write_json(folder / SUMMARY, stored.certificate._asdict() | about | facts)
 
@@ -118,29 +218,40 @@ def load_certificate(path: PathLike) -> StoredCertificate:
         path: the folder.
 
     Returns:
-        The certificate, with its prior, posterior and settings.
+        The certificates, with the drawn network, the prior, the posterior and the settings.
     """
     folder = existing(Path(path))
     summary = read_summary(folder)
+
+    def arrays(name: str) -> dict[str, Any]:
+        return read_npz(existing(latest(folder, f"{name}.npz")))
+
     with reading(folder, _KIND, AttributeError, KeyError, TypeError):
-        prior, posterior, split, transform = (
-            read_npz(existing(latest(folder, f"{name}.npz")))
-            for name in ("prior", "posterior", "split", "transform")
-        )
-        # A field that was added since takes the value that stands for the earlier behaviour.
-        certificate = Certificate(**{x: summary[x] for x in Certificate._fields if x in summary})
         require_known(CertifyConfig, summary["settings"], str(folder))
         settings = assumed_settings(CertifyConfig, tied_only=False) | summary["settings"]
-        return StoredCertificate(
-            certificate._replace(notes=tuple(certificate.notes)),
+        stored = StoredCertificate(
+            _parsed(Certificate, summary),
             CertifyConfig(**settings),
-            Gaussian(**nested(prior)),
-            Gaussian(**nested(posterior)),
-            Split(**split),
+            Gaussian(**nested(arrays("prior"))),
+            Gaussian(**nested(arrays("posterior"))),
+            Split(**arrays("split")),
             pd.read_csv(existing(latest(folder, "history.csv"))),
-            transform,
+            arrays("transform"),
             *(summary[name] for name in _FACTS),
         )
+        if "drawn" in summary:
+            stored.drawn = _parsed(DrawnCertificate, summary["drawn"])
+            stored.drawn_params = nested(arrays("drawn"))
+            stored.record = StoredDraw.read(summary["draw"], arrays("head_posterior"))
+        if "own_network" in summary:
+            stored.own_network = _parsed(OwnNetworkCertificate, summary["own_network"])
+    return stored
+
+
+def _parsed(kind: Any, fields: dict[str, Any]) -> Any:
+    # A field that was added since takes the value that stands for the earlier behaviour.
+    found = kind(**{name: fields[name] for name in kind._fields if name in fields})
+    return found._replace(notes=tuple(found.notes))
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -8,20 +8,36 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 from uc_jax import theory
 from uc_jax._checks import InputError
+from uc_jax._tuples import WithExtras
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.options import DataOptions
 from uc_jax.data.repeats import LIFT, Repeats
 from uc_jax.experiments.certify.config import SPHERES
+from uc_jax.experiments.certify.drawn_checks import check_drawn
 from uc_jax.experiments.certify.problem import problem_of, read_points, settled
-from uc_jax.experiments.certify.stored import StoredCertificate, load_certificate, read_summary
-from uc_jax.pac_bayes import Certificate, Gaussian, Split, finish_certificate, kl_bound
+from uc_jax.experiments.certify.stored import (
+    StoredCertificate,
+    flat,
+    load_certificate,
+    read_summary,
+    require_fitting,
+)
+from uc_jax.pac_bayes import (
+    Certificate,
+    DrawnCertificate,
+    Gaussian,
+    OwnNetworkCertificate,
+    Split,
+    finish_certificate,
+    kl_bound,
+)
 from uc_jax.pac_bayes.evaluation import PosteriorEvaluation, evaluate_posterior
 from uc_jax.pac_bayes.monte_carlo import StageProgress, explicit_errors
 from uc_jax.pac_bayes.problem import Problem
+from uc_jax.pac_bayes.transforms import is_orthonormal
 from uc_jax.runs.folder import PathLike
 from uc_jax.runs.keys import host_generator
 
@@ -34,18 +50,25 @@ _VOUCHING = ("natural_repeats", "pretrained")
 CHANGEABLE = {*_VOUCHING, *(field.name for field in dataclasses.fields(DataOptions))} - {"classes"}
 
 
-class Verification(NamedTuple):
-    """The outcome of `verify_certificate`.
-
-    Attributes:
-        stored: the folder's certificate.
-        fresh: the certificate of the same posterior, from new draws.
-        faults: what is wrong with the stored one. It is confirmed if there is nothing.
-    """
-
+class _Verdict(NamedTuple):
     stored: Certificate
     fresh: Certificate
     faults: list[str]
+
+
+class Verification(WithExtras, _Verdict):
+    """The outcome of `verify_certificate`. It unpacks into its first three attributes.
+
+    Attributes:
+        stored: the folder's certificate of the randomised predictor.
+        fresh: the certificate of the same posterior, from new draws.
+        faults: what is wrong with any of the folder's certificates. None confirms them all.
+        drawn: the drawn network's certificate as it is recomputed, if the folder has one.
+        own_network: the same for the user's own network, if that and its points were given.
+    """
+
+    drawn: DrawnCertificate | None = None
+    own_network: OwnNetworkCertificate | None = None
 
 
 def verify_certificate(
@@ -57,12 +80,16 @@ def verify_certificate(
     model: Any = None,
     progress: StageProgress | None = None,
     changes: Mapping[str, Any] | None = None,
+    own_network: Any = None,
+    unlabelled: PathLike = "",
 ) -> Verification:
     """Recomputes the KL, n, the charges and the errors. Other data is refused.
 
     The errors are counted twice: as `certify` does, and with the model's own function on weights
     that are sampled explicitly. A data-free prior is rebuilt from its seed. That a learnt one saw
-    only its split is not checked.
+    only its split is not checked. The drawn network is drawn again from the stored posterior, which
+    gives its density ratio, and its errors are recounted. That checks arithmetic, and adds no
+    confidence.
 
     Args:
         key: the random key of the new draws.
@@ -73,14 +100,17 @@ def verify_certificate(
         progress: is called with a stage's name, its steps that are done, and their total.
         changes: settings to use in place of the stored ones: how the file is read, as in
             `load_data`, and `natural_repeats` and `pretrained`.
+        own_network: the user's own network, as `run_certify` took it. Without it, the stored count
+            of disagreements is taken on trust.
+        unlabelled: the file of inputs on which that count was made.
 
     Returns:
         The stored certificate, a fresh one, and any faults.
     """
     stored = load_certificate(folder)
-    if stored.own_model != (model is not None):
-        which = "a model of your own: name it" if stored.own_model else "the built-in network"
-        raise InputError(f"{folder} is a certificate for {which}")
+    stored.require_its(model, str(folder))
+    if unlabelled and not stored.own_network:
+        raise InputError(f"{folder} holds no certificate of your own network")
     if (str(data) == SPHERES) != (stored.config.data == SPHERES):
         raise InputError(f"{folder} is a certificate for {stored.config.data}, not for {data}")
     if fixed_for_good := set(changes or ()) - CHANGEABLE:
@@ -91,22 +121,31 @@ def verify_certificate(
     if str(data) != SPHERES:
         settings["classes"] = stored.classes
     config = dataclasses.replace(
-        stored.config, data=str(data), test_data=str(test_data), **settings
+        stored.config,
+        data=str(data),
+        test_data=str(test_data),
+        unlabelled=str(unlabelled),
+        **settings,
     )
     read = read_points(config)
     if read.digest != stored.data_digest:
         raise InputError(f"{data} holds other points than {folder} was certified on")
     rotation = stored.transform.get("rotation")
-    if rotation is not None and not _is_orthogonal(rotation):
+    if rotation is not None and not is_orthonormal(rotation, rotation.shape[-1]):
         raise InputError(f"the rotation in {folder} is not orthogonal")
-    fixed = [glob.escape(name) for name, std in _flat(stored.prior.std).items() if not std.any()]
+    fixed = [glob.escape(name) for name, std in flat(stored.prior.std).items() if not std.any()]
     kept: dict[str, Any] = {"classes": stored.classes, "statistics": fixed}
     if rotation is not None and model is None:
         kept["rotate"] = rotation
-    problem = problem_of(settled(config, read.file, model), read.file, model, **kept)
+    problem = problem_of(settled(config, read.file, model), read.file, model, own_network, **kept)
     prior, posterior = (_trained_part(x, problem) for x in (stored.prior, stored.posterior))
-    checks = _prior_checks(stored, problem, prior, read.in_file(problem.split))
+    split = read.in_file(problem.split)
     del read
+    drawn, checks = None, dict[str, bool]()
+    if stored.record:
+        drawn, checks = check_drawn(stored, stored.record, config, problem, prior, posterior)
+    problem = problem.turned()
+    checks |= _prior_checks(stored, problem, prior, split)
 
     for_counts, for_explicit = jax.random.split(key)
     repeats, n = problem.overlap.bound, len(problem.split.bound)
@@ -123,8 +162,9 @@ def verify_certificate(
         reason = "Explicit draws of the weights contradict this count, so it certifies nothing."
         fresh = fresh._replace(certificate=1.0, notes=(reason,))
     checks |= _number_checks(stored.certificate, found, repeats, rows, wrong)
-    return Verification(
-        stored.certificate, fresh, [fault for fault, ok in checks.items() if not ok]
+    faults = [fault for fault, ok in checks.items() if not ok]
+    return Verification(stored.certificate, fresh, faults)._replace(
+        **(drawn._asdict() if drawn else {})
     )
 
 
@@ -140,20 +180,10 @@ def _explicit_draws(
     return rows, explicit_errors(for_weights, classifier, posterior, problem.points, bound[rows])
 
 
-def _flat(tree: Any) -> dict[str, np.ndarray]:
-    return traverse_util.flatten_dict(tree, sep="/")
-
-
-def _is_orthogonal(matrix: np.ndarray) -> bool:
-    square = matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1]
-    return square and np.allclose(matrix.T @ matrix, np.eye(len(matrix)), rtol=0, atol=1e-10)
-
-
 def _trained_part(gaussian: Gaussian, problem: Problem) -> Gaussian:
-    trees = [_flat(tree) for tree in gaussian]
-    shapes = {name: x.shape for name, x in problem.network.classifier.weights.items()}
-    if any({name: x.shape for name, x in tree.items()} != shapes for tree in trees):
-        raise InputError("the stored weights do not fit the network")
+    trees = [flat(tree) for tree in gaussian]
+    for tree in trees:
+        require_fitting(tree, problem.network.classifier.weights)
     return Gaussian(*({name: tree[name] for name in problem.initial} for tree in trees))
 
 
@@ -168,7 +198,7 @@ def _prior_checks(
         )
 
     splits = (dataclasses.asdict(each).values() for each in (stored.split, split))
-    weights, (mean, std) = problem.network.classifier.weights, map(_flat, stored.posterior)
+    weights, (mean, std) = problem.network.classifier.weights, map(flat, stored.posterior)
     fixed = weights.keys() - problem.initial.keys()
     learnt = stored.config.prior == "learnt"
     return {

@@ -1,0 +1,38 @@
+"""What every stored file needs: an atomic write, and a hash to tie it to its inputs."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a temporary binary file that replaces `path` if the block succeeds."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        # A full disk's error names no file.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest_of(values: Iterable[Any]) -> str:
+    """The SHA-256 hex digest of texts, numbers and arrays."""
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, values):
+        digest.update(repr((array.shape, array.dtype.name)).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

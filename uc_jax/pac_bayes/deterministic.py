@@ -1,0 +1,124 @@
+"""Certifies a drawn network, and the caller's own network through it, with the guards."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from uc_jax.bounds.holdout import hold_out
+from uc_jax.networks.function import with_weights
+from uc_jax.pac_bayes import disagreement
+from uc_jax.pac_bayes.certificate import sentences
+from uc_jax.pac_bayes.disagreement import Comparison, OwnNetworkCertificate
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
+from uc_jax.pac_bayes.draws import Law
+from uc_jax.pac_bayes.evaluation import all_charges
+from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, indices_of
+from uc_jax.pac_bayes.problem import Problem
+from uc_jax.pac_bayes.randomised import Weights
+from uc_jax.pac_bayes.settings import Settings
+
+_WITH_LABELS = (
+    "With labels for the unlabelled points, a hold-out bound on them is usually tighter: "
+    "uc-jax bounds gives it."
+)
+_UNSEEN = "Your network must not have been trained, tuned or picked on the unlabelled points."
+Deterministic = TypeVar("Deterministic", DrawnCertificate, OwnNetworkCertificate)
+
+
+class Evaluation(NamedTuple):
+    """The certificates of the `drawn` network, and of the caller's `own_network`, if any."""
+
+    drawn: DrawnCertificate
+    own_network: OwnNetworkCertificate | None
+
+
+def law_of(
+    key: jax.Array, problem: Problem, prior: Gaussian, posterior: Gaussian, settings: Settings
+) -> Law:
+    """The law of the draws for the run's `key`. No training step uses their noise."""
+    for_noise = jax.random.fold_in(key, np.uint32(2**31 + settings.attempt))
+    seed = jax.random.bits(for_noise, (4,), "uint32").tolist()
+    return Law(seed, problem, prior, posterior, settings.prior == "learnt")
+
+
+def drawn_charges(problem: Problem, law: Law, settings: Settings) -> dict[str, float]:
+    attempt = settings.attempt and math.log(settings.attempt * (settings.attempt + 1))
+    return all_charges(problem, law.prior, settings) | {"attempt": attempt}
+
+
+def network_with(problem: Problem, weights: Weights) -> DrawnNetwork:
+    """The model with these weights, on inputs that are not rotated."""
+    classifier = fixed_network(problem.network, weights)
+    params = with_weights(problem.params, jax.device_get(classifier.weights))
+    transform = problem.transform._replace(rotation=None)
+    return DrawnNetwork(params, transform, problem.classes, classifier, problem.given)
+
+
+def evaluate_drawn(
+    problem: Problem, law: Law, network: DrawnNetwork, log_ratio: float, settings: Settings
+) -> Evaluation:
+    """Counts the errors of the function that the user gets, and certifies it."""
+    points, test, overlap = problem.bound_points(), problem.test, problem.overlap
+    wrong = (indices_of(network.classifier, points.x) != points.y) | overlap.bound.twins
+    wrong_on_test = test and indices_of(network.classifier, test.x) != test.y
+    candidates, charges = (
+        math.prod(law.counts(settings.candidates)),
+        drawn_charges(problem, law, settings),
+    )
+
+    def certified(delta: float) -> DrawnCertificate:
+        figures = (
+            finish_drawn_certificate(
+                int(wrong[rows].sum()), len(rows), log_ratio, candidates, delta, charges
+            )
+            for rows in overlap.bound.samples()
+        )
+        found = max(figures, key=lambda figure: figure.certificate)
+        repeats = overlap.bound.note("points", "a point that the prior saw")
+        found = found._replace(notes=(*problem.notes, *sentences([repeats])))
+        return _beside_the_test(found, problem, wrong_on_test)
+
+    if not problem.comparison:
+        return Evaluation(certified(settings.delta), None)
+    limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
+    own = _through_disagreement(problem.comparison, network, limit, settings.delta)
+    own_wrong = test.y != problem.comparison.on_test if test else None
+    return Evaluation(certified(settings.delta), _beside_the_test(own, problem, own_wrong))
+
+
+def _through_disagreement(
+    comparison: Comparison, network: DrawnNetwork, limit: float, delta: float
+) -> OwnNetworkCertificate:
+    x, repeats = comparison.unlabelled, comparison.repeats
+    differ = (indices_of(comparison.classifier, x) != network.mapped(indices_of, x)) | repeats.twins
+    figures = (
+        disagreement.finish_own_network_certificate(
+            limit, int(differ[rows].sum()), len(rows), delta
+        )
+        for rows in repeats.samples()
+    )
+    note = repeats.note("unlabelled points", counted_as="disagreements")
+    found = max(figures, key=lambda figure: figure.certificate)
+    return found._replace(notes=(*sentences([note]), _UNSEEN, _WITH_LABELS))
+
+
+def _beside_the_test(
+    found: Deterministic, problem: Problem, wrong: np.ndarray | None
+) -> Deterministic:
+    """Adds the test error and its hold-out bound, which replaces a limit that it refutes."""
+    notes: list[str] = []
+    if wrong is not None and problem.overlap.test:
+        held_out = hold_out(wrong, problem.overlap.test, found.delta)
+        found = found._replace(test_error=float(wrong.mean()), holdout_certificate=held_out.limit)
+        contradiction = held_out.contradiction(found.certificate)
+        notes += [held_out.note, contradiction]
+        if contradiction:
+            found = found._replace(certificate=held_out.limit)
+        elif held_out.limit < found.certificate:
+            notes.append("the hold-out bound on the test points is tighter, but it needs them")
+    if found.certificate >= 1:
+        notes.append("the certificate is vacuous")
+    return found._replace(notes=(*found.notes, *sentences(notes)))

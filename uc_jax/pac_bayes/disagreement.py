@@ -1,0 +1,143 @@
+"""The certificate of any network, through its disagreement with a certified one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uc_jax import _checks, theory
+from uc_jax.bounds.table import rounded_up
+from uc_jax.data.inputs import Inputs
+from uc_jax.data.repeats import Repeats, find_repeats, row_ids
+from uc_jax.networks.frameworks import as_function, holds_weights
+from uc_jax.networks.function import ApplyFn, Classifier
+from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes.certificate import as_text, describe_test_error
+from uc_jax.pac_bayes.predictor import BATCH_SIZE, indices_of
+
+# Of δ, for the drawn network's bound. The rest goes to the disagreement.
+DRAWN_SHARE = 1 / 2
+
+
+class OwnNetworkCertificate(NamedTuple):
+    """An upper limit on a given network's true error, false with probability at most `delta`.
+
+    Attributes:
+        certificate: the limit, which is `drawn_certificate` plus `disagreement_limit`.
+        disagreements: on how many of the `points` it and the drawn network differ, with any that a
+            guard counts so.
+        points: the number of unlabelled points.
+        delta: the total failure probability. Each of the two terms takes half.
+        drawn_certificate: the limit on the drawn network's true error.
+        disagreement_limit: the exact binomial limit on the probability that the two differ.
+        test_error: its error on the test points, if there are any.
+        holdout_certificate: the exact binomial limit from the test points, at `delta`.
+        notes: remarks, such as what a guard did.
+    """
+
+    certificate: float
+    disagreements: int
+    points: int
+    delta: float
+    drawn_certificate: float
+    disagreement_limit: float
+    test_error: float | None = None
+    holdout_certificate: float | None = None
+    notes: tuple[str, ...] = ()
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Returns a name and a text for each printed line, with every limit rounded up."""
+        counts = f"{self.disagreements:,} of {self.points:,} unlabelled points"
+        lines = [
+            ("certificate", f"the true error is at most {rounded_up(self.certificate)}"),
+            ("predictor", "your own network, as it was given"),
+            ("δ", f"{self.delta:g}: half for each of the two terms"),
+            ("drawn network", f"its true error is at most {rounded_up(self.drawn_certificate)}"),
+            ("disagreement", f"at most {rounded_up(self.disagreement_limit)}, from {counts}"),
+            ("test error", describe_test_error(self.test_error)),
+        ]
+        if self.holdout_certificate is not None:
+            lines.append(
+                ("hold-out bound", f"{rounded_up(self.holdout_certificate)} on the test points")
+            )
+        return lines + [("note", note) for note in self.notes]
+
+    def __str__(self) -> str:
+        return as_text(self.lines())
+
+
+def finish_own_network_certificate(
+    drawn_certificate: float, disagreements: int, points: int, delta: float = 0.035
+) -> OwnNetworkCertificate:
+    r"""Bounds the error of any network f, by that of a certified h and their disagreement.
+
+    .. math::
+        \mathrm{error}(f) \le \mathrm{error}(h) + P(f(x) \ne h(x))
+
+    Args:
+        drawn_certificate: a limit on the true error of h that holds at **half** of `delta`.
+        disagreements: on how many of the unlabelled points the two differ.
+        points: the number of those points. They are i.i.d., and had no part in making f or h.
+        delta: the total failure probability.
+
+    Returns:
+        The certificate, in float64 and rounded up, with its parts.
+
+    References:
+        After Bazinet et al., 2026.
+
+    Examples:
+        >>> print(f"{finish_own_network_certificate(0.15, 1000, 10_000).certificate:.4f}")
+        0.2565
+    """
+    points, delta = _checks.whole("points", points, 1, 2**53), _checks.real("delta", delta, 0, 1)
+    disagreements = _checks.whole("disagreements", disagreements, 0, points)
+    if not 0 <= (drawn := float(drawn_certificate)) <= 1:
+        raise _checks.InputError(f"drawn_certificate must be a probability, not {drawn}")
+    limit = float(theory.binomial_upper_bound(disagreements, points, (1 - DRAWN_SHARE) * delta))
+    total = min(float(np.nextafter(drawn + limit, 2)), 1.0)
+    return OwnNetworkCertificate(total, disagreements, points, delta, drawn, limit)
+
+
+class Comparison(NamedTuple):
+    """What is known of the caller's own network.
+
+    Attributes:
+        classifier: the network.
+        classes: its number of classes.
+        on_training: the class that it gives each training point.
+        on_test: the same for the test points.
+        unlabelled: the further inputs, as they were given. Only their certificate reads them.
+        repeats: the duplicates among those, and of training points.
+    """
+
+    classifier: Classifier
+    classes: int
+    on_training: np.ndarray
+    on_test: np.ndarray | None
+    unlabelled: Inputs
+    repeats: Repeats
+
+
+def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
+    """The function and weights of `(model, params)`, or of a module that holds its weights."""
+    model, *params = network if isinstance(network, tuple) else (network,)
+    if len(params) > 1 or not (params or holds_weights(model)):
+        raise _checks.InputError("own_network must be (apply_fn, params), or a module with weights")
+    return as_function(model, next(iter(params), None), None, example)[:2]
+
+
+def compare(
+    apply_fn: ApplyFn,
+    params: Params,
+    arrays: list[np.ndarray],
+    unlabelled: Inputs,
+    natural_repeats: bool,
+) -> Comparison:
+    """Runs the network on `arrays`: the training inputs, and any test inputs."""
+    probe = np.resize(arrays[0][:BATCH_SIZE], (BATCH_SIZE, *arrays[0].shape[1:]))
+    classifier = Classifier(apply_fn, params, probe)
+    training, *test = (indices_of(classifier, x) for x in arrays)
+    seen, ids = row_ids(arrays[0], unlabelled, natural_repeats=natural_repeats)
+    repeats = find_repeats(ids, np.zeros(len(ids)), seen)
+    classes = max(classifier.outputs, 2)
+    return Comparison(classifier, classes, training, next(iter(test), None), unlabelled, repeats)

@@ -1,0 +1,110 @@
+"""Fits the last layer's posterior to fixed features, against the PAC-Bayes-kl bound.
+
+The lead of the label's logit over each rival's is Gaussian, so the chance of an error is smooth.
+Each round moves the mean by L-BFGS, and the precision by a damped natural-gradient step. Nothing
+here needs to be exact: the bound holds for any posterior.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, optimize, special
+
+from uc_jax import theory
+from uc_jax.pac_bayes.correlated import CorrelatedGaussian
+from uc_jax.pac_bayes.leads import Leads, Task
+from uc_jax.pac_bayes.transforms import principal_axes
+
+# The side of the precision matrix: the number of leading axes, times the outputs.
+MAX_CORRELATED = 2560
+MAX_ROUNDS, _MEAN_STEPS, _DAMPING = 20, 8, 0.5
+# Training ends when a round moves the bound by less than this.
+_SETTLED = 1e-4
+# A lead of this many deviations is safe, and its point adds no curvature.
+_SAFE = 4.0
+
+
+class Fit(NamedTuple):
+    """A posterior, with estimates of its error on the targets and of its bound."""
+
+    posterior: CorrelatedGaussian
+    error: float
+    bound: float
+
+
+def fit_head(task: Task, start: np.ndarray, n: int, overhead: float) -> Iterator[Fit]:
+    """Yields the fit at the mean `start`, and after each round.
+
+    The bound is for `n` points, and `overhead` nats besides the head's KL.
+    """
+    inputs, outputs = start.shape
+    rank = min(inputs, MAX_CORRELATED // outputs)
+    axes = np.ascontiguousarray(principal_axes(task.features)[:, ::-1][:, :rank])
+    leads, precision, last = Leads(task, axes), np.eye(rank * outputs), math.inf
+    posterior = CorrelatedGaussian(start, axes, precision)
+    for _ in range(MAX_ROUNDS):
+        covariance = _inverse(posterior.factor)
+        std = leads.deviations(covariance)
+        error = np.clip(_loss(leads.means(posterior.mean) / std, task.weights)[0], 0.1 / n, 0.99)
+        nats = posterior.kl_divergence(np.trace(covariance)) + overhead
+        bound = float(theory.kl_inverse(error, max(nats, 0) / n))
+        yield Fit(posterior, float(error), bound)
+        if abs(last - bound) < _SETTLED and bound < 0.99:
+            return
+        # The bound's slope in the error, over its slope in the nats.
+        weight = n * float(np.clip(special.logit(bound) - special.logit(error), 0.02, 10))
+        posterior, last = _move_mean(posterior, leads, std, weight), bound
+        scores = leads.means(posterior.mean) / std
+        near = np.where(abs(scores) < _SAFE, scores, 0)
+        curvature = -weight * _loss(scores, task.weights)[1] * near / std**2
+        precision, factor = _toward(precision, np.eye(len(precision)) + leads.precision(curvature))
+        posterior = posterior._replace(factor=factor)
+
+
+def _move_mean(
+    posterior: CorrelatedGaussian, leads: Leads, std: np.ndarray, weight: float
+) -> CorrelatedGaussian:
+    """A few steps on the mean, in the coordinates that the covariance makes round."""
+    shape = (1, *posterior.mean.shape)
+
+    def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+        mean = posterior.colour(step.reshape(shape))[0]
+        loss, slopes = _loss(leads.means(mean) / std, leads.task.weights)
+        gradient = mean + weight * leads.pull_back(slopes / std)
+        gradient = posterior.spread(gradient[None], transposed=True)
+        return np.sum(mean**2) / 2 + weight * loss, gradient.ravel()
+
+    options = {"maxiter": _MEAN_STEPS, "maxfun": 2 * _MEAN_STEPS}
+    start = np.zeros(math.prod(shape))
+    step = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
+    return posterior._replace(mean=posterior.colour(step.reshape(shape))[0])
+
+
+def _loss(scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+    """The chance of losing to some rival, as if the leads were independent, and its slopes."""
+    near = scores < 6
+    close = np.maximum(scores[near], -1e4)
+    logs, hazards = np.zeros(scores.shape), np.zeros(scores.shape)
+    logs[near] = special.log_ndtr(close)
+    hazards[near] = np.exp(-(close**2) / 2 - logs[near]) / math.sqrt(2 * math.pi)
+    right = np.exp(logs.sum(axis=1))
+    return float(weights @ (1 - right)), -(weights * right)[:, None] * hazards
+
+
+def _toward(precision: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A step that about doubles a variance at most, and its Cholesky factor."""
+    for halvings in range(20):
+        moved = precision + _DAMPING / 2**halvings * (target - precision)
+        try:
+            linalg.cholesky(moved - 0.45 * precision, lower=True)
+            return moved, linalg.cholesky(moved, lower=True)
+        except linalg.LinAlgError:
+            continue
+    return precision, linalg.cholesky(precision, lower=True)
+
+
+def _inverse(factor: np.ndarray) -> np.ndarray:
+    lower = np.tril(linalg.lapack.dpotri(factor, lower=True)[0])
+    return lower + np.tril(lower, -1).T

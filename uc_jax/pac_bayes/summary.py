@@ -1,0 +1,64 @@
+"""Which of a run's certificates to quote, and all of them as text."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from uc_jax.bounds.table import rounded_up
+from uc_jax.pac_bayes.certificate import Certificate, as_text
+from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate
+
+_SEVERAL = (
+    "Each certificate below holds alone at its δ. The least of them holds only at the sum, so the "
+    "one above was chosen beforehand."
+)
+
+
+class Summary(NamedTuple):
+    """A run's certificates, with the one to quote first.
+
+    Attributes:
+        certificate: the figure to quote. It is the given network's if there is one, or else the
+            drawn network's, or else the randomised predictor's. Their sizes play no part.
+        headline: a sentence that says which predictor it covers, and with what probability.
+        caution: why the others may not be picked from, if there are others.
+        sections: each certificate's lines, by its title.
+    """
+
+    certificate: float
+    headline: str
+    caution: str
+    sections: dict[str, list[tuple[str, str]]]
+
+    def details(self) -> str:
+        """Returns the sections as text."""
+        return "\n\n".join(f"{title}\n{as_text(lines)}" for title, lines in self.sections.items())
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, [self.headline, self.caution, self.details()]))
+
+
+def summarise(
+    randomised: Certificate, drawn: DrawnCertificate | None, own: OwnNetworkCertificate | None
+) -> Summary:
+    kinds = [
+        ("Your own network", own, "your own network, as it was given,"),
+        ("The drawn network", drawn, "the drawn network, whose weights are fixed,"),
+        (
+            "The randomised predictor",
+            randomised,
+            "the randomised predictor, with new weights for each input,",
+        ),
+    ]
+    present = [(title, found, words) for title, found, words in kinds if found]
+    sections, said = {}, set[tuple[str, str]]()
+    for title, found, _ in present:
+        sections[title] = [line for line in found.lines() if line not in said]
+        # A note on the data stands once. One on a certificate stays with each.
+        said |= {x for x in sections[title] if x[0] == "note" and "--" in x[1]}
+    _, first, words = present[0]
+    headline = (
+        f"The true error of {words} is at most {rounded_up(first.certificate)}, with probability "
+        f"{1 - Decimal(repr(first.delta))} over the points and the draws."
+    )
+    return Summary(first.certificate, headline, _SEVERAL * (len(present) > 1), sections)
