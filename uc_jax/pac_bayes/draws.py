@@ -14,7 +14,7 @@ from scipy import special
 from uc_jax.pac_bayes import transforms
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
-from uc_jax.pac_bayes.head_training import MAX_CORRELATED
+from uc_jax.pac_bayes.head_training import MAX_CORRELATED, Start
 from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Head, Weights
 
@@ -94,6 +94,13 @@ class Law:
         if (rotation := self._problem.transform.rotation) is not None:
             values = transforms.rotated(self._problem.network, values, rotation.T)
         return values, float(log_ratio)
+
+    def start_of(self, head: Head) -> Start:
+        """The diagonal posterior of the head."""
+        basis, rotation = np.eye(self.head_shape[0]), self._problem.transform.rotation
+        if rotation is not None and self._problem.network.first_layer() == (head.kernel, head.axis):
+            basis[: len(rotation), : len(rotation)] = rotation
+        return Start(basis @ head.joined(self._shift), basis, head.joined(self._spread))
 
     def heads(self, posterior: CorrelatedGaussian, body: int, indices: Iterable[int]) -> np.ndarray:
         """These draws of the standardised head, of shape (draws, inputs, outputs)."""

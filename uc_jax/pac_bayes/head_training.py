@@ -34,16 +34,26 @@ class Fit(NamedTuple):
     bound: float
 
 
-def fit_head(task: Task, start: np.ndarray, n: int, overhead: float) -> Iterator[Fit]:
-    """Yields the fit at the mean `start`, and after each round.
+class Start(NamedTuple):
+    """A diagonal posterior: `mean + basis @ (spread * noise)`, for an orthogonal `basis`."""
+
+    mean: np.ndarray
+    basis: np.ndarray
+    spread: np.ndarray
+
+
+def fit_head(task: Task, start: Start, n: int, overhead: float) -> Iterator[Fit]:
+    """Yields the fit at the `start`, and after each round.
 
     The bound is for `n` points, and `overhead` nats besides the head's KL.
     """
-    inputs, outputs = start.shape
+    inputs, outputs = start.mean.shape
     rank = min(inputs, MAX_CORRELATED // outputs)
     axes = np.ascontiguousarray(principal_axes(task.features)[:, ::-1][:, :rank])
-    leads, precision, last = Leads(task, axes), np.eye(rank * outputs), math.inf
-    posterior = CorrelatedGaussian(start, axes, precision)
+    turned, spreads = start.basis.T @ axes, np.clip(start.spread.T, 1e-4, 1)
+    precision = linalg.block_diag(*((turned.T / spread**2) @ turned for spread in spreads))
+    posterior = CorrelatedGaussian(start.mean, axes, linalg.cholesky(precision, lower=True))
+    leads, last = Leads(task, axes), math.inf
     for _ in range(MAX_ROUNDS):
         covariance = _inverse(posterior.factor)
         std = leads.deviations(covariance)
@@ -89,7 +99,8 @@ def _loss(scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
     logs, hazards = np.zeros(scores.shape), np.zeros(scores.shape)
     logs[near] = special.log_ndtr(close)
     hazards[near] = np.exp(-(close**2) / 2 - logs[near]) / math.sqrt(2 * math.pi)
-    right = np.exp(logs.sum(axis=1))
+    # The floor keeps the slopes from the subnormal numbers, which are slow.
+    right = np.exp(np.maximum(logs.sum(axis=1), -30))
     return float(weights @ (1 - right)), -(weights * right)[:, None] * hazards
 
 

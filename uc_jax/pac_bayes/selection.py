@@ -49,7 +49,7 @@ def pick(
 
     values, ratio = law.body(body)
     task, least = _task(network, law, law.head, law.weights(values), points), math.inf
-    for done, fit in enumerate(fit_head(task, law.head.joined(values), n, overhead + ratio), 1):
+    for done, fit in enumerate(fit_head(task, law.start_of(law.head), n, overhead + ratio), 1):
         if fit.bound <= least:
             posterior, least = fit.posterior, fit.bound
         progress(f"last layer: error {fit.error:.3f}, bound {fit.bound:.3f}", done, MAX_ROUNDS)
