@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src.distributed import global_state
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
@@ -74,6 +75,14 @@ def accelerator_bytes() -> int | None:
     if device.platform == "cpu":
         return None
     return (device.memory_stats() or {}).get("bytes_limit", _SMALL_MEMORY)
+
+
+def shareable_copy(x: np.ndarray) -> np.ndarray:
+    """A copy that starts at a multiple of 64 bytes, so `jax.device_put` on a CPU makes no other."""
+    buffer = np.empty(x.nbytes + 64, np.uint8)
+    copy = buffer[-buffer.ctypes.data % 64 :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[:] = x
+    return copy
 
 
 def distributed_state() -> Any:

@@ -8,8 +8,8 @@ from scipy import stats
 
 from uc_jax import InputError, pac_bayes
 from uc_jax.data import Dataset
-from uc_jax.pac_bayes.solving import solve
 from uc_jax.pac_bayes.problem import pose
+from uc_jax.pac_bayes.solving import solve
 
 KEY, N, DIM = jax.random.key(0), 300, 30
 ZERO = {"w": np.zeros((DIM, 1), np.float32)}

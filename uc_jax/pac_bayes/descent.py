@@ -1,9 +1,10 @@
 """The loop that both trainings share: steps on random batches, in compiled stretches."""
 
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,13 @@ from uc_jax.pac_bayes.randomised import RandomisedNetwork
 Update = Callable[[RandomisedNetwork, Any, Any, jax.Array, Dataset, jax.Array], tuple[Any, Any]]
 
 _STRETCHES, _MAX_STRETCH, _MAX_FIGURES = 100, 1000, 4
+
+
+class _Given(NamedTuple):
+    key: jax.Array
+    fixed: Any
+    points: Dataset
+    steps: Any
 
 
 def descend(
@@ -41,17 +49,18 @@ def descend(
         The last state, and a row for each stretch: the steps done, then each figure's mean.
         `report` is told each row.
     """
-    on_device, rows = jax.tree.map(jnp.asarray, points), list[np.ndarray]()
+    on_device, rows = jax.device_put(points), list[np.ndarray]()
+    # Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient.
+    run = _one_by_one if network.convolves() and jax.default_backend() == "cpu" else _stretch
+    given = _Given(key, fixed, on_device, steps)
     stretch, saved = min(-(-steps // _STRETCHES), _MAX_STRETCH), time.monotonic()
     if folder:
-        given = network.fingerprint(), jax.random.key_data(key), fixed, state, points
-        path = checkpoints.path_for(folder, step.__module__, steps, batch_size, given)
+        inputs = network.fingerprint(), jax.random.key_data(key), fixed, state, points
+        path = checkpoints.path_for(folder, step.__module__, steps, batch_size, inputs)
         state, rows = checkpoints.load(path, state)
     for start in range(len(rows) * stretch, steps, stretch):
         end = min(start + stretch, steps)
-        state, figures = _stretch(
-            step, network, batch_size, key, fixed, state, on_device, start, end, steps
-        )
+        state, figures = run(step, network, batch_size, given, state, start, end)
         if not all(np.isfinite(array).all() for array in jax.tree.leaves((state, figures))):
             raise divergence(end)
         rows.append(np.append(end, np.asarray(figures, np.float64)))
@@ -80,22 +89,44 @@ def _stretch(
     step: Update,
     network: RandomisedNetwork,
     batch_size: int,
-    key: jax.Array,
-    fixed: Any,
+    given: _Given,
     state: Any,
-    points: Dataset,
     start: Any,
     end: Any,
-    steps: Any,
 ) -> tuple[Any, jax.Array]:
-    def one(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-        for_rows, for_step = jax.random.split(jax.random.fold_in(key, index))
-        rows = jax.random.randint(for_rows, (batch_size,), 0, len(points.y))
-        batch = jax.tree.map(lambda array: array[rows], points)
-        share = jnp.float32(index) / jnp.float32(steps)
-        state, figures = step(network, fixed, carry[0], for_step, batch, share)
-        return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))
-
-    zeros = jnp.zeros(_MAX_FIGURES, jnp.float32)
-    state, totals = jax.lax.fori_loop(start, end, one, (state, zeros))
+    one = functools.partial(_one_step, step, network, batch_size, given)
+    state, totals = jax.lax.fori_loop(start, end, one, (state, jnp.zeros(_MAX_FIGURES, "float32")))
     return state, totals / jnp.float32(end - start)
+
+
+def _one_by_one(
+    step: Update,
+    network: RandomisedNetwork,
+    batch_size: int,
+    given: _Given,
+    state: Any,
+    start: int,
+    end: int,
+) -> tuple[Any, jax.Array]:
+    carry = state, jnp.zeros(_MAX_FIGURES, "float32")
+    for index in range(start, end):
+        carry = _one_step(step, network, batch_size, given, index, carry)
+    return carry[0], carry[1] / (end - start)
+
+
+@jit("step", "network", "batch_size")
+def _one_step(
+    step: Update,
+    network: RandomisedNetwork,
+    batch_size: int,
+    given: _Given,
+    index: Any,
+    carry: tuple[Any, jax.Array],
+) -> tuple[Any, jax.Array]:
+    """Takes a step from the state in `carry`, and adds its figures to the totals there."""
+    for_rows, for_step = jax.random.split(jax.random.fold_in(given.key, index))
+    rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y))
+    batch = jax.tree.map(lambda array: array[rows], given.points)
+    share = jnp.float32(index) / jnp.float32(given.steps)
+    state, figures = step(network, given.fixed, carry[0], for_step, batch, share)
+    return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))

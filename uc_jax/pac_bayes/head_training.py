@@ -18,7 +18,7 @@ from uc_jax.pac_bayes.leads import Leads, Task
 from uc_jax.pac_bayes.transforms import principal_axes
 
 # The side of the precision matrix: the number of leading axes, times the outputs.
-MAX_CORRELATED = 2560
+MAX_CORRELATED = 2048
 MAX_ROUNDS, _MEAN_STEPS, _DAMPING = 20, 8, 0.5
 # Training ends when a round moves the bound by less than this.
 _SETTLED = 1e-4
@@ -55,11 +55,9 @@ def fit_head(task: Task, start: Start, n: int, overhead: float) -> Iterator[Fit]
     posterior = CorrelatedGaussian(start.mean, axes, linalg.cholesky(precision, lower=True))
     leads, last = Leads(task, axes), math.inf
     for _ in range(MAX_ROUNDS):
-        covariance = _inverse(posterior.factor)
-        std = leads.deviations(covariance)
+        std, kl = _deviations_and_kl(posterior, leads)
         error = np.clip(_loss(leads.means(posterior.mean) / std, task.weights)[0], 0.1 / n, 0.99)
-        nats = posterior.kl_divergence(np.trace(covariance)) + overhead
-        bound = float(theory.kl_inverse(error, max(nats, 0) / n))
+        bound = float(theory.kl_inverse(error, max(kl + overhead, 0) / n))
         yield Fit(posterior, float(error), bound)
         if abs(last - bound) < _SETTLED and bound < 0.99:
             return
@@ -69,8 +67,14 @@ def fit_head(task: Task, start: Start, n: int, overhead: float) -> Iterator[Fit]
         scores = leads.means(posterior.mean) / std
         near = np.where(abs(scores) < _SAFE, scores, 0)
         curvature = -weight * _loss(scores, task.weights)[1] * near / std**2
-        precision, factor = _toward(precision, np.eye(len(precision)) + leads.precision(curvature))
-        posterior = posterior._replace(factor=factor)
+        precision = _toward(precision, leads.precision(curvature))
+        posterior = posterior._replace(factor=linalg.cholesky(precision, lower=True))
+
+
+def _deviations_and_kl(posterior: CorrelatedGaussian, leads: Leads) -> tuple[np.ndarray, float]:
+    lower = linalg.lapack.dpotri(posterior.factor, lower=True)[0].astype(np.float32)
+    covariance = lower + np.tril(lower, -1).T
+    return leads.deviations(covariance), posterior.kl_divergence(np.trace(lower, dtype=float))
 
 
 def _move_mean(
@@ -104,18 +108,14 @@ def _loss(scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
     return float(weights @ (1 - right)), -(weights * right)[:, None] * hazards
 
 
-def _toward(precision: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A step that about doubles a variance at most, and its Cholesky factor."""
-    for halvings in range(20):
-        moved = precision + _DAMPING / 2**halvings * (target - precision)
-        try:
-            linalg.cholesky(moved - 0.45 * precision, lower=True)
-            return moved, linalg.cholesky(moved, lower=True)
-        except linalg.LinAlgError:
-            continue
-    return precision, linalg.cholesky(precision, lower=True)
-
-
-def _inverse(factor: np.ndarray) -> np.ndarray:
-    lower = np.tril(linalg.lapack.dpotri(factor, lower=True)[0])
-    return lower + np.tril(lower, -1).T
+def _toward(precision: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """A step toward I + `change`, which is overwritten, that about doubles a variance at most."""
+    change[np.diag_indices_from(change)] += 1
+    change -= precision
+    change *= _DAMPING
+    for _ in range(20):
+        # The matrices are symmetric, and LAPACK takes a transposed one without a copy.
+        if not linalg.lapack.dpotrf((0.55 * precision + change).T, overwrite_a=True)[1]:
+            return np.add(precision, change, out=change)
+        change /= 2
+    return precision

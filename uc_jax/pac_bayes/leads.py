@@ -54,14 +54,14 @@ class Leads:
         return (by_point[:, self._fixed :].T.astype(np.float32) @ self.task.features).T
 
     def deviations(self, covariance: np.ndarray) -> np.ndarray:
-        """The leads' standard deviations, under this covariance on the leading axes."""
-        padded = np.pad(covariance, (self._fixed * self._rank, 0))
+        """The leads' standard deviations, under this float32 covariance on the leading axes."""
+        padded = np.pad(covariance, (self._rank, 0)) if self._fixed else covariance
         blocks = padded.reshape(2 * (self._classes, self._rank))
         variances, diagonal = np.empty(self._own.shape), np.einsum("aiaj->iaj", blocks)
         for label in np.unique(self.task.y):
             across = blocks[label]
             pairs = across[:, [label]] + diagonal - across - across.transpose(2, 1, 0)
-            pairs = pairs.reshape(self._rank, -1).astype(np.float32)
+            pairs = pairs.reshape(self._rank, -1)
             for targets, x in self._batches(self.task.y == label):
                 mapped = (x @ pairs).reshape(len(x), -1, self._rank)
                 variances[targets] = (mapped @ x[:, :, None])[..., 0]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._jax import shareable_copy
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs, in_memory
 from uc_jax.data.labels import encode_labels, find_classes
@@ -67,12 +68,16 @@ class Problem(NamedTuple):
         """A copy of the points and weights in the axes in which the posterior is diagonal."""
         if (rotation := self.transform.rotation) is None:
             return self
-        turn = InputTransform(rotation=rotation)
+
+        def turn(points: Dataset) -> Dataset:
+            InputTransform(rotation=rotation).apply_in_place(x := shareable_copy(points.x))
+            return Dataset(x, points.y)
+
         return self._replace(
             initial=transforms.rotated(self.network, self.initial, rotation),
             start=self.start and transforms.rotated(self.network, self.start, rotation),
-            points=Dataset(turn(self.points.x), self.points.y),
-            test=self.test and Dataset(turn(self.test.x), self.test.y),
+            points=turn(self.points),
+            test=self.test and turn(self.test),
         )
 
 

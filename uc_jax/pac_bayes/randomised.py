@@ -115,6 +115,9 @@ class RandomisedNetwork:
 
         return jax.vmap(one)(x)
 
+    def convolves(self) -> bool:
+        return any(x.name == "conv_general_dilated" for x in self._program.operations)
+
     def fingerprint(self) -> list[Any]:
         """Texts and arrays that change with the function."""
         operations = [f"{x.name} {x.inputs} {x.result}" for x in self._program.operations]
