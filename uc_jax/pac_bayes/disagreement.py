@@ -104,15 +104,13 @@ class Comparison(NamedTuple):
     Attributes:
         classifier: the network.
         classes: its number of classes.
-        on_training: the class that it gives each training point.
-        on_test: the same for the test points.
+        on_test: the class that it gives each test point.
         unlabelled: the further inputs, as they were given. Only their certificate reads them.
         repeats: the duplicates among those, and of training points.
     """
 
     classifier: Classifier
     classes: int
-    on_training: np.ndarray
     on_test: np.ndarray | None
     unlabelled: Inputs
     repeats: Repeats
@@ -133,11 +131,11 @@ def compare(
     unlabelled: Inputs,
     natural_repeats: bool,
 ) -> Comparison:
-    """Runs the network on `arrays`: the training inputs, and any test inputs."""
+    """`arrays` are the training inputs, and any test inputs."""
     probe = np.resize(arrays[0][:BATCH_SIZE], (BATCH_SIZE, *arrays[0].shape[1:]))
     classifier = Classifier(apply_fn, params, probe)
-    training, *test = (indices_of(classifier, x) for x in arrays)
+    on_test = indices_of(classifier, arrays[1]) if arrays[1:] else None
     seen, ids = row_ids(arrays[0], unlabelled, natural_repeats=natural_repeats)
     repeats = find_repeats(ids, np.zeros(len(ids)), seen)
     classes = max(classifier.outputs, 2)
-    return Comparison(classifier, classes, training, next(iter(test), None), unlabelled, repeats)
+    return Comparison(classifier, classes, on_test, unlabelled, repeats)

@@ -15,10 +15,9 @@ from scipy import linalg, optimize, special
 from uc_jax import theory
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.leads import Leads, Task
-from uc_jax.pac_bayes.transforms import principal_axes
 
 # The side of the precision matrix: the number of leading axes, times the outputs.
-MAX_CORRELATED = 2048
+MAX_CORRELATED = 2560
 MAX_ROUNDS, _MEAN_STEPS, _DAMPING = 20, 8, 0.5
 # Training ends when a round moves the bound by less than this.
 _SETTLED = 1e-4
@@ -27,7 +26,7 @@ _SAFE = 4.0
 
 
 class Fit(NamedTuple):
-    """A posterior, with estimates of its error on the targets and of its bound."""
+    """A posterior, with estimates of its error and of its bound."""
 
     posterior: CorrelatedGaussian
     error: float
@@ -49,14 +48,14 @@ def fit_head(task: Task, start: Start, n: int, overhead: float) -> Iterator[Fit]
     """
     inputs, outputs = start.mean.shape
     rank = min(inputs, MAX_CORRELATED // outputs)
-    axes = np.ascontiguousarray(principal_axes(task.features)[:, ::-1][:, :rank])
+    axes = task.features.leading_axes(rank)
     turned, spreads = start.basis.T @ axes, np.clip(start.spread.T, 1e-4, 1)
     precision = linalg.block_diag(*((turned.T / spread**2) @ turned for spread in spreads))
     posterior = CorrelatedGaussian(start.mean, axes, linalg.cholesky(precision, lower=True))
     leads, last = Leads(task, axes), math.inf
     for _ in range(MAX_ROUNDS):
         std, kl = _deviations_and_kl(posterior, leads)
-        error = np.clip(_loss(leads.means(posterior.mean) / std, task.weights)[0], 0.1 / n, 0.99)
+        error = np.clip(_loss(leads.means(posterior.mean) / std)[0], 0.1 / n, 0.99)
         bound = float(theory.kl_inverse(error, max(kl + overhead, 0) / n))
         yield Fit(posterior, float(error), bound)
         if abs(last - bound) < _SETTLED and bound < 0.99:
@@ -66,7 +65,7 @@ def fit_head(task: Task, start: Start, n: int, overhead: float) -> Iterator[Fit]
         posterior, last = _move_mean(posterior, leads, std, weight), bound
         scores = leads.means(posterior.mean) / std
         near = np.where(abs(scores) < _SAFE, scores, 0)
-        curvature = -weight * _loss(scores, task.weights)[1] * near / std**2
+        curvature = -weight * _loss(scores)[1] * near / std**2
         precision = _toward(precision, leads.precision(curvature))
         posterior = posterior._replace(factor=linalg.cholesky(precision, lower=True))
 
@@ -85,7 +84,7 @@ def _move_mean(
 
     def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
         mean = posterior.colour(step.reshape(shape))[0]
-        loss, slopes = _loss(leads.means(mean) / std, leads.task.weights)
+        loss, slopes = _loss(leads.means(mean) / std)
         gradient = mean + weight * leads.pull_back(slopes / std)
         gradient = posterior.spread(gradient[None], transposed=True)
         return np.sum(mean**2) / 2 + weight * loss, gradient.ravel()
@@ -96,7 +95,7 @@ def _move_mean(
     return posterior._replace(mean=posterior.colour(step.reshape(shape))[0])
 
 
-def _loss(scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+def _loss(scores: np.ndarray) -> tuple[float, np.ndarray]:
     """The chance of losing to some rival, as if the leads were independent, and its slopes."""
     near = scores < 6
     close = np.maximum(scores[near], -1e4)
@@ -105,7 +104,7 @@ def _loss(scores: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
     hazards[near] = np.exp(-(close**2) / 2 - logs[near]) / math.sqrt(2 * math.pi)
     # The floor keeps the slopes from the subnormal numbers, which are slow.
     right = np.exp(np.maximum(logs.sum(axis=1), -30))
-    return float(weights @ (1 - right)), -(weights * right)[:, None] * hazards
+    return float(1 - right.mean()), -right[:, None] / len(right) * hazards
 
 
 def _toward(precision: np.ndarray, change: np.ndarray) -> np.ndarray:

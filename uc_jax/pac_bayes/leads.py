@@ -5,29 +5,55 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uc_jax.pac_bayes.transforms import principal_axes
+
 _ROWS = 2048
 
 
-class Task(NamedTuple):
-    """The logits of a point are `offset + features @ U`, where U is standard normal a priori.
+class Features(NamedTuple):
+    """The matrix `gain * x`, with a further column for each of `constants`.
 
-    Attributes:
-        features: float32, of shape (points, inputs).
-        offset: of shape (points, outputs).
-        rows: the point of each target. A point may have several.
-        y: each target's class.
-        weights: each target's weight. They sum to 1.
+    It is kept in parts, so that the float32 `x` may be the points themselves and not a copy.
     """
 
-    features: np.ndarray
+    x: np.ndarray
+    gain: float
+    constants: np.ndarray
+
+    def times(self, matrix: np.ndarray) -> np.ndarray:
+        kernel, biases = np.split(matrix, [self.x.shape[1]])
+        product = self.x @ (self.gain * kernel).astype(np.float32)
+        product += self.constants @ biases
+        return product
+
+    def transposed_times(self, matrix: np.ndarray) -> np.ndarray:
+        kernel = self.gain * (matrix.T.astype(np.float32) @ self.x).T
+        return np.vstack([kernel, np.outer(self.constants, matrix.sum(axis=0))])
+
+    def squared_lengths(self) -> np.ndarray:
+        return self.gain**2 * np.einsum("ij,ij->i", self.x, self.x) + np.sum(self.constants**2)
+
+    def leading_axes(self, count: int) -> np.ndarray:
+        axes = principal_axes(self.x, self.constants / self.gain)
+        return np.ascontiguousarray(axes[:, ::-1][:, :count])
+
+
+class Task(NamedTuple):
+    """The logits are `offset + features @ U`, where U is standard normal a priori.
+
+    Attributes:
+        features: of shape (points, inputs).
+        offset: of shape (points, outputs).
+        y: each point's class.
+    """
+
+    features: Features
     offset: np.ndarray
-    rows: np.ndarray
     y: np.ndarray
-    weights: np.ndarray
 
 
 class Leads:
-    """The leads of a task's targets, of shape (targets, classes), for a `CorrelatedGaussian`.
+    """The leads of a task's points, of shape (points, classes), for a `CorrelatedGaussian`.
 
     A single output is the second of two logits, whose first is 0.
     """
@@ -37,21 +63,20 @@ class Leads:
         self._classes = max(outputs, 2)
         self._fixed = self._classes - outputs
         self._own = task.y[:, None] == np.arange(self._classes)
-        self._leading = task.features @ axes.astype(np.float32)
-        whole, leading = (np.einsum("ij,ij->i", x, x) for x in (task.features, self._leading))
-        self._trailing = min(outputs, 2) * np.maximum(whole - leading, 0)
+        self._leading = task.features.times(axes)
+        rest = task.features.squared_lengths() - np.einsum("ij,ij->i", self._leading, self._leading)
+        self._trailing = min(outputs, 2) * np.maximum(rest, 0)
 
     def means(self, mean: np.ndarray) -> np.ndarray:
         """The leads at U = `mean`. That of a label over itself is infinite."""
-        logits = (self.task.offset + self.task.features @ mean.astype(np.float32))[self.task.rows]
+        logits = self.task.offset + self.task.features.times(mean)
         logits = np.pad(logits, [(0, 0), (self._fixed, 0)])
         return np.where(self._own, np.inf, logits[self._own][:, None] - logits)
 
     def pull_back(self, slopes: np.ndarray) -> np.ndarray:
         """The gradient in the mean, from that in the leads."""
-        by_point = np.zeros((len(self._leading), self._classes))
-        np.add.at(by_point, self.task.rows, self._own * slopes.sum(axis=1, keepdims=True) - slopes)
-        return (by_point[:, self._fixed :].T.astype(np.float32) @ self.task.features).T
+        by_logit = self._own * slopes.sum(axis=1, keepdims=True) - slopes
+        return self.task.features.transposed_times(by_logit[:, self._fixed :])
 
     def deviations(self, covariance: np.ndarray) -> np.ndarray:
         """The leads' standard deviations, under this float32 covariance on the leading axes."""
@@ -62,25 +87,25 @@ class Leads:
             across = blocks[label]
             pairs = across[:, [label]] + diagonal - across - across.transpose(2, 1, 0)
             pairs = pairs.reshape(self._rank, -1)
-            for targets, x in self._batches(self.task.y == label):
+            for rows, x in self._batches(self.task.y == label):
                 mapped = (x @ pairs).reshape(len(x), -1, self._rank)
-                variances[targets] = (mapped @ x[:, :, None])[..., 0]
-        return np.sqrt(np.maximum(variances + self._trailing[self.task.rows, None], 1e-12))
+                variances[rows] = (mapped @ x[:, :, None])[..., 0]
+        return np.sqrt(np.maximum(variances + self._trailing[:, None], 1e-12))
 
     def precision(self, curvature: np.ndarray) -> np.ndarray:
         """The sum over leads of their `curvature`, times the square of their gradient in U."""
         blocks = np.zeros(2 * (self._classes, self._rank))
         for label, rival in np.ndindex(self._classes, self._classes):
             # Most points are far from most rivals, and add nothing.
-            for targets, x in self._batches(self._own[:, label] & (curvature[:, rival] != 0)):
-                square = x.T @ (curvature[targets, rival, None].astype(np.float32) * x)
+            for rows, x in self._batches(self._own[:, label] & (curvature[:, rival] != 0)):
+                square = x.T @ (curvature[rows, rival, None].astype(np.float32) * x)
                 blocks[[label, rival], :, [label, rival]] += square
                 blocks[[label, rival], :, [rival, label]] -= square
         start = self._fixed * self._rank
         return blocks.reshape(2 * (self._classes * self._rank,))[start:, start:]
 
     def _batches(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        targets = np.flatnonzero(chosen)
-        for start in range(0, len(targets), _ROWS):
-            part = targets[start : start + _ROWS]
-            yield part, self._leading[self.task.rows[part]]
+        rows = np.flatnonzero(chosen)
+        for start in range(0, len(rows), _ROWS):
+            part = rows[start : start + _ROWS]
+            yield part, self._leading[part]

@@ -15,7 +15,7 @@ from uc_jax.data import Dataset
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.draws import Draw, Law
 from uc_jax.pac_bayes.head_training import MAX_ROUNDS, fit_head
-from uc_jax.pac_bayes.leads import Task
+from uc_jax.pac_bayes.leads import Features, Task
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.predictor import fixed_network, indices_of
 from uc_jax.pac_bayes.problem import Problem
@@ -69,23 +69,33 @@ def _task(
 ) -> Task:
     inputs, outputs = law.head_shape
     most = min(_FEATURE_ENTRIES // inputs, _LOGIT_ENTRIES // outputs)
-    rows = np.arange(len(points.y))
-    if len(rows) > most:
-        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    if len(points.y) > most:
+        points = points.take(np.sort(np.random.default_rng(0).choice(len(points.y), most, False)))
+    x, unit = _head_inputs(network, head, weights, points.x)
     mean, std = head.joined(law.prior.mean), head.joined(law.prior.std)[:, 0]
-    features, offset = np.empty((len(rows), inputs), np.float32), np.empty((len(rows), outputs))
-    size, unit = fixed_network(network, {}).batch_size, 0.0
-    weights = jax.device_put(weights)
-    for start in range(0, len(rows), size):
-        part = rows[start : start + size]
-        found = np.asarray(_head_inputs(network, weights, points.x[np.resize(part, size)]), "f8")
-        found = np.pad(found[: len(part)], [(0, 0), (0, bool(head.bias))], constant_values=1)
-        # The labels do not depend on the logits' unit, so it is one that suits float32.
-        unit = unit or float(np.median(np.linalg.norm(found * std, axis=1))) or float(std.max())
-        for array, own in (features, found * std), (offset, found @ mean):
-            array[start : start + size] = np.clip(np.nan_to_num(own / unit), -_LARGEST, _LARGEST)
-    every = np.arange(len(rows))
-    return Task(features, offset, every, points.y[rows], np.full(len(rows), 1 / len(rows)))
+    # The labels do not depend on the logits' unit, so it is one that suits float32.
+    size = max(unit * std[0], std[-1] * bool(head.bias))
+    constants = np.ones(int(bool(head.bias)))
+    offset = Features(x, unit / size, constants / size).times(mean)
+    offset = np.clip(np.nan_to_num(offset), -_LARGEST, _LARGEST).astype(float)
+    return Task(Features(x, unit * std[0] / size, constants * std[-1] / size), offset, points.y)
+
+
+def _head_inputs(
+    network: RandomisedNetwork, head: Head, weights: Weights, x: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """What the head takes from the points, in float32 and in a unit that suits that type."""
+    is_linear = network.first_layer() == (head.kernel, head.axis) and x.dtype == np.float32
+    if is_linear and 0.01 < max(x.max(), -x.min()) < 100:
+        return x.reshape(len(x), -1), 1.0
+    found = np.empty((len(x), weights[head.kernel].shape[head.axis]), np.float32)
+    size, weights, unit = fixed_network(network, {}).batch_size, jax.device_put(weights), 0.0
+    for start in range(0, len(x), size):
+        batch = x[np.arange(start, start + size) % len(x)]
+        part = np.nan_to_num(_run_body(network, weights, batch)).astype(float)[: len(x) - start]
+        unit = unit or float(np.median(np.linalg.norm(part, axis=1))) or 1.0
+        found[start : start + size] = np.clip(part / unit, -_LARGEST, _LARGEST)
+    return found, unit
 
 
 def _score_heads(
@@ -97,13 +107,14 @@ def _score_heads(
     for start in range(0, count, size):
         part = slice(start, start + size)
         heads = law.heads(posterior, body, range(count)[part])
-        logits = np.tensordot(task.features, np.float32(heads), (1, 1)) + task.offset[:, None]
+        logits = task.features.times(np.hstack(list(heads))).reshape(len(task.y), len(heads), -1)
+        logits += task.offset[:, None]
         labels = logits.argmax(axis=2) if logits.shape[2] > 1 else logits[..., 0] > 0
-        errors[part] = task.weights @ (labels[task.rows] != task.y[:, None])
+        errors[part] = np.mean(labels != task.y[:, None], axis=0)
         ratios[part] = posterior.log_ratio(heads)
     return errors, ratios
 
 
 @jit("network")
-def _head_inputs(network: RandomisedNetwork, weights: Weights, x: Any) -> jax.Array:
+def _run_body(network: RandomisedNetwork, weights: Weights, x: Any) -> jax.Array:
     return network.head_inputs(weights, x)

@@ -140,11 +140,15 @@ def paid_scaling(x: np.ndarray) -> Scaling:
     return Scaling(shifts * grain, 2 ** (powers + common), float(nats))
 
 
-def principal_axes(x: np.ndarray) -> np.ndarray:
-    """An orthogonal matrix, in float64, whose columns make the inputs' second moments diagonal."""
-    taken, moments = x[:: -(-len(x) // _AXES_POINTS)], np.zeros((x.shape[1],) * 2)
+def principal_axes(x: np.ndarray, constants: Any = ()) -> np.ndarray:
+    """An orthogonal matrix, in float64, whose columns make the inputs' second moments diagonal.
+
+    The inputs are `x`, with a further column for each of `constants`.
+    """
+    taken, moments = x[:: -(-len(x) // _AXES_POINTS)], np.zeros((x.shape[1] + len(constants),) * 2)
     for start in range(0, len(taken), _ROWS):
-        rows = taken[start : start + _ROWS].astype(np.float64)
+        rows = taken[start : start + _ROWS]
+        rows = np.hstack([rows, np.tile(constants, (len(rows), 1))], dtype=np.float64)
         moments += rows.T @ rows
     return np.linalg.eigh(moments)[1]
 
