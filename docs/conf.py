@@ -24,6 +24,7 @@ NAVIGATION = {
         "choosing",
         "bounds",
         "frameworks",
+        "deterministic",
         "pac_bayes",
         "files",
         "guards",

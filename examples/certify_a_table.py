@@ -31,15 +31,12 @@ result = pac_bayes.certify(
     model.init(for_weights, points.x[:1]),
     points.x,
     points.y,
-    pac_bayes.Settings(steps=1000, draws=100_000),
+    pac_bayes.Settings(steps=1000, draws=100_000, scaling_points=-1),
     scale_inputs=True,
     rotate=True,
 )
-print(result.certificate)
-assert result.certificate.certificate < 0.25
+print(result.summary())
+assert result.drawn.certificate < 0.2
 
-# The certified predictor takes the transformed inputs, and samples new weights for each.
-logits = pac_bayes.sample_logits(
-    for_draws, model.apply, result.posterior, result.transform(points.x[:5])
-)
-print(np.unique(points.y)[logits.argmax(axis=1)], points.y[:5])
+# The certified network has fixed weights, and takes the inputs as the file holds them.
+print(result.drawn_network.predict(points.x[:5]), points.y[:5])

@@ -91,16 +91,20 @@ def test_certify(slip, power):
         start["params"]["kernel"] = memorised(data.x, data.y)
     prior = "learnt" if slip == "twice" else "data_free"
     settings = pac_bayes.Settings(
-        prior=prior, learning_rate=0.3, prior_learning_rate=0.02, **TRAINING
+        prior=prior, learning_rate=0.3, prior_learning_rate=0.02, candidates=256, **TRAINING
     )
     test = (
         {"x_test": data.x_test, "y_test": data.y_test}
         if "test" in slip or slip == "overlap"
         else {}
     )
+    memoriser = lambda w, x: x @ w[0], [memorised(data.x, data.y)]
+    own = {"own_network": memoriser, "unlabelled": data.x_test}
     with allowing_a_refusal(power):
-        found = pac_bayes.certify(key, model.apply, start, *data[:2], settings, **test).certificate
-        limits = found.certificate, found.holdout_certificate, found.prior_holdout_certificate
+        result = pac_bayes.certify(key, model.apply, start, *data[:2], settings, **test, **own)
+        limits = [result.certificate.prior_holdout_certificate]
+        for found in result.certificate, result.drawn, result.own_network:
+            limits += found.certificate, found.holdout_certificate
         assert min(limit for limit in limits if limit is not None) >= 0.5
 
 
@@ -122,6 +126,7 @@ def test_the_certify_command(slip, power, prior, tmp_path, capsys):
     assert cli.main(["certify", given, *flags, f"--out={tmp_path}"]) == 0
     summary = json.loads((tmp_path / "certificate.json").read_text())
     assert min(x for name, x in summary.items() if name.endswith("certificate") and x) >= 0.5
+    assert summary["drawn"]["certificate"] >= 0.5
     assert "--natural_repeats" in capsys.readouterr().out
     assert cli.main(["certify", given, f"--verify={tmp_path}"]) == 0
 

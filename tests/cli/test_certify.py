@@ -21,6 +21,7 @@ from uc_jax.pac_bayes import randomised, transforms
 pytestmark = pytest.mark.whole
 
 SMALL = ["--steps=400", "--prior_steps=200", "--batch_size=32", "--draws=20000", "--hidden=16"]
+SMALL.append("--candidates=16")
 NAME = "<b>=1"
 GENERATOR = np.random.default_rng(0)
 # Sorted by label, with columns in unlike units.
@@ -42,13 +43,13 @@ def verify(folder, data):
     return cli.main(["certify", f"--verify={folder}", f"--data={data}"])
 
 
-@pytest.mark.parametrize(("prior", "n"), [("data_free", 900), ("learnt", 150)])
+@pytest.mark.parametrize(("prior", "n"), [("data_free", 870), ("learnt", 150)])
 def test_the_stored_files_give_the_certificate_again(folder, prior, n, capsys):
     summary = json.loads((folder / prior / "certificate.json").read_text())
     assert summary["empirical_error"] < summary["certificate"] < 0.4
     assert (summary["n"], summary["test_error"]) == (n, None)
     assert summary["delta_pac_bayes"] + summary["delta_monte_carlo"] == pytest.approx(0.035)
-    assert ("input scaling" in summary["charges"]) == (prior == "data_free")
+    assert "input scaling" not in summary["charges"]
     page = (folder / prior / "report.html").read_text()
     assert NAME not in page
     assert "&lt;b&gt;=1" in page
@@ -149,8 +150,8 @@ def test_held_out_rows_are_random_and_the_split_names_rows_of_the_file(folder, t
     assert cli.main([*flags, "--test_fraction=0.25", f"--classes=c,b,{NAME}"]) == 0
     assert "Read 900 rows of 3 input columns" in capsys.readouterr().out
     stored = experiments.load_certificate(tmp_path)
-    held_out = np.setdiff1d(np.arange(900), stored.split.bound)
-    assert (stored.certificate.n, len(held_out), stored.classes) == (675, 225, ["c", "b", NAME])
+    held_out = np.setdiff1d(np.arange(900), [*stored.split.prior, *stored.split.bound])
+    assert (stored.certificate.n, len(held_out), stored.classes) == (650, 225, ["c", "b", NAME])
     assert np.bincount(Y[held_out]).min() > 50
     logits = pac_bayes.sample_logits(
         jax.random.key(0), stored.apply, stored.posterior, stored.inputs(X[held_out].repeat(50, 0))
@@ -194,7 +195,7 @@ def test_a_folder_from_before_the_guards_is_rejected_if_it_rests_on_copies(tmp_p
     assert cli.main([*flags, f"--verify={tmp_path}"]) == 0
 
 
-@pytest.mark.parametrize("failing", range(14))
+@pytest.mark.parametrize("failing", range(18))
 def test_a_save_that_stops_at_any_rename_leaves_one_whole_certificate(
     folder, tmp_path, monkeypatch, failing
 ):
@@ -213,13 +214,14 @@ def test_a_save_that_stops_at_any_rename_leaves_one_whole_certificate(
     with monkeypatch.context() as patch:
         for name in "rename", "replace":
             patch.setattr(Path, name, or_fail(getattr(Path, name)))
-        with pytest.raises(OSError, match=str(out)) if failing < 13 else contextlib.nullcontext():
+        with pytest.raises(OSError, match=str(out)) if failing < 17 else contextlib.nullcontext():
             save_certificate(second, out)
-    # Six files are staged, and the seventh rename decides.
-    found, expected = experiments.load_certificate(out), second if failing > 6 else first
-    assert found.certificate == expected.certificate
+    # Eight files are staged, and the ninth rename decides.
+    found, expected = experiments.load_certificate(out), second if failing > 8 else first
+    assert (found.certificate, found.drawn) == (expected.certificate, expected.drawn)
+    np.testing.assert_equal(found.drawn_params, expected.drawn_params)
     np.testing.assert_equal((*found[2:4], found.transform), (*expected[2:4], expected.transform))
-    assert (out / "report.html").exists() == (failing <= 6)
+    assert (out / "report.html").exists() == (failing <= 8)
     save_certificate(first, out)
     assert experiments.load_certificate(out).certificate == first.certificate
     assert [path.name for path in out.glob(".*")] == [".lock"]

@@ -14,6 +14,7 @@ from uc_jax.pac_bayes.solving import solve
 KEY, N, DIM = jax.random.key(0), 300, 30
 ZERO = {"w": np.zeros((DIM, 1), np.float32)}
 SMALL = {"steps": 300, "prior_steps": 100, "batch_size": 32, "draws": 10_000, "learning_rate": 0.1}
+SMALL["candidates"] = 16
 
 
 def linear(params, x):
@@ -63,7 +64,8 @@ def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(certi
 @pytest.mark.parametrize("prior", ["data_free", "learnt"])
 def test_on_random_labels_it_is_never_below_chance(certified, prior):
     for seed in range(5):
-        assert certified(seed, 0, prior=prior).certificate.certificate > 0.5
+        found = certified(seed, 0, prior=prior)
+        assert min(found.certificate.certificate, found.drawn.certificate) > 0.5
 
 
 def test_a_nan_in_training_is_an_error(certified):

@@ -23,7 +23,7 @@ from uc_jax.runs import describe_environment
 from uc_jax.runs.folder import PathLike, writable_folder
 
 _CHECKPOINTS = "checkpoints"
-_SCATTERED = "The inputs were taken for images: features=none keeps their overall brightness too."
+_SCATTERED = "The inputs were taken for images: --features=none keeps their overall brightness too."
 
 
 def run_certify(
@@ -96,8 +96,9 @@ def make_certificate(
         model is not None,
         describe_environment(),
     )
-    if found.drawn_network and found.draw:
-        stored.drawn, stored.own_network = found.drawn, found.own_network
+    if found.drawn and found.drawn_network and found.draw:
+        stored.drawn = found.drawn._replace(notes=(*found.drawn.notes, *notes))
+        stored.own_network = found.own_network
         stored.drawn_params = found.drawn_network.params
         point, compared = describe_point(problem.given), comparison_digest(problem.comparison)
         stored.record = StoredDraw(found.draw, point, compared)

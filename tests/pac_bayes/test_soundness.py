@@ -1,0 +1,97 @@
+"""How often the certificates of fixed networks fail, on tasks whose true error is known.
+
+Each version with a charge left out must fail more often than δ, or the simulation has no power.
+"""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from uc_jax import pac_bayes
+from uc_jax.data import Dataset
+from uc_jax.data.inputs import as_inputs
+from uc_jax.pac_bayes import deterministic, selection
+from uc_jax.pac_bayes.problem import pose
+
+DELTA, RUNS = 0.1, 40
+# More failures than this refute a rate of δ, at a significance level of 0.001.
+TOO_MANY = stats.binom.isf(0.001, RUNS, DELTA)
+
+
+def linear(params, x):
+    return x @ params["w"]
+
+
+def posed(points, settings, **given):
+    zero = {"w": np.zeros((points.x.shape[1], 1), np.float32)}
+    split = pac_bayes.split_points(jax.random.key(0), len(points.y), 0)
+    return pose(linear, zero, *points, settings, split, **given)
+
+
+def drawn(seed, problem, settings):
+    """All that `certify` does after training, from a posterior that is the prior."""
+    prior = pac_bayes.Gaussian(problem.initial, {"w": np.ones_like(problem.initial["w"])})
+    law = deterministic.law_of(jax.random.key(seed), problem, prior, prior, settings)
+    weights, ratio = law.network(selection.pick(problem, law, settings, 0, lambda *_: None))
+    network = deterministic.network_with(problem, weights)
+    return weights["w"][:, 0], deterministic.evaluate_drawn(problem, law, network, ratio, settings)
+
+
+def gaussians(seed, signal, n, dim):
+    generator = np.random.default_rng(seed)
+    x, y = generator.normal(size=(n, dim)), generator.integers(2, size=n)
+    x[:, 0] += signal * (2 * y - 1)
+    return Dataset(np.float32(x), np.int32(y))
+
+
+def failures(signal, n, dim, candidates):
+    """How often the whole bound fails, and each version without one of its terms."""
+    settings = pac_bayes.Settings(delta=DELTA, candidates=candidates, pretrained=True)
+    problem, failed = posed(gaussians(0, signal, n, dim), settings), []
+    for seed in range(RUNS):
+        points = gaussians(seed, signal, n, dim)
+        w, (found, _) = drawn(seed, problem._replace(points=points), settings)
+        # The prior was not chosen, so its scale's charge would only hide a fault.
+        versions = (found.log_ratio, candidates), (found.log_ratio, 1), (0, candidates)
+        limits = [
+            pac_bayes.finish_drawn_certificate(found.errors, n, *x, DELTA).certificate
+            for x in versions
+        ]
+        assert found.certificate >= limits[0]
+        failed.append(stats.norm.sf(signal * w[0] / np.linalg.norm(w)) > np.array(limits))
+    return dict(zip(["whole", "no ln K", "no ratio"], np.sum(failed, axis=0), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("signal", "n", "dim", "candidates", "left_out"),
+    [(0, 30, 60, 4096, "no ln K"), (1, 200, 200, 16, "no ratio")],
+)
+def test_the_drawn_network(signal, n, dim, candidates, left_out):
+    failed = failures(signal, n, dim, candidates)
+    assert failed["whole"] <= DELTA * RUNS
+    assert failed[left_out] > TOO_MANY
+
+
+def test_your_own_network():
+    def draw(generator, n):
+        y = generator.integers(2, size=n)
+        x = np.c_[(2 * y - 1) * generator.uniform(1, 2, n), generator.normal(size=n)]
+        return Dataset(np.float32(x), np.int32(y))
+
+    # It errs on half of one class, and the drawn network on almost nothing.
+    own, error = (lambda p, x: x @ p["w"] - 1.5, {"w": np.float32([[1], [0]])}), 0.25
+    generator, settings = np.random.default_rng(0), pac_bayes.Settings(delta=DELTA, candidates=4)
+    problem = posed(
+        draw(generator, 5000), settings, own_network=own, unlabelled=draw(generator, 30).x
+    )
+    failed = []
+    for seed in range(RUNS):
+        further = problem.comparison._replace(unlabelled=as_inputs("x", draw(generator, 30).x))
+        fresh = problem._replace(points=draw(generator, 5000), comparison=further)
+        found = drawn(seed, fresh, settings)[1].own_network
+        counted = found.drawn_certificate + found.disagreements / found.points
+        failed.append([error > found.certificate, error > counted])
+    whole, without_the_limit = np.sum(failed, axis=0)
+    assert whole <= DELTA * RUNS
+    assert without_the_limit > TOO_MANY
