@@ -102,6 +102,8 @@ def test_certify(slip, power):
     own = {"own_network": memoriser, "unlabelled": data.x_test}
     with allowing_a_refusal(power):
         result = pac_bayes.certify(key, model.apply, start, *data[:2], settings, **test, **own)
+        if slip == "seen reference" and not power:
+            assert result.drawn.charges["prior of mean zero"] == pytest.approx(np.log(5))
         limits = [result.certificate.prior_holdout_certificate]
         for found in result.certificate, result.drawn, result.own_network:
             limits += found.certificate, found.holdout_certificate

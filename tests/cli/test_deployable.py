@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from uc_jax import InputError, cli, data, experiments, runs
-from uc_jax.pac_bayes import checkpoints
+from uc_jax.pac_bayes import checkpoints, predictor
 
 pytestmark = pytest.mark.whole
 
 SMALL = ["--steps=300", "--batch_size=32", "--draws=5000", "--candidates=64"]
 UNITS, LABELS = np.float32([0.01, 1, 300]), np.array(["ash", "elm", "oak"])
-KERNEL = np.diag(1 / UNITS) + np.float32([[0, 0, 0], [0, 0, 0.4], [0, 0, 0]])
+KERNEL = np.diag(1 / UNITS) + np.float32([[0, 0, 0], [0, 0, 0.8], [0, 0, 0]])
 
 
 def table(seed, n):
@@ -90,9 +90,12 @@ def test_your_own_network_leads_the_page_with_its_disagreements_counted(folder, 
     ("part", "name", "change", "fault"),
     [
         ("drawn", "certificate", lambda x: x - 0.001, "less than its parts"),
-        ("drawn", "errors", lambda x: x - 1, "more errors"),
+        ("drawn", "errors", lambda x: x - 2, "more errors"),
         ("drawn", "log_ratio", lambda x: x - 0.01, "density ratio"),
         ("drawn", "candidates", lambda x: 1, "candidates"),
+        ("drawn", "charges", lambda x: {}, "charges"),
+        ("settings", "candidates", lambda x: 128, "not the draw"),
+        ("own_network", "disagreement_limit", lambda x: x / 2, "less than its parts"),
         ("draw", "head", lambda x: x + 64, "none of the candidates"),
         ("own_network", "certificate", lambda x: x - 0.001, "less than its parts"),
         ("own_network", "disagreements", lambda x: x - 1, "disagree more often"),
@@ -114,6 +117,22 @@ def test_a_changed_folder_is_rejected(folder, tmp_path, capsys, part, name, chan
         (out / "certificate.json").write_text(json.dumps(summary))
     assert verify(out, folder, *own_flags(folder)) != 0
     assert fault in "".join(capsys.readouterr())
+
+
+def test_your_own_networks_figure_does_not_stand_without_the_drawn_one(folder, tmp_path):
+    path = shutil.copytree(folder / "out", tmp_path / "copy") / "certificate.json"
+    path.write_text(path.read_text().replace('"drawn"', '"gone"'))
+    assert verify(path.parent, folder) == 2
+
+
+def test_near_ties_excuse_one_miscounted_point_and_no_more(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(predictor, "_CLOSE", np.inf)
+    path = shutil.copytree(folder / "out", tmp_path / "copy") / "certificate.json"
+    summary = json.loads(path.read_text())
+    for code in 0, 1:
+        summary["own_network"]["disagreements"] -= 1
+        path.write_text(json.dumps(summary))
+        assert verify(path.parent, folder, *own_flags(folder)) == code
 
 
 @pytest.mark.usefixtures("numpy_semantics")

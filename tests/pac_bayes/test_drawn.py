@@ -9,6 +9,8 @@ from scipy import linalg, stats
 
 from uc_jax import InputError, pac_bayes
 from uc_jax.pac_bayes import checkpoints
+from uc_jax.pac_bayes.draws import Law
+from uc_jax.pac_bayes.problem import pose
 
 KEY, N = jax.random.key(0), 400
 SMALL = {"steps": 200, "batch_size": 32, "draws": 2000, "learning_rate": 0.1, "candidates": 32}
@@ -126,12 +128,35 @@ def test_unlabelled_points_change_nothing_else_and_training_rows_among_them_disa
 
 
 def test_a_further_attempt_has_fresh_noise_and_pays_for_it(found):
-    again = certify(changes={"attempt": 3}, scale_inputs=True, rotate=True)
+    own = {"own_network": OWN, "unlabelled": draw(1, 500)[0]}
+    again = certify(changes={"attempt": 3}, scale_inputs=True, rotate=True, **own)
+    differ = again.own_network.disagreements
+    limit = stats.beta.isf(0.0175 / 12, differ + 1, 500 - differ)
+    assert again.own_network.disagreement_limit == pytest.approx(limit)
     jax.tree.map(np.testing.assert_array_equal, again.posterior, found.posterior)
     assert again.drawn.charges == pytest.approx(found.drawn.charges | {"attempt": np.log(12)})
     first, second = (x.drawn_network.params["params"]["layers_0"]["bias"] for x in (found, again))
     assert (first != second).all()
-    assert again.summary().certificate == again.drawn.certificate
+
+
+def test_the_noise_changes_with_either_posterior_so_that_none_can_be_fitted_to_it():
+    x, y = draw(0)
+    split = pac_bayes.split_points(KEY, N, 0)
+    problem = pose(MLP.apply, MLP.init(KEY, x), x, y, pac_bayes.Settings(pretrained=True), split)
+    prior = pac_bayes.Gaussian(problem.initial, jax.tree.map(np.ones_like, problem.initial))
+    bodies, heads = [], []
+    for shift in np.float32([0, 1e-3]):
+        moved = prior._replace(mean=jax.tree.map(shift.__add__, prior.mean))
+        bodies.append(Law([0], problem, prior, moved, False).body(0)[0]["params/layers_0/kernel"])
+        head = pac_bayes.CorrelatedGaussian(np.full((7, 3), shift), np.eye(7), np.eye(21))
+        heads.append(Law([0], problem, prior, prior, False).heads(head, 0, [0]))
+    assert min(np.std(first - second) for first, second in (bodies, heads)) > 0.7
+
+
+def test_maurers_constant_leaves_a_fifth_for_the_prior_that_a_guard_falls_back_on():
+    for n in 5, 6, 20, 1000:
+        k = np.arange(n + 1)
+        assert stats.binom.pmf(k, n, k / n).sum() < 0.8 * 2 * np.sqrt(n)
 
 
 def test_a_model_with_no_dense_head_is_drawn_whole():
@@ -143,6 +168,7 @@ def test_a_model_with_no_dense_head_is_drawn_whole():
         for w, *laws in zip(*map(jax.tree.leaves, trees), strict=True)
     )
     assert found.draw.head_posterior is None
+    assert found.summary().certificate == found.drawn.certificate
     assert found.drawn.log_ratio == pytest.approx(ratio, abs=1e-3)
     assert found.drawn.certificate < 0.4
 

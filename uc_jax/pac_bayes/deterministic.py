@@ -24,7 +24,7 @@ _WITH_LABELS = (
     "With labels for the unlabelled points, a hold-out bound on them is usually tighter: "
     "uc-jax bounds gives it."
 )
-_UNSEEN = "Your network must not have been trained, tuned or picked on the unlabelled points."
+_UNSEEN = "Neither network may have been trained, tuned or picked on the unlabelled points."
 Deterministic = TypeVar("Deterministic", DrawnCertificate, OwnNetworkCertificate)
 
 
@@ -39,8 +39,7 @@ def law_of(
     key: jax.Array, problem: Problem, prior: Gaussian, posterior: Gaussian, settings: Settings
 ) -> Law:
     """The law of the draws for the run's `key`. No training step uses their noise."""
-    for_noise = jax.random.fold_in(key, np.uint32(2**31 + settings.attempt))
-    seed = jax.random.bits(for_noise, (4,), "uint32").tolist()
+    seed = [*jax.random.key_data(key).tolist(), settings.attempt, settings.candidates]
     return Law(seed, problem, prior, posterior, settings.prior == "learnt")
 
 
@@ -84,19 +83,19 @@ def evaluate_drawn(
     if not problem.comparison:
         return Evaluation(certified(settings.delta), None)
     limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
-    own = _through_disagreement(problem.comparison, network, limit, settings.delta)
+    own = _through_disagreement(problem.comparison, network, limit, settings)
     own_wrong = test.y != problem.comparison.on_test if test else None
     return Evaluation(certified(settings.delta), _beside_the_test(own, problem, own_wrong))
 
 
 def _through_disagreement(
-    comparison: Comparison, network: DrawnNetwork, limit: float, delta: float
+    comparison: Comparison, network: DrawnNetwork, limit: float, settings: Settings
 ) -> OwnNetworkCertificate:
     x, repeats = comparison.unlabelled, comparison.repeats
     differ = (indices_of(comparison.classifier, x) != network.mapped(indices_of, x)) | repeats.twins
     figures = (
         disagreement.finish_own_network_certificate(
-            limit, int(differ[rows].sum()), len(rows), delta
+            limit, int(differ[rows].sum()), len(rows), settings.delta, settings.attempt
         )
         for rows in repeats.samples()
     )

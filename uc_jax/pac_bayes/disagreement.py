@@ -66,7 +66,11 @@ class OwnNetworkCertificate(NamedTuple):
 
 
 def finish_own_network_certificate(
-    drawn_certificate: float, disagreements: int, points: int, delta: float = 0.035
+    drawn_certificate: float,
+    disagreements: int,
+    points: int,
+    delta: float = 0.035,
+    attempt: int = 0,
 ) -> OwnNetworkCertificate:
     r"""Bounds the error of any network f, by that of a certified h and their disagreement.
 
@@ -78,6 +82,8 @@ def finish_own_network_certificate(
         disagreements: on how many of the unlabelled points the two differ.
         points: the number of those points. They are i.i.d., and had no part in making f or h.
         delta: the total failure probability.
+        attempt: if several h are compared on these points, this one's number r, from 1. It gets
+            1/(r(r+1)) of the disagreement's half of `delta`.
 
     Returns:
         The certificate, in float64 and rounded up, with its parts.
@@ -93,7 +99,8 @@ def finish_own_network_certificate(
     disagreements = _checks.whole("disagreements", disagreements, 0, points)
     if not 0 <= (drawn := float(drawn_certificate)) <= 1:
         raise _checks.InputError(f"drawn_certificate must be a probability, not {drawn}")
-    limit = float(theory.binomial_upper_bound(disagreements, points, (1 - DRAWN_SHARE) * delta))
+    share = (1 - DRAWN_SHARE) / max(_checks.whole("attempt", attempt, 0, 2**30) * (attempt + 1), 1)
+    limit = float(theory.binomial_upper_bound(disagreements, points, share * delta))
     total = min(float(np.nextafter(drawn + limit, 2)), 1.0)
     return OwnNetworkCertificate(total, disagreements, points, delta, drawn, limit)
 

@@ -4,6 +4,7 @@ A weight is the prior's mean, plus the prior's deviation times a *standardised* 
 standard normal a priori. The *head* is a dense last layer, and the *body* is every other weight.
 """
 
+import hashlib
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from uc_jax._files import digest_of
 from uc_jax.pac_bayes import transforms
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
@@ -43,7 +45,8 @@ class Law:
     """The diagonal posterior in standardised units, with the noise of its draws.
 
     Args:
-        seed: whole numbers that fix all the noise.
+        seed: whole numbers that fix all the noise, along with a hash of each posterior. So no
+            posterior can be fitted to the noise that it will get.
         problem: with the points in their own axes.
         prior: in the turned axes, as training gives it.
         posterior: in the same axes.
@@ -58,7 +61,8 @@ class Law:
     def __init__(
         self, seed: list[int], problem: Problem, prior: Gaussian, posterior: Gaussian, learnt: bool
     ) -> None:
-        self._seed, self._problem = seed, problem
+        arrays = (part[name] for part in (*prior, *posterior) for name in sorted(prior.std))
+        self._seed, self._problem = [*seed, int(digest_of(arrays), 16)], problem
         self.prior = Gaussian(prior.mean if learnt else problem.initial, prior.std)
         self._shift, self._spread = {}, {}
         for name in sorted(prior.std):
@@ -104,8 +108,9 @@ class Law:
 
     def heads(self, posterior: CorrelatedGaussian, body: int, indices: Iterable[int]) -> np.ndarray:
         """These draws of the standardised head, of shape (draws, inputs, outputs)."""
+        place = [1, int(digest_of(posterior), 16), body]
         return posterior.colour(
-            np.array([self._noise([1, body, x], self.head_shape) for x in indices])
+            np.array([self._noise([*place, x], self.head_shape) for x in indices])
         )
 
     def weights(self, standardised: Weights) -> Weights:
@@ -126,6 +131,7 @@ class Law:
         return self.weights(values), log_ratio
 
     def _noise(self, place: list[int], shape: tuple[int, ...]) -> np.ndarray:
+        seed = hashlib.sha256(repr([*self._seed, *map(int, place)]).encode()).hexdigest()
         # NumPy keeps a bit generator's stream across versions, which it does not for `normal`.
-        bits = np.random.PCG64([*self._seed, *place]).random_raw(math.prod(shape))
+        bits = np.random.PCG64(int(seed, 16)).random_raw(math.prod(shape))
         return special.ndtri(((bits >> 12) + 0.5) / 2**52).reshape(shape)

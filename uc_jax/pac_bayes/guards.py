@@ -1,5 +1,6 @@
 """Keeps a certificate safe where the data shows that its assumptions fail (docs/guards.md)."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
+
+# Maurer's 2√n is over 5/4 of the exact constant from n = 5, which leaves room for a second prior.
+_FALLBACK_NATS = math.log(5)
 
 
 class Overlap(NamedTuple):
@@ -30,10 +34,11 @@ def find_overlap(
 
 def trusted_prior(
     network: RandomisedNetwork, points: Dataset, settings: Settings
-) -> tuple[RandomisedNetwork, list[str]]:
-    """The network with initial weights that have not seen the n `points`, and what was changed."""
+) -> tuple[RandomisedNetwork, list[str], dict[str, float]]:
+    """The network with initial weights that have not seen the n `points`, notes, and charges."""
     if settings.pretrained:
-        return network, []
+        return network, [], {}
+    charges = {}
     start, notes = network.classifier.batched(min(network.batch_size, 512)), []
     if changes := reference.initial_statistics(start):
         notes.append(f"The initial weights' trained statistics are not used: {reference.LIFT}.")
@@ -47,7 +52,8 @@ def trusted_prior(
                 "the model classifies these points whatever its weights are, so it holds trained "
                 f"arrays: make them weights, or {reference.LIFT}"
             )
+        charges["prior of mean zero"] = _FALLBACK_NATS
         notes.append(
             f"The {reason}, so they are not used, and the prior's mean is zero: {reference.LIFT}."
         )
-    return (network.replacing(changes) if changes else network), notes
+    return (network.replacing(changes) if changes else network), notes, charges

@@ -139,6 +139,8 @@ def pose(
     # Running statistics come from the same tree as the prior's mean, and stay as they are.
     centre = trained if learnt and trained is not None else init_params
     network = RandomisedNetwork(apply_fn, centre, arrays[0], statistics)
+    if rotate is not False:
+        transforms.kernel_to_rotate(network)
     if comparison and comparison.classes != max(network.classifier.outputs, 2):
         counts = (
             f"{comparison.classes} classes, and the drawn one {max(network.classifier.outputs, 2)}"
@@ -154,7 +156,8 @@ def pose(
     notes: list[str] = []
     # A learnt prior's mean that the caller trained has every right to classify well.
     if not (learnt and start):
-        network, notes = trusted_prior(network, _taken(points, split.bound), settings)
+        network, notes, paid = trusted_prior(network, _taken(points, split.bound), settings)
+        charges = charges | paid
     weights = network.classifier.weights
     if own and any(not np.array_equal(own.weights[x], weights[x]) for x in own.statistics):
         notes.append(

@@ -86,14 +86,18 @@ def rotation_for(x: np.ndarray, stored: bool | np.ndarray) -> np.ndarray:
     return rotation
 
 
+def kernel_to_rotate(network: RandomisedNetwork) -> tuple[str, int]:
+    if not (first := network.first_layer()):
+        raise _checks.InputError("rotate needs a model whose inputs go only into one dense layer")
+    return first
+
+
 def rotated(network: RandomisedNetwork, weights: Weights, rotation: np.ndarray) -> Weights:
     """The weights, with the first kernel turned as the inputs are.
 
     Its prior is isotropic, so the prior's law over functions stays the same, and no charge is due.
     """
-    if not (first := network.first_layer()):
-        raise _checks.InputError("rotate needs a model whose inputs go only into one dense layer")
-    name, axis = first
+    name, axis = kernel_to_rotate(network)
     turned = np.tensordot(rotation.T, np.asarray(weights[name]), (1, axis))
     return weights | {name: np.moveaxis(turned, 0, axis).astype(weights[name].dtype)}
 

@@ -59,13 +59,20 @@ def check_drawn(
     )
     checks = {"the drawn weights are not the draw that the posterior and the seed give": is_draw}
     # It may also decide a near tie the other way.
-    ties = int(near_ties(network.classifier, problem.bound_points().x).sum())
+    ties = _forgiven(near_ties(network.classifier, problem.bound_points().x))
     least = fresh.drawn._replace(errors=max(fresh.drawn.errors - ties, 0))
     if stored.drawn:
         checks |= _drawn_checks(stored.drawn, least)
     if stored.own_network:
-        checks |= _own_checks(stored.own_network, fresh.own_network, least, problem, network)
+        checks |= _own_checks(
+            stored.own_network, fresh.own_network, least, problem, network, config.attempt
+        )
     return fresh, checks
+
+
+def _forgiven(ties: np.ndarray) -> int:
+    """Rounding decides few points. More near ties than that excuse no further miscount."""
+    return min(int(ties.sum()), 1 + len(ties) // 10_000)
 
 
 def _require_a_candidate(law: Law, draw: Draw, candidates: int) -> None:
@@ -99,6 +106,9 @@ def _drawn_checks(stored: DrawnCertificate, least: DrawnCertificate) -> dict[str
         ),
         "the drawn network's n, δ or candidates are not those of the settings": settings[0]
         == settings[1],
+        "the drawn network's charges are not those of the settings": stored.charges.keys()
+        == least.charges.keys()
+        and all(math.isclose(x, least.charges[name]) for name, x in stored.charges.items()),
         "the drawn network's certificate is less than its parts give": stored.certificate
         >= _limit(
             least._replace(errors=min(max(stored.errors, least.errors), least.n)), least.delta
@@ -114,18 +124,23 @@ def _own_checks(
     least: DrawnCertificate,
     problem: Problem,
     network: DrawnNetwork,
+    attempt: int,
 ) -> dict[str, bool]:
     """Without the user's network and points there is no `fresh` count to hold it to."""
     drawn = _limit(least, DRAWN_SHARE * least.delta)
-    again = finish_own_network_certificate(drawn, stored.disagreements, stored.points, least.delta)
+    again = finish_own_network_certificate(
+        drawn, stored.disagreements, stored.points, least.delta, attempt
+    )
     checks = {
         "your own network's certificate is less than its parts give": stored.delta == least.delta
         and stored.certificate >= again.certificate - _SLACK
+        and stored.drawn_certificate >= again.drawn_certificate - _SLACK
+        and stored.disagreement_limit >= again.disagreement_limit - _SLACK
     }
     if not (fresh and problem.comparison):
         return checks
     x = problem.comparison.unlabelled
-    ties = np.sum(near_ties(problem.comparison.classifier, x) | network.mapped(near_ties, x))
+    ties = _forgiven(near_ties(problem.comparison.classifier, x) | network.mapped(near_ties, x))
     counted = stored.points == fresh.points and stored.disagreements >= fresh.disagreements - ties
     return checks | {
         "the two networks disagree more often than the stored count": counted,

@@ -239,7 +239,7 @@ def load_certificate(path: PathLike) -> StoredCertificate:
             arrays("transform"),
             *(summary[name] for name in _FACTS),
         )
-        if "drawn" in summary:
+        if summary.keys() & {"drawn", "own_network"}:
             stored.drawn = _parsed(DrawnCertificate, summary["drawn"])
             stored.drawn_params = nested(arrays("drawn"))
             stored.record = StoredDraw.read(summary["draw"], arrays("head_posterior"))
