@@ -15,8 +15,8 @@ import uc_jax
 ROOT = Path(__file__).parents[1]
 # A package imports only from the rows above its own. `theory` needs no Flax.
 ROWS = [
-    ["_checks", "_files", "_jax", "_tuples"],
-    ["_options", "theory"],
+    ["_checks", "_files", "_jax", "_latex", "_tuples"],
+    ["_options", "study", "theory"],
     ["data", "networks", "flax"],
     ["graph", "surrogate", "training"],
     ["measures"],

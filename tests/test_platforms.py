@@ -17,7 +17,7 @@ pytestmark = pytest.mark.whole
 
 KEY = jax.random.key(0)
 HOT = {
-    "blocked_steps", "_steps", "_evaluate", "advance",
+    "blocked_steps", "_steps", "evaluate_chunk", "advance",
     "_run", "_draw", "_stretch", "_logits", "_scatter"
 }  # fmt: skip
 

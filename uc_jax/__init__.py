@@ -17,6 +17,7 @@ __all__ = [
     "networks",
     "pac_bayes",
     "runs",
+    "study",
     "surrogate",
     "theory",
     "training",

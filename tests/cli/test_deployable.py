@@ -148,7 +148,7 @@ def test_a_pytorch_network_is_certified_through_a_drawn_model_of_your_own(folder
     assert cli.main(["certify", *SMALL, *flags, given, f"--out={tmp_path}"]) == 0
     stored, model = (
         experiments.load_certificate(tmp_path),
-        cli.models.import_model(f"{source}:drawn"),
+        experiments.importing.import_model(f"{source}:drawn"),
     )
     labels = LABELS[np.argmax(model.apply(stored.drawn_params, X_MORE), axis=1)]
     np.testing.assert_array_equal(stored.predict(X_MORE, model), labels)

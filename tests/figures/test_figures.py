@@ -16,7 +16,7 @@ def test_figure_1_draws_the_law_and_names_the_fitted_exponent(surrogate_results)
     by_m, by_dim = figure1(surrogate_results).axes[:2]
     m, rms = line(by_m, "exact law").get_data()
     np.testing.assert_allclose(rms, 32 * np.sqrt((np.array(m) - 1) / 1000))
-    assert "fitted exponent +0.5" in by_m.texts[0].get_text()
+    assert "fitted exponent\n+0.5" in by_m.texts[0].get_text()
     assert float(by_dim.texts[0].get_text().split()[2]) == pytest.approx(-0.5, abs=0.03)
 
 

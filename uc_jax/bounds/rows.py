@@ -14,9 +14,11 @@ from uc_jax.bounds.table import LAYER_ROW, MEANINGS, Row
 from uc_jax.measures import ALL, Context, Measure, NotApplicable, Value
 from uc_jax.measures.measure import REASONS, joined
 from uc_jax.measures.norms import LAYER_NORMS
+from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
 _CATALOGUE: dict[str, Entry] = {x.name: x for x in CERTIFICATES} | {x.name: x for x in ALL}
+_OF_LAYERS = LAYER_NORMS | SPECTRA
 
 
 class _NoValue(NotApplicable):
@@ -55,7 +57,7 @@ def tabulate(
     results: dict[str, Value | NotApplicable] = {}
     curves: dict[str, Curve] = {}
     # A user's measure runs last, so whatever it does to the context cannot reach a certificate.
-    for entry in sorted(entries, key=_is_built_in, reverse=True):
+    for entry in sorted(entries, key=is_built_in, reverse=True):
         if isinstance(entry, Bound):
             row, results[entry.name], curve = _certificate(entry, context, assumed)
             rows[entry].append(row)
@@ -64,12 +66,12 @@ def tabulate(
         if entry in skipped:
             found: dict[str, Value | NotApplicable] = {entry.name: _NoValue("not asked for")}
         else:
-            found = _forgiven(entry, context) if forgiving else entry.rows(context)
+            found = forgiven(entry, context) if forgiving else entry.rows(context)
         for name, result in found.items():
             if name not in results:
                 results[name] = result
                 rows[entry].append(_row(name, entry, result))
-            elif not _is_built_in(entry):
+            elif not is_built_in(entry):
                 raise InputError(f"two different measures give a row named {name!r}")
 
     def place(row: Row) -> tuple[int, int]:
@@ -94,29 +96,33 @@ def _entry(wanted: str | Measure) -> Entry:
         return wanted
     if wanted in _CATALOGUE:
         return _CATALOGUE[wanted]
-    if (row := LAYER_ROW.fullmatch(wanted)) and (measure := LAYER_NORMS.get(row[2])):
+    if (row := LAYER_ROW.fullmatch(wanted)) and (measure := _OF_LAYERS.get(row[2])):
         missing = NotApplicable(f"there is no layer {row[1]}")
 
         def compute(context: Context) -> Value | NotApplicable:
             found = measure.rows(context)
-            return found.get(wanted) or found.get(measure.name) or missing
+            return (
+                found.get(wanted)
+                or (missing if len(found) > 1 else found.get(measure.name))
+                or missing
+            )
 
         return _OneLayer(wanted, compute, source=measure.source)
-    known = [*_CATALOGUE, *(f"layer1_{name}" for name in LAYER_NORMS)]
+    known = [*_CATALOGUE, *(f"layer1_{name}" for name in _OF_LAYERS)]
     near = difflib.get_close_matches(wanted, known, 5) or [x for x in known if wanted in x][:5]
     advice = f"the nearest are {', '.join(near)}" if near else "docs/measures.md lists them all"
     raise InputError(f"there is no measure {wanted!r}: {advice}")
 
 
-def _is_built_in(entry: Entry) -> bool:
+def is_built_in(entry: Entry) -> bool:
     return isinstance(entry, Bound | _OneLayer) or entry in ALL
 
 
-def _forgiven(measure: Measure, context: Context) -> dict[str, Value | NotApplicable]:
+def forgiven(measure: Measure, context: Context) -> dict[str, Value | NotApplicable]:
     try:
         return measure.rows(context)
     except Exception as error:
-        if _is_built_in(measure):
+        if is_built_in(measure):
             raise
         return {measure.name: _NoValue(f"failed with {_checks.first_line(error)}")}
 

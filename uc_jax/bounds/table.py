@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from uc_jax import _latex
 from uc_jax.bounds.formulas import Curve
 from uc_jax.measures import NotApplicable, Value
 
@@ -94,6 +95,15 @@ class Report:
         """
         columns = ["name", "kind", "value", "uncapped", "δ", "source", "note"]
         return pd.DataFrame(map(_cells, self.rows), columns=columns)
+
+    def to_latex(self) -> str:
+        """Gives the printed table as LaTeX, without its notes.
+
+        Returns:
+            A `tabular` that needs the package booktabs. Its text is escaped.
+        """
+        table = self.formatted().drop(columns="note")
+        return _latex.tabular(list(table.columns), table.to_numpy().tolist(), "llrrrl")
 
     def __repr__(self) -> str:
         lines = [_wrapped(f"{name}: ", fact) for name, fact in self.facts.items()]

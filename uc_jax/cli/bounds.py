@@ -14,8 +14,6 @@ from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.bounds.rows import chosen
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.cli.models import import_measures
-from uc_jax.cli.trained import NetworkFlags, load_network
 from uc_jax.data.files import load_logits
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.labels import find_classes
@@ -23,7 +21,9 @@ from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, DataOptions
 from uc_jax.data.points import checked_points
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
+from uc_jax.experiments.importing import import_measures
 from uc_jax.experiments.sweep.stored import stored_inputs
+from uc_jax.experiments.trained import NetworkFlags, load_network
 from uc_jax.figures.page import report_folder
 from uc_jax.networks.statistics import STATISTICS_HELP
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from uc_jax import InputError, experiments, figures
+from uc_jax import experiments, figures
 from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.cli.models import import_model
-from uc_jax.cli.trained import NetworkFlags, load_own_network
 from uc_jax.experiments.certify.problem import BuiltOnExample
 from uc_jax.experiments.certify.run import keep_certificate, make_certificate
 from uc_jax.experiments.certify.verification import CHANGEABLE
+from uc_jax.experiments.importing import import_model
+from uc_jax.experiments.trained import NetworkFlags, load_own_network
 from uc_jax.figures.page import report_folder
 from uc_jax.pac_bayes.summary import summarise
 from uc_jax.runs.keys import identity_key
@@ -56,17 +56,17 @@ def run(values: FlagValues) -> int:
     typed = {name for name in values if values[name].present}
     curve = given.sizes != (0,)
     if given.verify:
-        _refuse(
+        flags.refuse(
             typed - _WITH_VERIFY - _OWN - CHANGEABLE,
             "with --verify, which takes the folder's settings",
         )
     elif curve:
-        _refuse(typed & {"model", "m", "seed", "unlabelled"}, "with --sizes")
+        flags.refuse(typed & {"model", "m", "seed", "unlabelled"}, "with --sizes")
     else:
-        _refuse(typed & {"seeds"}, "without --sizes")
+        flags.refuse(typed & {"seeds"}, "without --sizes")
     if not config.unlabelled:
-        _refuse(typed & _OWN, "without --unlabelled, which certifying your own network needs")
-    _refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
+        flags.refuse(typed & _OWN, "without --unlabelled, which certifying your own network needs")
+    flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
     flags.build(Devices, values).start()
     architecture = given.drawn_model if config.unlabelled else given.model
     model = import_model(architecture) if architecture else None
@@ -87,11 +87,6 @@ def run(values: FlagValues) -> int:
     keep_certificate(stored, folder, functools.partial(figures.write_certify_report, stored))
     print(f"\nThe report is {folder / 'report.html'}")
     return 0
-
-
-def _refuse(names: set[str], reason: str) -> None:
-    if names:
-        raise InputError(f"--{min(names)} has no meaning {reason}")
 
 
 def _verify(

@@ -21,14 +21,16 @@ COMMANDS = {
     "theory": "Sets the classical bounds against exact tails and simulated failure rates.",
     "bounds": "Gives measures, terms and certificates of your own network and data.",
     "certify": "Trains a PAC-Bayes posterior, and gives a certificate that is not vacuous.",
+    "study": "Trains a grid of networks, and ranks the measures that predict generalization.",
     "benchmark": "Measures the speed of the fast paths against plain baselines.",
 }
 # What an interrupted command leaves.
 _LEFT = {
     **dict.fromkeys(
-        ("reproduce", "surrogate", "sweep"), "finished runs are saved, and the same command goes on"
+        ("reproduce", "surrogate", "sweep", "study"),
+        "finished runs are saved, and the same command goes on",
     ),
-    "certify": "the certificate in training is lost, and those that were saved are whole",
+    "certify": "the same command goes on from its checkpoint, and saved certificates are whole",
 }
 _SHOW_CURSOR = "\x1b[?25h\n"
 

@@ -45,13 +45,13 @@ class _Serializer(flags.ArgumentSerializer):
         return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def define(*configs: Any, out: str = "results") -> flags.FlagValues:
+def define(*configs: Any, out: str = "results", without: Sequence[str] = ()) -> flags.FlagValues:
     """`--out`, and a flag for each field. A name that two configs share sets both."""
     values = flags.FlagValues()
     flags.DEFINE_string("out", out, "The folder to write to.", flag_values=values)
     for field in (field for config in configs for field in _own_first(config)):
         name, default, help = field.name, field.default, field.metadata["help"]
-        if name in values:
+        if name in values or name in without:
             continue
         if isinstance(default, bool):
             flags.DEFINE_bool(name, default, help, flag_values=values)
@@ -73,6 +73,12 @@ def _own_first(config: Any) -> list[dataclasses.Field[Any]]:
 def build(config: type[Config], values: flags.FlagValues) -> Config:
     fields = dataclasses.fields(config)  # type: ignore[arg-type]
     return config(**{field.name: values[field.name].value for field in fields})
+
+
+def refuse(names: set[str], reason: str) -> None:
+    """Refuses flags that were given, and would be ignored."""
+    if names:
+        raise InputError(f"--{min(names)} has no meaning {reason}")
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str]) -> bool:

@@ -184,3 +184,11 @@ def _text_classes(seen: np.ndarray, count: int | None) -> np.ndarray:
 def _listed(labels: np.ndarray) -> str:
     shown = [repr(label) for label in labels[:20].tolist()]
     return ", ".join(shown) + (", …" if len(labels) > len(shown) else "")
+
+
+def with_noise(
+    generator: np.random.Generator, y: np.ndarray, classes: int, chance: float
+) -> np.ndarray:
+    """Class indices, of which each has this chance to become one of the others."""
+    moves = generator.integers(1, classes, len(y), np.int32)
+    return (y + (generator.random(len(y)) < chance) * moves) % classes

@@ -58,7 +58,7 @@ class DataOptions:
         _checks.assign(
             self,
             label_column=str(self.label_column),
-            **{name: _names(getattr(self, name)) for name in lists},
+            **{name: listed_names(getattr(self, name)) for name in lists},
         )
 
     def require_a_file(self) -> None:
@@ -72,7 +72,7 @@ class DataOptions:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
 
 
-def _names(given: Any) -> tuple[str, ...]:
+def listed_names(given: Any) -> tuple[str, ...]:
     if isinstance(given, str):
         given = given.split(",") if given else ()
     elif not isinstance(given, Iterable):

@@ -6,6 +6,9 @@ from uc_jax.experiments.certify.run import run_certify
 from uc_jax.experiments.certify.stored import StoredCertificate, load_certificate
 from uc_jax.experiments.certify.verification import Verification, verify_certificate
 from uc_jax.experiments.claims import Claim
+from uc_jax.experiments.study.config import StudyConfig
+from uc_jax.experiments.study.planning import StudyPlan
+from uc_jax.experiments.study.run import StudyResults, run_study
 from uc_jax.experiments.surrogate.claims import surrogate_claims
 from uc_jax.experiments.surrogate.config import SurrogateConfig
 from uc_jax.experiments.surrogate.run import SurrogateResults, run_surrogate
@@ -26,6 +29,9 @@ __all__ = [
     "Execution",
     "StoredCertificate",
     "StoredRun",
+    "StudyConfig",
+    "StudyPlan",
+    "StudyResults",
     "SurrogateConfig",
     "SurrogateResults",
     "SweepConfig",
@@ -40,6 +46,7 @@ __all__ = [
     "published_curves",
     "run_certificate_curve",
     "run_certify",
+    "run_study",
     "run_surrogate",
     "run_sweep",
     "run_theory",

@@ -8,7 +8,18 @@ from matplotlib.figure import Figure
 from uc_jax.experiments import TheoryResults
 from uc_jax.experiments.intervals import Z
 from uc_jax.experiments.theory.coverage import WRONG_BOUNDS
-from uc_jax.figures.style import BLUE, GREEN, GREY, ORANGE, POINTS, PURPLE, log_x, log_y, panels
+from uc_jax.figures.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    POINTS,
+    PURPLE,
+    log_x,
+    log_y,
+    panels,
+    shared_legend,
+)
 
 _TAILS = {
     "markov": ("Markov", GREY, ":"),
@@ -17,37 +28,37 @@ _TAILS = {
     "hoeffding": ("Hoeffding", BLUE, "-"),
     "bernoulli": ("Hoeffding, for coins", BLUE, "-"),
     "mcdiarmid": ("McDiarmid", BLUE, "-"),
-    "bernstein": ("Bernstein", GREEN, "-"),
+    "bernstein": ("Bernstein", GREEN, "--"),
     "chernoff": ("Chernoff, best λ", ORANGE, "-"),
     "chernoff_upper": ("multiplicative Chernoff", PURPLE, "-."),
     "chernoff_lower": ("multiplicative Chernoff", PURPLE, "-."),
-    "mill": ("Mill", GREEN, "-"),
+    "mill": ("Mill", GREEN, "--"),
 }
 
 
 def tails(results: TheoryResults) -> Figure:
     """Each tail bound against the exact tail probability, a panel for each distribution."""
     title = f"Tail bounds against the exact tail, n = {results.config.n}"
-    figure, grid = panels(title, 2, 3, size=(4.2, 3.4))
+    figure, grid = panels(title, 3, 2, height=1.9)
     for axes, (law, rows) in zip(grid.flat, results.tails.groupby("law", sort=False), strict=True):
         for bound, curve in rows.groupby("bound", sort=False):
             label, colour, dashes = _TAILS[bound]
             axes.plot(curve["epsilon"], curve["tail"], dashes, color=colour, label=label)
-        axes.plot(curve["epsilon"], curve["exact"], ".", color="black", ms=4, label="exact")
+        axes.plot(curve["epsilon"], curve["exact"], ".", color="black", ms=2.5, label="exact")
         axes.set(title=law, xlabel="ε", ylabel="P(deviation ≥ ε)")
         log_y(axes)
-        axes.legend(frameon=False, fontsize="small", loc="lower left")
+        axes.legend(loc="lower left")
     return figure
 
 
 def chain(results: TheoryResults) -> Figure:
     """The true gap and the Rademacher, growth-function and VC bounds, against the sample size."""
     rows, delta = results.chain, results.config.delta
-    figure, grid = panels(f"Thresholds on noisy labels, δ = {delta:g}", 1, 2, size=(5.2, 4.0))
+    figure, grid = panels(f"Thresholds on noisy labels, δ = {delta:g}", 1, 2, height=2.3)
     bounds, complexity = grid.flat
     for name, label, colour, dashes in [
-        ("vc", "VC bound", PURPLE, ".-"),
-        ("growth", "growth bound", ORANGE, ".-"),
+        ("vc", "VC bound", PURPLE, "s-"),
+        ("growth", "growth bound", ORANGE, "^-"),
         ("empirical_rademacher", "Rademacher bound from the sample", BLUE, ".--"),
         ("rademacher", "Rademacher bound", BLUE, ".-"),
     ]:
@@ -56,21 +67,21 @@ def chain(results: TheoryResults) -> Figure:
     bounds.plot(rows["n"], rows["gap_mean"], ".:", color=GREY, label="largest gap, mean")
     bounds.set(title="The chain of bounds", ylabel="true error − empirical error")
 
-    complexity.plot(rows["n"], rows["complexity"], color=BLUE, label="exact")
+    complexity.plot(rows["n"], rows["complexity"], color=GREEN, label="complexity, exact")
     estimates = rows["n"], rows["complexity_estimate"], Z * rows["complexity_stderr"]
-    complexity.errorbar(*estimates, color="black", label="Monte Carlo, one sample", **POINTS)
+    complexity.errorbar(*estimates, fmt="x", color="black", label="complexity, by Monte Carlo")
     complexity.set(title="Rademacher complexity of the losses")
     for axes in grid.flat:
         axes.set(xlabel="sample size n")
         log_x(axes)
         log_y(axes)
-        axes.legend(frameon=False, fontsize="small")
+    shared_legend(figure)
     return figure
 
 
 def tradeoffs(results: TheoryResults) -> Figure:
     """The bias-variance and approximation-estimation trade-offs, against the model's size."""
-    figure, grid = panels("What a larger model gains and loses", 1, 2, size=(5.2, 4.0))
+    figure, grid = panels("What a larger model gains and loses", 1, 2, height=2.3)
     squared, excess = grid.flat
     rows = results.bias_variance
     for name, label, colour in [
@@ -92,7 +103,7 @@ def tradeoffs(results: TheoryResults) -> Figure:
     excess.set(title=f"ERM over histograms, n = {results.config.n}", xlabel="bins")
     log_x(excess)
     for axes in grid.flat:
-        axes.legend(frameon=False, fontsize="small", loc="upper center")
+        axes.legend(loc="upper center")
     return figure
 
 
@@ -100,20 +111,20 @@ def coverage(results: TheoryResults) -> Figure:
     """Each bound's simulated failure rate, against the δ that it promises."""
     config, rows = results.config, results.coverage.sort_values("rate", kind="stable")
     title = f"How often each bound fails, in {config.trials:,} samples with n = {config.n}"
-    figure, grid = panels(title, 1, 1, size=(8.0, 6.4))
+    figure, grid = panels(title, 1, 1, height=3.6)
     axes, place = grid[0, 0], np.arange(len(rows))
     colours = np.where(rows["bound"].isin([*WRONG_BOUNDS]), ORANGE, BLUE)
     seen = (rows["failures"] > 0).to_numpy()
     axes.hlines(place[seen], rows["rate_low"][seen], rows["rate_high"][seen], colours[seen])
-    axes.scatter(rows["rate"][seen], place[seen], 20, colours[seen], label="failure rate")
+    axes.scatter(rows["rate"][seen], place[seen], 8, colours[seen], label="failure rate")
     label = "no failure: the interval's upper end"
-    axes.scatter(rows["rate_high"][~seen], place[~seen], 30, GREY, marker="<", label=label)
+    axes.scatter(rows["rate_high"][~seen], place[~seen], 12, GREY, marker="<", label=label)
     axes.axvline(config.delta, color="black", linestyle="--", label=f"δ = {config.delta:g}")
     names = [name + (" (wrong)" if name in WRONG_BOUNDS else "") for name in rows["bound"]]
     axes.set_yticks(place, names)
-    axes.set(xlabel="share of samples on which the bound is false, with its 95% interval")
+    axes.set(xlabel="share of samples on which it is false, with a 95% interval")
     log_x(axes)
-    axes.legend(frameon=False, fontsize="small", loc="upper left")
+    axes.legend(loc="upper left")
     return figure
 
 

@@ -9,7 +9,7 @@ from uc_jax.figures.style import BLUE, GREEN, ORANGE, log_x, panels, shared_lege
 
 _ROWS = {
     "test_error": "test error",
-    "score": "what the rule watches:\nvalidation error, or\nshare below the margin",
+    "score": "validation error, or\nshare below margin",
     "covering_fixed": "covering term at\nthe fixed margin",
 }
 _LINES = {"validation": "-", "margin": "--"}
@@ -20,7 +20,7 @@ def training_curves(results: SweepResults) -> Figure:
     config, runs = results.config, results.table.set_index(list(AXES))
     sizes = sorted({config.sizes[0], config.sizes[len(config.sizes) // 2], config.sizes[-1]})
     title = f"Training curves of seed {CURVE_SEED}: a marker is the epoch that the rule kept"
-    figure, grid = panels(title, len(_ROWS), len(config.input_dims), size=(3.3, 2.4), sharex="col")
+    figure, grid = panels(title, len(_ROWS), len(config.input_dims), height=1.3, sharex="col")
     for column, input_dim in zip(grid.T, config.input_dims, strict=True):
         for m, colour in zip(sizes, (BLUE, GREEN, ORANGE), strict=False):
             for rule in config.stopping:
@@ -39,5 +39,5 @@ def training_curves(results: SweepResults) -> Figure:
         log_x(column[-1])
     for axes, label in zip(grid[:, 0], _ROWS.values(), strict=True):
         axes.set_ylabel(label)
-    shared_legend(figure, 3)
+    shared_legend(figure)
     return figure

@@ -30,7 +30,7 @@ def layer_norms(report: Report) -> dict[str, dict[int, float]]:
 def depth(report: Report) -> Figure:
     norms = layer_norms(report)
     shown = {title: names for title, names in _PANELS.items() if norms.keys() & names}
-    figure, grid = panels("Each layer's norms", len(shown), 1, size=(9, 2.1), sharex=True)
+    figure, grid = panels("Each layer's norms", len(shown), 1, height=1.1, narrow=True, sharex=True)
     for axes, (title, names) in zip(grid.flat, shown.items(), strict=True):
         own, moved = (norms.get(name, {}) for name in names)
         # With no initial weights, the distances are the norms again.
@@ -40,11 +40,11 @@ def depth(report: Report) -> Figure:
             if values:
                 points = list(values), list(values.values())
                 axes.plot(
-                    *points, marker=marker, markersize=3, linewidth=0.8, color=colour, label=label
+                    *points, marker=marker, markersize=2, linewidth=0.8, color=colour, label=label
                 )
         axes.set(ylabel=title)
         log_y(axes)
     grid[-1, 0].set(xlabel="layer, in the order of computation")
     grid[-1, 0].xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    shared_legend(figure, 2)
+    shared_legend(figure)
     return figure

@@ -26,7 +26,7 @@ _BEYOND = 1000
 def uniform_gap(results: SurrogateResults) -> Figure:
     config, series = results.config, results.config.series()
     title = f"The uniform-convergence gap, m = {config.fixed_m}, δ = {config.delta:g}"
-    figure, grid = panels(title, 2, 2, size=(5.0, 3.4))
+    figure, grid = panels(title, 2, 2, height=2.0)
     by_ratio, *by_dim = grid.flat
 
     first, last = series["vary_ratio"][0], series["vary_ratio"][-1]
@@ -47,7 +47,7 @@ def uniform_gap(results: SurrogateResults) -> Figure:
         if first.noise_ratio < 0.25:
             top = 0.4 if first.noise_ratio > 0.02 else 0.1
             axes.set_ylim(-0.04 * top, top)
-    shared_legend(figure, 3)
+    shared_legend(figure)
     return figure
 
 
@@ -60,12 +60,12 @@ def _panel(axes: Axes, rows: pd.DataFrame, line: list[Setting], against: str, de
 
     x = rows[against]
     axes.plot(x, rows["test_error"], color=GREEN, label="test error")
-    for sample, colour, size in ("negated", BLUE, 7), ("reflected", ORANGE, 4):
+    for sample, colour, size in ("negated", BLUE, 4.5), ("reflected", ORANGE, 2.5):
         radius = Z * rows[f"{sample}_error_stderr"]
         style: dict[str, Any] = POINTS | {"markersize": size}
         label = f"error on the {sample} sample"
         axes.errorbar(x, rows[f"{sample}_error"], radius, color=colour, label=label, **style)
     label = f"gap on the reflected sample, {1 - 2 * delta:.0%} quantile"
-    axes.plot(x, rows["reflected_gap_quantile"], "x", color="black", ms=6, zorder=3, label=label)
+    axes.plot(x, rows["reflected_gap_quantile"], "x", color="black", ms=4, zorder=3, label=label)
     axes.set(ylabel="error, or gap", ylim=(-0.04, 1.04))
     log_x(axes)

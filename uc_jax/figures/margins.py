@@ -7,7 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from uc_jax.bounds import Report
-from uc_jax.figures.style import BLUE, CERTIFICATES, GREY, ORANGE, log_x, panels, powers_of_ten
+from uc_jax.figures.style import (
+    BLUE,
+    CERTIFICATES,
+    GREY,
+    MARKERS,
+    ORANGE,
+    log_x,
+    panels,
+    powers_of_ten,
+    shared_legend,
+)
 
 
 def margins(report: Report) -> Figure:
@@ -24,7 +34,7 @@ def margins(report: Report) -> Figure:
         counts, _ = np.histogram(np.clip(values[part], edges[0], edges[-1]), edges)
         density.stairs(counts, edges, fill=True, color=colour, alpha=0.8, label=label)
     density.set(xlabel="margin", ylabel="points")
-    density.legend(frameon=False)
+    density.legend()
     levels = np.linspace(0, 1, 501)
     share.plot(np.quantile(values, levels), levels, color=BLUE)
     share.axvline(0, color=GREY, linewidth=0.8)
@@ -34,7 +44,7 @@ def margins(report: Report) -> Figure:
 
 def certificates(report: Report) -> Figure:
     figure, grid = panels(
-        "Each certificate against the margin γ; a dot is its best", 1, 1, size=(8, 4)
+        "Each certificate against the margin γ; a marker is its best", 1, 1, height=2.2, narrow=True
     )
     axes: Axes = grid[0, 0]
     rows = {row.name: row for row in report.rows}
@@ -44,13 +54,13 @@ def certificates(report: Report) -> Figure:
         if curve := report.curves.get(row.name):
             shown = curve.margins >= min(curve.margins[-1] / 300, row.margin / 3)
             sizes = curve.log_sizes[shown] / math.log(10)
-            axes.plot(curve.margins[shown], sizes, color=colour, label=label)
-            axes.plot(row.margin, row.log10, "o", color=colour)
+            axes.plot(curve.margins[shown], sizes, color=colour)
+            axes.plot(row.margin, row.log10, f"{MARKERS[name]}-", color=colour, label=label)
         elif not math.isnan(row.log10):
             axes.axhline(row.log10, color=colour, linestyle="--", label=f"{label}, which has no γ")
-    axes.axhline(0, color="black", linewidth=1.5, label="1: vacuous from here up")
+    axes.axhline(0, color="black", linewidth=1, label="1: vacuous from here up")
     axes.set(xlabel="γ", ylabel="bound on the error, uncapped")
     log_x(axes)
     powers_of_ten(axes)
-    figure.legend(loc="outside right center", frameon=False)
+    shared_legend(figure)
     return figure

@@ -1,34 +1,42 @@
 """Each command's report, and the files beside it."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
 
 from uc_jax import experiments
+from uc_jax._checks import InputError
 from uc_jax.bounds import Report
 from uc_jax.bounds.table import MEANINGS
 from uc_jax.experiments import (
     Claim,
     StoredCertificate,
+    StudyResults,
     SurrogateResults,
     SweepResults,
     TheoryResults,
 )
+from uc_jax.experiments.study.tables import write_scores
 from uc_jax.experiments.sweep.measurements import CERTIFIED
 from uc_jax.experiments.theory import laws, tradeoffs
 from uc_jax.figures.drawing import (
-    draw_bounds,
     draw_surrogate,
     draw_sweep,
     draw_theory,
-    draw_training,
+    save_figures,
 )
 from uc_jax.figures.page import report_folder, write_page
+from uc_jax.figures.study import MOST_MEASURES
 from uc_jax.runs import FORMAT_VERSION, describe_environment
-from uc_jax.runs.files import write_json, write_table
+from uc_jax.runs.files import inert, write_json, write_table, write_text
 from uc_jax.runs.folder import PathLike
+from uc_jax.study import Scores
+from uc_jax.study.scoring import formatted
+
+_STUDY_FIGURES = r"(by_hyperparameter|sign_errors|against_gap_\d+)\.(png|pdf)"
 
 
 def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike) -> list[Claim]:
@@ -101,7 +109,7 @@ def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
 
 
 def write_bounds_report(report: Report, out: PathLike) -> Path:
-    """Writes `bounds.csv`, the figures and `report.html`, as `uc-jax bounds` does.
+    """Writes `bounds.csv`, `bounds.tex`, the figures and `report.html`, as `uc-jax bounds` does.
 
     Args:
         report: the outcome of `bounds.report`.
@@ -111,15 +119,12 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
         The path of the page.
     """
     folder = report_folder(out, "bounds")
-    table = report.to_frame()
-    # A spreadsheet would run a cell that starts like a formula, and measures may be a user's.
-    for column in "name", "note", "source":
-        table[column] = table[column].str.replace(r"^(?=\s*[-=+@])", "'", regex=True)
-    write_table(folder / "bounds.csv", table)
+    write_table(folder / "bounds.csv", inert(report.to_frame()))
+    write_text(folder / "bounds.tex", report.to_latex())
     write_page(
         folder,
         "bounds",
-        draw_bounds(report, folder),
+        save_figures(report, folder),
         rows=report.formatted().to_dict("records"),
         facts=report.facts,
         meanings=MEANINGS,
@@ -143,10 +148,41 @@ def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:
     write_page(
         folder,
         "certify",
-        draw_training(stored, folder),
+        save_figures(stored, folder),
         summary=stored.summary(),
         scales={f"{name} {x.shape}": f"deviation {x.max():.3g}" for name, x in deviations.items()},
         settings=dataclasses.asdict(stored.config) | {"classes": stored.classes},
         environment=stored.environment,
     )
+    return folder / "report.html"
+
+
+def write_study_report(results: StudyResults | Scores, out: PathLike) -> Path:
+    """Writes a study's `scores.csv`, `scores.tex`, figures and `report.html`.
+
+    Args:
+        results: the outcome of `run_study`, or of `study.evaluate` on a table of your own.
+        out: the folder to write to.
+
+    Returns:
+        The path of the page.
+    """
+    folder = report_folder(out, "study")
+    about: dict[str, Any] = {"missing": {}, "settings": {}, "environments": []}
+    scores = results.scores if isinstance(results, StudyResults) else results
+    if scores is None:
+        raise InputError("a shard has no scores: run the study again without one")
+    if isinstance(results, StudyResults):
+        about["settings"], about["environments"] = results.settings(), results.environments
+        for name, reasons in results.missing.items():
+            about["missing"][name] = f"{sum(reasons.values()):,} networks; {next(iter(reasons))}"
+    write_scores(scores, folder)
+    pictures = save_figures(scores, folder)
+    # An earlier study in this folder may have had more figures.
+    for path in folder.iterdir():
+        if re.fullmatch(_STUDY_FIGURES, path.name) and path.stem not in pictures:
+            path.unlink()
+    header, *rows = formatted(scores.ranking())
+    about |= {"networks": len(scores.gap), "notes": scores.notes, "most": MOST_MEASURES}
+    write_page(folder, "study", pictures, header=header, rows=rows, **about)
     return folder / "report.html"

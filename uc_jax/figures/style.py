@@ -1,8 +1,11 @@
 """Colours, axes and legends that the figures share."""
 
+import textwrap
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
@@ -20,20 +23,65 @@ CERTIFICATES = {
     "vc": ("VC", "#E69F00"),
     "holdout": ("hold-out", GREY),
 }
-POINTS: dict[str, Any] = {"marker": "o", "markersize": 4, "linestyle": "none"}
+POINTS: dict[str, Any] = {"marker": "o", "markersize": 2.5, "linestyle": "none"}
+# A certificate's lines differ in their markers too, for print without colour.
+MARKERS = dict(zip(CERTIFICATES, "os^DvP", strict=True))
+# In inches: a column of a one-column paper, and of a two-column one. Text has its printed size.
+WIDE, NARROW = 5.5, 3.25
+_FOR_PAPER: Any = {
+    "font.size": 7.5,
+    "axes.titlesize": "medium",
+    "figure.titlesize": "large",
+    "legend.fontsize": "small",
+    "legend.frameon": False,
+    "xtick.labelsize": "small",
+    "ytick.labelsize": "small",
+    "axes.linewidth": 0.6,
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.0,
+    "lines.markersize": 3.5,
+    "lines.markeredgewidth": 0.7,
+    # TrueType. Matplotlib's default is Type 3, which venues reject.
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
+}
+# About this many letters of a legend, and of a title, fit in an inch.
+_LEGEND_LETTERS, _TITLE_LETTERS = 20, 12.5
+
+
+def paper_style() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(_FOR_PAPER)
+
+
+class PaperFigure(Figure):
+    """A figure that embeds TrueType fonts, whoever saves it."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with paper_style():
+            super().savefig(*arguments, **options)
 
 
 def panels(
-    title: str, rows: int, columns: int, *, size: tuple[float, float] = (4.6, 3.2), **sharing: Any
+    title: str,
+    rows: int,
+    columns: int,
+    *,
+    height: float = 1.8,
+    narrow: bool = False,
+    **sharing: Any,
 ) -> tuple[Figure, np.ndarray]:
-    """A titled figure and its (rows, columns) array of axes."""
-    figure = Figure((max(7.5, size[0] * columns), size[1] * rows + 0.8), layout="constrained")
-    figure.suptitle(title, fontweight="bold")
+    """A titled figure and its (rows, columns) array of axes, with each row `height` inches high."""
+    width = NARROW if narrow else max(WIDE, 1.3 * columns)
+    lines = [textwrap.fill(line, round(_TITLE_LETTERS * width)) for line in title.splitlines()]
+    figure = PaperFigure((width, height * rows + 0.5), layout="constrained")
+    figure.suptitle("\n".join(lines), fontweight="bold")
     grid = figure.subplots(rows, columns, squeeze=False, **sharing)
     for axes in grid.flat:
         axes.grid(color="0.9")
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
+        # Ticks are made when they are drawn, which may be under other settings.
+        axes.tick_params(labelsize=axes.xaxis.label.get_size() / 1.2, length=2, width=0.6, pad=2)
     return figure, grid
 
 
@@ -52,7 +100,7 @@ def log_y(axes: Axes) -> None:
 
 def size_axis(axes: Axes, sizes: Sequence[int]) -> None:
     """A logarithmic x axis with a few of the sample sizes as its ticks."""
-    ticks = sizes[:: -(-len(sizes) // 4)]
+    ticks = sizes[:: -(-len(sizes) // 3)]
     axes.set(xscale="log", xlim=(sizes[0] / 1.25, sizes[-1] * 1.25))
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)
@@ -83,7 +131,7 @@ def _tick(value: float, *, powers: bool) -> str:
     return f"{value:g}"
 
 
-def shared_legend(figure: Figure, columns: int) -> None:
+def shared_legend(figure: Figure) -> None:
     """One legend under the figure, with each label once."""
     entries = {
         label: handle
@@ -91,10 +139,7 @@ def shared_legend(figure: Figure, columns: int) -> None:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        figure.legend(
-            entries.values(),
-            entries.keys(),
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-        )
+        room = _LEGEND_LETTERS * figure.get_figwidth() // (max(map(len, entries)) + 8)
+        columns = int(np.clip(room, 1, len(entries)))
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+        figure.set_figheight(figure.get_figheight() + 0.12 * -(-len(entries) // columns))

@@ -25,7 +25,7 @@ def figure1(results: SurrogateResults) -> Figure:
         bottom.set(xlabel=AXIS_NAMES[against], ylabel="largest of the m points")
         log_x(bottom)
         log_y(bottom)
-    shared_legend(figure, 4)
+    shared_legend(figure)
     return figure
 
 
@@ -36,7 +36,7 @@ def figure2(results: SurrogateResults) -> Figure:
         top.set(title=title, ylabel="root mean square")
         _against_law(bottom, rows, "test_error", against)
         bottom.set(xlabel=AXIS_NAMES[against], ylabel="test error")
-    shared_legend(figure, 2)
+    shared_legend(figure)
     return figure
 
 
@@ -44,7 +44,7 @@ def figure3(results: SurrogateResults) -> Figure:
     title = (
         f"Figure 3. The mean margin on the negated sample, Eq. (3), m = {results.config.fixed_m}"
     )
-    figure, grid = panels(title, 3, 3, size=(4.0, 2.7))
+    figure, grid = panels(title, 3, 3, height=1.45)
     for (top, middle, bottom), regime in zip(grid.T, REGIMES, strict=True):
         rows = results.series(regime)
         dims, low, high = rows["noise_dim"], "negated_margin_low", "negated_margin_high"
@@ -52,14 +52,14 @@ def figure3(results: SurrogateResults) -> Figure:
         top.fill_between(dims, *band, color="0.85", label="exact 95% band of one trial")
         ends = "simulated 2.5% and 97.5% quantiles"
         for end in low, high:
-            top.plot(dims, rows[end], "_", color=ORANGE, markersize=9, mew=1.6, label=ends)
+            top.plot(dims, rows[end], "_", color=ORANGE, markersize=6, mew=1.1, label=ends)
         _against_law(top, rows, "negated_margin", "noise_dim")
         top.set(title=scales(rows), ylabel="mean margin")
         _power_law(middle, rows, "negated_margin_std", "noise_dim")
         middle.set(ylabel="its standard deviation")
         _against_law(bottom, rows, "test_error", "noise_dim")
         bottom.set(xlabel=AXIS_NAMES["noise_dim"], ylabel="test error", ylim=(-0.02, 0.52))
-    shared_legend(figure, 4)
+    shared_legend(figure)
     return figure
 
 
@@ -79,9 +79,9 @@ def _two_curves(results: SurrogateResults) -> list[tuple[pd.DataFrame, str, str]
 
 def _against_law(axes: Axes, rows: pd.DataFrame, value: str, against: str) -> None:
     x, radius = rows[against], Z * rows[f"{value}_stderr"]
-    axes.plot(x, rows[f"{value}_exact"], color=GREY, linewidth=1.2, label="exact law")
+    axes.plot(x, rows[f"{value}_exact"], color=GREY, label="exact law")
     label = "simulation, 95% interval"
-    axes.errorbar(x, rows[value], radius, color=BLUE, capsize=3, label=label, **POINTS)
+    axes.errorbar(x, rows[value], radius, color=BLUE, capsize=1.5, label=label, **POINTS)
     log_x(axes)
 
 
@@ -89,5 +89,5 @@ def _power_law(axes: Axes, rows: pd.DataFrame, value: str, against: str) -> None
     _against_law(axes, rows, value, against)
     log_y(axes)
     x, side = (0.04, "left") if against == "m" else (0.96, "right")
-    text = f"fitted exponent {exponent(rows, value, against).signed()}"
-    axes.text(x, 0.95, text, transform=axes.transAxes, ha=side, va="top", color=BLUE)
+    text = f"fitted exponent\n{exponent(rows, value, against).signed()}"
+    axes.text(x, 0.95, text, transform=axes.transAxes, ha=side, va="top", color=BLUE, size="small")

@@ -25,14 +25,14 @@ def figure4(results: SweepResults) -> Figure:
     terms = [term for term in TERMS if term != "rademacher" or config.depth == 2]
     title = (
         f"Figure 4. Errors and terms against m: the mean and range of {config.seeds} seeds\n"
-        "The numbers are the slopes of the solid lines, with 95% intervals"
+        "Solid terms are at the median margin; numbers are their slopes"
     )
     upper = 1 + results.table["witness_error"].notna().any()
     figure, grid = panels(
         title,
         upper + len(terms),
         len(config.input_dims),
-        size=(3.3, 2.15),
+        height=1.2,
         sharex=True,
         sharey="row",
     )
@@ -40,14 +40,15 @@ def figure4(results: SweepResults) -> Figure:
         errors, by_term = column[0], column[upper:]
         for rule in config.stopping:
             rows, colour = results.stopped(input_dim, rule), RULE_COLOURS[rule]
-            band(errors, rows, "test_error", colour, "o-", f"{rule} stopping")
+            solid = "o-" if rule == "validation" else "s-"
+            band(errors, rows, "test_error", colour, solid, f"{rule} stopping")
             band(errors, rows, "checkpoint_certificate", GREEN, "^-", "checkpoint certificate")
             for witness in column[1:upper]:
-                band(witness, rows, "witness_error", colour, "o-")
+                band(witness, rows, "witness_error", colour, solid)
             for axes, term in zip(by_term, terms, strict=True):
                 label = f"{rule} stopping, term at margin {config.margin:g}"
-                band(axes, rows, f"{term}_fixed", colour, "s--", label, geometric=True)
-                band(axes, rows, f"{term}_median", colour, "o-", geometric=True)
+                band(axes, rows, f"{term}_fixed", colour, solid + "-", label, geometric=True)
+                band(axes, rows, f"{term}_median", colour, solid, geometric=True)
                 _slope(axes, rows, f"{term}_median", rule)
         errors.set_title(f"input dimension {input_dim}")
         by_term[-1].set_xlabel("sample size m")
@@ -60,10 +61,10 @@ def figure4(results: SweepResults) -> Figure:
     for witness in grid[1:upper, 0]:
         witness.set(ylabel="error on the\nbad sample", ylim=(-0.04, 1.04))
     for row, term in zip(grid[upper:], terms, strict=True):
-        row[0].set_ylabel(f"{CERTIFICATES[term][0]} term\n(solid: median margin)")
+        row[0].set_ylabel(f"{CERTIFICATES[term][0]} term")
         _fit_to_lines(row)
     size_axis(errors, config.sizes)
-    shared_legend(figure, 3 if len(config.input_dims) > 2 else 2)
+    shared_legend(figure)
     return figure
 
 
@@ -84,14 +85,14 @@ def band(
     by_size = rows[value].groupby(rows["m"])
     mean = np.exp(np.log(rows[value]).groupby(rows["m"]).mean()) if geometric else by_size.mean()
     axes.fill_between(mean.index, by_size.min(), by_size.max(), color=colour, alpha=0.13, lw=0)
-    axes.plot(mean.index, mean, style, color=colour, markersize=3, linewidth=1.3, label=label)
+    axes.plot(mean.index, mean, style, color=colour, markersize=2, linewidth=0.9, label=label)
 
 
 def _slope(axes: Axes, rows: pd.DataFrame, value: str, rule: str) -> None:
-    x, side = (0.03, "left") if rule == "validation" else (0.99, "right")
+    y = 0.99 if rule == "validation" else 0.88
     text = exponent_over_seeds(rows, value).signed()
-    style = {"color": RULE_COLOURS[rule], "ha": side, "va": "top", "fontsize": 8}
-    axes.text(x, 0.99, text, style, transform=axes.transAxes)
+    style = {"color": RULE_COLOURS[rule], "va": "top", "fontsize": "small"}
+    axes.text(0.03, y, text, style, transform=axes.transAxes)
 
 
 def _fit_to_lines(row: np.ndarray) -> None:
@@ -99,7 +100,7 @@ def _fit_to_lines(row: np.ndarray) -> None:
     means = [y for axes in row for line in axes.lines for y in line.get_ydata()]
     if means:
         room = max(2.0, max(means) / min(means)) ** 0.15
-        row[0].set_ylim(min(means) / room, max(means) * room**1.5)
+        row[0].set_ylim(min(means) / room, max(means) * room**3)
         log_y(max(row, key=lambda axes: axes.dataLim.ymax))
 
 
@@ -107,4 +108,4 @@ def _published(results: SweepResults, panel_of: dict[str, Axes]) -> None:
     label = f"{published.CREDIT}: one run, margin stopping"
     for quantity, rows in compare_with_published(results).groupby("quantity"):
         axes = panel_of[str(quantity)]
-        axes.plot(rows["m"], rows["published"], "x", color="black", ms=6, zorder=3, label=label)
+        axes.plot(rows["m"], rows["published"], "x", color="black", ms=4, zorder=3, label=label)

@@ -2,6 +2,7 @@
 
 from uc_jax.measures.catalogue import ALL, DEFAULT
 from uc_jax.measures.context import Context
+from uc_jax.measures.jiang import JIANG
 from uc_jax.measures.measure import Measure, NotApplicable, PerLayer, Value
 
-__all__ = ["ALL", "DEFAULT", "Context", "Measure", "NotApplicable", "PerLayer", "Value"]
+__all__ = ["ALL", "DEFAULT", "JIANG", "Context", "Measure", "NotApplicable", "PerLayer", "Value"]

@@ -231,6 +231,10 @@ class Context:
     @once
     def classifier(self) -> Classifier:
         """The function with its weights, checked and compiled."""
+        return self.checked_classifier()
+
+    def checked_classifier(self) -> Classifier:
+        """:meta private:"""
         return Classifier(
             for_rows(self.apply_fn, self.inputs),
             self.params,

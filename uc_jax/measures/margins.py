@@ -1,11 +1,13 @@
-"""Errors and margins."""
+"""Errors, margins and entropies."""
 
 import functools
 
 import numpy as np
+from scipy import special
 
-from uc_jax.measures.context import Context
+from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import Measure, Value
+from uc_jax.measures.parameters import JIANG
 
 _PASS = "a forward pass"
 
@@ -26,6 +28,20 @@ def _gap(context: Context) -> float:
 
 def _quantile(percent: int, context: Context) -> float:
     return np.quantile(context.margins, percent / 100)
+
+
+@once
+def _log_chances(context: Context) -> np.ndarray:
+    logits = np.pad(context.logits, [(0, 0), (int(context.outputs == 1), 0)])
+    return special.log_softmax(logits, axis=1)
+
+
+def _cross_entropy(context: Context) -> float:
+    return -_log_chances(context)[np.arange(context.n), context.y].mean()
+
+
+def _negative_entropy(context: Context) -> float:
+    return -special.entr(np.exp(_log_chances(context))).sum(axis=1).mean()
 
 
 TEST_ERROR = Measure(
@@ -54,4 +70,18 @@ QUANTILES = tuple(
         source="Bartlett, Foster and Telgarsky 2017",
     )
     for percent in (0, 1, 10, 25, 50, 75, 90)
+)
+CROSS_ENTROPY = Measure(
+    "cross_entropy",
+    _cross_entropy,
+    formula=r"the mean of $\ell$ over the training points",
+    cost=_PASS,
+    source=JIANG,
+)
+NEGATIVE_ENTROPY = Measure(
+    "negative_entropy",
+    _negative_entropy,
+    formula=r"the mean of $\sum_k p_k \ln p_k$ over them, for the logits' softmax $p$",
+    cost=_PASS,
+    source=JIANG,
 )

@@ -57,9 +57,11 @@ class PerLayer:
 
     Attributes:
         values: numbers or `Value` objects, from the input layer to the output layer.
+        overall: a value for the whole network, if there is one. It gets the row `name`.
     """
 
     values: Iterable[Any]
+    overall: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,6 +115,8 @@ class Measure:
         if not isinstance(found, PerLayer):
             return {self.name: _checked(found)}
         layers = {f"layer{i}_{self.name}": _checked(x) for i, x in enumerate(found.values, 1)}
+        if found.overall is not None:
+            return {self.name: _checked(found.overall)} | layers
         return layers or {self.name: NotApplicable("there are no layers")}
 
 

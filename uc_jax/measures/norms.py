@@ -13,7 +13,7 @@ from uc_jax.measures.measure import Measure, PerLayer, Value, joined
 from uc_jax.measures.parameters import COST, JIANG
 
 LAYERS = "a layer"
-_ALL_LAYERS = "no weights in an opaque node"
+ALL_LAYERS = "no weights in an opaque node"
 LIPSCHITZ = "a Lipschitz constant at every node"
 SVD = "the top singular value of each layer"
 _ZERO = "the reference is zero"
@@ -76,12 +76,16 @@ def _each_layer(name: str, context: Context) -> PerLayer:
     return PerLayer(values)
 
 
-def _norms_of_all_weights(context: Context, name: str) -> np.ndarray:
+def require_all_weights(context: Context) -> None:
     """A sum over the layers would silently lack any weights that an opaque node takes."""
     context.graph.refuse(
         lambda node: isinstance(node.op, Step) and bool(node.op.weights),
         "some weights are in no layer, but in {}",
     )
+
+
+def _norms_of_all_weights(context: Context, name: str) -> np.ndarray:
+    require_all_weights(context)
     return layer_norm(context, name)
 
 
@@ -124,7 +128,7 @@ OVER_LAYERS = tuple(
         functools.partial(_over_layers, way, name),
         formula=rf"$\ln {sign}_i {formula}$",
         cost=LAYER_NORMS[name].cost,
-        needs=_ALL_LAYERS,
+        needs=ALL_LAYERS,
     )
     for name, (matrix, _, formula) in _NORMS.items()
     if matrix != "initial"
@@ -135,7 +139,7 @@ KERNEL_DISTANCE = Measure(
     _kernel_distance,
     formula=r"$\sqrt{\sum_i \lVert\Delta_i\rVert_F^2}$, which leaves out the biases",
     cost=COST,
-    needs=_ALL_LAYERS,
+    needs=ALL_LAYERS,
     source=JIANG,
 )
 PATH_NORMS = tuple(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -85,6 +86,18 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
     write_text(path, table.to_csv(index=False, lineterminator="\n"))
+
+
+def inert(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with a quote before any text that a spreadsheet would run as a formula."""
+
+    def quoted(cell: Any) -> Any:
+        return re.sub(r"^(?=\s*[-=+@])", "'", cell) if isinstance(cell, str) else cell
+
+    table = table.rename(columns=quoted)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(quoted)
+    return table
 
 
 def _move_pending(folder: Path, summary: str) -> None:

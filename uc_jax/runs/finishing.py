@@ -35,6 +35,7 @@ def finish_runs(
     summarise: Callable[[str, Record], Any],
     progress: Progress | None,
     distributed: bool = False,
+    is_whole: Callable[[Record], bool] = lambda record: True,
 ) -> Finished:
     """Computes the runs that are missing from a store, and summarises all of them.
 
@@ -48,6 +49,7 @@ def finish_runs(
         summarise: maps a run's name and its saved record to whatever should be kept.
         progress: a progress callback, or None.
         distributed: whether to divide the runs among the hosts of `jax.distributed`.
+        is_whole: whether a stored run needs no more work. One that does counts as missing.
 
     Returns:
         The summaries and environments. With several hosts, only host 0 is sure to have every run.
@@ -55,7 +57,7 @@ def finish_runs(
     finished = Finished({}, [])
 
     def collect(name: str) -> bool:
-        if (found := store.load(name)) is None:
+        if (found := store.load(name)) is None or not is_whole(found[1]):
             return False
         header, record = found
         finished.summaries[name] = summarise(name, record)

@@ -50,14 +50,18 @@ def checked_data(model: nn.Module, params: Params, data: Dataset) -> Dataset:
 
 def to_chunks(data: Dataset, batch_size: int = 1) -> list[Chunk]:
     """Puts checked data on the default device. No batch spans two chunks."""
-    batch_size = whole("batch_size", batch_size, 1, 2**31 - 1)
-    # Large inputs, such as images, get less padding.
-    length = max(min(CHUNK, _CHUNK_ENTRIES // data.x[0].size), batch_size)
-    length = -(-length // TILE) * TILE
-    rows = length - length % batch_size
+    length, rows = chunk_shape(data.x[0].size, whole("batch_size", batch_size, 1, 2**31 - 1))
     parts = [slice(start, start + rows) for start in range(0, len(data.y), rows)]
     x, y = data
     return [Chunk(_padded(x[at], length), _padded(y[at], length), len(y[at])) for at in parts]
+
+
+def chunk_shape(entries: int, batch_size: int) -> tuple[int, int]:
+    """A chunk's rows for points of so many `entries`, and how many of them may be data."""
+    # Large inputs, such as images, get less padding.
+    length = max(min(CHUNK, _CHUNK_ENTRIES // entries), batch_size)
+    length = -(-length // TILE) * TILE
+    return length, length - length % batch_size
 
 
 def _padded(rows: np.ndarray, length: int) -> jax.Array:

@@ -1,6 +1,8 @@
 """One pass over the data, by the blocked form where that is exact and by optax steps elsewhere."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,8 +10,9 @@ import numpy as np
 import optax
 from jax.extend.core import Literal
 
+from uc_jax._jax import jit
 from uc_jax.data import Dataset
-from uc_jax.networks import MLP, sigmoid_loss
+from uc_jax.networks import MLP, inference_fn, sigmoid_loss
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.blocked import blocked_steps
@@ -78,11 +81,39 @@ def epoch_function(
             if rate is not None:
                 state = blocked_steps(state[0], rate, chunk, recipe.loss), state[1]
                 continue
-            own = None if key is None else jax.random.fold_in(jax.random.fold_in(key, epoch), index)
-            state = chunk_steps(recipe, state, chunk, own)
+            own = None if key is None else chunk_key(key, epoch, index)
+            state = chunk_steps(
+                recipe, state, chunk, own, singly=_is_slow_in_a_loop(recipe, state, chunk)
+            )
         return state
 
     return run_epoch
+
+
+@jit()
+def chunk_key(key: jax.Array, epoch: Any, index: Any) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(key, epoch), index)
+
+
+def epoch_order(key: jax.Array | None, epoch: int, points: int) -> np.ndarray:
+    """The order in which an epoch that shuffles takes the points."""
+    seed = np.asarray(jax.random.bits(key_or_default(key), (4,))).tolist()
+    return np.random.default_rng([*seed, epoch]).permutation(points)
+
+
+def _is_slow_in_a_loop(recipe: Recipe, state: State, chunk: Chunk) -> bool:
+    """Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient."""
+    if type(recipe.model) is MLP or jax.default_backend() != "cpu":
+        return False
+    leaves, structure = jax.tree.flatten((state[0], chunk.x))
+    return _convolves(Recipe(recipe.model), structure, tuple(map(jax.typeof, leaves)))
+
+
+@functools.lru_cache(256)
+def _convolves(recipe: Recipe, structure: Any, types: tuple[Any, ...]) -> bool:
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+    program = jax.make_jaxpr(inference_fn(recipe.model))(*jax.tree.unflatten(structure, shapes))
+    return "conv_general_dilated" in str(program)
 
 
 def key_or_default(key: jax.Array | None) -> jax.Array:

@@ -60,13 +60,13 @@ def evaluate(
 def evaluate_chunks(
     model: nn.Module, params: Params, chunks: list[Chunk], loss: Loss
 ) -> Evaluation:
-    pending = [_evaluate(Recipe(model, loss=loss), params, chunk) for chunk in chunks]
+    pending = [evaluate_chunk(Recipe(model, loss=loss), params, chunk) for chunk in chunks]
     parts = [np.asarray(part)[:, : chunk.size] for part, chunk in zip(pending, chunks, strict=True)]
     return Evaluation(*np.hstack(parts))
 
 
 @jit("recipe")
-def _evaluate(recipe: Recipe, params: Params, chunk: Chunk) -> jax.Array:
+def evaluate_chunk(recipe: Recipe, params: Params, chunk: Chunk) -> jax.Array:
     apply_fn = inference_fn(recipe.model)
 
     def tile(index: jax.Array, logits: jax.Array) -> jax.Array:

@@ -28,6 +28,8 @@ class Trainee:
     sample: Dataset
     rule: StoppingRule
     snapshot: Snapshot
+    # That of dropout and shuffling, which a run in a lane does without.
+    key: Any = None
 
     def next_look(self, epoch: int) -> int:
         """The next epoch at which `see` must be called, for a checkpoint or a curve."""
@@ -55,7 +57,7 @@ def train_in_lanes(
             run, first = first or next(waiting, None), None
             if run:
                 runs[index], epochs[index] = run, run.snapshot.epoch
-                lanes, tasks = _put((lanes, tasks), _entering(run, rows), index)
+                lanes, tasks = put_lane((lanes, tasks), _entering(run, rows), index)
         if not runs:
             return
         pauses = np.zeros(count, np.int32)
@@ -66,7 +68,7 @@ def train_in_lanes(
         status, epochs[:] = jax.device_get((lanes.position.status, lanes.position.epoch))
         for index, run in list(runs.items()):
             if status[index] != RUNNING or epochs[index] == pauses[index]:
-                run.see(_snapshot(run, jax.device_get(_take(lanes, index))))
+                run.see(_snapshot(run, jax.device_get(take_lane(lanes, index))))
                 if run.snapshot.status:
                     yield runs.pop(index)
         status = np.where(status == RUNNING, status, np.int32(program.EMPTY))
@@ -118,10 +120,10 @@ def _empty(like: tuple[Lane, Task], count: int) -> tuple[Lane, Task]:
 
 
 @jit(donate="whole")
-def _put(whole: Any, one: Any, index: int) -> Any:
+def put_lane(whole: Any, one: Any, index: int) -> Any:
     return jax.tree.map(lambda array, row: array.at[index].set(row), whole, one)
 
 
 @jit()
-def _take(whole: Any, index: int) -> Any:
+def take_lane(whole: Any, index: int) -> Any:
     return jax.tree.map(lambda array: array[index], whole)

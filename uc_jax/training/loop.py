@@ -13,8 +13,8 @@ from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.chunks import CHUNK, checked_data, to_chunks
-from uc_jax.training.epochs import epoch_function, key_or_default
-from uc_jax.training.evaluation import evaluate_chunks
+from uc_jax.training.epochs import epoch_function, epoch_order
+from uc_jax.training.evaluation import Evaluation, evaluate_chunks
 from uc_jax.training.snapshots import STATUSES, Snapshot, TrainResult
 from uc_jax.training.steps import Recipe
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, end_of_epoch
@@ -47,7 +47,7 @@ def train(
         params: the initial variables, all that `model.init` returns.
         data: inputs of shape (points, ...), and class indices. The held-out points are the last
             ones, so data that is sorted must be shuffled first.
-        stopping: a `ValidationStopping` or a `MarginStopping`.
+        stopping: a `ValidationStopping`, a `MarginStopping` or a `LossStopping`.
         max_epochs: a run that has not stopped by then is marked `epoch_limit`.
         loss: a function of one example's logits and label, such as `networks.softmax_loss` or one
             of optax's. A step follows its mean over a batch.
@@ -95,31 +95,36 @@ def epochs_from(
     chunks = to_chunks(training, recipe.batch_size)
     watched_chunks = to_chunks(validation) if held_out else chunks
     run_epoch = epoch_function(recipe, now.kept, key)
-    seed = np.asarray(jax.random.bits(key_or_default(key), (4,))).tolist() if shuffle else []
 
     while not now.status:
         if shuffle:
-            order = np.random.default_rng([*seed, now.epoch]).permutation(len(training.y))
+            order = epoch_order(key, now.epoch, len(training.y))
             chunks = to_chunks(training.take(order), recipe.batch_size)
         now = now._replace(state=run_epoch(now.state, chunks, now.epoch))
         watched = evaluate_chunks(recipe.model, now.state[0], watched_chunks, recipe.loss)
-        score, loss = stopping.score(watched), float(watched.losses.mean(dtype=np.float64))
-        now.records.append((score, watched.error, loss))
-        keeps, status = end_of_epoch(
-            stopping,
-            np,
-            score=score,
-            loss=loss,
-            finite=_finite(now.state[0]),
-            epoch=now.epoch,
-            kept_epoch=now.kept_epoch,
-            kept_score=now.kept_score,
-            max_epochs=recipe.max_epochs,
-        )
-        if keeps:
-            now = now._replace(kept=now.state[0], kept_epoch=now.epoch)
-        now = now._replace(status=STATUSES.get(int(status)))
-        yield now
+        yield (now := judged(now, stopping, watched, _finite(now.state[0]), recipe.max_epochs))
+
+
+def judged(
+    now: Snapshot, stopping: StoppingRule, watched: Evaluation, finite: bool, max_epochs: int
+) -> Snapshot:
+    """Records the epoch that has just led to `now.state`, and applies the rule."""
+    score, loss = stopping.score(watched), float(watched.losses.mean(dtype=np.float64))
+    now.records.append((score, watched.error, loss))
+    keeps, status = end_of_epoch(
+        stopping,
+        np,
+        score=score,
+        loss=loss,
+        finite=finite,
+        epoch=now.epoch,
+        kept_epoch=now.kept_epoch,
+        kept_score=now.kept_score,
+        max_epochs=max_epochs,
+    )
+    if keeps:
+        now = now._replace(kept=now.state[0], kept_epoch=now.epoch)
+    return now._replace(status=STATUSES.get(int(status)))
 
 
 def _finite(params: Params) -> bool:

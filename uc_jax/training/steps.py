@@ -95,15 +95,22 @@ def batch_step(
     return step(recipe, state, x, y, key, start + jnp.arange(batch_size) < size)
 
 
-def chunk_steps(recipe: Recipe, state: State, chunk: Chunk, key: Any) -> State:
-    """Takes one step for each batch of the chunk, in order. The last one may be short."""
+def chunk_steps(
+    recipe: Recipe, state: State, chunk: Chunk, key: Any, *, singly: bool = False
+) -> State:
+    """Takes one step for each batch of the chunk, in order. The last one may be short.
+
+    With `singly`, each is a call of its own, and not a turn of a compiled loop.
+    """
     full, rest = divmod(chunk.size, recipe.batch_size)
     if type(recipe.model) is MLP:
         return _steps(recipe, state, chunk, full + bool(rest), None)
-    state = _steps(recipe, state, chunk, full, key)
+    for index in range(full * singly):
+        state = _one_step(recipe, recipe.batch_size, state, chunk, index, key)
+    state = state if singly else _steps(recipe, state, chunk, full, key)
     # Padding would enter BatchNorm's statistics, and a single example has no variance.
     if rest > ("batch_stats" in state[0]):
-        state = _last_step(recipe, rest, state, chunk, full, key)
+        state = _one_step(recipe, rest, state, chunk, full, key)
     return state
 
 
@@ -117,8 +124,6 @@ def _steps(recipe: Recipe, state: State, chunk: Chunk, count: int, key: Any) -> 
 
 
 @jit("recipe", "rows")
-def _last_step(
-    recipe: Recipe, rows: int, state: State, chunk: Chunk, index: int, key: Any
-) -> State:
+def _one_step(recipe: Recipe, rows: int, state: State, chunk: Chunk, index: int, key: Any) -> State:
     x, y = (jax.lax.dynamic_slice_in_dim(z, index * recipe.batch_size, rows) for z in chunk[:2])
     return step(recipe, state, x, y, jax.random.fold_in(key, index))

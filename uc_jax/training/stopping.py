@@ -156,7 +156,33 @@ class MarginStopping(_Rule):
         return Criterion(self.margin, self.tolerance, patience=MAX_EPOCHS + 1, keeps_latest=True)
 
 
-StoppingRule = ValidationStopping | MarginStopping
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossStopping(_Rule):
+    """The rule of Jiang et al. (2020): train on every point until their mean loss is small.
+
+    Attributes:
+        loss: the mean loss to reach, in inference mode.
+    """
+
+    loss: float = 0.01
+
+    def __post_init__(self) -> None:
+        _checks.real("loss", self.loss, 0)
+
+    def held_out(self, m: int) -> int:
+        """:meta private:"""
+        return 0
+
+    def score(self, watched: Evaluation) -> float:
+        """:meta private:"""
+        return float(watched.losses.mean(dtype=np.float64))
+
+    def criterion(self) -> Criterion:
+        """:meta private:"""
+        return Criterion(0.0, self.loss, patience=MAX_EPOCHS + 1, keeps_latest=True)
+
+
+StoppingRule = ValidationStopping | MarginStopping | LossStopping
 
 
 def end_of_epoch(

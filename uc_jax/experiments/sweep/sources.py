@@ -10,7 +10,7 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.data import Dataset, load_data, sample_spheres, swap_spheres
-from uc_jax.data.labels import encode_labels, find_classes
+from uc_jax.data.labels import encode_labels, find_classes, with_noise
 from uc_jax.data.points import held_out_count, refuse_a_second_test_set
 from uc_jax.data.repeats import row_ids
 from uc_jax.data.several import require_one_array
@@ -79,10 +79,8 @@ class Source(NamedTuple):
         return swap_spheres(training, radii=self.config.radii())
 
     def _noisy(self, key: jax.Array, data: Dataset) -> Dataset:
-        generator, count = host_generator(key), len(data.y)
-        moves = generator.integers(1, self.classes, count, np.int32)
-        changed = generator.random(count) < self.config.label_noise
-        return Dataset(data.x, (data.y + changed * moves) % self.classes)
+        noisy = with_noise(host_generator(key), data.y, self.classes, self.config.label_noise)
+        return Dataset(data.x, noisy)
 
 
 def open_source(config: SweepConfig) -> Source:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from uc_jax.runs.grid import Hyperparameters
 from uc_jax.runs.pool import map_on_devices, merged, on_device
 from uc_jax.runs.shares import balanced
 from uc_jax.training.lane_program import WATCHED_ROWS
-from uc_jax.training.lanes import train_in_lanes
+from uc_jax.training.lanes import AnyTrainee, train_in_lanes
 from uc_jax.training.loop import epochs_from
 from uc_jax.training.steps import Recipe
 
@@ -26,7 +26,7 @@ _CPU_LANES, _ACCELERATOR_LANES = 4, 128
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Execution:
-    """How a sweep's runs are placed on devices. It changes results by rounding only."""
+    """How a sweep or a study places its runs on devices. It changes results by rounding only."""
 
     strategy: str = option(
         "auto",
@@ -74,6 +74,22 @@ def lane_count(config: SweepConfig, input_dim: int) -> int:
     return max(min(_ACCELERATOR_LANES, runs, memory // 2 // each), 1)
 
 
+def in_lanes_on_devices(
+    costs: dict[str, float],
+    train: Callable[[list[str]], Iterator[AnyTrainee]],
+    finish: Callable[[AnyTrainee], str],
+) -> Iterator[str]:
+    """Gives each local device a share of the runs to `train`, and yields their names."""
+    devices = jax.local_devices()
+    # Ended runs are measured on other threads, so the lanes do not wait for the host's norms.
+    return merged(
+        [
+            on_device(device, map(finish, merged([on_device(device, train(share))])))
+            for device, share in zip(devices, balanced(costs, len(devices)), strict=True)
+        ]
+    )
+
+
 class Trainer(NamedTuple):
     source: Source
     store: Store
@@ -83,15 +99,9 @@ class Trainer(NamedTuple):
         """Trains and saves the runs on all local devices, and yields their names."""
         if not self.execution.in_lanes():
             return map_on_devices(self._alone, runs)
-        devices, named = jax.local_devices(), {run.name: run for run in runs}
-        shares = balanced({run.name: expected_cost(run) for run in runs}, len(devices))
-        # Ended runs are measured on other threads, so the lanes do not wait for the host's norms.
-        return merged(
-            [
-                on_device(device, map(RunInProgress.finish, merged([on_device(device, ended)])))
-                for device, share in zip(devices, shares, strict=True)
-                for ended in [self._in_lanes([named[name] for name in share])]
-            ]
+        named, costs = {x.name: x for x in runs}, {x.name: expected_cost(x) for x in runs}
+        return in_lanes_on_devices(
+            costs, lambda share: self._in_lanes([named[x] for x in share]), RunInProgress.finish
         )
 
     def _start(self, run: Run) -> RunInProgress:

@@ -1,12 +1,12 @@
 """One run of the network experiment: its data, its checkpoints, and what is stored of it."""
 
-import time
 from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
 
+from uc_jax.experiments.resuming import Resumable
 from uc_jax.experiments.sweep.config import Run
 from uc_jax.experiments.sweep.measurements import RunContext, measure_network, term_at
 from uc_jax.experiments.sweep.sources import Source
@@ -21,30 +21,30 @@ from uc_jax.training.stopping import MAX_EPOCHS
 _CURVE_GROWTH = 1.25
 
 
-class RunInProgress(Trainee):
-    """Starts from its checkpoint, if it has one, and writes one every `seconds`."""
+class RunInProgress(Resumable):
+    """It also records the curves of test error and a term."""
 
     def __init__(self, source: Source, run: Run, store: Store, seconds: float) -> None:
-        self._source, self._run, self._store, self._seconds = source, run, store, seconds
+        self._source, self._run = source, run
         self._initial, sample, self._test = draw_inputs(source, run)
         start = Snapshot.initial(source.config.transformation(), self._initial)
-        super().__init__(sample, source.config.rule(run.stopping), start)
+        trainee = Trainee(sample, source.config.rule(run.stopping), start)
+        super().__init__(trainee, store, run.name, seconds)
         self._n_train = run.m - self.rule.held_out(run.m)
-        self._curve: dict[int, tuple[float, float]] = {}
-        self._saved_at = time.monotonic()
-        if found := store.unfinished.load(run.name):
-            self._restore(found[1])
+        self._curve = {
+            int(epoch): (error, term) for epoch, error, term in self.restored.get("curve", ())
+        }
 
     def next_look(self, epoch: int) -> int:
-        return epoch + 1 if self._checkpoint_is_due() else max(epoch + 1, self._next_on_curve())
+        return min(super().next_look(epoch), max(epoch + 1, self._next_on_curve()))
 
     def see(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
         if snapshot.status != "diverged" and snapshot.epoch >= self._next_on_curve():
             self._curve[snapshot.epoch] = self._point(snapshot.state[0])
-        if not snapshot.status and self._checkpoint_is_due():
-            self._store.unfinished.save(self._run.name, self._checkpoint())
-            self._saved_at = time.monotonic()
+        super().see(snapshot)
+
+    def further_arrays(self) -> dict[str, Any]:
+        return {"curve": [(epoch, *point) for epoch, point in self._curve.items()]}
 
     def finish(self) -> str:
         """Measures and saves the run, which has ended, and returns its name."""
@@ -59,12 +59,7 @@ class RunInProgress(Trainee):
             history["test_error"], history["covering_fixed"] = np.array(points, float).T
         tree = {"trained": result.params["params"], "initial": self._initial["params"]}
         arrays = traverse_util.flatten_dict(jax.device_get(tree | {"history": history}), sep="/")
-        self._store.save(self._run.name, Record(row, arrays | guard_mark(self._source)))
-        self._store.unfinished.path(self._run.name).unlink(missing_ok=True)
-        return self._run.name
-
-    def _checkpoint_is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._seconds
+        return self.save(Record(row, arrays | guard_mark(self._source)))
 
     def _next_on_curve(self) -> int:
         if self._run.seed != CURVE_SEED:
@@ -78,18 +73,3 @@ class RunInProgress(Trainee):
         )
         term = term_at("covering", self._source.config.margin).compute(context)
         return float(np.mean(~(context.margins_on(self._test) > 0))), term.value
-
-    def _checkpoint(self) -> Record:
-        now = self.snapshot
-        leaves = jax.device_get(jax.tree.leaves((now.state, now.kept)))
-        arrays: dict[str, Any] = {f"leaf/{index}": leaf for index, leaf in enumerate(leaves)}
-        arrays["curve"] = [(epoch, *point) for epoch, point in self._curve.items()]
-        return Record({"kept_epoch": now.kept_epoch}, arrays | {"records": np.array(now.records)})
-
-    def _restore(self, record: Record) -> None:
-        fresh, structure = jax.tree.flatten((self.snapshot.state, self.snapshot.kept))
-        leaves = [record.arrays[f"leaf/{index}"] for index in range(len(fresh))]
-        state, kept = jax.tree.unflatten(structure, leaves)
-        records = list(map(tuple, record.arrays["records"].tolist()))
-        self.snapshot = Snapshot(state, kept, record.row["kept_epoch"], records)
-        self._curve = {int(epoch): (error, term) for epoch, error, term in record.arrays["curve"]}

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from uc_jax import InputError, _checks, experiments, networks, runs
+from uc_jax import InputError, _checks, networks, runs
 from uc_jax._options import option, text_option
-from uc_jax.cli.models import import_model, is_linen
 from uc_jax.data.formats.arrays import existing, reading
 from uc_jax.data.points import checked_points
 from uc_jax.data.several import for_rows
+from uc_jax.experiments.importing import import_model, is_linen
+from uc_jax.experiments.sweep.stored import StoredRun, load_run
 from uc_jax.networks.frameworks import as_function, by_name, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, is_float
 from uc_jax.networks.importing import is_torch_module, load_state
@@ -54,10 +55,15 @@ class NetworkFlags:
             raise InputError(f"a point of shape {x.shape[1:]} cannot have shape {tuple(shape)}")
         return x.reshape(len(x), *shape)
 
-    def stored_run(self) -> experiments.StoredRun | None:
+    def prepared(self, x: Any) -> Any:
+        """The batch with `input_shape` and `input_scale`."""
+        x = self.reshaped(x)
+        return x if self.input_scale == 1 else x.astype("float32") * np.float32(self.input_scale)
+
+    def stored_run(self) -> StoredRun | None:
         """The sweep's run that `params` names, if any. Flags that name no network are refused."""
         is_run = self.params and is_run_file(self.params)
-        stored = experiments.load_run(self.params) if is_run else None
+        stored = load_run(self.params) if is_run else None
         if self.model and self.mlp:
             raise InputError("give --model or --mlp, not both")
         if self.params.lower().endswith(".onnx") and not self.model:
@@ -84,12 +90,13 @@ class Network(NamedTuple):
 
 def load_network(
     given: NetworkFlags,
-    stored: experiments.StoredRun | None,
+    stored: StoredRun | None,
     example: Any,
     statistics: Sequence[str] | None,
+    model: Any = None,
 ) -> Network:
-    """Imports the model, loads its weights, and tries it on the batch `example`."""
-    model, description = import_model(given.model) if given.model else None, given.model
+    """Imports the model unless it is given, loads its weights, and tries it on `example`."""
+    model, description = import_model(given.model) if given.model else model, given.model
     if isinstance(model, Path) or holds_weights(model):
         apply_fn, params, initial = _with_own_weights(model, given, example)
     else:
@@ -111,18 +118,13 @@ def load_network(
 
 def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:
     """The function and weights for batches like `example`, with their reshaping and scaling."""
-
-    def prepared(x: Any) -> Any:
-        x = given.reshaped(x)
-        return x if given.input_scale == 1 else x.astype("float32") * np.float32(given.input_scale)
-
     stored = given.stored_run()
-    network = load_network(given, stored, prepared(example), None)
-    return lambda params, x: network.apply_fn(params, prepared(x)), network.params
+    network = load_network(given, stored, given.prepared(example), None)
+    return lambda params, x: network.apply_fn(params, given.prepared(x)), network.params
 
 
 def _trees(
-    model: Any, given: NetworkFlags, stored: experiments.StoredRun | None
+    model: Any, given: NetworkFlags, stored: StoredRun | None
 ) -> tuple[Params, Params | None]:
     """The trained and the initial tree of a function or a linen module."""
 

@@ -1,0 +1,239 @@
+"""Networks that a user has trained, from a table of their weights files and hyperparameters."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from uc_jax import _checks
+from uc_jax._checks import InputError
+from uc_jax._files import digest_of
+from uc_jax.data import DataFile, load_data
+from uc_jax.data.formats.arrays import existing
+from uc_jax.data.formats.columns import column_key
+from uc_jax.data.labels import encode_labels, find_classes
+from uc_jax.data.points import checked_points
+from uc_jax.data.several import first_two
+from uc_jax.experiments.certify.config import SPHERES
+from uc_jax.experiments.importing import import_named, is_linen
+from uc_jax.experiments.study import models, planning
+from uc_jax.experiments.study.config import StudyConfig
+from uc_jax.experiments.study.grid import Complete
+from uc_jax.experiments.study.measuring import Programs, SharedContext, outcomes
+from uc_jax.experiments.study.tables import read_networks
+from uc_jax.experiments.sweep.config import MAX_RUNS
+from uc_jax.experiments.sweep.strategies import Execution
+from uc_jax.experiments.trained import NetworkFlags, load_network
+from uc_jax.measures import Context
+from uc_jax.networks.frameworks import holds_weights
+from uc_jax.networks.function import weight_leaves, with_weights
+from uc_jax.runs.folder import Record, Store
+from uc_jax.runs.keys import identity_key
+from uc_jax.runs.pool import map_on_devices
+from uc_jax.study.columns import is_bookkeeping
+
+_FILES = ("params", "init_params", "model", "data", "test_data")
+# Other names for the column of weights files.
+_ALIASES = ("weights", "checkpoint", "path", "file")
+
+
+class Checkpoints:
+    """The table's networks, with the attributes of a `Grid`.
+
+    Args:
+        config: names the table and the data.
+        model: the architecture of rows that name none: what `bounds.report` takes, a factory that
+            is given a row's hyperparameters by name, or None for a plain MLP.
+        reading: how weights and inputs are read.
+    """
+
+    def __init__(self, config: StudyConfig, model: Any, reading: NetworkFlags) -> None:
+        self.config, self._model, self._reading = config, model, reading
+        path, names = config.checkpoints, ("params", *_ALIASES)
+        table = read_networks(path, names, config.encoding, (*_FILES, *_ALIASES))
+        table = table.rename(columns={next(x for x in names if x in table): "params"})
+        _checks.at_most(f"the number of rows in {path}", len(table), MAX_RUNS)
+        listed = [column_key(name) for name in config.hyperparameters]
+        if unknown := set(listed) - set(table.columns):
+            raise InputError(
+                f"{path} has no column {min(unknown)!r}: it has {', '.join(table.columns)}"
+            )
+        self.hyperparameters = listed or [
+            name for name in table if name not in (*_FILES, *_ALIASES) and not is_bookkeeping(name)
+        ]
+        if not self.hyperparameters:
+            raise InputError(f"{path} has no column of hyperparameters")
+        if "data" not in table and config.data == SPHERES:
+            raise InputError("name the points that the networks were trained on with data")
+        kept = [x for x in table if x in (*self.hyperparameters, *_FILES) or "seed" in x]
+        self.labels: dict[str, dict[str, Any]] = {}
+        self._points = functools.lru_cache(2)(self._read_points)
+        self._digest, self._imported = functools.cache(_file_digest), functools.cache(import_named)
+        cells = table[kept].astype(object)
+        for number, row in enumerate(cells.where(cells.notna(), None).to_dict("records"), 1):
+            if not row["params"]:
+                raise InputError(f"data row {number} of {path} names no weights file")
+            if (name := self._name(row)) in self.labels:
+                raise InputError(f"data row {number} of {path} repeats an earlier row's network")
+            self.labels[name] = row
+        # Each run's name holds the hashes of its own files.
+        self.facts = {"model": "checkpoints"}
+        first = next(iter(self.labels))
+        self.test_size = len(self._points(*self._data_of(self.labels[first])).y_test)
+        self._programs = Programs()
+
+    def work(self, name: str) -> planning.Work:
+        """The first network stands for all, scaled by the size of the weights file."""
+        size, points, length = self._first
+        share = _file_bytes(self._path(self.labels[name]["params"])) / length
+        return planning.Work(planning.Size(*(round(share * x) for x in size)), points, 0, share)
+
+    def context(self, name: str, record: Record | None = None) -> Context:
+        row = self.labels[name]
+        file = self._points(*self._data_of(row))
+        x, _ = checked_points("x", file.x, "y", file.y)
+        model, arguments = self._model_of(row)
+        paths: dict[str, Any] = {
+            flag: self._path(row.get(flag)) for flag in ("params", "init_params")
+        }
+        if isinstance(model, Path) and str(model) == paths["params"]:
+            paths["params"] = ""
+        flags = dataclasses.replace(
+            self._reading, model="", mlp=self._reading.mlp or "relu", **paths
+        )
+        try:
+            network = load_network(flags, flags.stored_run(), first_two(x), None, model)
+        except InputError as error:
+            raise InputError(f"{row['params']}: {error}") from error
+        weights = weight_leaves(network.params)
+        rest = jax.tree.leaves(with_weights(network.params, dict.fromkeys(weights, 0)))
+        kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype])
+        kind += repr(jax.tree.map(np.shape, weights)) + repr(
+            jax.tree.map(lambda w: str(w.dtype), weights)
+        )
+        # A module that holds weights may bring arrays from its file into its function.
+        shared = model is None or is_linen(model) or inspect.isfunction(model)
+        kind += digest_of(rest) if shared else name
+        classes = find_classes([file.y, file.y_test], network.outputs, self.config.classes or None)
+        given = network.apply_fn, network.params, x, file.y, network.init_params
+        key = identity_key("study", self.config.root_seed, "measures", name)
+        return SharedContext(self._programs, kind, *given, key=key, classes=list(classes))
+
+    def compute(
+        self, names: list[str], store: Store, execution: Execution, complete: Complete
+    ) -> Iterator[str]:
+        """Measures the networks on all local devices, saves their rows, and yields their names."""
+
+        def one(name: str) -> str:
+            file = self._points(*self._data_of(self.labels[name]))
+            try:
+                context, (x_test, y_test) = (
+                    self.context(name),
+                    checked_points("x_test", file.x_test, "y_test", file.y_test),
+                )
+                found = outcomes(context, x_test, encode_labels(y_test, context.classes))
+            except InputError as error:
+                if not _diverged(error):
+                    raise
+                store.save(name, Record({"status": "diverged"}, {}))
+            else:
+                store.save(name, complete(Record({"status": "ok"} | found, {}), context))
+            return name
+
+        return map_on_devices(one, sorted(names, key=lambda x: self._data_of(self.labels[x])))
+
+    @functools.cached_property
+    def _first(self) -> tuple[planning.Size, int, int]:
+        for name, row in self.labels.items():
+            try:
+                context = self.context(name)
+                classifier, example = context.classifier, context.inputs[:1]
+            except InputError as error:
+                if not _diverged(error):
+                    raise
+                continue
+            size = planning.size_of(classifier.apply, list(classifier.weights.values()), example)
+            return size, context.n, _file_bytes(self._path(row["params"]))
+        raise InputError("every network in the table holds or gives a NaN or an infinity")
+
+    def _path(self, cell: str | None) -> str:
+        """A path in the table starts from the table's folder, or else from the working one."""
+        if not cell:
+            return ""
+        beside = Path(self.config.checkpoints).expanduser().parent / Path(cell).expanduser()
+        return str(existing(beside if beside.exists() else Path(cell)))
+
+    def _data_of(self, row: dict[str, Any]) -> tuple[str, str]:
+        data, test = (self._path(row.get(name)) for name in ("data", "test_data"))
+        return data or self.config.data, test or self.config.test_data
+
+    def _name(self, row: dict[str, Any]) -> str:
+        files = [*(self._path(row.get(x)) for x in ("params", "init_params")), *self._data_of(row)]
+        cells = {name: str(x) for name, x in row.items() if name not in _FILES or name == "model"}
+        options = self.config.reading() | dataclasses.asdict(self._reading) | {"model": ""}
+        facts = json.dumps([[x and self._digest(x) for x in files], cells, options], sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:32]
+
+    def _read_points(self, data: str, test_data: str) -> Any:
+        file = load_data(data, test_path=test_data, **self.config.reading())
+        if file.y_test is None:
+            raise InputError(f"{data} has no test points, which the gap needs: give test_data")
+        x, x_test = map(self._reading.prepared, (file.x, file.x_test))
+        return DataFile(x, file.y, x_test, file.y_test)
+
+    def _model_of(self, row: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A row's model, and the arguments that its factory was given."""
+        model = self._model
+        if row["params"].lower().endswith(".onnx") and not row.get("model"):
+            return Path(self._path(row["params"])), {}
+        if (cell := row.get("model") or "").lower().endswith(".onnx"):
+            return Path(self._path(cell)), {}
+        if cell:
+            source, _, attribute = cell.rpartition(":")
+            model = self._imported(
+                f"{self._path(source)}:{attribute}" if source.endswith(".py") else cell
+            )
+        if model is None or isinstance(model, Path) or holds_weights(model) or is_linen(model):
+            return model, {}
+        offered = {name: row[name] for name in self.hyperparameters}
+        # A column with a gap in it holds its whole numbers as floats.
+        offered = {
+            x: int(z) if isinstance(z, float) and z.is_integer() else z for x, z in offered.items()
+        }
+        if "classes" in (names := inspect.signature(model).parameters):
+            file = self._points(*self._data_of(row))
+            offered["classes"] = len(
+                find_classes([file.y, file.y_test], None, self.config.classes or None)
+            )
+        arguments = models.taken_by(model, offered)
+        needed = [x for x in names.values() if x.default is x.empty and x.name not in arguments]
+        is_apply = not isinstance(model, type) and sum(x.kind != x.VAR_KEYWORD for x in needed) == 2
+        return (model, {}) if is_apply else (models.built(model, arguments), arguments)
+
+
+def _diverged(error: InputError) -> bool:
+    return "a NaN or an infinity" in str(error) and ", in point" not in str(error)
+
+
+def _files_in(path: str) -> list[Path]:
+    root = existing(Path(path))
+    return sorted(x for x in root.rglob("*") if x.is_file()) if root.is_dir() else [root]
+
+
+def _file_bytes(path: str) -> int:
+    return max(sum(file.stat().st_size for file in _files_in(path)), 1)
+
+
+def _file_digest(path: str) -> str:
+    def of(file: Path) -> str:
+        with file.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+
+    return digest_of(map(of, _files_in(path)))

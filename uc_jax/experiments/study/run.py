@@ -1,0 +1,251 @@
+"""Runs a study: trains or loads its networks, measures them, and scores the measures."""
+
+import collections
+import itertools
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from uc_jax import study
+from uc_jax._checks import InputError
+from uc_jax._options import assumed_settings, run_settings
+from uc_jax.bounds.table import LAYER_ROW
+from uc_jax.experiments.study.checkpoints import Checkpoints
+from uc_jax.experiments.study.config import TRAINING, StudyConfig
+from uc_jax.experiments.study.grid import Grid
+from uc_jax.experiments.study.measuring import OUTCOMES, Wanted, measured
+from uc_jax.experiments.study.planning import StudyPlan, make_plan
+from uc_jax.experiments.study.tables import write_scores
+from uc_jax.experiments.sweep.strategies import Execution
+from uc_jax.experiments.trained import NetworkFlags
+from uc_jax.measures import Context, Measure
+from uc_jax.measures.margins import CROSS_ENTROPY
+from uc_jax.runs.files import inert, write_table
+from uc_jax.runs.finishing import Progress, finish_runs
+from uc_jax.runs.folder import PathLike, Record, open_store
+from uc_jax.runs.hosts import is_first_host
+from uc_jax.runs.pool import map_on_devices
+from uc_jax.runs.shares import shard_of
+from uc_jax.study.columns import is_from_tests
+
+_OF_TRAINING = ("epochs", "steps")
+
+
+class StudyResults(NamedTuple):
+    """The outcome of `run_study`.
+
+    Attributes:
+        config: the config, with its sizes as numbers.
+        table: a row for each network, as in `study.csv`.
+        hyperparameters: the names of their columns.
+        scores: how well each measure predicts the gap. A shard, or a host but the first, has None.
+        missing: for each column that lacks values, how often each reason was given.
+        environments: the distinct versions and devices that the runs were made with.
+    """
+
+    config: StudyConfig
+    table: pd.DataFrame
+    hyperparameters: list[str]
+    scores: study.Scores | None
+    missing: dict[str, dict[str, int]]
+    environments: list[dict[str, str]]
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the fields of `config` that had a part in the study."""
+        unused = TRAINING if self.config.checkpoints else ()
+        return {x: z for x, z in vars(self.config).items() if x not in unused and z not in ("", ())}
+
+
+def run_study(
+    config: StudyConfig,
+    out: PathLike,
+    *,
+    model: Any = None,
+    measures: Iterable[str | Measure] | None = None,
+    shard: tuple[int, int] | None = None,
+    distributed: bool = False,
+    execution: Execution | None = None,
+    progress: Progress | None = None,
+    on_plan: Callable[[StudyPlan], None] | None = None,
+) -> StudyResults:
+    """Trains a grid of networks, or loads trained ones, and scores how well measures rank them.
+
+    It writes `study.csv`, `scores.csv` and `scores.tex`. `write_study_report` adds the page.
+
+    Args:
+        config: the data, the grid or the table of checkpoints, and the settings.
+        out: the results folder. Stored networks are not trained again, and get only the measures
+            that they lack.
+        model: `mlp`, the default, or `cnn`; a linen module; or a function that builds one from any
+            of the keywords `width`, `depth`, `dropout` and `classes`. With `config.checkpoints`:
+            any model that `bounds.report` takes, or a function that builds one from a row's
+            hyperparameters. The default there is a plain ReLU MLP.
+        measures: names from docs/measures.md, or your own `measures.Measure` objects, which are
+            computed anew by each call. By default, `measures.ALL`. None of them sees test points.
+        shard: `(i, n)` takes only share i of n of the runs, counted from 0, and writes no table.
+        distributed: whether every host of `jax.distributed` makes this call. The first one ends
+            with all the runs, and writes the tables.
+        execution: how runs are placed on devices.
+        progress: is called with the number of runs that are done, and their total.
+        on_plan: is told the number of runs, and an estimate of the time and disk, before any run.
+
+    Returns:
+        The table, with a row for each network, and the scores.
+    """
+    job = Study(config, out, model, measures, shard, NetworkFlags())
+    plan = job.plan()
+    if on_plan:
+        on_plan(plan)
+    return job.run(distributed, execution or Execution(), progress)
+
+
+class Study:
+    """A study that is checked and ready to run. The arguments are those of `run_study`."""
+
+    def __init__(
+        self,
+        config: StudyConfig,
+        out: PathLike,
+        model: Any,
+        measures: Iterable[str | Measure] | None,
+        shard: tuple[int, int] | None,
+        reading: NetworkFlags,
+    ) -> None:
+        self._wanted, self._shard = Wanted.of(measures), shard
+        self._further = _OF_TRAINING if measures is None and not config.checkpoints else ()
+        self._networks = networks = (
+            Checkpoints(config, model, reading)
+            if config.checkpoints
+            else Grid(config, "mlp" if model is None else model)
+        )
+        taken = {*next(iter(networks.labels.values())), "status", *_OF_TRAINING, *OUTCOMES}
+        for measure in self._wanted.own:
+            if measure.name in taken or is_from_tests(measure.name):
+                raise InputError(
+                    f"the name {measure.name!r} has another meaning in a study: change it"
+                )
+        settings = run_settings(config) | networks.facts
+        self._store = open_store(out, "study", settings, assumed_settings(config))
+        self._costs = shard_of({name: networks.work(name).cost for name in networks.labels}, shard)
+        self._stored: dict[str, dict[str, Any]] = {}
+        for name in self._costs:
+            if found := self._store.load(name):
+                if not any(row["status"] == "ok" for row in self._stored.values()):
+                    self._require_the_same_model(name, found[1])
+                self._stored[name] = found[1].row
+
+    def plan(self) -> StudyPlan:
+        """Estimates what is left, and refuses a study that the disk cannot hold."""
+        work, wanted = self._networks.work, self._wanted
+        new = [work(name) for name in self._costs if name not in self._stored]
+        stored = [
+            work(name) for name, row in self._stored.items() if wanted.lacking(row) or wanted.own
+        ]
+        lacking = {x for row in self._stored.values() for x in wanted.lacking(row)}
+        measures = wanted.built_in if new else list(lacking)
+        plan = make_plan(len(self._costs), new, stored, measures, self._networks.config.max_epochs)
+        folder = self._store.folder.absolute()
+        free = shutil.disk_usage(next(x for x in (folder, *folder.parents) if x.exists())).free
+        if plan.disk_bytes > free:
+            sizes = f"{plan.disk_bytes / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB are free"
+            raise InputError(f"the {plan.to_train:,} runs need {sizes}")
+        return plan
+
+    def run(
+        self, distributed: bool, execution: Execution, progress: Progress | None
+    ) -> StudyResults:
+        networks, store = self._networks, self._store
+
+        def compute(names: list[str]) -> Iterator[str]:
+            yield from map_on_devices(self._add_measures, [x for x in names if x in self._stored])
+            new = [name for name in names if name not in self._stored]
+            yield from networks.compute(new, store, execution, self._completed)
+
+        rows, environments = finish_runs(
+            store,
+            self._costs,
+            compute,
+            lambda _, record: record.row,
+            progress,
+            distributed,
+            is_whole=lambda record: not self._wanted.lacking(record.row),
+        )
+        last = not self._shard and (not distributed or is_first_host())
+        if last and self._wanted.own:
+            finished = [name for name, row in rows.items() if row["status"] == "ok"]
+            for name, results in map_on_devices(self._own_measures, finished):
+                rows[name]["own"] = results
+        table, ranked, missing = self._table({x: rows[x] for x in networks.labels if x in rows})
+        scores = None
+        if last:
+            write_table(store.folder / "study.csv", inert(table))
+            scores = study.evaluate(
+                table, networks.hyperparameters, OUTCOMES[2], ranked, networks.test_size
+            )
+            write_scores(scores, store.folder)
+        return StudyResults(
+            networks.config, table, networks.hyperparameters, scores, missing, environments
+        )
+
+    def _completed(self, record: Record, context: Context) -> Record:
+        found = record.row.get("measures", {}) | measured(context, self._wanted.lacking(record.row))
+        return record._replace(row=record.row | {"measures": found})
+
+    def _load(self, name: str) -> tuple[dict[str, Any], Record]:
+        if not (found := self._store.load(name)):
+            raise OSError(f"the run {name} cannot be read back from {self._store.directory}")
+        return found
+
+    def _add_measures(self, name: str) -> str:
+        header, record = self._load(name)
+        record = self._completed(record, self._networks.context(name, record))
+        self._store.save(name, record, header["environment"])
+        return name
+
+    def _own_measures(self, name: str) -> tuple[str, Any]:
+        return name, measured(self._networks.context(name, self._load(name)[1]), self._wanted.own)
+
+    def _require_the_same_model(self, name: str, record: Record) -> None:
+        """A user's code may change under one name, so one stored run's loss is computed again."""
+        if record.row["status"] == "ok":
+            loss = CROSS_ENTROPY.compute(self._networks.context(name, record))
+            if not math.isclose(loss, record.row[CROSS_ENTROPY.name], rel_tol=0.01, abs_tol=1e-7):
+                raise InputError(
+                    f"{self._store.folder} holds another model's results: choose another folder"
+                )
+
+    def _table(
+        self, rows: dict[str, dict[str, Any]]
+    ) -> tuple[pd.DataFrame, list[str], dict[str, dict[str, int]]]:
+        """The table, the columns to rank, and the reasons for missing values."""
+        names, cells = [x.name for x in itertools.chain(*self._wanted)], []
+        missing: dict[str, Any] = collections.defaultdict(collections.Counter)
+        for run, row in rows.items():
+            own = self._networks.labels[run] | {
+                x: row[x] for x in ("status", *_OF_TRAINING, *OUTCOMES) if x in row
+            }
+            results = row.get("measures", {}) | row.get("own", {})
+            for measure in names:
+                for name, (value, error, reason) in results.get(measure, {}).items():
+                    own |= {name: float(value)} | (
+                        {f"{name}_stderr": float(error)} if error != "nan" else {}
+                    )
+                    missing[name].update([reason] * bool(reason))
+            cells.append(own)
+        table = pd.DataFrame(cells)
+        labels = list(next(iter(self._networks.labels.values())))
+        leading = [*labels, "status", *(x for x in _OF_TRAINING if x in table), *OUTCOMES]
+        # A measure of each layer has no column under its own name.
+        ranked = [name for name in names if name in table] or names
+        others = sorted(set(table.columns) - {*leading, *ranked}, key=_place)
+        table = table.reindex(columns=list(dict.fromkeys([*leading, *ranked, *others])))
+        reasons = {name: dict(missing[name]) for name in ranked if missing[name]}
+        return table, [*ranked, *self._further], reasons
+
+
+def _place(name: str) -> tuple[int, str]:
+    layer = LAYER_ROW.fullmatch(name)
+    return int(layer[1]) if layer else 0, name

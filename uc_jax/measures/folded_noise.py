@@ -1,0 +1,59 @@
+"""How to move a model's own arrays so that its layers, with BatchNorm folded in, get the noise."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from uc_jax._jax import jit
+from uc_jax.graph.reading import graph_of
+from uc_jax.measures.context import Context
+from uc_jax.networks.statistics import without_box
+
+# For each array: the folded weight that each entry stands for, and its step for a unit of that.
+Folding = dict[str, tuple[jax.Array, jax.Array]]
+
+
+def folding_of(context: Context) -> Folding | None:
+    """It is None for a network with nothing to fold.
+
+    Folding is linear in a kernel, and in the shift that is added last. So the gradients of the
+    folded weights' sum, and of their squares, say what each entry becomes, whatever its layout.
+    """
+    classifier = context.classifier
+    if not (classifier.statistics or any(layer.closed_over for layer in context.graph.layers)):
+        return None
+    kernels = {name for layer in context.graph.layers for name in layer.weights}
+    traced = classifier.trace(context.inputs[:1])
+
+    @jit()
+    def gradients(trained: dict[str, jax.Array]) -> list[Any]:
+        def totals(trained: dict[str, jax.Array]) -> list[Any]:
+            maps = graph_of(traced, classifier.weights | trained, traced=True).maps
+            parts = [x.kernel for x in maps], [jnp.nan_to_num(x.bias, neginf=0) for x in maps]
+            return [sum(jnp.sum(x**k) / k for x in part) for part in parts for k in (1, 2)]
+
+        return jax.jacrev(totals)(trained)
+
+    found, folding = jax.device_get(gradients(context.weights)), {}
+    for name, array in jax.device_get(context.weights).items():
+        raw = np.asarray(array, float)
+        in_kernels, kernel_squares, in_biases, bias_squares = (
+            np.asarray(x[name], float) for x in found
+        )
+        if without_box(name) in kernels:
+            size = _ratio(kernel_squares, in_kernels)
+            step = np.where(size == 0, _ratio(1, in_kernels), _ratio(raw, size))
+        elif in_kernels.any() or not np.isin(in_biases, round(in_biases.max(initial=0))).all():
+            # A scale is part of its kernel, and a bias before it part of the shift after it.
+            size = step = np.zeros_like(raw)
+        else:
+            size = _ratio(bias_squares, in_biases) if in_biases.any() else raw
+            step = np.ones_like(raw)
+        folding[name] = jnp.asarray(size, jnp.float32), jnp.asarray(step, jnp.float32)
+    return folding
+
+
+def _ratio(above: Any, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.zeros_like(below), where=below != 0)

@@ -1,0 +1,152 @@
+"""Which of a table's rows and columns are scored."""
+
+import difflib
+import re
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from uc_jax import _checks
+from uc_jax._checks import InputError
+
+UNFINISHED = ("epoch_limit", "diverged")
+MAX_NETWORKS, MAX_MEASURES, MAX_HYPERPARAMETERS = 1_000_000, 2000, 32
+_FROM_TESTS = re.compile(
+    r"\b(test(ing|set)?|val|valid|validation|eval|ho?e?ld ?out)(acc\w*|err\w*|loss)?\b"
+    r"|\b(gen|generali[sz]ation) ?(gap|err\w*)\b|^gap$|(?<!la)test(acc|err|loss)"
+)
+_SEED = re.compile(r"\bseed\b")
+_NO_MEASURE = re.compile(r"\b(seed|id|stderr)\b|^(run|index|unnamed\b.*|layer ?\d+ .*|)$")
+_OUTCOME = re.compile(
+    r"\b(acc|accuracy|error)\b|^(name|run name|notes?|status|(train\w*|final) loss)$"
+)
+# Means of values as large as this cannot overflow.
+_HUGE = 1e290
+
+
+class Columns(NamedTuple):
+    """The networks that are scored.
+
+    Attributes:
+        hyperparameters: their values as given, for those that vary.
+        gap: of shape (networks,).
+        measures: floats, with NaN where a value is missing.
+        notes: sentences on what was left out.
+    """
+
+    hyperparameters: pd.DataFrame
+    gap: np.ndarray
+    measures: pd.DataFrame
+    notes: list[str]
+
+
+def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Columns:
+    table = pd.DataFrame(table).reset_index(drop=True)
+    _checks.at_most("the number of networks", len(table), MAX_NETWORKS)
+    if table.columns.has_duplicates:
+        raise InputError(f"two columns are named {table.columns[table.columns.duplicated()][0]!r}")
+    axes, (gap,) = _named(table, hyperparameters), _named(table, [gap])
+    _checks.whole("the number of hyperparameters", len(axes), 1, MAX_HYPERPARAMETERS)
+    if seeds := [name for name in axes if _SEED.search(_words(name))]:
+        raise InputError(
+            f"{seeds[0]!r} is no hyperparameter: rows that differ only in it are seeds"
+        )
+    if gap in axes:
+        raise InputError(f"{gap!r} cannot be both the gap and a hyperparameter")
+    names, notes = _measure_names(table, [*axes, gap], measures)
+    gaps = _numbers(table[gap])
+    status = table.get("status", pd.Series("", table.index))
+    reasons = {
+        "did not reach the target loss": status.isin(UNFINISHED).to_numpy(),
+        "have no gap": ~np.isfinite(gaps),
+        # Such as a spreadsheet's last row, of averages.
+        "have none of the hyperparameters": table[axes].isna().all(axis=1).to_numpy()
+        & (len(axes) > 1),
+    }
+    kept = np.ones(len(table), bool)
+    for reason, rows in reasons.items():
+        if count := np.sum(rows & kept):
+            notes.append(f"{count:,} of {len(table):,} networks {reason}, and are left out.")
+        kept &= ~rows
+    if np.any(abs(gaps[kept]) > 1):
+        notes.append("Some gaps exceed 1, but sign errors take them for fractions of the test set.")
+    values = {name: np.clip(_numbers(table[name][kept]), -_HUGE, _HUGE) for name in names}
+    settings = table.loc[kept, axes].reset_index(drop=True)
+    try:
+        varied = [name for name in axes if settings[name].nunique(dropna=False) > 1]
+    except TypeError as error:
+        raise InputError(f"hyperparameters must be numbers, texts or tuples: {error}") from error
+    return Columns(settings[varied], gaps[kept], pd.DataFrame(values), notes)
+
+
+def is_from_tests(name: Hashable) -> bool:
+    return bool(_FROM_TESTS.search(_words(name)))
+
+
+def is_bookkeeping(name: Hashable) -> bool:
+    """Whether a column's name is that of an ID, a remark or an outcome, and no hyperparameter's."""
+    words = _words(name)
+    return is_from_tests(name) or bool(_NO_MEASURE.search(words) or _OUTCOME.search(words))
+
+
+def _measure_names(
+    table: pd.DataFrame, others: list[Hashable], given: Any
+) -> tuple[list[Hashable], list[str]]:
+    names = _named(table, given) if given is not None else list(table.columns.drop(others))
+    from_tests = [name for name in names if name == others[-1] or is_from_tests(name)]
+    if from_tests and given is not None:
+        raise InputError(
+            f"{from_tests[0]!r} is not ranked, since its name says that it comes from test data: "
+            "rename it if it does not"
+        )
+    texts: list[Hashable] = []
+    if given is None:
+        names = [x for x in names if x not in from_tests and not _NO_MEASURE.search(_words(x))]
+        texts = [name for name in names if _is_text(table[name])]
+        names = [name for name in names if name not in texts]
+    if not names:
+        raise InputError("the table has no measure: no other column of numbers, or none was named")
+    _checks.at_most("the number of measures", len(names), MAX_MEASURES)
+    skipped = {
+        "they come from test data": from_tests,
+        "they are not numbers": [name for name in texts if name not in ("status", "note")],
+    }
+    return names, [
+        f"Not ranked, since {why}: {', '.join(map(str, which))}."
+        for why, which in skipped.items()
+        if which
+    ]
+
+
+def _named(table: pd.DataFrame, given: Any) -> list[Hashable]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    names = [getattr(name, "name", name) for name in names]
+    for name in names:
+        if name not in table.columns:
+            known = list(map(str, table.columns))
+            near = difflib.get_close_matches(str(name), known, 5, 0.5) or known[:10]
+            raise InputError(f"the table has no column {name!r}: it has {', '.join(near)}")
+    return list(dict.fromkeys(names))
+
+
+def _words(name: Hashable) -> str:
+    """`valAcc` and `val/acc` both become `val acc`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower()
+    return " ".join(re.findall(r"[^\W_]+", spaced))
+
+
+def _is_text(column: pd.Series) -> bool:
+    """A column that is mostly numbers is a measure, with cells to mend."""
+    numbers = pd.to_numeric(column.astype(object), errors="coerce")
+    return column.dtype.kind in "bMm" or 2 * numbers.count() < column.count()
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    try:
+        return pd.to_numeric(column).to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the column {column.name!r} must hold numbers, or empty cells: {error}"
+        ) from error
