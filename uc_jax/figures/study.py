@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from uc_jax.figures.style import BLUE, GREY, ORANGE, panels, shared_legend
@@ -17,6 +18,8 @@ from uc_jax.study.scoring import TITLES
 # Past these numbers, the figures show the first measures of the ranking, and some networks.
 MOST_MEASURES, _MOST_POINTS = 120, 2000
 _ROW_INCHES, _COLUMNS, _ON_A_PAGE = 0.098, 4, 24
+# Light enough for black marks to show on it.
+_SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#56B4E9"])
 
 
 def study_figures(scores: Scores) -> Iterator[tuple[str, Figure]]:
@@ -71,7 +74,7 @@ def sign_errors(scores: Scores, names: list[Hashable]) -> Figure:
         np.mean(scores.sign_errors[x].to_numpy() > levels[:-1, None], axis=1) for x in table.index
     ]
     rows = np.arange(len(table) + 1) - 0.5
-    mesh = axes.pcolormesh(levels, rows, shares, cmap="Blues", vmin=0, vmax=1, rasterized=True)
+    mesh = axes.pcolormesh(levels, rows, shares, cmap=_SHADES, vmin=0, vmax=1, rasterized=True)
     label = "share of environments with a larger error"
     figure.colorbar(mesh, aspect=max(len(table), 10), label=label)
     marks = ("mean", "mean", "o", ORANGE), ("p90", "90th percentile", "|", "black")
@@ -88,6 +91,10 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
     columns = min(len(names), _COLUMNS)
     title = "The gap against each measure, a point for each network"
     figure, grid = panels(title, -(-len(names) // columns), columns, height=1.25, sharey=True)
+    # A fixed layout, since working one out for so many panels takes seconds.
+    figure.set_layout_engine("none")
+    inch = 1 / figure.get_figheight()
+    figure.subplots_adjust(0.09, 0.5 * inch, 0.97, 1 - 0.35 * inch, wspace=0.15, hspace=0.6)
     rows = np.random.default_rng(0).permutation(len(scores.gap))[:_MOST_POINTS]
     for axes, name in itertools.zip_longest(grid.flat, names):
         if name is None:

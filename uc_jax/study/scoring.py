@@ -144,7 +144,9 @@ def evaluate(
     )
     found[_COUNTS] = found[_COUNTS].fillna(0).astype(int)
     if short := np.sum(found["networks"] < len(columns.gap)):
-        notes.append(f"{short} measures lack some values, and are scored on the other networks.")
+        notes.append(
+            f"Values are missing for {short} of the measures, which are scored without those networks."
+        )
     found.attrs["notes"] = said = tuple(dict.fromkeys(notes))
     by_axis = found[each].set_axis(axes, axis=1)
     return Scores(found, by_axis, errors, columns.measures, columns.gap, said)
