@@ -26,6 +26,7 @@ NAVIGATION = {
         "frameworks",
         "deterministic",
         "pac_bayes",
+        "study",
         "files",
         "guards",
         "batch",

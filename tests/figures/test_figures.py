@@ -1,5 +1,9 @@
+import io
+
+import matplotlib
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 from uc_jax import experiments, figures
 from uc_jax.figures.gap import uniform_gap
@@ -48,3 +52,17 @@ def test_figure_4_credits_the_published_points(sweep):
 def test_a_sweep_with_little_to_show_is_still_drawn(small_sweep, tmp_path, changes):
     pictures = figures.draw_sweep(experiments.run_sweep(small_sweep(**changes), tmp_path), tmp_path)
     assert [path.read_bytes()[1:4] for path in pictures.values()] == [b"PNG"] * 3
+
+
+def test_figures_are_returned_at_a_papers_size_and_embed_truetype(sweep, surrogate_results):
+    before = matplotlib.rcParams["font.size"]
+    drawn = figures.figures_of(sweep) | figures.figures_of(surrogate_results)
+    assert len(drawn) == 7
+    for figure in drawn["figure4"], drawn["figure1"]:
+        figure.savefig(file := io.BytesIO(), format="pdf")
+        assert b"/FontFile2" in file.getvalue()
+        assert b"/Type3" not in file.getvalue()
+    for figure in drawn.values():
+        assert figure.get_figwidth() <= 5.5
+        assert min(text.get_size() for text in figure.findobj(Text) if text.get_text()) >= 6
+    assert matplotlib.rcParams["font.size"] == before

@@ -92,7 +92,7 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
     title = "The gap against each measure, a point for each network"
     figure, grid = panels(title, -(-len(names) // columns), columns, height=1.25, sharey=True)
     # A fixed layout, since working one out for so many panels takes seconds.
-    figure.set_layout_engine("none")
+    figure.set_layout_engine(None)
     inch = 1 / figure.get_figheight()
     figure.subplots_adjust(0.09, 0.5 * inch, 0.97, 1 - 0.35 * inch, wspace=0.15, hspace=0.6)
     rows = np.random.default_rng(0).permutation(len(scores.gap))[:_MOST_POINTS]

@@ -1,6 +1,7 @@
 """A model's cross-entropy as a function of one vector of weights, and passes over the points."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._jax import jit
 from uc_jax.data.inputs import batches
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
@@ -25,7 +27,7 @@ class Batch(NamedTuple):
 
 
 class Function(NamedTuple):
-    """A classifier's `apply`, and the places of its `trained` arrays. It keys compiled programs."""
+    """A classifier's `apply`, and the places of its `trained` arrays."""
 
     apply: Callable[..., Any]
     trained: tuple[int, ...]
@@ -49,11 +51,18 @@ class Function(NamedTuple):
 
 
 class Landscape(NamedTuple):
-    """The first arguments of a compiled derivative: the function, and where it is taken."""
+    """A function, the point at which its derivatives are taken, and their compiled programs."""
 
     function: Function
     vector: jax.Array
     arrays: list[jax.Array]
+    programs: dict[Any, Callable[..., Any]]
+
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `program(function, vector, arrays, *arguments)`, compiled."""
+        if program not in self.programs:
+            self.programs[program] = jit()(functools.partial(program, self.function))
+        return self.programs[program](self.vector, self.arrays, *arguments)
 
 
 @once
@@ -64,7 +73,9 @@ def landscape(context: Context) -> Landscape:
     places = tuple(index for index, name in enumerate(classifier.weights) if name in trained)
     vector = np.concatenate([np.asarray(x, np.float32).ravel() for x in trained.values()])
     arrays = list(classifier.weights.values())
-    return Landscape(Function(classifier.apply, places), jnp.asarray(vector), arrays)
+    return Landscape(
+        Function(classifier.apply, places), jnp.asarray(vector), arrays, classifier.programs
+    )
 
 
 def one_pass(context: Context, size: int = 0) -> Iterator[Batch]:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
@@ -27,7 +26,7 @@ _ENTRIES = 2**24
 
 @differentiating()
 def _fisher_rao(context: Context) -> float:
-    slopes = ((x, _radial_slopes(*landscape(context), x)) for x in one_pass(context))
+    slopes = ((x, landscape(context).run(_radial_slopes, x)) for x in one_pass(context))
     return math.sqrt(finite(sum(x.share @ np.square(z, dtype=float) for x, z in slopes)))
 
 
@@ -37,19 +36,17 @@ def _gradient_noise(context: Context) -> float:
     size = min(max(_ENTRIES // len(at.vector), 1), context.classifier.batch_size)
     mean, square = np.zeros(len(at.vector)), 0.0
     for batch in context.tracked("gradients", one_pass(context, size), -(-context.n // size)):
-        part, squares = jax.device_get(_moments(*at, batch))
+        part, squares = jax.device_get(at.run(_moments, batch))
         mean, square = mean + part, square + batch.share @ squares.astype(float)
     return max(finite(square - mean @ mean), 0)
 
 
-@jit("function")
 def _radial_slopes(
     function: Function, vector: jax.Array, arrays: list[jax.Array], batch: Batch
 ) -> jax.Array:
     return jax.jvp(lambda w: function.losses(w, arrays, batch), (vector,), (vector,))[1]
 
 
-@jit("function")
 def _moments(
     function: Function, vector: jax.Array, arrays: list[jax.Array], batch: Batch
 ) -> tuple[jax.Array, jax.Array]:

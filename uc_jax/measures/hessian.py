@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 
-from uc_jax._jax import jit, unfused
+from uc_jax._jax import unfused
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
@@ -36,7 +36,7 @@ def _top_eigenvalue(context: Context) -> Value:
     for step in context.tracked("the top eigenvalue", range(1, _MOST_STEPS + 1), _MOST_STEPS):
         direction, image = jnp.asarray(now, jnp.float32), np.zeros(len(now))
         for batch in one_pass(context):
-            image += np.asarray(_product(*at, direction, batch))
+            image += np.asarray(at.run(_product, direction, batch))
         diagonal.append(finite(image) @ now)
         image -= diagonal[-1] * now + sum(beside[-1:]) * before
         values, vectors = linalg.eigh_tridiagonal(diagonal, beside)
@@ -55,7 +55,7 @@ def _trace(context: Context) -> Value:
     """Hutchinson's estimate. Each batch has its own signs, so each pass averages several."""
     at, probes, passes = landscape(context), itertools.count(), []
     for done in context.tracked("the trace", range(1, _MOST_PASSES + 1), _MOST_PASSES):
-        parts = (_probe(*at, context.key, next(probes), batch) for batch in one_pass(context))
+        parts = (at.run(_probe, context.key, next(probes), batch) for batch in one_pass(context))
         passes.append(finite(sum(map(float, parts))))
         error = np.std(passes, ddof=1) / math.sqrt(done) if done >= _LEAST_PASSES else math.inf
         if error <= PRECISION * abs(np.mean(passes)):
@@ -64,7 +64,6 @@ def _trace(context: Context) -> Value:
     return Value(float(np.mean(passes)), note, uncertainty=error)
 
 
-@jit("function")
 def _product(
     function: Function,
     vector: jax.Array,
@@ -76,7 +75,6 @@ def _product(
     return jax.jvp(gradient, (vector,), (direction,))[1]
 
 
-@jit("function")
 def _probe(
     function: Function,
     vector: jax.Array,

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
 from uc_jax.data.inputs import batches
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
@@ -43,11 +42,11 @@ def _sharpness(relative: bool, context: Context) -> Value:
         state: Any = zeros, zeros
         for step in range(_STEPS):
             rows, numbers = some(size), np.array([alpha, reach, 2 / (2 + step)], "f4")
-            moved, state = _ascend(*at, sides, numbers, state, x[rows], y[rows])
+            moved, state = at.run(_ascend, sides, numbers, state, x[rows], y[rows])
         finite(state[1])
         rows = some(_COUNTED_POINTS)
         logits = [
-            np.asarray(_logits(at.function, moved, at.arrays, part))
+            np.asarray(at._replace(vector=moved).run(_logits, part))
             for part in batches("x", x[np.resize(rows, -(-len(rows) // size) * size)], size)
         ]
         margins = margins_of(np.concatenate(logits)[: len(rows)], y[rows])
@@ -57,7 +56,6 @@ def _sharpness(relative: bool, context: Context) -> Value:
     return find_threshold(rise, _EFFORT, "α", progress).inverse_square("α", "a box")
 
 
-@jit("function")
 def _ascend(
     function: Function,
     vector: jax.Array,
@@ -86,7 +84,6 @@ def _ascend(
     return vector + alpha * sides * place, (place, momentum)
 
 
-@jit("function")
 def _logits(
     function: Function, vector: jax.Array, arrays: list[jax.Array], x: np.ndarray
 ) -> jax.Array:

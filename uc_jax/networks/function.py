@@ -44,6 +44,8 @@ class Classifier:
         apply: the uncompiled function of a list of those leaves and a batch.
         batch_size: the most points that `logits` takes.
         outputs: the number of logits.
+        programs: further compiled functions of `apply`, which its copies share, and which are
+            freed with the last of them.
         rounding: the name of the dtype that the model computes in, if coarser than float32.
         tolerance: the relative error that rounding may cause.
     """
@@ -64,6 +66,7 @@ class Classifier:
             probe = probe[: max(2, len(probe) * BATCH_ENTRIES // widest)]
             program = self.trace(probe)
         self._compiled, self.batch_size = jit()(self.apply), len(probe)
+        self.programs: dict[Any, Callable[..., Any]] = {}
         self.outputs = _count_outputs(program, len(probe))
         values = (x.aval for equation in _computations(program.jaxpr) for x in equation.outvars)
         types = [jnp.finfo(found.dtype) for found in values if is_float(found)]

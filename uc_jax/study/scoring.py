@@ -145,7 +145,7 @@ def evaluate(
     found[_COUNTS] = found[_COUNTS].fillna(0).astype(int)
     if short := np.sum(found["networks"] < len(columns.gap)):
         notes.append(
-            f"Values are missing for {short} of the measures, which are scored without those networks."
+            f"Values are missing for {short} of the measures, scored without those networks."
         )
     found.attrs["notes"] = said = tuple(dict.fromkeys(notes))
     by_axis = found[each].set_axis(axes, axis=1)

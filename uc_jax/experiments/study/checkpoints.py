@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import json
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ class Checkpoints:
         self.facts = {"model": "checkpoints"}
         first = next(iter(self.labels))
         self.test_size = len(self._points(*self._data_of(self.labels[first])).y_test)
-        self._programs = Programs()
+        self._programs, self._loading = Programs(), threading.Lock()
 
     def work(self, name: str) -> planning.Work:
         """The first network stands for all, scaled by the size of the weights file."""
@@ -96,6 +97,11 @@ class Checkpoints:
         return planning.Work(planning.Size(*(round(share * x) for x in size)), points, 0, share)
 
     def context(self, name: str, record: Record | None = None) -> Context:
+        # PyTorch cannot export on two threads at once.
+        with self._loading:
+            return self._load(name)
+
+    def _load(self, name: str) -> Context:
         row = self.labels[name]
         file = self._points(*self._data_of(row))
         x, _ = checked_points("x", file.x, "y", file.y)

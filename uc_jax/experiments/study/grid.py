@@ -137,7 +137,6 @@ class Grid:
                 )
 
         if not execution.in_lanes():
-            # Runs that share a program follow each other, so that few programs are held at once.
             return map_on_devices(alone, sorted(names, key=program, reverse=True))
         costs = {name: self.work(name).cost for name in names}
         return in_lanes_on_devices(costs, together, finish)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from uc_jax._checks import InputError
@@ -21,7 +22,8 @@ from uc_jax.networks.function import Classifier
 Results = dict[str, dict[str, list[str]]]
 
 OUTCOMES = TRAIN_ERROR.name, TEST_ERROR.name, GAP.name, CROSS_ENTROPY.name
-_KEPT_PROGRAMS = 32
+# That of the flatness measures, so that they need no program of their own.
+_BATCH_SIZE = 256
 
 
 class Wanted(NamedTuple):
@@ -62,7 +64,8 @@ class Programs:
             if (key := (kind, context.batch_size)) not in self._first:
                 self._first[key] = context.checked_classifier()
             self._first.move_to_end(key)
-            if len(self._first) > _KEPT_PROGRAMS:
+            # The programs of one kind take about 100 MB.
+            if len(self._first) > jax.local_device_count():
                 self._first.popitem(last=False)
             return self._first[key].having(context.params, "params")
 
@@ -74,7 +77,7 @@ class SharedContext(Context):
     """
 
     def __init__(self, programs: Programs, kind: Hashable, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+        super().__init__(*arguments, batch_size=_BATCH_SIZE, **options)
         self._programs, self._kind = programs, kind
 
     @property

@@ -160,7 +160,9 @@ class Study:
         networks, store = self._networks, self._store
 
         def compute(names: list[str]) -> Iterator[str]:
-            yield from map_on_devices(self._add_measures, [x for x in names if x in self._stored])
+            yield from map_on_devices(
+                self._add_measures, self._by_program(self._stored.keys() & names)
+            )
             new = [name for name in names if name not in self._stored]
             yield from networks.compute(new, store, execution, self._completed)
 
@@ -176,7 +178,7 @@ class Study:
         last = not self._shard and (not distributed or is_first_host())
         if last and self._wanted.own:
             finished = [name for name, row in rows.items() if row["status"] == "ok"]
-            for name, results in map_on_devices(self._own_measures, finished):
+            for name, results in map_on_devices(self._own_measures, self._by_program(finished)):
                 rows[name]["own"] = results
         table, ranked, missing = self._table({x: rows[x] for x in networks.labels if x in rows})
         scores = None
@@ -189,6 +191,10 @@ class Study:
         return StudyResults(
             networks.config, table, networks.hyperparameters, scores, missing, environments
         )
+
+    def _by_program(self, names: Iterable[str]) -> list[str]:
+        """Networks of one shape follow each other, so that few programs are held at once."""
+        return sorted(names, key=lambda name: (self._networks.work(name).program, name))
 
     def _completed(self, record: Record, context: Context) -> Record:
         found = record.row.get("measures", {}) | measured(context, self._wanted.lacking(record.row))
