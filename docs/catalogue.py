@@ -30,6 +30,8 @@ standard error, and a row that does not apply says why.
 """
 _JIANG = r"""
 These are `measures.JIANG`. BatchNorm is folded in, and biases are left out, except in the path norm and the noise.
+A kernel that is used twice counts once in $N$ and in the plain sums of squares. Where BatchNorm comes before its layer, the noisy
+passes run in NumPy, on the host.
 
 | Symbol | Meaning |
 |---|---|

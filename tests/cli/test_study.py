@@ -28,8 +28,8 @@ def test_every_measure_is_ranked_and_its_table_scores_the_same_again(tmp_path, c
     assert wanted - set(scores.index) == set(measures.norms.LAYER_NORMS)
     assert set(scores.index) - wanted == {"epochs", "steps"}
     assert "8 networks; does not apply" in (tmp_path / "out/report.html").read_text()
-    given = f"--table={tmp_path / 'out/study.csv'}", "--test_size=500"
-    assert cli.main(["study", *given, f"--out={tmp_path}"]) == 0
+    given = f"--table={tmp_path / 'out/study.csv'}"
+    assert cli.main(["study", given, f"--out={tmp_path}"]) == 0
     again = pd.read_csv(tmp_path / "scores.csv", index_col="measure")
     pd.testing.assert_frame_equal(again.sort_index(), scores.sort_index())
 
@@ -37,7 +37,7 @@ def test_every_measure_is_ranked_and_its_table_scores_the_same_again(tmp_path, c
 def own_table():
     generator, width = np.random.default_rng(0), np.repeat([8, 16, 32], 8)
     gap = np.round(width / 100 + generator.normal(0, 0.03, 24), 3)
-    columns = {"width": width, "optimizer": ["adam", "sgd"] * 12, "gap": gap, "testacc": 1 - gap}
+    columns = {"width": width, "optimizer": ["adam", "none"] * 12, "gap": gap, "testacc": 1 - gap}
     table = pd.DataFrame(columns | {NAME: np.round(gap + generator.normal(0, 0.1, 24), 4)})
     return table.mask((table.index == 5)[:, None] & (table.columns == NAME))
 
@@ -57,6 +57,7 @@ def test_a_table_as_a_spreadsheet_saves_it_and_a_users_names_stay_text(tmp_path)
     assert "<b>" not in page
     assert "&lt;b&gt;$a_{$" in page
     assert "test data: testacc" in page
+    assert "assume 10,000 test points" in page
     assert page.count("<img") == 4
     assert r"$<$b$>$\$a\_\{\$ \& =1 &" in (tmp_path / "scores.tex").read_text()
 

@@ -189,6 +189,30 @@ def test_runs_that_do_not_get_there_stay_in_the_table_and_out_of_the_scores(tmp_
     pd.testing.assert_frame_equal(again.loc[CHEAP[:3]], found.scores.table)
 
 
+def test_a_higher_epoch_limit_trains_only_the_runs_that_met_the_lower(folder, tmp_path):
+    epochs, plans = pd.read_csv(folder / "study.csv")["epochs"], []
+    run_study(changed(max_epochs=epochs.min()), tmp_path, measures=CHEAP)
+    run_study(SMALL, tmp_path, measures=CHEAP, on_plan=plans.append)
+    assert (plans[0].to_train, table(tmp_path)) == (sum(epochs > epochs.min()), table(folder))
+
+
+def test_a_model_that_was_edited_is_noticed_in_any_shape_though_no_run_finished(tmp_path):
+    def factory(gain):
+        return lambda width: nn.Sequential([nn.Dense(2), lambda x: x * gain[width]])
+
+    config = StudyConfig(
+        widths=(1, 2, 3), learning_rates=(0.1,), sizes=(64,), seeds=1, max_epochs=1
+    )
+    given, gain = {"measures": CHEAP[:1]}, {1: 1, 2: 1e-3, 3: 1e20}
+    statuses = [
+        run_study(config, tmp_path, model=factory(x), **given).table["status"][2]
+        for x in (gain, gain | {3: 1})
+    ]
+    assert statuses == ["diverged", "epoch_limit"]
+    with pytest.raises(InputError, match="another model"):
+        run_study(config, tmp_path, model=factory({1: 1, 2: 1, 3: 1}), **given)
+
+
 class Normalised(nn.Module):
     width: int
     classes: int

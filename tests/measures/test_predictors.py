@@ -134,6 +134,30 @@ def test_batchnorm_is_folded_in_before_the_noise_too():
         close(result, theirs[name].value, 1e-3 + 0.03 * ("pacbayes" in name))
 
 
+@pytest.mark.usefixtures("numpy_semantics")
+def test_batchnorm_in_front_of_its_layer_gives_the_folded_networks_flatness():
+    model = nn.Sequential([nn.BatchNorm(True, epsilon=0), nn.Dense(6), nn.tanh, nn.Dense(3)])
+    x, ones, last = X + 3, np.ones(4, np.float32), np.float32([0.01, 0.02, 0.03])
+    layers = {
+        "layers_0": {"scale": ones, "bias": 0 * ones},
+        "layers_1": {"kernel": PARAMS[0], "bias": PARAMS[1]},
+        "layers_3": {"kernel": PARAMS[2], "bias": last},
+    }
+    variables = {"params": layers, "batch_stats": {"layers_0": {"mean": 3 * ones, "var": ones}}}
+    folded = [PARAMS[0], PARAMS[1] - 3 * PARAMS[0].sum(axis=0), PARAMS[2], last]
+    names = "jiang_pacbayes_flatness", "jiang_pacbayes_mag_flatness"
+    ours = found(*names, model=(networks.inference_fn(model), variables, x, Y))
+    for name, result in found(*names, model=(lambda p, x: mlp(p, x) + p[3], folded, x, Y)).items():
+        close(ours[name], result.value, 0.03)
+
+
+def test_a_kernel_that_is_used_twice_counts_once_in_the_sums():
+    w = normal(4, 4)
+    model = lambda w, x: jax.nn.relu(x @ w) @ w, w, X, Y
+    results = found("jiang_params", "jiang_param_norm", model=model)
+    assert [N * x.value**2 for x in results.values()] == pytest.approx([16, np.sum(w**2)], rel=1e-5)
+
+
 def test_entropies_and_derivatives_against_dense_ones():
     flat, unravel = ravel_pytree(PARAMS)
 
@@ -227,7 +251,14 @@ def test_the_pgdl_factors_against_every_pair():
 @pytest.mark.usefixtures("numpy_semantics")
 def test_a_convolutions_features_are_pooled_and_tokens_have_no_midpoints():
     first, x = nn.Sequential([nn.Conv(2, (3, 3)), nn.relu]), normal(N, 9, 8, 1)
-    model = nn.Sequential([*first.layers, lambda x: x.mean(axis=(1, 2)), nn.Dense(3)])
+    model = nn.Sequential(
+        [
+            first.layers[0],
+            lambda x: nn.relu(nn.max_pool(x, (2, 2), (2, 2))),
+            lambda x: x.mean(axis=(1, 2)),
+            nn.Dense(3),
+        ]
+    )
     params = model.init(jax.random.key(0), x)
     pooled = nn.max_pool(first.apply(params, x), (4, 4), (4, 4))
     result = found("davies_bouldin", model=(model.apply, params, x, Y))["davies_bouldin"]

@@ -111,6 +111,11 @@ def test_measures_whose_scores_are_known():
     assert set(found["environments"]) == {2 * 6 * 3 + 9}
 
 
+def test_means_of_seeds_that_differ_only_by_rounding_tie():
+    table = pd.DataFrame({"width": [1, 1, 2, 2], GAP: [0.01, 0.03, 0.02, 0.02], "c": [1, 1, 2, 2]})
+    assert study.score(table, ["width"])["granulated_tau"]["c"] == 0
+
+
 def test_intervals_are_as_wide_as_the_scores_vary_between_studies():
     found = pd.concat(
         study.score(made(seed, 6, noise=0.06), AXES, resamples=40) for seed in range(40)
@@ -124,7 +129,14 @@ def test_intervals_are_as_wide_as_the_scores_vary_between_studies():
 
 def test_nothing_from_test_data_is_ranked_and_unfinished_runs_are_counted():
     table = made(0)
-    others = ["test_error", "valAcc", "gen.gap", "Held-out loss", "layer1_spectral", "noisy_stderr"]
+    others = [
+        "test_error",
+        "valAcc",
+        "loss_gap",
+        "Held-out loss",
+        "layer1_spectral",
+        "noisy_stderr",
+    ]
     table[[*others, "run_id", "spectral_gap", "latest"]] = np.c_[(table[GAP],) * 9]
     table["status"] = np.where(table.index < 5, "epoch_limit", "ok")
     table.loc[3:6, GAP] = math.nan
@@ -134,7 +146,7 @@ def test_nothing_from_test_data_is_ranked_and_unfinished_runs_are_counted():
     notes = " ".join(found.attrs["notes"])
     assert "5 of 72 networks did not reach" in notes
     assert "2 of 72 networks have no gap" in notes
-    assert "test data: test_error, valAcc, gen.gap, Held-out loss." in notes
+    assert "test data: test_error, valAcc, loss_gap, Held-out loss." in notes
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def _of_networks(given: _Flags, values: FlagValues) -> experiments.StudyResults 
     named = ["uc_jax.measures:ALL" if x.strip().lower() == "all" else x for x in given.measures]
     measures = list(import_measures(named)) or None
     job = Study(config, values.out, _model(given.model), measures, options["shard"], reading)
-    print(job.plan(), flush=True)
+    print(f"The hyperparameters are {', '.join(job.hyperparameters)}.\n{job.plan()}", flush=True)
     if given.dry_run:
         return None
     with terminal.show_progress("study") as progress:
@@ -105,4 +105,9 @@ def _of_table(given: _Flags, values: FlagValues) -> study.Scores:
         )
     hyperparameters = listed or [name for name in AXES if name in table]
     measures = [column_key(name) for name in given.measures] or None
-    return study.evaluate(table, hyperparameters, gap, measures, values.test_size)
+    stated, size = values["test_size"].present, values.test_size
+    if not stated and "test_size" in table and table["test_size"].dtype.kind in "iuf":
+        stated, size = True, table["test_size"].min()
+    scores = study.evaluate(table, hyperparameters, gap, measures, size)
+    assumed = f"Sign errors assume {size:,} test points: --test_size gives their number."
+    return scores if stated else scores._replace(notes=(*scores.notes, assumed))

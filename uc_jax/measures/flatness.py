@@ -9,7 +9,7 @@ import numpy as np
 from uc_jax._jax import jit
 from uc_jax.data.inputs import batches
 from uc_jax.measures.context import Context
-from uc_jax.measures.folded_noise import Folding, folding_of
+from uc_jax.measures.folded_noise import Folding, folding_of, has_folds, noisy_graph
 from uc_jax.measures.measure import Measure, Value
 from uc_jax.measures.parameters import JIANG
 from uc_jax.measures.sample import margins_of
@@ -34,8 +34,7 @@ def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Th
     A weight's deviation is σ, or with `relative`, sqrt(σ²w² + FLOOR²). With `folded`, that holds
     for the weights with BatchNorm folded in.
     """
-    folds = folded and context.cached(folding_of) is not None
-    return context.cached(_noise_scale, relative, folds)
+    return context.cached(_noise_scale, relative, folded and has_folds(context))
 
 
 def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
@@ -46,9 +45,21 @@ def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
     folding = context.cached(folding_of) if folds else None
 
     def rise(sigma: float, draw: int) -> float:
-        rows = np.sort(np.random.default_rng([*seed, draw]).choice(len(y), count, replace=False))
-        noisy = classifier.replacing(_perturb(for_noise, draw, trained, sigma, relative, folding))
-        logits = np.concatenate([*map(noisy.logits, batches("x", x[rows], noisy.batch_size))])
+        generator = np.random.default_rng([*seed, draw])
+        rows = np.sort(generator.choice(len(y), count, replace=False))
+        if folds and not folding:
+            graph = noisy_graph(
+                generator,
+                context.graph,
+                lambda w: np.hypot(sigma * w, FLOOR) if relative else sigma,
+            )
+            with np.errstate(all="ignore"):
+                logits = graph.logits(graph.prepared(x[rows]))
+        else:
+            noisy = classifier.replacing(
+                _perturb(for_noise, draw, trained, sigma, relative, folding)
+            )
+            logits = np.concatenate([*map(noisy.logits, batches("x", x[rows], noisy.batch_size))])
         return float(np.mean(~(margins_of(logits, y[rows]) > 0)) - wrong[rows].mean())
 
     progress = functools.partial(context.progress, "flatness: draws at one σ")

@@ -1,5 +1,10 @@
-"""How to move a model's own arrays so that its layers, with BatchNorm folded in, get the noise."""
+"""Noise on a network's layers with BatchNorm folded in.
 
+Where it can, it goes through the model's own arrays, which is fast. Otherwise it goes on the graph.
+"""
+
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +13,7 @@ import numpy as np
 
 from uc_jax._jax import jit
 from uc_jax.graph.reading import graph_of
+from uc_jax.graph.structure import Graph
 from uc_jax.measures.context import Context
 from uc_jax.networks.statistics import without_box
 
@@ -15,15 +21,34 @@ from uc_jax.networks.statistics import without_box
 Folding = dict[str, tuple[jax.Array, jax.Array]]
 
 
+def has_folds(context: Context) -> bool:
+    statistics = context.classifier.statistics
+    return bool(statistics) or any(layer.closed_over for layer in context.graph.layers)
+
+
+def noisy_graph(
+    generator: np.random.Generator, graph: Graph, deviation: Callable[[np.ndarray], Any]
+) -> Graph:
+    """The graph with Gaussian noise on each layer's kernel, and on its bias if it has one."""
+
+    def noisy(array: np.ndarray) -> np.ndarray:
+        return array + deviation(array) * generator.standard_normal(array.shape)
+
+    def moved(op: Any) -> Any:
+        if not (op in graph.layers and op.weights):
+            return op
+        return op.having(noisy(op.kernel), noisy(op.bias) if op.bias.any() else op.bias)
+
+    return dataclasses.replace(graph, nodes=tuple(x._replace(op=moved(x.op)) for x in graph.nodes))
+
+
 def folding_of(context: Context) -> Folding | None:
-    """It is None for a network with nothing to fold.
+    """It is None if the arrays cannot move each folded weight alone, as with BatchNorm in front.
 
     Folding is linear in a kernel, and in the shift that is added last. So the gradients of the
     folded weights' sum, and of their squares, say what each entry becomes, whatever its layout.
     """
     classifier = context.classifier
-    if not (classifier.statistics or any(layer.closed_over for layer in context.graph.layers)):
-        return None
     kernels = {name for layer in context.graph.layers for name in layer.weights}
     traced = classifier.trace(context.inputs[:1])
 
@@ -52,7 +77,23 @@ def folding_of(context: Context) -> Folding | None:
             size = _ratio(bias_squares, in_biases) if in_biases.any() else raw
             step = np.ones_like(raw)
         folding[name] = jnp.asarray(size, jnp.float32), jnp.asarray(step, jnp.float32)
-    return folding
+    return folding if _moves_each_weight_by_one(context, folding) else None
+
+
+def _moves_each_weight_by_one(context: Context, folding: Folding) -> bool:
+    generator, classifier = np.random.default_rng(0), context.classifier
+    moved = {
+        name: (
+            array + np.asarray(folding[name][1]) * generator.choice([-1, 1], array.shape)
+        ).astype(array.dtype)
+        for name, array in jax.device_get(context.weights).items()
+    }
+    after = graph_of(classifier.trace(context.inputs[:1]), classifier.weights | moved)
+    return all(
+        np.allclose(abs(new - old), 1, atol=0.01) or not (new.any() or old.any())
+        for first, second in zip(context.graph.layers, after.layers, strict=True)
+        for old, new in [(first.kernel, second.kernel), (first.bias, second.bias)]
+    )
 
 
 def _ratio(above: Any, below: np.ndarray) -> np.ndarray:

@@ -5,12 +5,14 @@ with `log_` the logarithm of that.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
 import numpy as np
 from scipy import special
 
+from uc_jax._files import digest_of
 from uc_jax.graph import propagation
 from uc_jax.measures import flatness
 from uc_jax.measures.context import Context, once
@@ -38,6 +40,18 @@ def _kernels(context: Context, moved: bool) -> list[np.ndarray]:
     return [x - start for x, start in zip(own, starts, strict=True)] if moved else own
 
 
+@once
+def _first_uses(context: Context) -> np.ndarray:
+    """The layers whose kernel no earlier one has, as in a recurrent network."""
+    layers = context.graph.layers
+    names = [(layer.weights, digest_of([layer.kernel])) for layer in layers]
+    return np.array([not name[0] or name not in names[:index] for index, name in enumerate(names)])
+
+
+def _distinct(context: Context, moved: bool) -> list[np.ndarray]:
+    return list(itertools.compress(_kernels(context, moved), _first_uses(context)))
+
+
 def _frobenius(context: Context, moved: bool) -> np.ndarray:
     return np.log([np.sum(np.square(kernel)) for kernel in _kernels(context, moved)])
 
@@ -59,11 +73,11 @@ def _margin(context: Context) -> float:
 
 
 def _count(context: Context) -> int:
-    return sum(kernel.size for kernel in _kernels(context, False))
+    return sum(kernel.size for kernel in _distinct(context, False))
 
 
 def _total(norm: str, moved: bool, context: Context) -> float:
-    return special.logsumexp(_logs(context, norm, moved))
+    return special.logsumexp(_logs(context, norm, moved)[_first_uses(context)])
 
 
 def _product(norm: str, over_margin: bool, context: Context) -> float:
@@ -114,7 +128,7 @@ def _pac_bayes(moved: bool, context: Context, sigma: float) -> float:
 def _magnitude_aware(moved: bool, context: Context, sigma: float) -> float:
     count = _count(context)
     prior = FLOOR**2 + (sigma**2 + 1) * np.exp(_total("fro", moved, context)) / count
-    own = sum(np.log(FLOOR**2 + (sigma * move) ** 2).sum() for move in _kernels(context, True))
+    own = sum(np.log(FLOOR**2 + (sigma * move) ** 2).sum() for move in _distinct(context, True))
     return (count * math.log(prior) - own) / 4 + math.log(context.n / sigma) + 10
 
 

@@ -12,6 +12,7 @@ from uc_jax.data.several import packing_of
 from uc_jax.graph.affine import Diagonal
 from uc_jax.graph.conv import Conv
 from uc_jax.graph.steps import Step
+from uc_jax.graph.structure import Graph, Node
 from uc_jax.measures.context import Context
 from uc_jax.measures.measure import Measure, NotApplicable, Value
 from uc_jax.measures.sample import margins_of
@@ -26,16 +27,30 @@ def _first_features(context: Context) -> Iterator[tuple[np.ndarray, np.ndarray]]
     graph = context.graph
     layer = next((x for x in graph.layers if not isinstance(x, Diagonal)), graph.layers[0])
     end = next(index for index, node in enumerate(graph.nodes) if node.op is layer)
-    if (after := graph.nodes[end + 1 : end + 2]) and isinstance(step := after[0].op, Step):
-        keeps_units = after[0].inputs == (end,) and after[0].units == layer.outputs
-        end += keeps_units and step.kind in ("hinge", "other") and step.name != "softmax"
-    first = dataclasses.replace(graph, nodes=graph.nodes[: end + 1])
+    first = dataclasses.replace(
+        graph, nodes=(*graph.nodes[: end + 1], *_to_the_activation(graph, end))
+    )
     size = max(_ENTRIES // max(layer.outputs, layer.inputs), 1)
     for index, x in enumerate(batches("x", context.inputs, size)):
         features = first.logits(graph.prepared(x))
         if isinstance(layer, Conv):
             features = _pooled(features.reshape(len(x), *(a.outputs for a in layer.axes), -1))
         yield features.reshape(len(x), -1), context.y[index * size :][:size]
+
+
+def _to_the_activation(graph: Graph, layer: int) -> list[Node]:
+    """The nodes from a layer to its activation, if it has one, without any pooling between."""
+    kept: list[Node] = []
+    for index, node in enumerate(graph.nodes[layer + 1 :], layer):
+        if node.inputs != (index,) or not isinstance(op := node.op, Step | Diagonal):
+            break
+        in_place = node.units == graph.nodes[index].units and getattr(op, "index", None) is None
+        activates = in_place and isinstance(op, Step) and op.kind in ("hinge", "other")
+        if activates or (in_place and index == layer + len(kept)):
+            kept.append(Node(op, (layer + len(kept),), graph.nodes[layer].units))
+        if activates:
+            return [] if "softmax" in op.name else kept
+    return []
 
 
 def _pooled(maps: np.ndarray) -> np.ndarray:

@@ -33,17 +33,21 @@ def _sharpness(relative: bool, context: Context) -> Value:
     shape = abs(np.asarray(at.vector)) + FLOOR if relative else np.ones(len(at.vector))
     sides = jnp.asarray(shape, jnp.float32)
 
+    zeros = np.zeros(len(sides), np.float32)
+    finite(
+        at.run(_ascend, sides, np.array([0, reach, 0], "f4"), (zeros, zeros), x[:size], y[:size])[1]
+    )
+
     def rise(alpha: float, draw: int) -> float:
-        generator, zeros = np.random.default_rng([*seed, draw]), np.zeros(len(sides), np.float32)
+        generator = np.random.default_rng([*seed, draw])
 
         def some(count: int) -> np.ndarray:
             return np.sort(generator.choice(len(y), min(count, len(y)), replace=False))
 
-        state: Any = zeros, zeros
+        state: Any = generator.random(len(sides), np.float32) / 2 - 0.25, zeros
         for step in range(_STEPS):
             rows, numbers = some(size), np.array([alpha, reach, 2 / (2 + step)], "f4")
             moved, state = at.run(_ascend, sides, numbers, state, x[rows], y[rows])
-        finite(state[1])
         rows = some(_COUNTED_POINTS)
         logits = [
             np.asarray(at._replace(vector=moved).run(_logits, part))
@@ -78,7 +82,7 @@ def _ascend(
     # Far outside the threshold the weights may overflow, which only shows that they are.
     gradient = jax.grad(smoothed_error)(vector + alpha * sides * place)
     momentum = momentum / 2 + jnp.where(
-        place.any(), jnp.nan_to_num(gradient, False, 0, 0, 0), gradient
+        alpha > 0, jnp.nan_to_num(gradient, False, 0, 0, 0), gradient
     )
     place = jnp.clip(place + length * jnp.sign(momentum), -1, 1)
     return vector + alpha * sides * place, (place, momentum)

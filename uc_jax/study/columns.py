@@ -14,13 +14,15 @@ from uc_jax._checks import InputError
 UNFINISHED = ("epoch_limit", "diverged")
 MAX_NETWORKS, MAX_MEASURES, MAX_HYPERPARAMETERS = 1_000_000, 2000, 32
 _FROM_TESTS = re.compile(
-    r"\b(test(ing|set)?|val|valid|validation|eval|ho?e?ld ?out)(acc\w*|err\w*|loss)?\b"
-    r"|\b(gen|generali[sz]ation) ?(gap|err\w*)\b|^gap$|(?<!la)test(acc|err|loss)"
+    r"\b(test(ing|set)?|val|valid|validation|eval|ho?e?ld ?out)\d*(acc\w*|err\w*|loss)?\b"
+    r"|((?<!la)test|\bdev) ?(acc|err|loss)|\b(gen|generali[sz]ation) ?(gap|err\w*)\b"
+    r"|(?<!spectral )(?<!eigen )\bgap\b"
 )
-_SEED = re.compile(r"\bseed\b")
-_NO_MEASURE = re.compile(r"\b(seed|id|stderr)\b|^(run|index|unnamed\b.*|layer ?\d+ .*|)$")
+_SEED = re.compile(r"\bseed\b|^(random state|rep|repeat|replicate|trial)$")
+_ID = re.compile(r"^((\w+ )?id|run|index)$")
+_NO_MEASURE = re.compile(rf"{_SEED.pattern}|{_ID.pattern}|\bstderr$|^(unnamed\b.*|layer ?\d+ .*|)$")
 _OUTCOME = re.compile(
-    r"\b(acc|accuracy|error)\b|^(name|run name|notes?|status|(train\w*|final) loss)$"
+    r"\b(acc|accuracy|error|runtime|duration)\b|^((run )?name|notes?|status|(train\w*|final) loss)$"
 )
 # Means of values as large as this cannot overflow.
 _HUGE = 1e290
@@ -49,7 +51,7 @@ def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Co
         raise InputError(f"two columns are named {table.columns[table.columns.duplicated()][0]!r}")
     axes, (gap,) = _named(table, hyperparameters), _named(table, [gap])
     _checks.whole("the number of hyperparameters", len(axes), 1, MAX_HYPERPARAMETERS)
-    if seeds := [name for name in axes if _SEED.search(_words(name))]:
+    if seeds := [name for name in axes if is_seed(name)]:
         raise InputError(
             f"{seeds[0]!r} is no hyperparameter: rows that differ only in it are seeds"
         )
@@ -58,12 +60,15 @@ def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Co
     names, notes = _measure_names(table, [*axes, gap], measures)
     gaps = _numbers(table[gap])
     status = table.get("status", pd.Series("", table.index))
+    blank = table[axes].isna().all(axis=1).to_numpy()
     reasons = {
         "did not reach the target loss": status.isin(UNFINISHED).to_numpy(),
         "have no gap": ~np.isfinite(gaps),
-        # Such as a spreadsheet's last row, of averages.
-        "have none of the hyperparameters": table[axes].isna().all(axis=1).to_numpy()
-        & (len(axes) > 1),
+        "have none of the hyperparameters, like a last row of averages": (
+            table.index == len(table) - 1
+        )
+        & (np.sum(blank) == 1)
+        & blank,
     }
     kept = np.ones(len(table), bool)
     for reason, rows in reasons.items():
@@ -85,6 +90,10 @@ def is_from_tests(name: Hashable) -> bool:
     return bool(_FROM_TESTS.search(_words(name)))
 
 
+def is_seed(name: Hashable) -> bool:
+    return bool(_SEED.search(_words(name)))
+
+
 def is_bookkeeping(name: Hashable) -> bool:
     """Whether a column's name is that of an ID, a remark or an outcome, and no hyperparameter's."""
     words = _words(name)
@@ -101,8 +110,9 @@ def _measure_names(
             f"{from_tests[0]!r} is not ranked, since its name says that it comes from test data: "
             "rename it if it does not"
         )
-    texts: list[Hashable] = []
+    texts, ids = list[Hashable](), list[Hashable]()
     if given is None:
+        ids = [name for name in names if _ID.search(_words(name))]
         names = [x for x in names if x not in from_tests and not _NO_MEASURE.search(_words(x))]
         texts = [name for name in names if _is_text(table[name])]
         names = [name for name in names if name not in texts]
@@ -111,6 +121,7 @@ def _measure_names(
     _checks.at_most("the number of measures", len(names), MAX_MEASURES)
     skipped = {
         "they come from test data": from_tests,
+        "they are named as IDs": ids,
         "they are not numbers": [name for name in texts if name not in ("status", "note")],
     }
     return names, [
@@ -139,8 +150,13 @@ def _words(name: Hashable) -> str:
 
 def _is_text(column: pd.Series) -> bool:
     """A column that is mostly numbers is a measure, with cells to mend."""
-    numbers = pd.to_numeric(column.astype(object), errors="coerce")
-    return column.dtype.kind in "bMm" or 2 * numbers.count() < column.count()
+    if column.dtype.kind in "iuf":
+        return False
+    cells = column.dropna().astype(str)
+    numbers = pd.to_numeric(cells, errors="coerce").notna() | cells.str.fullmatch(
+        r"-?\d[\d\s,.]*%?"
+    )
+    return column.dtype.kind in "bMm" or 2 * numbers.sum() < len(cells)
 
 
 def _numbers(column: pd.Series) -> np.ndarray:

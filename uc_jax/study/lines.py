@@ -11,6 +11,8 @@ from uc_jax.study.grid import Grid, Neighbours, ranges, slices
 # An environment is kept if its pairs' weights amount to this many equal ones.
 LEAST_PAIRS = 12
 _ENTRIES = 2**22
+# Two means that are this close, relative to their size, tie.
+_ROUNDING = 1e-13
 
 
 def granulated(
@@ -28,7 +30,8 @@ def granulated(
         for axis, (first, second, _) in enumerate(grid.neighbours):
             total, size = np.zeros(measures.shape[1]), max(_ENTRIES // values.shape[1], 1)
             for part in (slice(start, start + size) for start in range(0, len(first), size)):
-                signs = np.sign(means[first[part]] - means[second[part]])
+                change = (own := means[first[part]]) - means[second[part]]
+                signs = np.sign(change) * (abs(change) > _ROUNDING * abs(own))
                 total += (shares[axis][part] * signs[:, 0]) @ signs[:, 1:]
             taus[axis, :, resample] = np.clip(total, -1, 1) if len(first) else np.nan
     return taus

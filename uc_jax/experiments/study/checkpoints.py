@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import glob
 import hashlib
 import inspect
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ from uc_jax.networks.function import weight_leaves, with_weights
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.keys import identity_key
 from uc_jax.runs.pool import map_on_devices
-from uc_jax.study.columns import is_bookkeeping
+from uc_jax.study.columns import is_bookkeeping, is_seed
 
 _FILES = ("params", "init_params", "model", "data", "test_data")
 # Other names for the column of weights files.
@@ -71,9 +72,9 @@ class Checkpoints:
         ]
         if not self.hyperparameters:
             raise InputError(f"{path} has no column of hyperparameters")
-        if "data" not in table and config.data == SPHERES:
+        if config.data == SPHERES and ("data" not in table or table["data"].isna().any()):
             raise InputError("name the points that the networks were trained on with data")
-        kept = [x for x in table if x in (*self.hyperparameters, *_FILES) or "seed" in x]
+        kept = [x for x in table if x in (*self.hyperparameters, *_FILES) or is_seed(x)]
         self.labels: dict[str, dict[str, Any]] = {}
         self._points = functools.lru_cache(2)(self._read_points)
         self._digest, self._imported = functools.cache(_file_digest), functools.cache(import_named)
@@ -96,6 +97,10 @@ class Checkpoints:
         share = _file_bytes(self._path(self.labels[name]["params"])) / length
         return planning.Work(planning.Size(*(round(share * x) for x in size)), points, 0, share)
 
+    def code_of(self, name: str) -> Hashable:
+        model, arguments = self._model_of(row := self.labels[name])
+        return None if model is None else repr([row.get("model"), arguments])
+
     def context(self, name: str, record: Record | None = None) -> Context:
         # PyTorch cannot export on two threads at once.
         with self._loading:
@@ -106,6 +111,7 @@ class Checkpoints:
         file = self._points(*self._data_of(row))
         x, _ = checked_points("x", file.x, "y", file.y)
         model, arguments = self._model_of(row)
+        model = model if arguments is None else models.built(model, arguments)
         paths: dict[str, Any] = {
             flag: self._path(row.get(flag)) for flag in ("params", "init_params")
         }
@@ -182,6 +188,8 @@ class Checkpoints:
 
     def _name(self, row: dict[str, Any]) -> str:
         files = [*(self._path(row.get(x)) for x in ("params", "init_params")), *self._data_of(row)]
+        if (row.get("model") or "").lower().endswith(".onnx"):
+            files.append(self._path(row["model"]))
         cells = {name: str(x) for name, x in row.items() if name not in _FILES or name == "model"}
         options = self.config.reading() | dataclasses.asdict(self._reading) | {"model": ""}
         facts = json.dumps([[x and self._digest(x) for x in files], cells, options], sort_keys=True)
@@ -194,20 +202,20 @@ class Checkpoints:
         x, x_test = map(self._reading.prepared, (file.x, file.x_test))
         return DataFile(x, file.y, x_test, file.y_test)
 
-    def _model_of(self, row: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """A row's model, and the arguments that its factory was given."""
+    def _model_of(self, row: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
+        """A row's model, or its factory with the arguments to give it."""
         model = self._model
         if row["params"].lower().endswith(".onnx") and not row.get("model"):
-            return Path(self._path(row["params"])), {}
+            return Path(self._path(row["params"])), None
         if (cell := row.get("model") or "").lower().endswith(".onnx"):
-            return Path(self._path(cell)), {}
+            return Path(self._path(cell)), None
         if cell:
             source, _, attribute = cell.rpartition(":")
             model = self._imported(
                 f"{self._path(source)}:{attribute}" if source.endswith(".py") else cell
             )
         if model is None or isinstance(model, Path) or holds_weights(model) or is_linen(model):
-            return model, {}
+            return model, None
         offered = {name: row[name] for name in self.hyperparameters}
         # A column with a gap in it holds its whole numbers as floats.
         offered = {
@@ -221,7 +229,7 @@ class Checkpoints:
         arguments = models.taken_by(model, offered)
         needed = [x for x in names.values() if x.default is x.empty and x.name not in arguments]
         is_apply = not isinstance(model, type) and sum(x.kind != x.VAR_KEYWORD for x in needed) == 2
-        return (model, {}) if is_apply else (models.built(model, arguments), arguments)
+        return model, None if is_apply else arguments
 
 
 def _diverged(error: InputError) -> bool:
@@ -230,6 +238,9 @@ def _diverged(error: InputError) -> bool:
 
 def _files_in(path: str) -> list[Path]:
     root = existing(Path(path))
+    if root.suffix.lower() == ".onnx":
+        # Exporters write large weights to a second file, such as net.onnx.data.
+        return sorted(root.parent.glob(f"{glob.escape(root.name)}*"))
     return sorted(x for x in root.rglob("*") if x.is_file()) if root.is_dir() else [root]
 
 

@@ -50,6 +50,7 @@ TRAINING = [
     "cross_entropy",
     "max_epochs",
     "test_fraction",
+    "test_size",
 ]
 USUAL_SIZE, MAX_ARCHITECTURES = 2000, 1000
 
@@ -84,7 +85,11 @@ class StudyConfig(DataOptions):
     seeds: int = option(4, "How many seeds to run, from 0. Sign errors need four.", grid=True)
     adaptive_factor: float = option(1.0, "adam and rmsprop take this multiple of the step size.")
     cross_entropy: float = option(0.01, "Training stops at this mean loss on the training points.")
-    max_epochs: int = option(1000, "A run that has not stopped by then is marked epoch_limit.")
+    max_epochs: int = option(
+        1000,
+        "A run that has not stopped by then is marked epoch_limit, until this is raised.",
+        grid=True,
+    )
     checkpoints: str = text_option(
         "In place of the grid, a table of trained networks: a column params of weights files, and "
         "one for each hyperparameter. It may have seed, init_params, model and data too.",

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -93,6 +93,10 @@ class Grid:
         run = self._runs[name]
         size = self._architectures[self._shape(run)].size
         return planning.Work(size, run.size, run.batch_size, self._program(run))
+
+    def code_of(self, name: str) -> Hashable:
+        """What runs share that call the user's code alike. It is None for a built-in model."""
+        return None if self._built_in else self._shape(self._runs[name])
 
     def context(self, name: str, record: Record) -> Context:
         """That of a stored run."""

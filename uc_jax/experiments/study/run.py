@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -121,7 +121,13 @@ class Study:
             if config.checkpoints
             else Grid(config, "mlp" if model is None else model)
         )
-        taken = {*next(iter(networks.labels.values())), "status", *_OF_TRAINING, *OUTCOMES}
+        self.hyperparameters, labels = (
+            networks.hyperparameters,
+            next(iter(networks.labels.values())),
+        )
+        if clash := labels.keys() & {"status", *OUTCOMES, *(x.name for x in self._wanted.built_in)}:
+            raise InputError(f"the column {min(clash)!r} has the name of a result: change it")
+        taken = {*labels, "status", *_OF_TRAINING, *OUTCOMES}
         for measure in self._wanted.own:
             if measure.name in taken or is_from_tests(measure.name):
                 raise InputError(
@@ -131,11 +137,17 @@ class Study:
         self._store = open_store(out, "study", settings, assumed_settings(config))
         self._costs = shard_of({name: networks.work(name).cost for name in networks.labels}, shard)
         self._stored: dict[str, dict[str, Any]] = {}
+        checked: set[Hashable] = {None}
         for name in self._costs:
-            if found := self._store.load(name):
-                if not any(row["status"] == "ok" for row in self._stored.values()):
+            if (found := self._store.load(name)) and not self._was_cut_short(row := found[1].row):
+                self._stored[name] = row
+                if row["status"] != "diverged" and (code := networks.code_of(name)) not in checked:
                     self._require_the_same_model(name, found[1])
-                self._stored[name] = found[1].row
+                    checked.add(code)
+        # Nothing shows that these diverged under the model as it is now.
+        self._doubted = [name for name in self._stored if networks.code_of(name) not in checked]
+        for name in self._doubted:
+            del self._stored[name]
 
     def plan(self) -> StudyPlan:
         """Estimates what is left, and refuses a study that the disk cannot hold."""
@@ -158,6 +170,8 @@ class Study:
         self, distributed: bool, execution: Execution, progress: Progress | None
     ) -> StudyResults:
         networks, store = self._networks, self._store
+        for name in self._doubted:
+            store.path(name).unlink(missing_ok=True)
 
         def compute(names: list[str]) -> Iterator[str]:
             yield from map_on_devices(
@@ -173,7 +187,7 @@ class Study:
             lambda _, record: record.row,
             progress,
             distributed,
-            is_whole=lambda record: not self._wanted.lacking(record.row),
+            is_whole=lambda x: not (self._wanted.lacking(x.row) or self._was_cut_short(x.row)),
         )
         last = not self._shard and (not distributed or is_first_host())
         if last and self._wanted.own:
@@ -215,13 +229,15 @@ class Study:
         return name, measured(self._networks.context(name, self._load(name)[1]), self._wanted.own)
 
     def _require_the_same_model(self, name: str, record: Record) -> None:
-        """A user's code may change under one name, so one stored run's loss is computed again."""
-        if record.row["status"] == "ok":
-            loss = CROSS_ENTROPY.compute(self._networks.context(name, record))
-            if not math.isclose(loss, record.row[CROSS_ENTROPY.name], rel_tol=0.01, abs_tol=1e-7):
-                raise InputError(
-                    f"{self._store.folder} holds another model's results: choose another folder"
-                )
+        """A user's code may change under one name, so a stored run's loss is computed again."""
+        loss = CROSS_ENTROPY.compute(self._networks.context(name, record))
+        if not math.isclose(loss, record.row[CROSS_ENTROPY.name], rel_tol=1e-3, abs_tol=1e-7):
+            raise InputError(
+                f"{self._store.folder} holds another model's results: choose another folder"
+            )
+
+    def _was_cut_short(self, row: dict[str, Any]) -> bool:
+        return row["status"] == "epoch_limit" and row["epochs"] < self._networks.config.max_epochs
 
     def _table(
         self, rows: dict[str, dict[str, Any]]
@@ -241,9 +257,15 @@ class Study:
                     )
                     missing[name].update([reason] * bool(reason))
             cells.append(own)
-        table = pd.DataFrame(cells)
+        table = pd.DataFrame(cells).assign(test_size=self._networks.test_size)
         labels = list(next(iter(self._networks.labels.values())))
-        leading = [*labels, "status", *(x for x in _OF_TRAINING if x in table), *OUTCOMES]
+        leading = [
+            *labels,
+            "status",
+            *(x for x in _OF_TRAINING if x in table),
+            "test_size",
+            *OUTCOMES,
+        ]
         # A measure of each layer has no column under its own name.
         ranked = [name for name in names if name in table] or names
         others = sorted(set(table.columns) - {*leading, *ranked}, key=_place)

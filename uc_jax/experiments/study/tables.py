@@ -1,6 +1,5 @@
 """Reads a user's table of networks, and writes the table of scores."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ def read_networks(
 ) -> pd.DataFrame:
     """A table whose header has some of the `expected` names, which like all others lose their case.
 
-    So do the cells, but for those of the `verbatim` columns, which stay text.
+    Texts that differ only in their case take the first one's, but in the `verbatim` columns.
     """
     file, options = existing(Path(path)), DataOptions(encoding=encoding)
     if tables.is_parquet(file):
@@ -36,9 +35,15 @@ def read_networks(
     for name in table.select_dtypes(exclude=["number", "bool", "datetime"]):
         cells = table[name].astype(object).map(lambda x: str(x).strip(), na_action="ignore")
         lower = cells.map(str.lower, na_action="ignore")
-        table[name] = (cells if name in verbatim else lower).mask(lower.isin(_MISSING))
-        with contextlib.suppress(ValueError):
-            table[name] = table[name] if name in verbatim else pd.to_numeric(table[name])
+        given = cells.mask(lower.isin(_MISSING))
+        if name in verbatim:
+            table[name] = given
+            continue
+        try:
+            table[name] = pd.to_numeric(given)
+        except ValueError:
+            # Among texts, `none` is one more.
+            table[name] = cells.groupby(lower).transform("first")
     return table
 
 
