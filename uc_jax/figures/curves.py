@@ -33,7 +33,7 @@ def training_curves(results: SweepResults) -> Figure:
                     kept = list(curve.index == runs.loc[tuple(run), "best_epoch"])
                     style = {"color": colour, "ls": _LINES[rule], "marker": _MARKERS[rule]}
                     axes.plot(curve, markevery=kept, label=f"m = {m}, {rule} stopping", **style)
-        column[0].set_title(f"input dimension {input_dim}")
+        column[0].set_title(f"dimension {input_dim}")
         longest = max([5, *(line.get_xdata()[-1] for line in column[1].lines)])
         column[-1].set(xlabel="epoch", xlim=(0.9, 1.15 * longest))
         log_x(column[-1])

@@ -36,7 +36,7 @@ def uniform_gap(results: SurrogateResults) -> Figure:
     for ratio, name in (1 / config.fixed_m, "k1² = √m·k2²"), (1.0, "k1² = k2²"):
         if first.noise_ratio <= ratio <= last.noise_ratio:
             by_ratio.axvline(ratio, color=GREY, linewidth=0.6)
-            by_ratio.text(ratio * 1.08, 0.3, name, rotation=90, color=GREY, ha="left", va="bottom")
+            by_ratio.text(ratio * 1.15, 0.08, name, rotation=90, color=GREY, ha="left", va="bottom")
 
     for axes, (regime, condition) in zip(by_dim, _BY_DIM.items(), strict=True):
         rows, first = results.series(regime), series[regime][0]

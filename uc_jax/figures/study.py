@@ -16,7 +16,7 @@ from uc_jax.study import Scores
 from uc_jax.study.scoring import TITLES
 
 # Past these numbers, the figures show the first measures of the ranking, and some networks.
-MOST_MEASURES, _MOST_POINTS = 120, 2000
+MOST_MEASURES, _MOST_POINTS = 120, 1000
 _ROW_INCHES, _COLUMNS, _ON_A_PAGE = 0.098, 4, 24
 # Light enough for black marks to show on it.
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#56B4E9"])
@@ -102,9 +102,7 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
             continue
         values = scores.measures[name].to_numpy()[rows]
         values = np.where(abs(values) < 1e100, values, np.nan)
-        axes.plot(
-            values, scores.gap[rows], ".", color=BLUE, ms=2.5, mew=0, alpha=0.6, rasterized=True
-        )
+        axes.plot(values, scores.gap[rows], ".", color=BLUE, ms=2.5, mew=0, alpha=0.6)
         axes.set_xlabel(_wrapped(name), fontsize="small")
         if np.fmin.reduce(values) > 0 and np.fmax.reduce(values) > 30 * np.fmin.reduce(values):
             axes.set_xscale("log")

@@ -46,7 +46,7 @@ _FOR_PAPER: Any = {
     "ps.fonttype": 42,
 }
 # About this many letters of a legend, and of a title, fit in an inch.
-_LEGEND_LETTERS, _TITLE_LETTERS = 20, 12.5
+_LEGEND_LETTERS, _TITLE_LETTERS = 22, 12.5
 
 
 def paper_style() -> AbstractContextManager[None]:
