@@ -9,7 +9,7 @@ import pytest
 
 from uc_jax import _jax, data, networks, pac_bayes, surrogate, theory
 from uc_jax.benchmark import accuracy
-from uc_jax.training import MarginStopping, lanes
+from uc_jax.training import MarginStopping, cohorts, lanes
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Recipe
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.whole
 KEY = jax.random.key(0)
 HOT = {
     "blocked_steps", "_steps", "evaluate_chunk", "advance",
-    "_run", "_draw", "_stretch", "_logits", "_scatter"
+    "_run", "_draw", "_stretch", "_logits", "_scatter", "_train"
 }  # fmt: skip
 
 
@@ -45,6 +45,10 @@ def programs():
         recipe = Recipe(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, 1)
         run = lanes.Trainee(points, MarginStopping(), Snapshot.initial(recipe.optimizer, start))
         next(lanes.train_in_lanes(recipe, iter([run]), 2, 20))
+        run = lanes.Trainee(
+            points, MarginStopping(), Snapshot.initial(recipe.optimizer, start), KEY
+        )
+        next(cohorts.train_together(recipe, iter([run]), 2))
         settings = pac_bayes.Settings(prior="learnt", steps=1, prior_steps=1, draws=1)
         pac_bayes.certify(KEY, model.apply, start, *points, settings)
     return traced

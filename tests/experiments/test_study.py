@@ -213,6 +213,22 @@ def test_a_model_that_was_edited_is_noticed_in_any_shape_though_no_run_finished(
         run_study(config, tmp_path, model=factory({1: 1, 2: 1, 3: 1}), **given)
 
 
+class Shuffled(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def draw():
+            return jax.random.permutation(self.make_rng("params"), x.shape[1])
+
+        return nn.Dense(2)(x[:, self.variable("fixed", "order", draw).value])
+
+
+def test_networks_that_differ_in_an_integer_array_share_no_function(tmp_path):
+    config = StudyConfig(learning_rates=(0.1,), sizes=(64,), seeds=3, cross_entropy=5)
+    found = run_study(config, tmp_path, model=Shuffled(), measures=CHEAP[:1])
+    for run, loss in zip(found.config.runs(), found.table["cross_entropy"], strict=True):
+        assert loss == pytest.approx(stored(tmp_path, run)["history"]["loss"][-1], rel=1e-4)
+
+
 class Normalised(nn.Module):
     width: int
     classes: int
@@ -279,7 +295,7 @@ def pytorch(width):
 
 
 @pytest.mark.usefixtures("numpy_semantics")
-@pytest.mark.parametrize("model", [None, linen, pytorch])
+@pytest.mark.parametrize("model", ["mlp", linen, pytorch])
 def test_trained_networks_come_from_a_table_of_files(tmp_path, model):
     np.savez(tmp_path / "x.npz", x=X[:100], y=Y[:100], x_test=X[100:], y_test=Y[100:])
     rows, expected = [], []

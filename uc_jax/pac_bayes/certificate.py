@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uc_jax import _checks, theory
 from uc_jax.bounds.table import rounded_up
@@ -90,6 +90,14 @@ class Certificate(NamedTuple):
 
     def __str__(self) -> str:
         return as_text(self.lines())
+
+
+def closing_lines(found: Any) -> list[tuple[str, str]]:
+    """The test error, any hold-out bound, and the notes of a fixed network's certificate."""
+    lines = [("test error", describe_test_error(found.test_error))]
+    if (limit := found.holdout_certificate) is not None:
+        lines.append(("hold-out bound", f"{rounded_up(limit)} on the test points"))
+    return lines + [("note", note) for note in found.notes]
 
 
 def finish_certificate(

@@ -11,7 +11,7 @@ from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.certificate import as_text, describe_test_error
+from uc_jax.pac_bayes.certificate import as_text, closing_lines
 from uc_jax.pac_bayes.predictor import BATCH_SIZE, indices_of
 
 # Of δ, for the drawn network's bound. The rest goes to the disagreement.
@@ -53,13 +53,8 @@ class OwnNetworkCertificate(NamedTuple):
             ("δ", f"{self.delta:g}: half for each of the two terms"),
             ("drawn network", f"its true error is at most {rounded_up(self.drawn_certificate)}"),
             ("disagreement", f"at most {rounded_up(self.disagreement_limit)}, from {counts}"),
-            ("test error", describe_test_error(self.test_error)),
         ]
-        if self.holdout_certificate is not None:
-            lines.append(
-                ("hold-out bound", f"{rounded_up(self.holdout_certificate)} on the test points")
-            )
-        return lines + [("note", note) for note in self.notes]
+        return lines + closing_lines(self)
 
     def __str__(self) -> str:
         return as_text(self.lines())

@@ -10,8 +10,8 @@ from uc_jax.pac_bayes.certificate import (
     ROUND_UP,
     as_text,
     checked_charges,
+    closing_lines,
     describe_charges,
-    describe_test_error,
 )
 
 
@@ -57,13 +57,8 @@ class DrawnCertificate(NamedTuple):
                 f"the best of {self.candidates:,}, for {math.log(self.candidates):.1f} nats",
             ),
             ("charges", describe_charges(self.charges)),
-            ("test error", describe_test_error(self.test_error)),
         ]
-        if self.holdout_certificate is not None:
-            lines.append(
-                ("hold-out bound", f"{rounded_up(self.holdout_certificate)} on the test points")
-            )
-        return lines + [("note", note) for note in self.notes]
+        return lines + closing_lines(self)
 
     def __str__(self) -> str:
         return as_text(self.lines())

@@ -11,9 +11,6 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._files import digest_of
@@ -28,14 +25,14 @@ from uc_jax.experiments.importing import import_named, is_linen
 from uc_jax.experiments.study import models, planning
 from uc_jax.experiments.study.config import StudyConfig
 from uc_jax.experiments.study.grid import Complete
-from uc_jax.experiments.study.measuring import Programs, SharedContext, outcomes
+from uc_jax.experiments.study.measuring import Programs, SharedContext, fixed_leaves, outcomes
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.experiments.sweep.strategies import Execution
 from uc_jax.experiments.trained import NetworkFlags, load_network
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
-from uc_jax.networks.function import weight_leaves, with_weights
+from uc_jax.networks.function import weight_leaves
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.keys import identity_key
 from uc_jax.runs.pool import map_on_devices
@@ -57,7 +54,12 @@ class Checkpoints:
     """
 
     def __init__(self, config: StudyConfig, model: Any, reading: NetworkFlags) -> None:
-        self.config, self._model, self._reading = config, model, reading
+        if isinstance(model, str) and model != "mlp":
+            raise InputError(
+                f"checkpoints need your own model, or mlp for a plain one, not {model!r}"
+            )
+        self.config, self._reading = config, reading
+        self._model = None if isinstance(model, str) else model
         path, names = config.checkpoints, ("params", *_ALIASES)
         table = read_networks(path, names, config.encoding, (*_FILES, *_ALIASES))
         table = table.rename(columns={next(x for x in names if x in table): "params"})
@@ -124,15 +126,11 @@ class Checkpoints:
             network = load_network(flags, flags.stored_run(), first_two(x), None, model)
         except InputError as error:
             raise InputError(f"{row['params']}: {error}") from error
-        weights = weight_leaves(network.params)
-        rest = jax.tree.leaves(with_weights(network.params, dict.fromkeys(weights, 0)))
-        kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype])
-        kind += repr(jax.tree.map(np.shape, weights)) + repr(
-            jax.tree.map(lambda w: str(w.dtype), weights)
-        )
+        types = [(path, w.shape, w.dtype) for path, w in weight_leaves(network.params).items()]
+        kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype, types])
         # A module that holds weights may bring arrays from its file into its function.
         shared = model is None or is_linen(model) or inspect.isfunction(model)
-        kind += digest_of(rest) if shared else name
+        kind += fixed_leaves(network.params) if shared else name
         classes = find_classes([file.y, file.y_test], network.outputs, self.config.classes or None)
         given = network.apply_fn, network.params, x, file.y, network.init_params
         key = identity_key("study", self.config.root_seed, "measures", name)
@@ -145,11 +143,9 @@ class Checkpoints:
 
         def one(name: str) -> str:
             file = self._points(*self._data_of(self.labels[name]))
+            x_test, y_test = checked_points("x_test", file.x_test, "y_test", file.y_test)
             try:
-                context, (x_test, y_test) = (
-                    self.context(name),
-                    checked_points("x_test", file.x_test, "y_test", file.y_test),
-                )
+                context = self.context(name)
                 found = outcomes(context, x_test, encode_labels(y_test, context.classes))
             except InputError as error:
                 if not _diverged(error):

@@ -17,7 +17,7 @@ from uc_jax._jax import jit
 from uc_jax.experiments.resuming import Resumable
 from uc_jax.experiments.study import models, planning
 from uc_jax.experiments.study.config import AXES, StudyConfig
-from uc_jax.experiments.study.measuring import Programs, SharedContext, outcomes
+from uc_jax.experiments.study.measuring import Programs, SharedContext, fixed_leaves, outcomes
 from uc_jax.experiments.study.sources import open_source
 from uc_jax.experiments.sweep.config import MAX_WEIGHTS
 from uc_jax.experiments.sweep.strategies import Execution, in_lanes_on_devices
@@ -105,7 +105,8 @@ class Grid:
         trained, initial = (_restored(shapes, record, part) for part in ("trained", "initial"))
         given = inference_fn(module), trained, *self._source.sample(run), initial
         key, classes = self._source.key("measures", name), range(len(self._source.classes))
-        return SharedContext(self._programs, self._shape(run), *given, key=key, classes=classes)
+        kind = self._shape(run), fixed_leaves(trained)
+        return SharedContext(self._programs, kind, *given, key=key, classes=classes)
 
     def compute(
         self, names: list[str], store: Store, execution: Execution, complete: Complete

@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._files import digest_of
 from uc_jax.bounds import rows
 from uc_jax.data.inputs import batches
 from uc_jax.measures import ALL, Context, Measure, NotApplicable
 from uc_jax.measures.context import once
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP, TEST_ERROR, TRAIN_ERROR
 from uc_jax.measures.sample import stream_margins
-from uc_jax.networks.function import Classifier
+from uc_jax.networks.function import Classifier, weight_leaves, with_weights
+from uc_jax.networks.mlp import Params
 
 # For each measure, each of its rows' value, standard error, and reason for having no value. The
 # numbers are texts, since JSON has no infinity.
@@ -84,6 +86,11 @@ class SharedContext(Context):
     @once
     def classifier(self) -> Classifier:
         return self._programs.classifier(self._kind, self)
+
+
+def fixed_leaves(params: Params) -> str:
+    """A hash of the leaves that are no weights, which a compiled function holds as constants."""
+    return digest_of(jax.tree.leaves(with_weights(params, dict.fromkeys(weight_leaves(params), 0))))
 
 
 def outcomes(context: Context, x_test: Any, y_test: np.ndarray) -> dict[str, float]:

@@ -121,10 +121,8 @@ class Study:
             if config.checkpoints
             else Grid(config, "mlp" if model is None else model)
         )
-        self.hyperparameters, labels = (
-            networks.hyperparameters,
-            next(iter(networks.labels.values())),
-        )
+        self.hyperparameters = networks.hyperparameters
+        labels = next(iter(networks.labels.values()))
         if clash := labels.keys() & {"status", *OUTCOMES, *(x.name for x in self._wanted.built_in)}:
             raise InputError(f"the column {min(clash)!r} has the name of a result: change it")
         taken = {*labels, "status", *_OF_TRAINING, *OUTCOMES}
@@ -252,9 +250,8 @@ class Study:
             results = row.get("measures", {}) | row.get("own", {})
             for measure in names:
                 for name, (value, error, reason) in results.get(measure, {}).items():
-                    own |= {name: float(value)} | (
-                        {f"{name}_stderr": float(error)} if error != "nan" else {}
-                    )
+                    own[name] = float(value)
+                    own |= {f"{name}_stderr": float(error)} if error != "nan" else {}
                     missing[name].update([reason] * bool(reason))
             cells.append(own)
         table = pd.DataFrame(cells).assign(test_size=self._networks.test_size)
