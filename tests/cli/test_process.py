@@ -44,7 +44,7 @@ def test_an_interrupt_in_a_collectors_callback_during_start_up_stops_with_the_tr
         cli.main(["certify", "--help"])""")
     assert (done.returncode, done.stdout) == (130, "")
     assert done.stderr.startswith(
-        "uc-jax certify: interrupted: the certificate in training is lost"
+        "uc-jax certify: interrupted: the same command goes on from its checkpoint"
     )
 
 
