@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from uc_jax import InputError, cli, data, experiments, runs
 from uc_jax.pac_bayes import checkpoints, predictor
 
+torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.whole
 
 SMALL = ["--steps=300", "--batch_size=32", "--draws=5000", "--candidates=64"]

@@ -9,15 +9,15 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-import torch
 from flax import serialization
-from safetensors.torch import save_file
 
 from uc_jax import InputError, bounds, experiments, measures, networks, runs, study
 from uc_jax.experiments import Execution, StudyConfig, resuming, run_study
 from uc_jax.experiments.study import grid
 from uc_jax.training.epochs import epoch_order
 
+torch = pytest.importorskip("torch")
+save_file = pytest.importorskip("safetensors.torch").save_file
 pytestmark = pytest.mark.whole
 
 CHEAP = ["parameter_norm", "margin_q10", "jiang_fro_dist", "frobenius"]
