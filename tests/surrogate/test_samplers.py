@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.random.philox2x32 import philox2x32_p
 from scipy import stats
 
-from uc_jax import InputError, surrogate
-from uc_jax.surrogate import Setting, Trials
+from uc_jax import InputError, experiments, surrogate
+from uc_jax.surrogate import Setting, Trials, noise
 from uc_jax.surrogate.chi_square import draw_chi_square
-from uc_jax.surrogate.direct import gradient_step
+from uc_jax.surrogate.direct import Tiling, choose_tiling, direct_trial, gradient_step
+from uc_jax.surrogate.trials import Scalars
 
 KEY = jax.random.key(0)
 TRIALS = 20_000
@@ -17,6 +19,7 @@ TRIALS = 20_000
 SETTINGS = [Setting(m=12, noise_dim=30, k1=2, k2_squared=3), Setting(9, 3, k1=2, k2_squared=3)]
 # About 80 comparisons use this level, so all pass by chance with probability above 0.99.
 LEVEL = 1e-4
+tiled_trial = jax.jit(direct_trial, static_argnames=("tiling", "signal_dim"))
 
 
 @functools.cache
@@ -93,10 +96,62 @@ def test_the_exact_laws_match_brute_force(setting):
 
 def test_the_gradient_step_adds_up_the_signed_points():
     generator = np.random.default_rng(0)
-    x = tuple(generator.normal(size=(5, dim)).astype(np.float32) for dim in (2, 7))
-    y = np.array([1, -1, -1, 1, 1], np.float32)
-    for found, part in zip(jax.jit(gradient_step)(x, y), x, strict=True):
-        np.testing.assert_allclose(found, y @ part, atol=1e-6)
+    x, y = generator.normal(size=(5, 7)).astype(np.float32), np.float32([1, -1, -1, 1, 1])
+    np.testing.assert_allclose(jax.jit(gradient_step)(x, y), y @ x, atol=1e-6)
+
+
+def test_the_random_words_are_jaxs_philox():
+    seed, index = np.uint32([0x13198A2E, 0x85A308D3]), np.uint32([0, 1, 0x243F6A88, 2**32 - 1])
+    expected = philox2x32_p.bind(np.full(4, seed[0]), index, np.full(4, seed[1]))
+    np.testing.assert_array_equal(
+        noise.random_words(jnp.asarray(seed), jnp.asarray(index)), expected
+    )
+
+
+def test_the_normals_are_box_and_mullers_and_independent():
+    seed, index = jnp.uint32([1, 2]), jnp.arange(500_000)
+    found = np.array(jax.jit(noise.normal_pairs)(seed, index))
+    first, second = np.array(noise.random_words(seed, index)).view(np.int32).astype(float)
+    pairs = np.sqrt(-2 * np.log((abs(first) + 0.5) / 2**31)) * np.exp(2j * np.pi * second / 2**32)
+    away_from_0 = abs(pairs) > 0.05
+    np.testing.assert_allclose((found[0] + 1j * found[1])[away_from_0], pairs[away_from_0], 3e-5)
+    assert stats.kstest(found.ravel(), stats.norm.cdf).pvalue > LEVEL
+    neighbours = np.vstack([found[:, 1:], found[:, :-1]])
+    products = np.corrcoef(np.vstack([neighbours, neighbours**2]))
+    np.testing.assert_allclose(products, np.eye(8), atol=0.008)
+
+
+@pytest.mark.parametrize(("m", "noise_dim"), [(1, 1), (7, 9), (8, 12), (12, 31)])
+def test_any_tiling_gives_the_trial_of_the_whole_matrix(m, noise_dim):
+    setting, key = Setting(m, noise_dim, 2, 3), jax.random.key(5, impl="philox4x32")
+    seed, index = jax.random.key_data(key), jnp.arange(13 * 32)
+    grid = np.arange((m + 1) * (noise_dim + 1)).reshape(m + 1, -1)
+    y = 2.0 * (np.array(noise.random_words(seed, index)[0])[grid[:, -1]] & 1) - 1
+    pairs = np.array(noise.normal_pairs(seed, index), float).T[grid[:, :-1:2]]
+    rows = y[:, None] * pairs.reshape(m + 1, -1)[:, :noise_dim] * (3 / noise_dim) ** 0.5
+    w = rows[:m].sum(axis=0)
+    own = rows[:m] @ w
+    cross = own - (rows[:m] ** 2).sum(axis=1)
+    test_error = stats.norm.cdf(-4 / ((3 / noise_dim) ** 0.5 * np.linalg.norm(w)))
+    expected = cross[0], abs(cross).max(), rows[m] @ w, (4 - own).mean()
+    expected += (4 + own <= 0).mean(), test_error, (4 - own <= 0).mean()
+    found = [
+        tiled_trial(key, Scalars.of(setting, 0.05), tiling=tiling, signal_dim=10)
+        for tiling in (Tiling(3, 4, 6), Tiling(1, 12, 32))
+    ]
+    np.testing.assert_allclose(found[0][:-1], expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(found[0], found[1], rtol=1e-4, atol=1e-5)
+
+
+def test_the_papers_settings_share_one_tiling_and_a_poor_fit_gets_its_own():
+    config = experiments.SurrogateConfig()
+    settings = [x for curve in config.series().values() for x in curve]
+    assert len({choose_tiling(x.m, x.noise_dim, config.trials) for x in settings}) == 1
+    for m, noise_dim, trials in (12, 30, TRIALS), (501, 1001, 1), (10**6, 101, 1), (3, 10**6, 200):
+        tiles, rows, columns = choose_tiling(m, noise_dim, trials)
+        assert tiles * rows == m
+        assert columns % 2 == 0
+        assert -(-noise_dim // columns) * columns < 1.05 * noise_dim
 
 
 @pytest.mark.parametrize("dof", [1, 2, 3, 50, 1e6, 1e10])

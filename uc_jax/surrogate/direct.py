@@ -1,60 +1,142 @@
-"""The direct sampler, which draws the input vectors and takes the gradient step with optax."""
+"""The direct sampler, which draws the input vectors and takes the gradient step with optax.
+
+A weight depends only on its own column of the inputs. So the noise is drawn and used a block of
+columns at a time, in tiles whose number is traced, and one compiled program serves many (m, D).
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from uc_jax.surrogate.trials import (
-    Scalars,
-    Trials,
-    error_rate,
-    normal_tail,
-    reflect,
-    standard_normal,
-)
-
-# A vector in R^(K+D), or a batch of them, as its (signal, noise) parts.
-Split = tuple[jax.Array, jax.Array]
+from uc_jax._jax import unfused
+from uc_jax.surrogate.noise import normal_pairs, random_words
+from uc_jax.surrogate.trials import Scalars, Trials, normal_tail, reflect
 
 
-def direct_trial(
-    key: jax.Array, scalars: Scalars, *, m: int, noise_dim: int, signal_dim: int
-) -> Trials:
+class Tiling(NamedTuple):
+    """The shapes that a program is compiled for. It takes any m up to `tiles × rows`, and any D."""
+
+    tiles: int
+    rows: int
+    columns: int
+
+
+# A tile of this one fits a CPU's cache.
+_SHARED = Tiling(5, 100, 500)
+# Drawing this many entries takes about as long as compiling.
+_WORTH_A_PROGRAM = 2**28
+
+
+class _Sums(NamedTuple):
+    """Products over the noise's coordinates: of each point with w and itself, and two of w."""
+
+    with_weights: jax.Array
+    squares: jax.Array
+    fresh_with_weights: jax.Array
+    weight_square: jax.Array
+
+
+def choose_tiling(m: int, noise_dim: int, trials: int) -> Tiling:
+    """The shared tiling, unless m is too large for it or its padding would cost too much."""
+    tiles, blocks = -(-m // _SHARED.rows), -(-noise_dim // _SHARED.columns)
+    size = _SHARED.rows * _SHARED.columns
+    padding = tiles * blocks * size - m * noise_dim
+    if tiles <= _SHARED.tiles and padding * trials <= _WORTH_A_PROGRAM:
+        return _SHARED
+    blocks = -(-noise_dim // max(size // m, 64))
+    return Tiling(1, m, 2 * -(-noise_dim // (2 * blocks)))
+
+
+def direct_trial(key: jax.Array, scalars: Scalars, *, tiling: Tiling, signal_dim: int) -> Trials:
     """Draws a sample and a fresh point, trains, and measures the classifier."""
-    label_key, noise_key, fresh_key = jax.random.split(key, 3)
-    noise_std = jnp.sqrt(scalars.k2_squared / scalars.noise_dim)
-    centre = jnp.full(signal_dim, scalars.k1 / (signal_dim * m) ** 0.5)
-    labels = jnp.where(jax.random.bits(label_key, (m + 1,), jnp.uint32) & 1, 1, -1)
-    y, fresh_y = labels[:m].astype(jnp.float32), labels[m].astype(jnp.float32)
-    noise = noise_std * standard_normal(noise_key, (m, noise_dim))
-    fresh_noise = noise_std * standard_normal(fresh_key, (noise_dim,))
-    x = jnp.outer(y, centre), noise
+    seed, m = jax.random.key_data(key), scalars.m
+    points = jnp.arange(tiling.tiles * tiling.rows, dtype=jnp.int32)
+    present, count = points < m, m.astype(jnp.float32)
+    # Padding has the label 0, and so no part in the loss.
+    y = unfused(lambda: jnp.where(present, _labels(seed, scalars, points), 0))
+    variance = scalars.k2_squared / scalars.noise_dim
+    centre = jnp.full(signal_dim, scalars.k1 / jnp.sqrt(signal_dim * count))
+    signal = jnp.outer(y, centre)
+
+    def error_rate(margins: jax.Array) -> jax.Array:
+        return jnp.sum(present & (margins <= 0), dtype=jnp.int32).astype(jnp.float32) / count
 
     with jax.default_matmul_precision("highest"):
-        w = gradient_step(x, y)
-        from_signal, from_noise = _margin_parts(w, x, y)
-        cross_terms = from_noise - jnp.einsum("md,md->m", noise, noise)
+        w = gradient_step(signal, y)
+        sums = _Sums(*(variance * part for part in _noise_sums(seed, scalars, y, tiling)))
+        from_signal, from_noise = y * (signal @ w), y * sums.with_weights
+        cross_terms = jnp.where(present, from_noise - sums.squares, 0)
         return Trials(
             cross_term=cross_terms[0],
             max_cross_term=jnp.abs(cross_terms).max(),
-            test_term=fresh_y * (fresh_noise @ w[1]),
-            negated_margin=(from_signal - from_noise).mean(),
+            test_term=_labels(seed, scalars, m) * sums.fresh_with_weights,
+            negated_margin=(from_signal - from_noise).sum() / count,
             train_error=error_rate(from_signal + from_noise),
-            test_error=normal_tail(centre @ w[0] / (noise_std * jnp.linalg.norm(w[1]))),
+            test_error=normal_tail(centre @ w / jnp.sqrt(variance * sums.weight_square)),
             negated_error=error_rate(from_signal - from_noise),
             # (Q·A)·w2 = Q·(A·w2), so the reflected noise need not be formed.
-            reflected_error=error_rate(from_signal + reflect(from_noise, scalars.reflected_points)),
+            reflected_error=error_rate(from_signal + reflect(from_noise, scalars)),
         )
 
 
-def gradient_step(x: Split, y: jax.Array) -> Split:
-    """One step of size 1 from w = 0 on Σ -y_i·h(x_i). More steps would only rescale w."""
-    w = jnp.zeros_like(x[0][0]), jnp.zeros_like(x[1][0])
-    gradient = jax.grad(lambda w: -jnp.add(*_margin_parts(w, x, y)).sum())(w)
+def gradient_step(x: jax.Array, y: jax.Array) -> jax.Array:
+    """One step of size 1 from w = 0 on Σ -y_i·w·x_i. More steps would only rescale w."""
+    w = jnp.zeros_like(x[0])
+    gradient = jax.grad(lambda w: -y @ (x @ w))(w)
     sgd = optax.sgd(1.0)
     updates, _ = sgd.update(gradient, sgd.init(w))
     return optax.apply_updates(w, updates)
 
 
-def _margin_parts(w: Split, x: Split, y: jax.Array) -> Split:
-    return y * (x[0] @ w[0]), y * (x[1] @ w[1])
+def _index(scalars: Scalars, point: jax.Array, column: jax.Array) -> jax.Array:
+    """A point's draws are its D coordinates and then its label. Point m is the fresh one."""
+    return point * (scalars.columns + 1) + column
+
+
+def _labels(seed: jax.Array, scalars: Scalars, points: jax.Array) -> jax.Array:
+    word, _ = random_words(seed, _index(scalars, points, scalars.columns))
+    return jnp.where(word & 1, jnp.float32(1), jnp.float32(-1))
+
+
+def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling) -> _Sums:
+    """The sums for noise of variance 1."""
+    tiles, rows, width = tiling
+    y, used = y.reshape(tiles, rows), -(-scalars.m // rows)
+    in_tile = jnp.arange(rows, dtype=jnp.int32)[:, None]
+
+    def block(number: jax.Array, carry: tuple[jax.Array, _Sums]) -> tuple[jax.Array, _Sums]:
+        noise, sums = carry
+        even = number * width + jnp.arange(0, width, 2, dtype=jnp.int32)
+
+        def draw(points: jax.Array) -> jax.Array:
+            def masked() -> jax.Array:
+                pairs = normal_pairs(seed, _index(scalars, points, even))
+                parts = (jnp.where(even + i < scalars.columns, pairs[i], 0) for i in range(2))
+                # A CPU kernel of XLA's has one output, which a complex number makes two.
+                return jax.lax.complex(*parts)
+
+            both = unfused(masked)
+            return jnp.concatenate([both.real, both.imag], axis=-1)
+
+        def train(tile: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            noise, w, squares = state
+            x = draw(tile * rows + in_tile)
+            # The loss is a sum over points, so the tiles' steps add up.
+            w += gradient_step(x, y[tile])
+            noise = jax.lax.dynamic_update_index_in_dim(noise, x, tile, 0)
+            return noise, w, squares.at[tile].add(x**2 @ jnp.ones_like(w))
+
+        start = noise, jnp.zeros(width, jnp.float32), sums.squares
+        noise, w, squares = jax.lax.fori_loop(0, used, train, start)
+        products = jax.lax.fori_loop(
+            0, used, lambda tile, so_far: so_far.at[tile].add(noise[tile] @ w), sums.with_weights
+        )
+        fresh = sums.fresh_with_weights + draw(scalars.m) @ w
+        return noise, _Sums(products, squares, fresh, sums.weight_square + w @ w)
+
+    zeros, zero = jnp.zeros_like(y), jnp.float32(0)
+    start = jnp.zeros(tiling, jnp.float32), _Sums(zeros, zeros, zero, zero)
+    _, sums = jax.lax.fori_loop(0, -(-scalars.columns // width), block, start)
+    return sums._replace(with_weights=sums.with_weights.ravel(), squares=sums.squares.ravel())

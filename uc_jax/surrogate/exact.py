@@ -121,6 +121,6 @@ def _margins(scalars: Scalars, deviation: jax.Array, v: jax.Array) -> Margins:
     return Margins(
         train=signal + from_noise,
         negated=scalars.balance - deviation,
-        reflected=signal + reflect(from_noise, scalars.reflected_points),
+        reflected=signal + reflect(from_noise, scalars),
         test_error=normal_tail(signal / fresh_std),
     )

@@ -1,13 +1,14 @@
 """Many trials of the surrogate model, in bounded memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from uc_jax import _checks, _jax
 from uc_jax._jax import jit
-from uc_jax.surrogate.direct import direct_trial
+from uc_jax.surrogate.direct import choose_tiling, direct_trial
 from uc_jax.surrogate.exact import exact_trial
 from uc_jax.surrogate.setting import Setting
 from uc_jax.surrogate.trials import Scalars, Trials
@@ -91,13 +92,19 @@ def simulate(
     """
     trials = _checks.whole("trials", trials, 1, MAX_TRIALS)
     sampler = choose_sampler(setting, sampler)
-    sizes = {"m": setting.m, "rank": min(setting.m, setting.noise_dim)}
+    sizes: dict[str, Any] = {"m": setting.m, "rank": min(setting.m, setting.noise_dim)}
+    trial: Callable[..., Trials] = exact_trial
+    held = _entries(setting, sampler)
     if sampler == "direct":
-        sizes = {"m": setting.m, "noise_dim": setting.noise_dim, "signal_dim": setting.signal_dim}
-    trial = direct_trial if sampler == "direct" else exact_trial
+        tiling = choose_tiling(setting.m, setting.noise_dim, trials)
+        sizes = {"tiling": tiling, "signal_dim": setting.signal_dim}
+        trial, held = (
+            direct_trial,
+            tiling.tiles * tiling.rows * (tiling.columns + setting.signal_dim),
+        )
     memory = _jax.accelerator_bytes()
     room = min(memory // _BYTES_AN_ENTRY, _MAX_ENTRIES) if memory else _CPU_ENTRIES
-    chunks = -(-trials // max(1, room // _entries(setting, sampler)))
+    chunks = -(-trials // max(1, room // held))
     return _run(key, Scalars.of(setting, delta), trial, tuple(sizes.items()), trials, chunks)
 
 
@@ -112,7 +119,7 @@ def _run(
     key: jax.Array,
     scalars: Scalars,
     trial: Callable[..., Trials],
-    sizes: tuple[tuple[str, int], ...],
+    sizes: tuple[tuple[str, Any], ...],
     trials: int,
     chunks: int,
 ) -> Trials:

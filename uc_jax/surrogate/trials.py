@@ -53,6 +53,9 @@ class Scalars(NamedTuple):
     # k1² - k2², subtracted in float64 to avoid cancellation when the two are close.
     balance: jax.Array
     noise_dim: jax.Array
+    # These are counts. `columns` is D as far as an int32 goes, which is past any direct draw.
+    m: jax.Array
+    columns: jax.Array
     reflected_points: jax.Array
 
     @classmethod
@@ -60,18 +63,19 @@ class Scalars(NamedTuple):
         """Puts a setting's parameters, and the j of its reflected sample, on the device."""
         balance = setting.k1**2 - setting.k2_squared
         values = setting.k1, setting.k2_squared, balance, setting.noise_dim
-        points = np.int32(reflected_points(setting, delta))
-        return cls(*jax.device_put([*np.array(values, np.float32), points]))
+        counts = setting.m, min(setting.noise_dim, 2**30), reflected_points(setting, delta)
+        return cls(*jax.device_put([*np.array(values, np.float32), *np.array(counts, np.int32)]))
 
 
-def reflect(values: jax.Array, points: jax.Array) -> jax.Array:
+def reflect(values: jax.Array, scalars: Scalars) -> jax.Array:
     """Applies the Householder reflection Q that maps the all-ones vector to t.
 
-    t is -sqrt(m/j) on the first j = `points` entries, and 0 on the rest.
+    t is -sqrt(m/j) on the first j entries, and 0 on the rest. Entries past m are padding.
     """
-    m = len(values)
-    chosen = jnp.arange(m, dtype=jnp.int32) < points
-    normal = 1 + jnp.where(chosen, jnp.sqrt(m / points.astype(jnp.float32)), 0)
+    index = jnp.arange(len(values), dtype=jnp.int32)
+    m, j = scalars.m.astype(jnp.float32), scalars.reflected_points.astype(jnp.float32)
+    normal = jnp.where(index < scalars.reflected_points, 1 + jnp.sqrt(m / j), 1)
+    normal = jnp.where(index < scalars.m, normal, 0)
     # Without the barrier, XLA fuses and miscompiles this sum inside a caller's jit: see `_jax`.
     along = jax.lax.optimization_barrier(jnp.sum(normal * values))
     return values - normal * (2 * along / jnp.sum(normal**2))
