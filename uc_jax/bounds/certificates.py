@@ -91,9 +91,8 @@ class Bound:
             net, note = context.cached(_from_trusted_reference, pretrained)
         else:
             net, note = Augmented(context.chain, operators.references(graph, None)), ""
-        if self.log_sizes is formulas.two_layers:
-            first = net.references[0]
-            sample = sample.with_reference(graph, first, context.inputs, context.batch_size)
+        if self.log_sizes is formulas.two_layers and net.references is not context.references:
+            sample = context.sample_beside(net.references[0])
         return Limit(curve_of(net, sample), note)
 
 
@@ -130,7 +129,7 @@ def _trusted_references(context: Context, pretrained: bool) -> tuple[list[Affine
     """The layers that a certificate may measure distances from, and a note on them."""
     zero, given = operators.references(context.graph, None), zero_reference_note(context)
     if context.init_params is None:
-        return zero, given
+        return context.references, given
     # An nnx model is trained in place, so weights that were kept as initial may be trained ones.
     initial = context.init_weights
     if all(np.array_equal(array, initial[name]) for name, array in context.weights.items()):
@@ -182,7 +181,7 @@ CERTIFICATES = (
         "rademacher_certificate",
         formulas.two_layers,
         "a margin bound by the norms of each hidden unit",
-        "two forward passes",
+        _PASS,
         TERMS["rademacher"].needs,
         TERMS["rademacher"].source,
         from_reference=True,

@@ -108,6 +108,8 @@ class Graph:
 
         widest = max(map(_working_entries, self.nodes))
         count = min(len(prepared), 1 + len(prepared) * widest // _BATCH_ENTRIES)
+        if count == 1:
+            return self.propagate(prepared, apply)
         return np.concatenate([self.propagate(x, apply) for x in np.array_split(prepared, count)])
 
     def propagate(self, start: Any, rule: Callable[..., Any]) -> Any:

@@ -15,7 +15,7 @@ from uc_jax.data.points import checked_points, checked_test_points
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.several import as_given, first_two, for_rows
 from uc_jax.graph.affine import Affine
-from uc_jax.graph.chain import Chain, chain_of
+from uc_jax.graph.chain import Chain, chain_of, require_two_layers
 from uc_jax.graph.reading import read_graph
 from uc_jax.graph.structure import Graph
 from uc_jax.measures import operators
@@ -282,7 +282,18 @@ class Context:
     @once
     def sample(self) -> Sample:
         """One float64 pass of `graph` over the training points: margins and input lengths."""
-        return measure_sample(self.graph, self._batches("x", self.inputs, self.batch_size), self.y)
+        try:
+            require_two_layers(self.graph)
+            # Their Rademacher certificate then needs no pass of its own.
+            reference = self.references[0]
+        except REASONS:
+            reference = None
+        return self.sample_beside(reference)
+
+    def sample_beside(self, reference: Affine | None) -> Sample:
+        """:meta private:"""
+        each = self._batches("x", self.inputs, self.batch_size)
+        return measure_sample(self.graph, each, self.y, reference)
 
     @property
     @once

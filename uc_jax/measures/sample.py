@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.data.inputs import batches
 from uc_jax.graph.activations import RELU
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.structure import Graph, sequence
@@ -19,8 +18,8 @@ class Sample(NamedTuple):
     Attributes:
         outputs: the number of logits.
         squares: each input's squared length.
-        reference_squares: the squared length of the first layer's ReLU at its reference, once
-            `with_reference` has computed it.
+        reference_squares: the squared length of the first layer's ReLU at its reference, or NaN
+            if the pass was given none.
     """
 
     margins: np.ndarray
@@ -36,12 +35,6 @@ class Sample(NamedTuple):
     def take(self, rows: np.ndarray) -> "Sample":
         sizes = self.squares[rows], self.reference_squares[rows]
         return Sample(self.margins[rows], self.outputs, *sizes)
-
-    def with_reference(self, graph: Graph, first: Affine, x: Any, size: int) -> "Sample":
-        hidden = sequence([first, RELU], graph.prepare)
-        parts = (hidden.logits(hidden.prepared(batch)) for batch in batches("x", x, size))
-        squares = np.concatenate([*map(squared_lengths, parts)])
-        return self._replace(reference_squares=squares)
 
 
 def margins_of(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -68,17 +61,23 @@ def stream_margins(
     return margins
 
 
-def measure_sample(graph: Graph, x: Iterable[np.ndarray], y: np.ndarray) -> Sample:
-    """Runs the graph on the batches `x`, in float64."""
-    squares = []
+def measure_sample(
+    graph: Graph, x: Iterable[np.ndarray], y: np.ndarray, reference: Affine | None = None
+) -> Sample:
+    """Runs the graph, and its first layer's `reference`, on the batches `x` in float64."""
+    hidden = sequence([reference, RELU]) if reference else None
+    squares, at_reference = [], []
 
     def logits(batch: np.ndarray) -> np.ndarray:
         inputs = graph.prepared(batch)
         squares.append(squared_lengths(inputs))
+        if hidden:
+            at_reference.append(squared_lengths(hidden.logits(inputs)))
         return graph.logits(inputs)
 
     margins = stream_margins(logits, "x", x, y)
-    return Sample(margins, graph.nodes[-1].units, np.concatenate(squares), np.full(len(y), np.nan))
+    sizes = map(np.concatenate, (squares, at_reference or [np.full(len(y), np.nan)]))
+    return Sample(margins, graph.nodes[-1].units, *sizes)
 
 
 def squared_lengths(rows: np.ndarray) -> np.ndarray:
