@@ -18,7 +18,7 @@ pytestmark = pytest.mark.whole
 KEY = jax.random.key(0)
 HOT = {
     "blocked_steps", "_steps", "evaluate_chunk", "advance",
-    "_run", "_draw", "_stretch", "_logits", "_scatter", "_train"
+    "_run", "_normals", "_stretch", "_logits", "_scatter", "_train"
 }  # fmt: skip
 
 
@@ -44,7 +44,7 @@ def programs():
         start = model.init(KEY, points.x[0])
         recipe = Recipe(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, 1)
         run = lanes.Trainee(points, MarginStopping(), Snapshot.initial(recipe.optimizer, start))
-        next(lanes.train_in_lanes(recipe, iter([run]), 2, 20))
+        next(lanes.train_in_lanes(recipe, iter([lanes.entry_of(run, 20, 3)]), 2))
         run = lanes.Trainee(
             points, MarginStopping(), Snapshot.initial(recipe.optimizer, start), KEY
         )
@@ -65,10 +65,10 @@ def test_no_float64_no_host_callback_and_no_coarse_product(programs, platform):
                 assert "HIGHEST" in product, (name, product)
 
 
-def test_the_lanes_ask_the_host_about_one_loop_only(programs):
+def test_the_lanes_ask_the_host_about_ticks_and_rounds_only(programs):
     for (name, *_), traced in programs.items():
         if name == "advance":
-            assert str(traced.jaxpr).count("while[") == 1
+            assert str(traced.jaxpr).count("while[") == 2
 
 
 def test_the_surrogates_chunks_follow_the_devices_memory_and_change_no_trial(monkeypatch):
@@ -76,7 +76,7 @@ def test_the_surrogates_chunks_follow_the_devices_memory_and_change_no_trial(mon
         return surrogate.simulate(KEY, surrogate.Setting(10, 90), trials=40, sampler="direct")
 
     whole, chunks, run = simulate(), [], surrogate.simulation._run
-    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 1000 * 8)
+    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 5 * 100 * 502 * 8)
     monkeypatch.setattr(surrogate.simulation, "_run", lambda *x: chunks.append(x[-1]) or run(*x))
     np.testing.assert_allclose(simulate(), whole, rtol=1e-4, atol=1e-4)
     assert chunks == [5]

@@ -28,7 +28,7 @@ def trainee(recipe, seed, m, rule, scale=1):
 
 
 def in_lanes(recipe, runs):
-    return list(lanes.train_in_lanes(recipe, iter(runs), 2, ROWS))
+    return list(lanes.train_in_lanes(recipe, (lanes.entry_of(run, ROWS, 5) for run in runs), 2))
 
 
 @pytest.mark.parametrize(("recipe", "oracle"), [(SGD, PLAIN), (MOMENTUM, MOMENTUM)])

@@ -10,7 +10,10 @@ from uc_jax._jax import jit
 from uc_jax.benchmark.bounds import numpy_forward
 from uc_jax.networks import MLP, sigmoid_loss
 from uc_jax.networks.mlp import Params, from_layers, to_layers
-from uc_jax.training.lanes import Trainee, train_in_lanes
+from uc_jax.training import native
+from uc_jax.training.blocked import blocked_steps
+from uc_jax.training.chunks import to_chunks
+from uc_jax.training.lanes import Trainee, entry_of, train_in_lanes
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Recipe
 
@@ -45,14 +48,17 @@ def relative_errors(width: int, input_dim: int) -> dict[str, float]:
     points = data.sample_spheres(key, _STEPS, input_dim)
     start = jax.device_get(model.init(key, points.x[0]))
     exact = numpy_sgd(start, points, _RATE)
-    optimizers = {"blocked": optax.sgd(_RATE), "plain": optax.sgd(optax.constant_schedule(_RATE))}
+    plain, (chunk,) = optax.sgd(optax.constant_schedule(_RATE)), to_chunks(points)
     trained = {
-        name: training.train_epoch(model, optimizer, start, optimizer.init(start), points)[0]
-        for name, optimizer in optimizers.items()
+        "blocked": blocked_steps(start, _RATE, chunk),
+        "plain": training.train_epoch(model, plain, start, plain.init(start), points)[0],
     }
-    recipe = Recipe(model, optimizers["blocked"], sigmoid_loss, batch_size=1, max_epochs=1)
+    recipe = Recipe(model, optax.sgd(_RATE), sigmoid_loss, batch_size=1, max_epochs=1)
     run = Trainee(points, training.MarginStopping(), Snapshot.initial(recipe.optimizer, start))
-    trained["lanes"] = next(train_in_lanes(recipe, iter([run]), 2, _STEPS)).snapshot.kept
+    waiting = iter([entry_of(run, _STEPS, input_dim + 1)])
+    trained["lanes"] = next(train_in_lanes(recipe, waiting, 2)).snapshot.kept
+    if native.suits(model, sigmoid_loss, start):
+        trained["kernel"] = native.steps(start, _RATE, [chunk], sigmoid_loss)
 
     def moved(params: Params) -> np.ndarray:
         return np.asarray(to_layers(params)[0][0], float) - to_layers(start)[0][0]

@@ -8,19 +8,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from uc_jax._jax import accelerator_bytes
 from uc_jax.benchmark.pytorch import eager_steps
 from uc_jax.benchmark.timing import mean_seconds
 from uc_jax.data import Dataset
 from uc_jax.experiments import SweepConfig
 from uc_jax.experiments.sweep.config import Run
 from uc_jax.experiments.sweep.sources import Source
-from uc_jax.experiments.sweep.stored import draw_inputs
+from uc_jax.experiments.sweep.stored import draw_inputs, padded_dim
 from uc_jax.experiments.sweep.strategies import lane_count, recipe_of
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.training import MarginStopping
 from uc_jax.training.chunks import to_chunks
 from uc_jax.training.epochs import epoch_function
-from uc_jax.training.lanes import Trainee, train_in_lanes
+from uc_jax.training.lanes import Entry, Trainee, entry_of, train_in_lanes
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import State, step
 
@@ -46,7 +47,7 @@ class _Race:
             Source(config), Run.of(self.dim, "margin", self.m, 0)
         )
         self.state = self.params, self.recipe.optimizer.init(self.params)
-        self.count = lane_count(config, self.dim)
+        self.count = lane_count(config, self.dim, accelerator_bytes())
 
     def plain(self) -> Contender:
         return _on_every_device(jax.jit(self._scan), (self.state, self.sample), self.m)
@@ -61,14 +62,17 @@ class _Race:
         return _on_every_device(epoch, (self.state, to_chunks(self.sample)), self.m)
 
     def lanes(self) -> Contender:
-        """Unlike the others, this also loads the runs, scores the epoch and fetches the weights."""
+        """This alone also fills the lanes, scores the epoch and fetches the weights."""
 
-        def train() -> int:
-            start = functools.partial(Snapshot.initial, self.recipe.optimizer, self.params)
-            runs = (Trainee(self.sample, MarginStopping(), start()) for _ in range(self.count))
-            return sum(1 for _ in train_in_lanes(self.recipe, runs, self.count, self.m))
+        def new_run() -> Trainee:
+            return Trainee(self.sample, MarginStopping(), Snapshot(self.state, self.params, 0, []))
 
-        return _on_every_device(train, (), self.count * self.m)
+        def train(arrays: Any) -> int:
+            entries = (Entry(new_run(), arrays) for _ in range(self.count))
+            return sum(1 for _ in train_in_lanes(self.recipe, entries, self.count))
+
+        arrays = entry_of(new_run(), self.m, padded_dim(self.dim)).arrays
+        return _on_every_device(train, (arrays,), self.count * self.m)
 
     def floor(self) -> Contender:
         """A step needs 4·d·h flops: a product with the first kernel, and its update."""

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from uc_jax import _checks
 from uc_jax._jax import jit
@@ -15,6 +14,8 @@ MAX_ENTRIES = 2**28
 
 # Points are drawn in batches of one size, so that one compiled program serves every m.
 _BATCH = 1024
+# Up to this many points, one program serves every dimension too: a draw is a longer one's start.
+_FEW_POINTS, _SHARED_COLUMNS = 32 * _BATCH, 128
 
 
 def check_size(m: int, input_dim: int) -> None:
@@ -54,9 +55,14 @@ def sample_spheres(
     check_size(m, input_dim)
     lengths = _checked(radii)
     sample = Dataset(np.empty((m, input_dim), np.float32), np.empty(m, np.int32))
+    columns = max(input_dim + 1, _SHARED_COLUMNS if m <= _FEW_POINTS else 0)
     for batch, start in enumerate(range(0, m, _BATCH)):
-        for whole, part in zip(sample, _draw(key, batch, lengths, input_dim), strict=True):
-            whole[start : start + _BATCH] = np.asarray(part)[: m - start]
+        x, y = sample.x[start : start + _BATCH], sample.y[start : start + _BATCH]
+        # Each point draws one extra normal, whose sign is its label.
+        normals = np.asarray(_normals(key, batch, _BATCH * columns))[: x.size + y.size]
+        signs, directions = np.hsplit(normals.reshape(len(y), -1), [1])
+        y[:] = signs[:, 0] > 0
+        np.multiply(directions, (lengths[y] / np.linalg.norm(directions, axis=1))[:, None], out=x)
     return sample
 
 
@@ -94,13 +100,6 @@ def _checked(radii: tuple[float, float]) -> np.ndarray:
     return np.array([_checks.real("radii", radius, 0) for radius in (inner, outer)], np.float32)
 
 
-@jit("input_dim")
-def _draw(
-    key: jax.Array, batch: int, radii: ArrayLike, input_dim: int
-) -> tuple[jax.Array, jax.Array]:
-    # Each point draws one extra normal, whose sign is its label.
-    normals = jax.random.normal(
-        jax.random.fold_in(key, batch), (_BATCH, input_dim + 1), jnp.float32
-    )
-    y, x = (normals[:, 0] > 0).astype(jnp.int32), normals[:, 1:]
-    return x * (jnp.asarray(radii)[y] / jnp.linalg.norm(x, axis=1))[:, None], y
+@jit("count")
+def _normals(key: jax.Array, batch: int, count: int) -> jax.Array:
+    return jax.random.normal(jax.random.fold_in(key, batch), (count,), jnp.float32)

@@ -3,10 +3,12 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+
+from uc_jax.runs.shares import balanced
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -14,14 +16,14 @@ Result = TypeVar("Result")
 _END = object()
 
 
-def merged(sources: Sequence[Iterable[Result]]) -> Iterator[Result]:
+def merged(sources: Sequence[Iterable[Result]], buffer: int = 0) -> Iterator[Result]:
     """Iterates over each source in its own thread, and yields the results as they arrive.
 
     An exception in a source is raised here, and stops the others. The buffer is bounded: sources
-    block while their results are not consumed.
+    block while `buffer` results, or two for each source, are not consumed.
     """
     arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    room, stopped = threading.Semaphore(2 * len(sources)), threading.Event()
+    room, stopped = threading.Semaphore(buffer or 2 * len(sources)), threading.Event()
 
     def drain(source: Iterable[Result]) -> None:
         try:
@@ -52,6 +54,15 @@ def on_device(device: Any, source: Iterable[Result]) -> Iterator[Result]:
     """Wraps a lazy iterable so that it is evaluated with `device` as JAX's default device."""
     with jax.default_device(device):
         yield from source
+
+
+def map_on_shares(
+    function: Callable[[list[str]], Iterable[Result]], costs: Mapping[str, float], buffer: int = 0
+) -> Iterator[Result]:
+    """Gives each local device a share of the names, of about equal cost, and merges the results."""
+    devices = jax.local_devices()
+    shares = zip(devices, balanced(costs, len(devices)), strict=True)
+    return merged([on_device(device, function(share)) for device, share in shares], buffer)
 
 
 def map_on_devices(function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:

@@ -29,27 +29,7 @@ def blocked_steps(
     params: Params, learning_rate: float, chunk: Chunk, loss: Loss = sigmoid_loss
 ) -> Params:
     """Takes one step of plain SGD for each example of the chunk, in order."""
-    return _blocks(params, learning_rate, *chunk, loss, masked=False)
-
-
-def masked_steps(
-    params: Params, learning_rate: float, x: jax.Array, y: jax.Array, size: jax.Array, loss: Loss
-) -> Params:
-    """The same for the first `size` of these rows, by loops whose lengths do not depend on it."""
-    x = jnp.where(jnp.arange(len(y))[:, None] < size, x, 0)
-    return _blocks(params, learning_rate, x, y, size, loss, masked=True)
-
-
-def _blocks(
-    params: Params,
-    learning_rate: float,
-    inputs: jax.Array,
-    labels: jax.Array,
-    size: int | jax.Array,
-    loss: Loss,
-    *,
-    masked: bool,
-) -> Params:
+    inputs, labels, size = chunk
     sgd = optax.sgd(learning_rate)
     (kernel, bias), *rest = to_layers(params)
 
@@ -68,16 +48,14 @@ def _blocks(
             rows = slice(start, start + PANEL)
             known = z[rows] + gram[rows, :start] @ jnp.vstack(updates) if start else z[rows]
             steps = jnp.clip(left - start, 0, PANEL)
-            head, update = _panel(sgd, loss, head, known, gram[rows, rows], y[rows], steps, masked)
+            head, update = _panel(sgd, loss, head, known, gram[rows, rows], y[rows], steps)
             updates.append(update)
         return first + x.T @ jnp.vstack(updates), head
 
     with jax.default_matmul_precision("highest"):
-        state = jnp.vstack([kernel, bias]), _transposed(rest)
-        first, head = jax.lax.fori_loop(
-            0, -(-(len(labels) if masked else size) // BLOCK), block, state
-        )
-    return from_layers([(first[:-1], first[-1]), *_transposed(head)])
+        state = jnp.vstack([kernel, bias]), transposed(rest)
+        first, head = jax.lax.fori_loop(0, -(-size // BLOCK), block, state)
+    return from_layers([(first[:-1], first[-1]), *transposed(head)])
 
 
 def _panel(
@@ -88,7 +66,6 @@ def _panel(
     gram: jax.Array,
     y: jax.Array,
     steps: jax.Array,
-    masked: bool,
 ) -> tuple[list[Layer], jax.Array]:
     """Steps through a panel, and returns the later layers and the rows u."""
     # Step t overwrites row t of z with u_t, so one product with these weights gives the next
@@ -98,13 +75,11 @@ def _panel(
     def step(t: jax.Array, state: tuple[list[Layer], jax.Array]) -> tuple[list[Layer], jax.Array]:
         head, rows = state
         gradients = jax.grad(_head_loss, argnums=(0, 1))(head, weights[t] @ rows, y[t], loss)
-        if masked:
-            gradients = jax.tree.map(lambda x: jnp.where(t < steps, x, 0), gradients)
         (head_update, u), _ = sgd.update(gradients, sgd.init(gradients))
         return optax.apply_updates(head, head_update), rows.at[t].set(u)
 
-    if masked or sum(kernel.size for kernel, _ in head) > _SMALL_HEAD:
-        return jax.lax.fori_loop(0, PANEL if masked else steps, step, (head, z))
+    if sum(kernel.size for kernel, _ in head) > _SMALL_HEAD:
+        return jax.lax.fori_loop(0, steps, step, (head, z))
     return as_one_kernel(lambda state: jax.lax.fori_loop(0, steps, step, state), (head, z))
 
 
@@ -114,6 +89,6 @@ def _head_loss(head: list[Layer], z: jax.Array, label: jax.Array, loss: Loss) ->
     return loss(z, label)
 
 
-def _transposed(layers: list[Layer]) -> list[Layer]:
+def transposed(layers: list[Layer]) -> list[Layer]:
     # Stored as (out, hidden), the last kernel has its long axis contiguous, which vectorises.
     return [(kernel.T, bias) for kernel, bias in layers]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -23,8 +23,8 @@ _CHUNK_ENTRIES = 2**25
 class Chunk(NamedTuple):
     """A fixed number of rows, of which the first `size` are data and the rest are zeros."""
 
-    x: jax.Array
-    y: jax.Array
+    x: Any
+    y: Any
     size: int
 
 

@@ -15,6 +15,7 @@ from uc_jax.data import Dataset
 from uc_jax.networks import MLP, inference_fn, sigmoid_loss
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params
+from uc_jax.training import native
 from uc_jax.training.blocked import blocked_steps
 from uc_jax.training.chunks import Chunk, checked_data, to_chunks
 from uc_jax.training.steps import Recipe, State, chunk_steps
@@ -77,6 +78,8 @@ def epoch_function(
     key = None if type(recipe.model) is MLP else key_or_default(key)
 
     def run_epoch(state: State, chunks: list[Chunk], epoch: int) -> State:
+        if rate is not None and native.replaces_xla(recipe.model, recipe.loss, state[0]):
+            return native.steps(state[0], rate, chunks, recipe.loss), state[1]
         for index, chunk in enumerate(chunks):
             if rate is not None:
                 state = blocked_steps(state[0], rate, chunk, recipe.loss), state[1]

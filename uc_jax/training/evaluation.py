@@ -14,6 +14,7 @@ from uc_jax.networks import margin, sigmoid_loss
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params
+from uc_jax.training import native
 from uc_jax.training.chunks import TILE, Chunk, checked_data, to_chunks
 from uc_jax.training.steps import Recipe, each_example
 
@@ -57,9 +58,19 @@ def evaluate(
     return evaluate_chunks(model, params, to_chunks(checked_data(model, params, data)), loss)
 
 
+def evaluate_on_host(model: nn.Module, params: Params, data: Dataset) -> Evaluation:
+    """The same by the CPU kernel if it suits, so that a busy accelerator is not waited for."""
+    if not native.suits(model, sigmoid_loss, params):
+        return evaluate(model, params, data)
+    x, y = checked_data(model, params, data)
+    return Evaluation(*native.scores(params, [Chunk(x, y, len(y))], sigmoid_loss)[0])
+
+
 def evaluate_chunks(
     model: nn.Module, params: Params, chunks: list[Chunk], loss: Loss
 ) -> Evaluation:
+    if native.replaces_xla(model, loss, params):
+        return Evaluation(*np.hstack(native.scores(params, chunks, loss)))
     pending = [evaluate_chunk(Recipe(model, loss=loss), params, chunk) for chunk in chunks]
     parts = [np.asarray(part)[:, : chunk.size] for part, chunk in zip(pending, chunks, strict=True)]
     return Evaluation(*np.hstack(parts))

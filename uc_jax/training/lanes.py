@@ -1,8 +1,8 @@
 """The host's side of `lane_program`: it gives each free lane the next waiting run."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ from uc_jax._jax import jit
 from uc_jax.data import Dataset
 from uc_jax.training import lane_program as program
 from uc_jax.training.epochs import blocked_rate
-from uc_jax.training.lane_program import Lane, Position, Task
+from uc_jax.training.lane_program import Lane, Position, Task, Work
 from uc_jax.training.snapshots import STATUSES, Snapshot
 from uc_jax.training.steps import Recipe
 from uc_jax.training.stopping import MAX_EPOCHS, RUNNING, StoppingRule
 
 # The host looks in at least this often, in case a checkpoint is due.
 _TICKS = 256
+_FIRST_KERNEL = "['Dense_0']['kernel']"
 
 
 @dataclasses.dataclass
@@ -42,47 +43,20 @@ class Trainee:
 AnyTrainee = TypeVar("AnyTrainee", bound=Trainee)
 
 
-def train_in_lanes(
-    recipe: Recipe, waiting: Iterator[AnyTrainee], count: int, rows: int
-) -> Iterator[AnyTrainee]:
-    """Yields each run as it ends. They have one input dimension, and at most `rows` points."""
-    if (first := next(waiting, None)) is None:
-        return
-    rate = blocked_rate(recipe, first.snapshot.kept)
-    lanes, tasks = _empty(_entering(first, rows), count)
-    runs: dict[int, AnyTrainee] = {}
-    epochs = np.zeros(count, int)
-    while True:
-        for index in sorted(set(range(count)) - runs.keys()):
-            run, first = first or next(waiting, None), None
-            if run:
-                runs[index], epochs[index] = run, run.snapshot.epoch
-                lanes, tasks = put_lane((lanes, tasks), _entering(run, rows), index)
-        if not runs:
-            return
-        pauses = np.zeros(count, np.int32)
-        for index, run in runs.items():
-            pauses[index] = min(run.next_look(epochs[index]), run.snapshot.epoch + program.RECORDS)
-        lanes = program.advance(recipe, rate, lanes, tasks, pauses, _TICKS)
+class Entry(NamedTuple, Generic[AnyTrainee]):
+    """A run that is ready for a lane, with its arrays padded and on the device."""
 
-        status, epochs[:] = jax.device_get((lanes.position.status, lanes.position.epoch))
-        for index, run in list(runs.items()):
-            if status[index] != RUNNING or epochs[index] == pauses[index]:
-                run.see(_snapshot(run, jax.device_get(take_lane(lanes, index))))
-                if run.snapshot.status:
-                    yield runs.pop(index)
-        status = np.where(status == RUNNING, status, np.int32(program.EMPTY))
-        lanes = lanes._replace(position=lanes.position._replace(status=jnp.asarray(status)))
+    run: AnyTrainee
+    arrays: tuple[Lane, Task]
 
 
-def _watched(run: Trainee) -> int:
-    return run.rule.held_out(len(run.sample.y)) or len(run.sample.y)
-
-
-def _entering(run: Trainee, rows: int) -> tuple[Lane, Task]:
+def entry_of(run: AnyTrainee, rows: int, input_dim: int) -> Entry[AnyTrainee]:
+    """Pads a run to the lanes' shape. An input that is always 0 leaves its weights at 0."""
     now, rule, m, watched = run.snapshot, run.rule, len(run.sample.y), _watched(run)
+    x = np.zeros((rows, input_dim), np.float32)
+    x[:m, : run.sample.x.shape[1]] = run.sample.x
     task = Task(
-        np.pad(run.sample.x, [(0, rows - m), (0, 0)]),
+        x,
         np.pad(run.sample.y, (0, rows - m)),
         np.int32(m - rule.held_out(m)),
         np.int32(m - watched),
@@ -95,12 +69,58 @@ def _entering(run: Trainee, rows: int) -> tuple[Lane, Task]:
         kept_epoch=np.int32(now.kept_epoch),
         kept_score=np.int32(round(min(now.kept_score, 2) * watched)),
         cursor=np.int32(0),
-        counts=np.zeros(2, np.int32),
-        loss=np.float32(0),
         count_log=np.zeros((program.RECORDS, 2), np.int32),
         loss_log=np.zeros(program.RECORDS, np.float32),
     )
-    return Lane(now.state, now.kept, position), task
+    state, kept = _with_input_dim((now.state, now.kept), input_dim)
+    return Entry(run, jax.device_put((Lane(state, kept, position), task)))
+
+
+def train_in_lanes(
+    recipe: Recipe,
+    waiting: Iterator[Entry[AnyTrainee]],
+    count: int,
+    on_work: Callable[[Work], None] = lambda work: None,
+) -> Iterator[AnyTrainee]:
+    """Yields each run as it ends. The entries have one shape, and `count` train at a time."""
+    if (first := next(waiting, None)) is None:
+        return
+    rate = blocked_rate(recipe, first.run.snapshot.kept)
+    lanes, tasks = empty_lanes(first.arrays, count)
+    runs: dict[int, AnyTrainee] = {}
+    epochs = np.zeros(count, int)
+    while True:
+        for index in sorted(set(range(count)) - runs.keys()):
+            entry, first = first or next(waiting, None), None
+            if entry:
+                runs[index], epochs[index] = entry.run, entry.run.snapshot.epoch
+                lanes, tasks = put_lane((lanes, tasks), entry.arrays, index)
+        if not runs:
+            return
+        pauses = np.zeros(count, np.int32)
+        for index, run in runs.items():
+            pauses[index] = min(run.next_look(epochs[index]), run.snapshot.epoch + program.RECORDS)
+        lanes, work = program.advance(recipe, rate, lanes, tasks, pauses, _TICKS)
+
+        now = lanes.position
+        status, epochs[:], work = jax.device_get((now.status, now.epoch, work))
+        on_work(work)
+        for index, run in list(runs.items()):
+            if status[index] != RUNNING or epochs[index] == pauses[index]:
+                run.see(_snapshot(run, jax.device_get(take_lane(lanes, index))))
+                if run.snapshot.status:
+                    yield runs.pop(index)
+
+
+@jit("count")
+def empty_lanes(like: tuple[Lane, Task], count: int) -> tuple[Lane, Task]:
+    lanes, tasks = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
+    status = jnp.full(count, program.EMPTY, jnp.int32)
+    return lanes._replace(position=lanes.position._replace(status=status)), tasks
+
+
+def _watched(run: Trainee) -> int:
+    return run.rule.held_out(len(run.sample.y)) or len(run.sample.y)
 
 
 def _snapshot(run: Trainee, lane: Lane) -> Snapshot:
@@ -108,15 +128,19 @@ def _snapshot(run: Trainee, lane: Lane) -> Snapshot:
     for slot in np.arange(len(records), now.epoch) % program.RECORDS:
         score, error = now.count_log[slot] / _watched(run)
         records.append((score, error, float(now.loss_log[slot])))
-    status = STATUSES.get(int(now.status))
-    return Snapshot(lane.state, lane.kept, int(now.kept_epoch), records, status)
+    state, kept = _with_input_dim((lane.state, lane.kept), run.sample.x.shape[1])
+    return Snapshot(state, kept, int(now.kept_epoch), records, STATUSES.get(int(now.status)))
 
 
-@jit("count")
-def _empty(like: tuple[Lane, Task], count: int) -> tuple[Lane, Task]:
-    lanes, tasks = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
-    status = jnp.full(count, program.EMPTY, jnp.int32)
-    return lanes._replace(position=lanes.position._replace(status=status)), tasks
+def _with_input_dim(tree: Any, input_dim: int) -> Any:
+    """Pads or cuts the first kernel wherever it occurs, as in an optimizer's moments."""
+
+    def resized(path: Any, leaf: Any) -> Any:
+        if not jax.tree_util.keystr(path).endswith(_FIRST_KERNEL):
+            return leaf
+        return np.pad(np.asarray(leaf)[:input_dim], [(0, max(input_dim - len(leaf), 0)), (0, 0)])
+
+    return jax.tree.map_with_path(resized, tree)
 
 
 @jit(donate="whole")

@@ -20,7 +20,7 @@ from uc_jax.experiments.study.config import AXES, StudyConfig
 from uc_jax.experiments.study.measuring import Programs, SharedContext, fixed_leaves, outcomes
 from uc_jax.experiments.study.sources import open_source
 from uc_jax.experiments.sweep.config import MAX_WEIGHTS
-from uc_jax.experiments.sweep.strategies import Execution, in_lanes_on_devices
+from uc_jax.experiments.sweep.strategies import Execution
 from uc_jax.measures import Context
 from uc_jax.networks import inference_fn, softmax_loss
 from uc_jax.networks.linen import initialised
@@ -28,7 +28,7 @@ from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import path_name
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.grid import Hyperparameters
-from uc_jax.runs.pool import map_on_devices
+from uc_jax.runs.pool import map_on_devices, map_on_shares, merged, on_device
 from uc_jax.training import LossStopping
 from uc_jax.training.chunks import checked_data
 from uc_jax.training.cohorts import train_together
@@ -144,7 +144,13 @@ class Grid:
         if not execution.in_lanes():
             return map_on_devices(alone, sorted(names, key=program, reverse=True))
         costs = {name: self.work(name).cost for name in names}
-        return in_lanes_on_devices(costs, together, finish)
+
+        def measured(share: list[str]) -> Iterator[str]:
+            # Ended runs are measured on another thread, so that the others train on meanwhile.
+            device = jax.config.values["jax_default_device"]
+            yield from map(finish, merged([on_device(device, together(share))]))
+
+        return map_on_shares(measured, costs)
 
     def _shape(self, run: Hyperparameters) -> tuple[Any, ...]:
         return run.width, run.depth, 0 if self._built_in else run.dropout

@@ -21,7 +21,8 @@ from uc_jax.measures.measure import joined
 from uc_jax.measures.norms import KERNEL_DISTANCE, LAYER_NORMS
 from uc_jax.networks.function import named_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.training import TrainResult, evaluate
+from uc_jax.training import TrainResult
+from uc_jax.training.evaluation import evaluate_on_host
 
 TERMS = tuple(terms.TERMS)
 CERTIFIED = (*TERMS, "frobenius", "vc")
@@ -39,6 +40,8 @@ MEASURED = (
     *(f"{name}_certificate{ending}" for ending in ("", "_log10") for name in CERTIFIED),
     "kernel_distance",
 )
+# Larger float64 activations leave the cache, and are mapped afresh for each batch.
+_BATCH = 128
 _BOUNDS = [bound for bound in CERTIFICATES if bound.name != "holdout_certificate"]
 # Columns that have another name in the catalogue.
 _RENAMED = {
@@ -59,19 +62,14 @@ class RunContext(Context):
 
     def __init__(self, source: Source, params: Params, initial: Params, training: Dataset) -> None:
         self.model, self._training = source.config.model(source.classes), training
-        super().__init__(self.model.apply, params, *training, initial, batch_size=256)
+        super().__init__(self.model.apply, params, *training, initial, batch_size=_BATCH)
 
     def margins_on(self, points: Dataset) -> np.ndarray:
-        return evaluate(self.model, self.params, points).margins
+        return evaluate_on_host(self.model, self.params, points).margins
 
     @property
     def y(self) -> np.ndarray:
         return self._training.y
-
-    @property
-    @once
-    def margins(self) -> np.ndarray:
-        return self.margins_on(self._training)
 
     @property
     def rounding(self) -> str:

@@ -1,6 +1,7 @@
 """Where a sweep's points come from: the two spheres, or a user's file."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from uc_jax.data.several import require_one_array
 from uc_jax.experiments.sweep.config import Run, SweepConfig
 from uc_jax.runs.folder import PathLike, Store, open_store
 from uc_jax.runs.keys import host_generator, identity_key
+
+# A test set serves every m and rule of its seed, and is kept if it has at most this many entries.
+_KEPT_ENTRIES = 2**20
 
 
 class Source(NamedTuple):
@@ -50,18 +54,16 @@ class Source(NamedTuple):
         return open_store(out, "sweep", settings, assumed_settings(self.config))
 
     def key(self, run: Run, *purpose: str | int) -> jax.Array:
-        return identity_key("sweep", self.config.root_seed, run.input_dim, run.seed, *purpose)
+        return identity_key(*self._identity(run), *purpose)
 
     def draw(self, run: Run) -> tuple[Dataset, Dataset]:
         """The sample, which both rules see, and the test set, which serves every m."""
-        config, for_sample, for_test = (
-            self.config,
-            self.key(run, "sample", run.m),
-            self.key(run, "test"),
-        )
+        config, for_sample = self.config, self.key(run, "sample", run.m)
         if self.pool is None or self.test is None:
             sample = sample_spheres(for_sample, run.m, run.input_dim, radii=config.radii())
-            test = sample_spheres(for_test, config.test_size, run.input_dim, radii=config.radii())
+            is_small = config.test_size * run.input_dim <= _KEPT_ENTRIES
+            draw = _test_set if is_small else _test_set.__wrapped__
+            test = draw(self._identity(run), config.test_size, run.input_dim, config.radii())
         else:
             chosen = host_generator(for_sample).choice(len(self.pool.y), run.m, replace=False)
             sample, test = self.pool.take(chosen), self.test
@@ -78,9 +80,19 @@ class Source(NamedTuple):
             return None
         return swap_spheres(training, radii=self.config.radii())
 
+    def _identity(self, run: Run) -> tuple[str | int, ...]:
+        return "sweep", self.config.root_seed, run.input_dim, run.seed
+
     def _noisy(self, key: jax.Array, data: Dataset) -> Dataset:
         noisy = with_noise(host_generator(key), data.y, self.classes, self.config.label_noise)
         return Dataset(data.x, noisy)
+
+
+@functools.lru_cache(32)
+def _test_set(
+    identity: tuple[str | int, ...], size: int, input_dim: int, radii: tuple[float, float]
+) -> Dataset:
+    return sample_spheres(identity_key(*identity, "test"), size, input_dim, radii=radii)
 
 
 def open_source(config: SweepConfig) -> Source:

@@ -1,5 +1,6 @@
 """The inputs of a run of the network experiment, and reading a stored one."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +17,14 @@ from uc_jax.experiments.sweep.config import AXES, Run, SweepConfig
 from uc_jax.experiments.sweep.measurements import measure_network
 from uc_jax.experiments.sweep.sources import Source
 from uc_jax.networks import MLP
-from uc_jax.networks.mlp import Params
+from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
 from uc_jax.training import TrainResult
 
 # The one seed that records its test error during training.
 CURVE_SEED = 0
 _GUARDED = "guarded"
+_SHARED_DIM = 128
 
 
 class StoredRun(NamedTuple):
@@ -116,8 +118,18 @@ def stored_inputs(stored: StoredRun) -> tuple[Dataset, Dataset]:
 
 def draw_inputs(source: Source, run: Run) -> tuple[Params, Dataset, Dataset]:
     """The initial weights, which serve every m of a seed, the sample and the test set."""
-    model = source.config.model(source.classes)
-    return _initialise(source.key(run, "weights"), model, run.input_dim), *source.draw(run)
+    model, dim = source.config.model(source.classes), run.input_dim
+    padded = padded_dim(dim)
+    (kernel, bias), *rest = to_layers(_initialise(source.key(run, "weights"), model, padded))
+    # A kernel's draws are the first of a taller one's, and Glorot's limit has its height in it.
+    scale = np.float32(math.sqrt((padded + model.width) / (dim + model.width)))
+    initial = from_layers([(np.asarray(kernel)[:dim] * scale, bias), *rest])
+    return jax.device_get(initial), *source.draw(run)
+
+
+def padded_dim(input_dim: int) -> int:
+    """Runs whose dimensions are padded to the same one share their compiled programs."""
+    return max(input_dim, _SHARED_DIM)
 
 
 @jit("model", "input_dim")

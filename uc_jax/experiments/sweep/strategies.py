@@ -1,27 +1,36 @@
 """The two ways to train a sweep's runs: one at a time on each device, or many in lanes."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
+from threadpoolctl import threadpool_limits
 
 from uc_jax import _checks, _jax
 from uc_jax._options import option
 from uc_jax.experiments.sweep.config import Run, SweepConfig
 from uc_jax.experiments.sweep.sources import Source
+from uc_jax.experiments.sweep.stored import padded_dim
 from uc_jax.experiments.sweep.trainee import RunInProgress
+from uc_jax.runs.backlog import Backlog, prefetched
 from uc_jax.runs.folder import Store
 from uc_jax.runs.grid import Hyperparameters
-from uc_jax.runs.pool import map_on_devices, merged, on_device
-from uc_jax.runs.shares import balanced
-from uc_jax.training.lane_program import WATCHED_ROWS
-from uc_jax.training.lanes import AnyTrainee, train_in_lanes
+from uc_jax.runs.pool import map_on_devices, map_on_shares
+from uc_jax.training.lane_program import trained_rows
+from uc_jax.training.lanes import Entry, entry_of, train_in_lanes
 from uc_jax.training.loop import epochs_from
 from uc_jax.training.steps import Recipe
 
-_CPU_LANES, _ACCELERATOR_LANES = 4, 128
+_CPU_LANES, _FEW_LANES, _MOST_LANES = 4, 32, 128
+# The longest run takes about this many times the epochs of a typical one.
+_SPREAD = 3
+# Runs that are made ready for a lane before one is free.
+_AHEAD = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,31 +72,33 @@ def recipe_of(source: Source) -> Recipe:
     return Recipe(model, optimizer, config.loss_function(), config.batch_size, config.max_epochs)
 
 
-def lane_count(config: SweepConfig, input_dim: int) -> int:
-    """It follows from the whole grid and not from a share, so that shares round alike."""
-    if (memory := _jax.accelerator_bytes()) is None:
+def lane_count(config: SweepConfig, input_dim: int, memory: int | None) -> int:
+    """Lanes enough that all runs end with the longest, and no more, since the rest would idle.
+
+    It follows from the whole grid and not from a share, so that shares round alike.
+    """
+    if memory is None:
         return _CPU_LANES
-    weights = config.width * (input_dim + (config.depth - 2) * config.width + 2)
-    hidden = max(WATCHED_ROWS, config.batch_size) * config.width * config.depth
-    each = 4 * (config.sizes[-1] * (input_dim + 1) + 12 * weights + 2 * hidden)
-    runs = len(config.sizes) * len(config.stopping) * config.seeds
-    return max(min(_ACCELERATOR_LANES, runs, memory // 2 // each), 1)
-
-
-def in_lanes_on_devices(
-    costs: dict[str, float],
-    train: Callable[[list[str]], Iterator[AnyTrainee]],
-    finish: Callable[[AnyTrainee], str],
-) -> Iterator[str]:
-    """Gives each local device a share of the runs to `train`, and yields their names."""
-    devices = jax.local_devices()
-    # Ended runs are measured on other threads, so the lanes do not wait for the host's norms.
-    return merged(
-        [
-            on_device(device, map(finish, merged([on_device(device, train(share))])))
-            for device, share in zip(devices, balanced(costs, len(devices)), strict=True)
-        ]
+    dim, rows = padded_dim(input_dim), trained_rows(config.batch_size)
+    weights = config.width * (dim + (config.depth - 2) * config.width + 2)
+    each = 4 * (
+        config.sizes[-1] * (dim + 1) + 12 * weights + 2 * rows * config.width * config.depth
     )
+    dims = sum(padded_dim(other) == dim for other in config.input_dims)
+    at_each_size = dims * len(config.stopping) * config.seeds
+    busy = max(at_each_size * sum(config.sizes) // (_SPREAD * config.sizes[-1]), _FEW_LANES)
+    # Runs that wait for a lane take as much memory again.
+    return max(min(busy, _MOST_LANES, at_each_size * len(config.sizes), memory // 3 // each), 1)
+
+
+def lane_groups(runs: list[Run]) -> Iterator[list[Run]]:
+    """The runs that can share lanes, with those that should take the most steps first."""
+
+    def program(run: Run) -> tuple[int, Hyperparameters]:
+        return -padded_dim(run.input_dim), run.varied
+
+    ordered = sorted(runs, key=lambda run: (program(run), -run.m, -run.input_dim))
+    return (list(group) for _, group in itertools.groupby(ordered, program))
 
 
 class Trainer(NamedTuple):
@@ -97,12 +108,19 @@ class Trainer(NamedTuple):
 
     def __call__(self, runs: list[Run]) -> Iterator[str]:
         """Trains and saves the runs on all local devices, and yields their names."""
-        if not self.execution.in_lanes():
-            return map_on_devices(self._alone, runs)
-        named, costs = {x.name: x for x in runs}, {x.name: expected_cost(x) for x in runs}
-        return in_lanes_on_devices(
-            costs, lambda share: self._in_lanes([named[x] for x in share]), RunInProgress.finish
-        )
+        # Each run has a core, for which BLAS's own threads would compete.
+        with threadpool_limits(1):
+            if not self.execution.in_lanes():
+                yield from map_on_devices(self._alone, runs)
+                return
+            named, costs = {x.name: x for x in runs}, {x.name: expected_cost(x) for x in runs}
+            with contextlib.closing(Backlog()) as backlog:
+                saves = map_on_shares(
+                    lambda share: self._in_lanes([named[x] for x in share], backlog),
+                    costs,
+                    buffer=len(runs),
+                )
+                yield from map(Future.result, saves)
 
     def _start(self, run: Run) -> RunInProgress:
         return RunInProgress(
@@ -117,14 +135,17 @@ class Trainer(NamedTuple):
             own.see(snapshot)
         return own.finish()
 
-    def _in_lanes(self, runs: list[Run]) -> Iterator[RunInProgress]:
-        def program(run: Run) -> tuple[int, Hyperparameters]:
-            """Runs that agree in this can share the lanes."""
-            return -run.input_dim, run.varied
+    def _in_lanes(self, runs: list[Run], backlog: Backlog) -> Iterator[Future[str]]:
+        """Curves, checkpoints, certificates and files are left to the backlog."""
+        for alike in lane_groups(runs):
+            source, dim = self.source.of(alike[0]), alike[0].input_dim
+            count = self.execution.lanes or lane_count(source.config, dim, _jax.accelerator_bytes())
+            waiting = prefetched(functools.partial(self._entry, backlog), alike, min(count, _AHEAD))
+            for run in train_in_lanes(recipe_of(source), waiting, count):
+                yield run.defer(run.finish)
 
-        for _, group in itertools.groupby(sorted(runs, key=program), program):
-            alike = list(group)
-            source = self.source.of(alike[0])
-            count = self.execution.lanes or lane_count(source.config, alike[0].input_dim)
-            waiting = map(self._start, alike)
-            yield from train_in_lanes(recipe_of(source), waiting, count, source.config.sizes[-1])
+    def _entry(self, backlog: Backlog, run: Run) -> Entry[RunInProgress]:
+        own = self._start(run)
+        held = jax.tree.leaves((own.sample, own.snapshot.state, own.snapshot.kept))
+        own.defer = backlog.line(sum(array.nbytes for array in held))
+        return entry_of(own, self.source.config.sizes[-1], padded_dim(run.input_dim))

@@ -34,13 +34,15 @@ class RunInProgress(Resumable):
         self._curve = {
             int(epoch): (error, term) for epoch, error, term in self.restored.get("curve", ())
         }
+        self._last_on_curve = max(self._curve, default=0)
 
     def next_look(self, epoch: int) -> int:
         return min(super().next_look(epoch), max(epoch + 1, self._next_on_curve()))
 
     def see(self, snapshot: Snapshot) -> None:
         if snapshot.status != "diverged" and snapshot.epoch >= self._next_on_curve():
-            self._curve[snapshot.epoch] = self._point(snapshot.state[0])
+            self._last_on_curve = epoch = snapshot.epoch
+            self.defer(lambda: self._curve.update({epoch: self._point(snapshot.state[0])}))
         super().see(snapshot)
 
     def further_arrays(self) -> dict[str, Any]:
@@ -64,7 +66,7 @@ class RunInProgress(Resumable):
     def _next_on_curve(self) -> int:
         if self._run.seed != CURVE_SEED:
             return MAX_EPOCHS + 1
-        return int(_CURVE_GROWTH * max(self._curve, default=0))
+        return int(_CURVE_GROWTH * self._last_on_curve)
 
     def _point(self, params: Params) -> tuple[float, float]:
         """The test error and the covering term, for the training curves."""
