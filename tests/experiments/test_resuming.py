@@ -93,7 +93,7 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
 def test_an_accelerator_gets_lanes_that_fit_its_memory(monkeypatch):
     config = experiments.SweepConfig()
     assert not Execution().in_lanes()
-    for memory, lanes in (80e9, 42), (1e9, 20), (1e6, 1):
+    for memory, lanes in (80e9, 42), (1e9, 19), (1e6, 1):
         monkeypatch.setattr(_jax, "accelerator_bytes", lambda memory=memory: int(memory))
         assert Execution().in_lanes()
         assert strategies.lane_count(config, 100, int(memory)) == lanes

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ _HELD_BYTES = 2**31
 
 def prefetched(
     function: Callable[[Job], Result], jobs: Iterable[Job], ahead: int
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Maps `function` over the jobs in order, with the next `ahead` under way on other threads."""
     device = jax.config.values["jax_default_device"]
     with ThreadPoolExecutor(min(usable_cores(), _THREADS, ahead)) as pool:

@@ -92,7 +92,7 @@ def gradient_step(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _index(scalars: Scalars, point: jax.Array, column: jax.Array) -> jax.Array:
     """A point's draws are its D coordinates and then its label. Point m is the fresh one."""
-    return point * (scalars.columns + 1) + column
+    return jnp.add(*jnp.broadcast_arrays(point * (scalars.columns + 1), column))
 
 
 def _labels(seed: jax.Array, scalars: Scalars, points: jax.Array) -> jax.Array:

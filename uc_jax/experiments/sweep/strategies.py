@@ -141,8 +141,9 @@ class Trainer(NamedTuple):
             source, dim = self.source.of(alike[0]), alike[0].input_dim
             count = self.execution.lanes or lane_count(source.config, dim, _jax.accelerator_bytes())
             waiting = prefetched(functools.partial(self._entry, backlog), alike, min(count, _AHEAD))
-            for run in train_in_lanes(recipe_of(source), waiting, count):
-                yield run.defer(run.finish)
+            with contextlib.closing(waiting):
+                for run in train_in_lanes(recipe_of(source), waiting, count):
+                    yield run.defer(run.finish)
 
     def _entry(self, backlog: Backlog, run: Run) -> Entry[RunInProgress]:
         own = self._start(run)
