@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 # A package imports only from the rows above its own. `theory` needs no Flax.
 ROWS = [
     ["_checks", "_files", "_jax", "_latex", "_tuples"],
-    ["_options", "study", "theory"],
+    ["_kernel", "_options", "study", "theory"],
     ["data", "networks", "flax"],
     ["graph", "surrogate", "training"],
     ["measures"],
@@ -91,6 +91,25 @@ def test_the_example_scripts_run(script, tmp_path):
     subprocess.run(
         [sys.executable, "-W", "error::RuntimeWarning", script], cwd=tmp_path, check=True
     )
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [
+        ("--help", "jax numpy"),
+        ("surrogate --help", "flax matplotlib uc_jax.training uc_jax.bounds"),
+        ("theory --help", "flax matplotlib uc_jax.training uc_jax.bounds"),
+        ("sweep --help", "matplotlib uc_jax.pac_bayes uc_jax.study uc_jax.surrogate"),
+        ("bounds --help", "matplotlib torch orbax uc_jax.pac_bayes uc_jax.study uc_jax.surrogate"),
+    ],
+)
+def test_a_command_imports_only_what_it_uses(arguments, unused):
+    script = "import sys, uc_jax.cli; uc_jax.cli.main(); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script, *arguments.split()], capture_output=True)
+    loaded = set(done.stderr.decode().split())
+    assert "uc_jax.cli" in loaded
+    assert not loaded & set(unused.split())
 
 
 def test_private_and_experimental_jax_has_one_home():

@@ -163,9 +163,12 @@ def pac_bayes(problem: Problem) -> np.ndarray:
     moved = np.logaddexp.reduce(2 * (np.log(net.distance * t) - s.log))
     rest = math.log(4 * math.sqrt(n)) + problem.charge + s.charge.sum() + radius.charge
     log_budget = np.logaddexp(moved - math.log(2) - 2 * log_eta, np.log(rest)) - math.log(n)
-    limit = theory.kl_inverse(problem.share, np.exp(log_budget + _SLACK))
     # The inverse never passes 1. Pinsker's larger form shows how far from useful it is.
     pinsker = np.logaddexp(np.log(problem.share), (log_budget - math.log(2)) / 2)
+    if log_budget.min() > math.log(math.log(100)):
+        # kl(q, 0.99) is at most ln 100 for q below 0.99.
+        return pinsker
+    limit = theory.kl_inverse(problem.share, np.exp(log_budget + _SLACK))
     return np.where(limit < 0.99, np.log(limit), pinsker)
 
 

@@ -1,5 +1,7 @@
 """`uc-jax reproduce`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from absl.flags import FlagValues
 
 from uc_jax import InputError, experiments, figures
@@ -8,6 +10,7 @@ from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.sweep.sources import open_source
 from uc_jax.figures.page import report_folder
+from uc_jax.figures.reports.reproduce import finish_report
 
 
 def define_flags() -> FlagValues:
@@ -29,13 +32,13 @@ def run(values: FlagValues) -> None:
         surrogate = experiments.run_surrogate(
             linear, values.out, progress=progress, **batch.options()
         )
-    with terminal.show_progress("sweep") as progress:
+    message = batch.leaves_the_rest()
+    with ThreadPoolExecutor(1) as beside, terminal.show_progress("sweep") as progress:
+        pictures = None if message else beside.submit(figures.draw_surrogate, surrogate, folder)
         sweep = experiments.run_sweep(
             network, values.out, execution=execution, progress=progress, **batch.options()
         )
-    terminal.print_unstopped(sweep)
-    if message := batch.leaves_the_rest():
-        print(message)
-        return
-    terminal.print_verdicts(figures.write_report(surrogate, sweep, values.out))
-    print(f"The report is {folder / 'report.html'}")
+    terminal.print_unstopped(sweep.table)
+    if pictures:
+        terminal.print_verdicts(finish_report(surrogate, sweep, folder, pictures.result()))
+    print(message or f"The report is {folder / 'report.html'}")

@@ -20,7 +20,7 @@ def run(values: FlagValues) -> None:
         results = experiments.run_sweep(
             config, values.out, execution=execution, progress=progress, **batch.options()
         )
-    terminal.print_unstopped(results)
+    terminal.print_unstopped(results.table)
     if message := batch.leaves_the_rest():
         print(message)
         return

@@ -4,13 +4,14 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+import pandas as pd
 from rich import box
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from uc_jax.experiments import Claim, SweepResults
+from uc_jax.experiments import Claim
 from uc_jax.runs.finishing import Progress
 
 _COLOURS = {"holds": "green", "fails": "red", "inconclusive": "yellow"}
@@ -85,8 +86,8 @@ def print_verdicts(claims: Sequence[Claim]) -> None:
     print_table(["claim", "verdict", "evidence"], rows)
 
 
-def print_unstopped(results: SweepResults) -> None:
-    for status, count in results.table["status"].value_counts().items():
+def print_unstopped(runs: pd.DataFrame) -> None:
+    for status, count in runs["status"].value_counts().items():
         if status != "ok":
-            total = len(results.table)
+            total = len(runs)
             print(f"{count} of {total} runs are marked {status}, and left out of verdicts.")

@@ -1,17 +1,6 @@
 """Data sets: loading a user's files, the synthetic spheres task, and fixed image features."""
 
-from uc_jax.data.dataset import Dataset
-from uc_jax.data.files import DataFile, load_data
-from uc_jax.data.images import scattering_features
-from uc_jax.data.spheres import sample_spheres, swap_spheres
-from uc_jax.data.unlabelled import load_unlabelled
+import lazy_loader
 
-__all__ = [
-    "DataFile",
-    "Dataset",
-    "load_data",
-    "load_unlabelled",
-    "sample_spheres",
-    "scattering_features",
-    "swap_spheres",
-]
+# The names are listed in `__init__.pyi`, and each loads on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,29 +1,6 @@
 """Figures and the HTML report. Nothing here touches pyplot, or leaves a setting changed."""
 
-from uc_jax.figures.drawing import (
-    draw_certificate_curve,
-    draw_surrogate,
-    draw_sweep,
-    draw_theory,
-    figures_of,
-)
-from uc_jax.figures.report import (
-    write_bounds_report,
-    write_certify_report,
-    write_report,
-    write_study_report,
-    write_theory_report,
-)
+import lazy_loader
 
-__all__ = [
-    "draw_certificate_curve",
-    "draw_surrogate",
-    "draw_sweep",
-    "draw_theory",
-    "figures_of",
-    "write_bounds_report",
-    "write_certify_report",
-    "write_report",
-    "write_study_report",
-    "write_theory_report",
-]
+# The names are listed in `__init__.pyi`, and each loads on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,7 +1,6 @@
 """Results folders, weights files, and distributing runs over devices, shards and hosts."""
 
-from uc_jax.runs.environment import describe_environment
-from uc_jax.runs.folder import FORMAT_VERSION
-from uc_jax.runs.weights import load_weights
+import lazy_loader
 
-__all__ = ["FORMAT_VERSION", "describe_environment", "load_weights"]
+# The names are listed in `__init__.pyi`, and each loads on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -18,8 +18,8 @@ AUTO_DIRECT_ENTRIES = 10**6
 MAX_TRIAL_ENTRIES = 2**27
 MAX_TRIALS = 10**8
 
-# Matrix entries drawn at once. On a CPU, a chunk that does not fit in the cache is slower.
-_CPU_ENTRIES = 2**18
+# Matrix entries drawn at once. On a CPU a larger chunk runs no faster, and compiles more slowly.
+_CPU_ENTRIES = 2**14
 # Accelerator memory per entry: the noise, its random bits and their products, plus headroom.
 _BYTES_AN_ENTRY, _MAX_ENTRIES = 64, 2**30
 

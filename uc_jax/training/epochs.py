@@ -49,7 +49,7 @@ def train_epoch(
     """
     chunks = to_chunks(checked_data(model, params, data), batch_size)
     run_epoch = epoch_function(Recipe(model, optimizer, loss, int(batch_size)), params, key)
-    return run_epoch((params, opt_state), chunks, 0)
+    return jax.device_put(run_epoch((params, opt_state), chunks, 0))
 
 
 def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -> bool:

@@ -77,8 +77,8 @@ def train(
     start = Snapshot.initial(optimizer, params)
     for snapshot in epochs_from(start, recipe, data, stopping, key, shuffle):
         if on_epoch and snapshot.status != "diverged":
-            on_epoch(snapshot.epoch, snapshot.state[0])
-    return snapshot.result(n_train)
+            on_epoch(snapshot.epoch, jax.device_put(snapshot.state[0]))
+    return snapshot._replace(kept=jax.device_put(snapshot.kept)).result(n_train)
 
 
 def epochs_from(

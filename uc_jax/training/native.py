@@ -6,24 +6,18 @@ time, and would refuse to load in an older jaxlib than it was built with.
 
 import ctypes
 import functools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 
-from uc_jax import _checks
+from uc_jax._kernel import instruction_set, library
 from uc_jax.networks import MLP, sigmoid_loss, softmax_loss
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.training.chunks import Chunk
-
-# The fastest comes first.
-INSTRUCTION_SETS = ("avx512", "avx2")
-SWITCH = "UC_JAX_KERNEL"
 
 _FLOATS, _LABELS = (np.ctypeslib.ndpointer(x, flags="C") for x in (np.float32, np.int32))
 
@@ -33,14 +27,6 @@ class _Network(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("inputs", "width", "classes", "softmax")),
         *((name, ctypes.c_void_p) for name in ("kernel", "bias", "last_kernel", "last_bias")),
     )
-
-
-def instruction_set() -> str:
-    """That of the kernel in use, or `none` if it was not built, cannot run or is turned off."""
-    wanted = _checks.one_of(
-        SWITCH, os.environ.get(SWITCH) or "auto", ("auto", "none", *INSTRUCTION_SETS)
-    )
-    return next((x for x in INSTRUCTION_SETS if wanted in ("auto", x) and _library(x)), "none")
 
 
 def replaces_xla(model: nn.Module, loss: Loss, params: Params) -> bool:
@@ -60,11 +46,11 @@ def suits(model: nn.Module, loss: Loss, params: Params) -> bool:
 
 
 def steps(params: Params, learning_rate: float, chunks: Sequence[Chunk], loss: Loss) -> Params:
-    """Takes one step of plain SGD for each example of the chunks, in order."""
-    arrays = [np.array(part, order="C") for layer in to_layers(params) for part in layer]
+    """Takes one step of plain SGD for each example of the chunks, in order, on NumPy arrays."""
+    arrays: list[Any] = [np.array(part, order="C") for layer in to_layers(params) for part in layer]
     for chunk in chunks:
         _call("train", arrays, loss, chunk, learning_rate)
-    kernel, bias, last_kernel, last_bias = jax.device_put(arrays)
+    kernel, bias, last_kernel, last_bias = arrays
     return from_layers([(kernel, bias), (last_kernel, last_bias)])
 
 
@@ -85,17 +71,17 @@ def _call(name: str, arrays: list[np.ndarray], loss: Loss, chunk: Chunk, last: A
     """The caller has checked the weights' shapes against the data, and the labels' range."""
     sizes = *arrays[0].shape, len(arrays[-1]), loss is softmax_loss
     network = _Network(*sizes, *(array.ctypes.data for array in arrays))
-    function = getattr(_library(instruction_set()), name)
+    function = _function(instruction_set(), name)
     x, y = np.ascontiguousarray(chunk.x, np.float32), np.ascontiguousarray(chunk.y, np.int32)
     if not function(network, x, y, chunk.size, last):
         raise MemoryError("no memory for a copy of the weights")
 
 
 @functools.cache
-def _library(name: str) -> ctypes.CDLL | None:
-    path = Path(__file__).with_name(f"_kernel_{name}.abi3.so")
-    if not path.exists() or not (library := ctypes.CDLL(str(path))).is_supported():
-        return None
-    shared = ctypes.POINTER(_Network), _FLOATS, _LABELS, ctypes.c_int64
-    library.train.argtypes, library.score.argtypes = (*shared, ctypes.c_float), (*shared, _FLOATS)
-    return library
+def _function(instructions: str, name: str) -> Any:
+    function, last = (
+        getattr(library(instructions), name),
+        {"train": ctypes.c_float, "score": _FLOATS},
+    )
+    function.argtypes = ctypes.POINTER(_Network), _FLOATS, _LABELS, ctypes.c_int64, last[name]
+    return function

@@ -1,0 +1,55 @@
+from .certify.config import CertifyConfig
+from .certify.curve import CertificateCurve, run_certificate_curve
+from .certify.run import run_certify
+from .certify.stored import StoredCertificate, load_certificate
+from .certify.verification import Verification, verify_certificate
+from .claims import Claim
+from .study.config import StudyConfig
+from .study.planning import StudyPlan
+from .study.run import StudyResults, run_study
+from .surrogate.claims import surrogate_claims
+from .surrogate.config import SurrogateConfig
+from .surrogate.run import SurrogateResults, run_surrogate
+from .sweep.claims import sweep_claims
+from .sweep.config import SweepConfig
+from .sweep.published import compare_with_published, published_curves
+from .sweep.run import SweepResults, load_sweep_table, run_sweep
+from .sweep.stored import StoredRun, load_run
+from .sweep.strategies import Execution
+from .theory.claims import theory_claims
+from .theory.config import TheoryConfig
+from .theory.run import TheoryResults, run_theory
+
+__all__ = [
+    "CertificateCurve",
+    "CertifyConfig",
+    "Claim",
+    "Execution",
+    "StoredCertificate",
+    "StoredRun",
+    "StudyConfig",
+    "StudyPlan",
+    "StudyResults",
+    "SurrogateConfig",
+    "SurrogateResults",
+    "SweepConfig",
+    "SweepResults",
+    "TheoryConfig",
+    "TheoryResults",
+    "Verification",
+    "compare_with_published",
+    "load_certificate",
+    "load_run",
+    "load_sweep_table",
+    "published_curves",
+    "run_certificate_curve",
+    "run_certify",
+    "run_study",
+    "run_surrogate",
+    "run_sweep",
+    "run_theory",
+    "surrogate_claims",
+    "sweep_claims",
+    "theory_claims",
+    "verify_certificate",
+]

@@ -1,0 +1,1 @@
+"""What each command writes. A module to each, so that a command loads only its own."""

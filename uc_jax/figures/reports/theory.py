@@ -1,0 +1,63 @@
+"""The classical bounds' figures and report."""
+
+import dataclasses
+from pathlib import Path
+
+from uc_jax import experiments
+from uc_jax.experiments import (
+    Claim,
+    TheoryResults,
+)
+from uc_jax.experiments.theory import laws
+from uc_jax.experiments.theory.tradeoffs import DESIGN, NOISE_STD
+from uc_jax.figures.classical import chain, coverage, tails, tradeoffs
+from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.figures.page import report_folder, write_page
+from uc_jax.runs import describe_environment
+from uc_jax.runs.files import write_json
+from uc_jax.runs.folder import PathLike
+
+
+def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
+    """Writes the classical bounds' figures, `claims.json` and `report.html`.
+
+    Args:
+        results: the outcome of `run_theory`.
+        out: the folder to write to.
+
+    Returns:
+        The claims, with their verdicts.
+    """
+    folder = report_folder(out, "theory")
+    claims = experiments.theory_claims(results)
+    write_json(folder / "claims.json", [claim._asdict() for claim in claims])
+    write_page(
+        folder,
+        "theory",
+        draw_theory(results, folder),
+        claims=claims,
+        config=dataclasses.asdict(results.config),
+        coverage=results.coverage.to_dict("records"),
+        flip=laws.FLIP,
+        design_points=len(DESIGN),
+        noise_std=NOISE_STD,
+        environment=describe_environment(),
+    )
+    return claims
+
+
+def draw_theory(results: TheoryResults, out: PathLike) -> dict[str, Path]:
+    """Draws `tails`, `chain`, `tradeoffs` and `coverage`, as PNG and PDF.
+
+    Args:
+        results: the outcome of `run_theory`.
+        out: the folder to write to.
+
+    Returns:
+        The path of each PNG, by its name.
+    """
+    return save_figures(theory_figures(results), out)
+
+
+def theory_figures(results: TheoryResults) -> Figures:
+    return drawn(results, tails, chain, tradeoffs, coverage)
