@@ -37,7 +37,7 @@ docs: env
 env: $(INSTALLED)
 
 comma := ,
-$(INSTALLED): setup.cfg setup.py pyproject.toml uc_jax/training/kernel.c
+$(INSTALLED): setup.cfg setup.py pyproject.toml $(wildcard uc_jax/*/kernel.c)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@

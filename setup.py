@@ -5,14 +5,15 @@ import platform
 from setuptools import Extension, setup
 
 INSTRUCTION_SETS = {"avx512": ["-mavx512f"], "avx2": ["-mavx2"]}
+FLAGS = ["-O3", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd"]
 BUILDS = platform.machine() == "x86_64"
 
 setup(
     ext_modules=[
         Extension(
-            f"uc_jax.training._kernel_{name}",
-            ["uc_jax/training/kernel.c"],
-            extra_compile_args=["-O3", "-mfma", "-ffp-contract=fast", *flags],
+            f"uc_jax._kernel_{name}",
+            ["uc_jax/surrogate/kernel.c", "uc_jax/training/kernel.c"],
+            extra_compile_args=[*FLAGS, *flags],
             libraries=["m"],
             # Without a C compiler the install goes on, and XLA does the kernel's work.
             optional=True,

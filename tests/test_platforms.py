@@ -28,7 +28,7 @@ def programs():
     traced, call = {}, _jax._call
 
     def record(plain, guarded, *args, **kwargs):
-        if _jax._is_outermost():
+        if _jax.is_outermost():
             form = plain.__name__, *(x for x in args if callable(x) or isinstance(x, Recipe))
             if form not in traced:
                 traced[form] = plain.trace(*args, **kwargs)
@@ -36,6 +36,7 @@ def programs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_jax, "_call", record)
+        patch.setenv("UC_JAX_KERNEL", "none")
         accuracy.relative_errors(32, 3)
         accuracy.standard_errors_off()
         theory.empirical_rademacher(KEY, np.eye(3), draws=10)
@@ -75,6 +76,7 @@ def test_the_surrogates_chunks_follow_the_devices_memory_and_change_no_trial(mon
     def simulate():
         return surrogate.simulate(KEY, surrogate.Setting(10, 90), trials=40, sampler="direct")
 
+    monkeypatch.setenv("UC_JAX_KERNEL", "none")
     whole, chunks, run = simulate(), [], surrogate.simulation._run
     monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 5 * 100 * 502 * 8)
     monkeypatch.setattr(surrogate.simulation, "_run", lambda *x: chunks.append(x[-1]) or run(*x))

@@ -91,12 +91,12 @@ def distributed_state() -> Any:
 
 
 def _call(plain: Any, guarded: Any, /, *args: Any, **kwargs: Any) -> Any:
-    guard = _AFFECTED and _is_outermost() and jax.default_backend() == "cpu"
+    guard = _AFFECTED and is_outermost() and jax.default_backend() == "cpu"
     return (guarded if guard else plain)(*args, **kwargs)
 
 
-def _is_outermost() -> bool:
-    """JAX takes compiler options only outside every other transformation."""
+def is_outermost() -> bool:
+    """Whether no transformation is tracing. JAX takes compiler options only then."""
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current == get_opaque_trace_state()

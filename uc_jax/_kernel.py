@@ -1,9 +1,10 @@
-"""Finds the build of `training/kernel.c` that this processor can run, if there is one."""
+"""Finds the build of the two `kernel.c` files that this processor can run, if there is one."""
 
 import ctypes
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 from uc_jax import _checks
 
@@ -20,6 +21,6 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def library(name: str) -> ctypes.CDLL | None:
-    path = Path(__file__).with_name("training") / f"_kernel_{name}.abi3.so"
+def library(name: str) -> Any:
+    path = Path(__file__).with_name(f"_kernel_{name}.abi3.so")
     return found if path.exists() and (found := ctypes.CDLL(str(path))).is_supported() else None

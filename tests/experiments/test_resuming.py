@@ -90,6 +90,23 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
     assert not list(tmp_path.glob("runs/unfinished/*/*"))
 
 
+def test_the_lanes_train_every_run_while_the_hosts_work_is_held_up(sweep, tmp_path, monkeypatch):
+    trained, train, measure = threading.Event(), strategies.train_in_lanes, trainee.measure_network
+
+    def train_and_tell(*arguments):
+        yield from train(*arguments)
+        trained.set()
+
+    def measure_late(*arguments):
+        assert trained.wait(60), "the lanes waited for a run to be measured"
+        return measure(*arguments)
+
+    monkeypatch.setattr(strategies, "train_in_lanes", train_and_tell)
+    monkeypatch.setattr(trainee, "measure_network", measure_late)
+    table = experiments.run_sweep(sweep.config, tmp_path, execution=LANES).table
+    assert len(table) == len(sweep.table) > strategies.lane_count(sweep.config, 2, None)
+
+
 def test_an_accelerator_gets_lanes_that_fit_its_memory(monkeypatch):
     config = experiments.SweepConfig()
     assert not Execution().in_lanes()

@@ -1,6 +1,7 @@
 import pickle
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -237,3 +238,18 @@ def test_any_setting_can_be_an_axis_and_its_runs_are_those_of_that_setting(
 def test_a_bad_axis_is_refused(small_sweep, vary, cause):
     with pytest.raises(InputError, match=cause):
         small_sweep(vary=vary)
+
+
+@pytest.mark.parametrize("input_dim", [2, 127, 130])
+def test_one_program_draws_the_weights_and_points_that_each_dimensions_own_would(input_dim):
+    source = Source(experiments.SweepConfig(input_dims=(input_dim,), width=20, test_size=1))
+    run = Run.of(input_dim, "margin", 1030, 0)
+    initial, sample, _ = draw_inputs(source, run)
+    expected = source.config.model(2).init(source.key(run, "weights"), sample.x[0])
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7), initial, expected)
+    key = jax.random.fold_in(source.key(run, "sample", run.m), 1)
+    normals = np.array(jax.random.normal(key, (1024, input_dim + 1)))[:6]
+    np.testing.assert_array_equal(sample.y[1024:], normals[:, 0] > 0)
+    directions = normals[:, 1:] / np.linalg.norm(normals[:, 1:], axis=1, keepdims=True)
+    radii = np.array(source.config.radii())[sample.y[1024:], None]
+    np.testing.assert_allclose(sample.x[1024:], radii * directions, atol=1e-6)

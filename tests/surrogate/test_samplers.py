@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.random.philox2x32 import philox2x32_p
 from scipy import stats
 
 from uc_jax import InputError, experiments, surrogate
@@ -101,11 +100,11 @@ def test_the_gradient_step_adds_up_the_signed_points():
 
 
 def test_the_random_words_are_jaxs_philox():
+    philox = pytest.importorskip("jax._src.random.philox2x32").philox2x32_p
     seed, index = np.uint32([0x13198A2E, 0x85A308D3]), np.uint32([0, 1, 0x243F6A88, 2**32 - 1])
-    expected = philox2x32_p.bind(np.full(4, seed[0]), index, np.full(4, seed[1]))
-    np.testing.assert_array_equal(
-        noise.random_words(jnp.asarray(seed), jnp.asarray(index)), expected
-    )
+    expected = philox.bind(np.full(4, seed[0]), index, np.full(4, seed[1]))
+    found = noise.random_words(jnp.asarray(seed), jnp.asarray(index))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_the_normals_are_box_and_mullers_and_independent():

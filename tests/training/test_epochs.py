@@ -9,6 +9,11 @@ from uc_jax.benchmark.accuracy import numpy_sgd
 MODEL = networks.MLP(width=32)
 
 
+@pytest.fixture(autouse=True)
+def by_xla(monkeypatch):
+    monkeypatch.setenv("UC_JAX_KERNEL", "none")
+
+
 def inputs(m, model=MODEL):
     sample = data.sample_spheres(jax.random.key(1), m, 3)
     return model.init(jax.random.key(0), sample.x[0]), sample

@@ -24,12 +24,12 @@ class Tiling(NamedTuple):
 
 
 # A tile of this one fits a CPU's cache.
-_SHARED = Tiling(5, 100, 500)
+SHARED = Tiling(5, 100, 500)
 # Drawing this many entries takes about as long as compiling.
 _WORTH_A_PROGRAM = 2**28
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Products over the noise's coordinates: of each point with w and itself, and two of w."""
 
     with_weights: jax.Array
@@ -40,22 +40,27 @@ class _Sums(NamedTuple):
 
 def choose_tiling(m: int, noise_dim: int, trials: int) -> Tiling:
     """The shared tiling, unless m is too large for it or its padding would cost too much."""
-    tiles, blocks = -(-m // _SHARED.rows), -(-noise_dim // _SHARED.columns)
-    size = _SHARED.rows * _SHARED.columns
+    tiles, blocks = -(-m // SHARED.rows), -(-noise_dim // SHARED.columns)
+    size = SHARED.rows * SHARED.columns
     padding = tiles * blocks * size - m * noise_dim
-    if tiles <= _SHARED.tiles and padding * trials <= _WORTH_A_PROGRAM:
-        return _SHARED
+    if tiles <= SHARED.tiles and padding * trials <= _WORTH_A_PROGRAM:
+        return SHARED
     blocks = -(-noise_dim // max(size // m, 64))
     return Tiling(1, m, 2 * -(-noise_dim // (2 * blocks)))
 
 
 def direct_trial(key: jax.Array, scalars: Scalars, *, tiling: Tiling, signal_dim: int) -> Trials:
     """Draws a sample and a fresh point, trains, and measures the classifier."""
-    seed, m = jax.random.key_data(key), scalars.m
-    points = jnp.arange(tiling.tiles * tiling.rows, dtype=jnp.int32)
-    present, count = points < m, m.astype(jnp.float32)
-    # Padding has the label 0, and so no part in the loss.
-    y = unfused(lambda: jnp.where(present, _labels(seed, scalars, points), 0))
+    seed = jax.random.key_data(key)
+    with jax.default_matmul_precision("highest"):
+        y = _sample_labels(seed, scalars, tiling.tiles * tiling.rows)
+        return trial_from_sums(seed, scalars, _noise_sums(seed, scalars, y, tiling), signal_dim)
+
+
+def trial_from_sums(seed: jax.Array, scalars: Scalars, unit: Sums, signal_dim: int) -> Trials:
+    """The rest of a trial, given the sums for noise of variance 1."""
+    m, y = scalars.m, _sample_labels(seed, scalars, len(unit.squares))
+    present, count = y != 0, m.astype(jnp.float32)
     variance = scalars.k2_squared / scalars.noise_dim
     centre = jnp.full(signal_dim, scalars.k1 / jnp.sqrt(signal_dim * count))
     signal = jnp.outer(y, centre)
@@ -65,7 +70,7 @@ def direct_trial(key: jax.Array, scalars: Scalars, *, tiling: Tiling, signal_dim
 
     with jax.default_matmul_precision("highest"):
         w = gradient_step(signal, y)
-        sums = _Sums(*(variance * part for part in _noise_sums(seed, scalars, y, tiling)))
+        sums = Sums(*(variance * part for part in unit))
         from_signal, from_noise = y * (signal @ w), y * sums.with_weights
         cross_terms = jnp.where(present, from_noise - sums.squares, 0)
         return Trials(
@@ -100,13 +105,19 @@ def _labels(seed: jax.Array, scalars: Scalars, points: jax.Array) -> jax.Array:
     return jnp.where(word & 1, jnp.float32(1), jnp.float32(-1))
 
 
-def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling) -> _Sums:
+def _sample_labels(seed: jax.Array, scalars: Scalars, size: int) -> jax.Array:
+    """Padding has the label 0, and so no part in the loss."""
+    points = jnp.arange(size, dtype=jnp.int32)
+    return unfused(lambda: jnp.where(points < scalars.m, _labels(seed, scalars, points), 0))
+
+
+def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling) -> Sums:
     """The sums for noise of variance 1."""
     tiles, rows, width = tiling
     y, used = y.reshape(tiles, rows), -(-scalars.m // rows)
     in_tile = jnp.arange(rows, dtype=jnp.int32)[:, None]
 
-    def block(number: jax.Array, carry: tuple[jax.Array, _Sums]) -> tuple[jax.Array, _Sums]:
+    def block(number: jax.Array, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
         noise, sums = carry
         even = number * width + jnp.arange(0, width, 2, dtype=jnp.int32)
 
@@ -134,9 +145,9 @@ def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling)
             0, used, lambda tile, so_far: so_far.at[tile].add(noise[tile] @ w), sums.with_weights
         )
         fresh = sums.fresh_with_weights + draw(scalars.m) @ w
-        return noise, _Sums(products, squares, fresh, sums.weight_square + w @ w)
+        return noise, Sums(products, squares, fresh, sums.weight_square + w @ w)
 
     zeros, zero = jnp.zeros_like(y), jnp.float32(0)
-    start = jnp.zeros(tiling, jnp.float32), _Sums(zeros, zeros, zero, zero)
+    start = jnp.zeros(tiling, jnp.float32), Sums(zeros, zeros, zero, zero)
     _, sums = jax.lax.fori_loop(0, -(-scalars.columns // width), block, start)
     return sums._replace(with_weights=sums.with_weights.ravel(), squares=sums.squares.ravel())

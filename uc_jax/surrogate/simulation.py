@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from uc_jax import _checks, _jax
 from uc_jax._jax import jit
+from uc_jax.surrogate import native
 from uc_jax.surrogate.direct import choose_tiling, direct_trial
 from uc_jax.surrogate.exact import exact_trial
 from uc_jax.surrogate.setting import Setting
-from uc_jax.surrogate.trials import Scalars, Trials
+from uc_jax.surrogate.trials import Scalars, Trials, trial_key
 
 SAMPLERS = ("auto", "direct", "exact")
 AUTO_DIRECT_ENTRIES = 10**6
@@ -94,9 +95,11 @@ def simulate(
     sampler = choose_sampler(setting, sampler)
     sizes: dict[str, Any] = {"m": setting.m, "rank": min(setting.m, setting.noise_dim)}
     trial: Callable[..., Trials] = exact_trial
-    held = _entries(setting, sampler)
+    held, scalars = _entries(setting, sampler), Scalars.of(setting, delta)
     if sampler == "direct":
         tiling = choose_tiling(setting.m, setting.noise_dim, trials)
+        if native.replaces_xla(tiling):
+            return native.direct_trials(key, setting, scalars, trials)
         sizes = {"tiling": tiling, "signal_dim": setting.signal_dim}
         trial, held = (
             direct_trial,
@@ -105,7 +108,7 @@ def simulate(
     memory = _jax.accelerator_bytes()
     room = min(memory // _BYTES_AN_ENTRY, _MAX_ENTRIES) if memory else _CPU_ENTRIES
     chunks = -(-trials // max(1, room // held))
-    return _run(key, Scalars.of(setting, delta), trial, tuple(sizes.items()), trials, chunks)
+    return _run(key, scalars, trial, tuple(sizes.items()), trials, chunks)
 
 
 def _entries(setting: Setting, sampler: str) -> int:
@@ -123,11 +126,8 @@ def _run(
     trials: int,
     chunks: int,
 ) -> Trials:
-    # Drawing is most of the work, and JAX's Philox both runs and compiles faster than its default.
-    root = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-
     def one(index: jax.Array) -> Trials:
-        return trial(jax.random.fold_in(root, index), scalars, **dict(sizes))
+        return trial(trial_key(key, index), scalars, **dict(sizes))
 
     if chunks == trials:
         # Under a vmap of one, XLA draws the noise twice: once with the batch axis, once without.

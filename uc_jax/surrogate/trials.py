@@ -81,6 +81,12 @@ def reflect(values: jax.Array, scalars: Scalars) -> jax.Array:
     return values - normal * (2 * along / jnp.sum(normal**2))
 
 
+def trial_key(key: jax.Array, index: jax.Array) -> jax.Array:
+    # JAX's Philox both runs and compiles faster than its default generator.
+    root = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+    return jax.random.fold_in(root, index)
+
+
 def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Like `jax.random.normal`, but XLA cannot fuse it into each consumer and so recompute it."""
     above_minus_one = np.nextafter(np.float32(-1), np.float32(0))

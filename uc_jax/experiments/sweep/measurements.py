@@ -41,7 +41,7 @@ MEASURED = (
     "kernel_distance",
 )
 # Larger float64 activations leave the cache, and are mapped afresh for each batch.
-_BATCH = 128
+_BATCH = 64
 _BOUNDS = [bound for bound in CERTIFICATES if bound.name != "holdout_certificate"]
 # Columns that have another name in the catalogue.
 _RENAMED = {
