@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state
+from jax.experimental import topologies
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
@@ -27,6 +28,19 @@ _NO_FUSED_SUMS = {
 _AFFECTED = jax.__version_info__ < (0, 12)
 # Assumed for an accelerator that does not report its memory.
 _SMALL_MEMORY = 2**32
+# The figures of an H100 SXM, as XLA's `GpuTargetConfigProto`.
+_H100 = """
+    platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+    runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }
+    gpu_device_info {
+        cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+        device_memory_size: 84929347584 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+        registers_per_block_limit: 65536 registers_per_core_limit: 65536
+        shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+        shared_memory_per_core: 233472
+        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+    }"""
 
 
 def jit(
@@ -75,6 +89,17 @@ def accelerator_bytes() -> int | None:
     if device.platform == "cpu":
         return None
     return (device.memory_stats() or {}).get("bytes_limit", _SMALL_MEMORY)
+
+
+def gpu_to_compile_for() -> Any:
+    """A local GPU, else a stand-in for an H100 if XLA's CUDA plugin has loaded, else None."""
+    if jax.default_backend() == "gpu":
+        return jax.local_devices()[0]
+    try:
+        topology = topologies.get_topology_desc("", "cuda", target_config=_H100, topology="1x1x1")
+    except NotImplementedError:
+        return None
+    return topology.devices[0]
 
 
 def shareable_copy(x: np.ndarray) -> np.ndarray:

@@ -9,23 +9,49 @@ from pathlib import Path
 import jax
 import pandas as pd
 
+from uc_jax.benchmark.launches import count_launches
 from uc_jax.benchmark.measurement import Measurement, speedup
+from uc_jax.benchmark.schedule import replay
 from uc_jax.benchmark.timing import Process, run_command
 from uc_jax.benchmark.training import seconds_per_step
 from uc_jax.experiments import SweepConfig, run_sweep
+from uc_jax.experiments.sweep.config import AXES, Run
 
 _SMALL = ["sweep", "--input_dims=100", "--sizes=256"]
 
 
-def default_job() -> Iterator[Measurement]:
+def default_job(release: str) -> Iterator[Measurement]:
+    """`release` is the folder of an earlier version to compare with, or is empty."""
     on_cpu = jax.default_backend() == "cpu"
-    process, _ = _run(["reproduce", *([] if on_cpu else ["--sampler=direct"])])
+    arguments = ["reproduce", *([] if on_cpu else ["--sampler=direct"])]
+    process, _ = _run(arguments)
     yield Measurement(
-        "default_job_time", process.seconds, " s", "at most", 300 if on_cpu else 60, {}
+        "default_job_time", process.seconds, " s", "at most", 150 if on_cpu else 60, {}
     )
+    if release:
+        seconds = {"release": _run(arguments, release)[0].seconds, "job": process.seconds}
+        yield speedup("default_job_vs_release", 2, seconds)
     yield Measurement("default_job_memory", process.peak_gigabytes, " GB", "at most", 2, {})
     share = 100 * process.compile_seconds / process.seconds
-    yield Measurement("default_job_compiling", share, "%", "at most", 15, process._asdict())
+    yield Measurement("default_job_compiling", share, "%", "at most", 10, process._asdict())
+
+
+def default_sweep_in_lanes() -> Iterator[Measurement]:
+    """Counts that hold for an accelerator, and need none."""
+    config = SweepConfig()
+    if launches := count_launches(config):
+        details = {"rest_of_a_tick": launches.tick, "round_of_scoring": launches.round}
+        yield Measurement("launches_in_a_step", launches.step, "", "at most", 3.5, {**details})
+    # Every shape occurs in the first epoch of one seed.
+    short, _ = _run(["sweep", "--strategy=lanes", "--cores=1", "--seeds=1", "--max_epochs=1"])
+    yield Measurement("programs_compiled", short.programs, "", "at most", 8, {})
+    rows = _run(["sweep"])[1][[*AXES, "epochs"]].itertuples(index=False)
+    epochs = {Run.of(*axes): count for *axes, count in rows}
+    one, eight = (replay(config, epochs, devices) for devices in (1, 8))
+    yield Measurement("lane_steps_that_work", 100 * one.busy, "%", "at least", 60, {})
+    yield Measurement("rows_scored_over_needed", one.rows_scored, "×", "at most", 3, {})
+    yield Measurement("ticks_on_1_device", one.ticks, "×", "at most", 1.3, {})
+    yield Measurement("ticks_on_8_devices", eight.ticks, "×", "at most", 1.1, {})
 
 
 def second_run() -> Iterator[Measurement]:
@@ -66,9 +92,10 @@ def scaling() -> Iterator[Measurement]:
         )
 
 
-def _run(arguments: list[str]) -> tuple[Process, pd.DataFrame]:
+def _run(arguments: list[str], checkout: str | None = None) -> tuple[Process, pd.DataFrame]:
     with tempfile.TemporaryDirectory() as out:
-        return run_command([*arguments, f"--out={out}"]), pd.read_csv(Path(out) / "sweep.csv")
+        process = run_command([*arguments, f"--out={out}"], checkout)
+        return process, pd.read_csv(Path(out) / "sweep.csv")
 
 
 def _steps(table: pd.DataFrame) -> int:

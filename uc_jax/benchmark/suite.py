@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from uc_jax import _checks
-from uc_jax._options import axis, option
+from uc_jax._options import axis, option, text_option
 from uc_jax.benchmark import accuracy, jobs, resnet
 from uc_jax.benchmark.bounds import command_gigabytes, seconds_per_report
 from uc_jax.benchmark.measurement import Measurement, speedup
@@ -25,13 +26,17 @@ class BenchmarkConfig:
     parts: tuple[str, ...] = option(
         ("accuracy", "step", "samplers", "rademacher", "monte_carlo"),
         "The parts to run, or all. Besides the defaults there are bounds, resnet, cache, scaling, "
-        "sweep and job (a whole default `uc-jax reproduce`), which take minutes more.",
+        "sweep, lanes (an accelerator's counts) and job (a whole default `uc-jax reproduce`), "
+        "which take minutes more.",
     )
     rounds: int = option(15, "How many times to time each implementation. The mean is reported.")
     sizes: tuple[int, ...] = option((8192, 16_384), "The sample sizes of the timed sweep.")
     seeds: int = option(32, "The number of seeds in the timed sweep.")
+    release: str = text_option("A checkout of an earlier version, which the job part times too.")
 
     def __post_init__(self) -> None:
+        if self.release and not Path(self.release, "uc_jax/cli/timed.py").is_file():
+            raise _checks.InputError(f"release must be a checkout of uc_jax, not {self.release!r}")
         known = [*_PARTS, "all"]
         parts = axis("parts", self.parts, lambda name, part: _checks.one_of(name, part, known))
         _checks.assign(
@@ -72,7 +77,7 @@ def _step(config: BenchmarkConfig) -> Iterator[Measurement]:
         yield speedup(
             "step_vs_pytorch_eager", 70, {name: seconds[name] for name in ("pytorch", ours)}
         )
-    yield Measurement("step_over_floor", seconds[ours] / seconds["floor"], "×", "at most", 2.2, {})
+    yield Measurement("step_over_floor", seconds[ours] / seconds["floor"], "×", "at most", 2, {})
 
 
 def _samplers(config: BenchmarkConfig) -> Iterator[Measurement]:
@@ -122,7 +127,8 @@ def _monte_carlo(config: BenchmarkConfig) -> Iterator[Measurement]:
 
 
 _PARTS: dict[str, Callable[[BenchmarkConfig], Iterator[Measurement]]] = {
-    "job": lambda config: jobs.default_job(),
+    "job": lambda config: jobs.default_job(config.release),
+    "lanes": lambda config: jobs.default_sweep_in_lanes(),
     "scaling": lambda config: jobs.scaling(),
     "bounds": _bounds,
     "resnet": _resnet,

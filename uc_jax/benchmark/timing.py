@@ -15,6 +15,8 @@ class Process(NamedTuple):
     seconds: float
     peak_gigabytes: float
     compile_seconds: float
+    # Those compiled for each device. Release 2d1485c does not tell.
+    programs: float = 0
 
 
 def mean_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -31,8 +33,11 @@ def mean_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> di
     return {name: statistics.fmean(seconds[1:]) for name, seconds in times.items()}
 
 
-def run_command(arguments: Sequence[str]) -> Process:
-    """Times `uc-jax` in a process of its own, from its start to its exit, with an empty cache."""
+def run_command(arguments: Sequence[str], checkout: str | None = None) -> Process:
+    """Times `uc-jax` in a process of its own, from its start to its exit, with an empty cache.
+
+    `checkout` is the folder of another version's code, to run in place of this one.
+    """
     with tempfile.TemporaryDirectory() as cache:
         command = [
             sys.executable,
@@ -42,8 +47,10 @@ def run_command(arguments: Sequence[str]) -> Process:
             f"--compile_cache={cache}",
         ]
         started = time.perf_counter()
-        done = subprocess.run([*command, *arguments[1:]], capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, *arguments[1:]], capture_output=True, text=True, cwd=checkout
+        )
         seconds = time.perf_counter() - started
     if done.returncode:
         raise ChildProcessError(f"uc-jax {arguments[0]} failed: {done.stderr[-300:]}")
-    return Process(seconds, *map(float, done.stdout.split()[-2:]))
+    return Process(seconds, *map(float, done.stdout.splitlines()[-1].split()))

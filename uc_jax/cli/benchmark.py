@@ -7,6 +7,7 @@ import sys
 
 from absl.flags import FlagValues
 
+from uc_jax._jax import gpu_to_compile_for
 from uc_jax.benchmark.suite import BenchmarkConfig, measure
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
@@ -47,6 +48,8 @@ def run(values: FlagValues) -> int:
     terminal.print_table(["measurement", "value", "target", ""], rows)
     if "step" in config.parts and not importlib.util.find_spec("torch"):
         print("To compare with PyTorch too, install the extra named torch.")
+    if "lanes" in config.parts and not gpu_to_compile_for():
+        print("To count launches with no GPU, install jax-cuda13-pjrt and set JAX_PLATFORMS=cpu.")
     print(f"The report is {folder / 'report.html'}, and the times are in benchmark.json beside it.")
     # A speed that falls short is a finding, but a wrong number is a failure.
     return int(any(not found.met for found in measurements if found.name.endswith("_error")))

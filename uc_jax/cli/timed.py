@@ -1,4 +1,4 @@
-"""`uc-jax`, for the benchmark: it ends by printing its peak memory and its compile time."""
+"""`uc-jax`, for the benchmark: it ends by printing its peak memory, compile time and programs."""
 
 import resource
 import sys
@@ -27,16 +27,17 @@ def _peak_gigabytes() -> float:
 
 
 def main() -> int:
-    spans = []
+    spans, programs = [], []
 
     def listen(event: str, start_time: float, end_time: float, **details: Any) -> None:
         if event.startswith("/jax/core/compile/"):
             spans.append((start_time, end_time))
+            programs.append(event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_time_span_listener(listen)
     status = dispatch.main()
     # Tracing and lowering count too, and threads that compile at once count once.
-    print(_peak_gigabytes(), covered(spans))
+    print(_peak_gigabytes(), covered(spans), sum(programs) / jax.local_device_count())
     return status
 
 

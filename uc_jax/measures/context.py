@@ -84,9 +84,14 @@ class Context:
         most = min(self.n, BATCH_ENTRIES // math.prod(self.inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
         self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
-        # The generator is named, so JAX's global choice of one cannot change a result.
-        self.key = jax.random.key(0, impl="philox4x32") if key is None else key
+        self._key = key
         self._parts: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def key(self) -> jax.Array:
+        """The random key of measures that draw."""
+        # The generator is named, so JAX's global choice of one cannot change a result.
+        return jax.random.key(0, impl="philox4x32") if self._key is None else self._key
 
     def cached(self, compute: Callable[..., Part], *arguments: Any) -> Part:
         """Shares a costly computation between measures.

@@ -33,7 +33,8 @@ def unrolled_steps(
         known, updates = x @ first, list[jax.Array]()
         for t in range(BLOCK):
             z = sum((gram[t, s] * u for s, u in enumerate(updates)), known[t])
-            head, u = _head_step(head, z, y[t], rates[t], loss)
+            # Without the barrier, XLA splits the update of the head off into more launches.
+            head, u = _head_step(head, jax.lax.optimization_barrier(z), y[t], rates[t], loss)
             updates.append(u)
         return (first + x.T @ jnp.stack(updates), head), None
 

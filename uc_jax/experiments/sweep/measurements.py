@@ -19,7 +19,7 @@ from uc_jax.measures.context import once
 from uc_jax.measures.margins import QUANTILES, TRAIN_ERROR
 from uc_jax.measures.measure import joined
 from uc_jax.measures.norms import KERNEL_DISTANCE, LAYER_NORMS
-from uc_jax.networks.function import named_weights
+from uc_jax.networks.function import weight_leaves
 from uc_jax.networks.mlp import Params
 from uc_jax.training import TrainResult
 from uc_jax.training.evaluation import evaluate_on_host
@@ -77,11 +77,11 @@ class RunContext(Context):
 
     @property
     def weights(self) -> dict[str, Any]:
-        return named_weights("params", self.params)
+        return weight_leaves(self.params, "params")
 
     @property
     def init_weights(self) -> dict[str, Any]:
-        return named_weights("init_params", self.init_params)
+        return weight_leaves(self.init_params, "init_params")
 
     @property
     @once
