@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
 
 import jax
 
@@ -33,6 +36,25 @@ class Devices:
         use_cache(self.compile_cache)
         connect()
         try:
-            jax.local_devices()
+            gpus = sum(device.platform == "gpu" for device in jax.local_devices())
         except RuntimeError as error:
             raise InputError(f"JAX cannot start: {error}") from error
+        if warning := idle_gpus(os.environ, gpus):
+            print(f"warning: {warning}", file=sys.stderr)
+
+
+def idle_gpus(environment: Mapping[str, str], seen: int) -> str:
+    """A warning if Slurm gave this node more GPUs than its tasks see, each as many as this one."""
+    given = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
+    # 2(x3),1 stands for 2, 2, 2, 1. Outside srun there is one process.
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(count) for count, times in counts for _ in range(int(times or 1))]
+    tasks = by_node[int(environment.get("SLURM_NODEID", 0))] if by_node else 1
+    if seen * tasks >= given:
+        return ""
+    advice = (
+        f"Under --distributed JAX gives a process one GPU: use srun --ntasks-per-node={given}."
+        if seen
+        else "Install the extra named cuda or cuda12, and check the driver and JAX_PLATFORMS."
+    )
+    return f"this process sees {seen} of the {given} GPUs that Slurm gave its node. {advice}"
