@@ -99,6 +99,10 @@ def test_traced_code_is_left_to_xla(kernel):
 
     key = jax.random.key(3)
     np.testing.assert_allclose(jax.jit(cross_term)(key), cross_term(key), rtol=1e-4)
+    model, params, sample = problem(*SHAPES[1])
+    assert_close(jax.jit(lambda: epoch(model, params, sample))(), epoch(model, params, sample))
+    with_a_number = training.evaluate(model, params | {"notes": {"step": 3}}, sample)
+    assert_close(with_a_number, training.evaluate(model, params, sample))
 
 
 def test_without_a_build_xla_works_and_a_misspelt_switch_is_refused(monkeypatch):

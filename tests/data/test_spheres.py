@@ -39,3 +39,9 @@ def test_the_bad_sample_keeps_directions_and_swaps_spheres():
 def test_bad_sizes_are_refused(m, dim, cause):
     with pytest.raises(InputError, match=cause):
         data.sample_spheres(KEY, m, dim)
+
+
+def test_a_sample_is_a_larger_ones_prefix_under_the_older_threefry_too():
+    with jax.threefry_partitionable(False):
+        few, many = (data.sample_spheres(jax.random.key(0), m, 2) for m in (5, 40_000))
+    np.testing.assert_array_equal(few.x, many.x[:5])

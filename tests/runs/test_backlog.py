@@ -23,6 +23,15 @@ def test_a_lines_chores_run_in_order_and_none_follows_an_error(chores):
     with pytest.raises(ZeroDivisionError):
         last.result()
     assert done == [True, "second"]
+    with pytest.raises(ZeroDivisionError):
+        defer(int)
+
+
+def test_a_chore_that_a_closed_backlog_refuses_holds_no_room(chores):
+    chores.close()
+    with pytest.raises(RuntimeError):
+        chores.line(5)(int)
+    assert chores._held == 0
 
 
 def test_the_driver_waits_only_when_the_chores_hold_too_much_memory(chores):

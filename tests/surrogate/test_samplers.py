@@ -146,6 +146,7 @@ def test_the_papers_settings_share_one_tiling_and_a_poor_fit_gets_its_own():
     config = experiments.SurrogateConfig()
     settings = [x for curve in config.series().values() for x in curve]
     assert len({choose_tiling(x.m, x.noise_dim, config.trials) for x in settings}) == 1
+    assert choose_tiling(10, 10, 200, signal_dim=10_000).rows == 10
     for m, noise_dim, trials in (12, 30, TRIALS), (501, 1001, 1), (10**6, 101, 1), (3, 10**6, 200):
         tiles, rows, columns = choose_tiling(m, noise_dim, trials)
         assert tiles * rows == m

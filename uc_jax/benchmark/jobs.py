@@ -48,10 +48,10 @@ def default_sweep_in_lanes() -> Iterator[Measurement]:
     rows = _run(["sweep"])[1][[*AXES, "epochs"]].itertuples(index=False)
     epochs = {Run.of(*axes): count for *axes, count in rows}
     one, eight = (replay(config, epochs, devices) for devices in (1, 8))
-    yield Measurement("lane_steps_that_work", 100 * one.busy, "%", "at least", 60, {})
+    yield Measurement("busy_lanes_on_1_device", 100 * one.busy, "%", "at least", 60, {})
     yield Measurement("rows_scored_over_needed", one.rows_scored, "×", "at most", 3, {})
     yield Measurement("ticks_on_1_device", one.ticks, "×", "at most", 1.3, {})
-    yield Measurement("ticks_on_8_devices", eight.ticks, "×", "at most", 1.1, {})
+    yield Measurement("ticks_on_8_devices", eight.ticks, "×", "at most", 1.1, eight._asdict())
 
 
 def second_run() -> Iterator[Measurement]:

@@ -25,6 +25,10 @@ def merge_rounded_copies(inputs: Sequence[Inputs], ids: np.ndarray) -> np.ndarra
     if len(points) < _LEAST_ROWS or not np.isfinite(points).all():
         return ids
     tree = spatial.KDTree(points, balanced_tree=False)
+    # The wider search below costs more than linear time, and most data has no rows this close.
+    near, _ = tree.query(points[tree.indices], k=[2], distance_upper_bound=1.01 * _TOLERANCES[0])
+    if np.isfinite(near).sum() < _LEAST_ROWS:
+        return ids
     distances, neighbours = tree.query(points, k=[2], distance_upper_bound=10 * _TOLERANCES[0])
     for tolerance in _TOLERANCES:
         close = np.flatnonzero(distances <= tolerance)

@@ -55,7 +55,9 @@ def sample_spheres(
     check_size(m, input_dim)
     lengths = _checked(radii)
     sample = Dataset(np.empty((m, input_dim), np.float32), np.empty(m, np.int32))
-    columns = max(input_dim + 1, _SHARED_COLUMNS if m <= _FEW_POINTS else 0)
+    # In JAX's older Threefry, every draw depends on the length.
+    shared = m <= _FEW_POINTS and jax.config.values["jax_threefry_partitionable"]
+    columns = max(input_dim + 1, _SHARED_COLUMNS if shared else 0)
     for batch, start in enumerate(range(0, m, _BATCH)):
         x, y = sample.x[start : start + _BATCH], sample.y[start : start + _BATCH]
         # Each point draws one extra normal, whose sign is its label.

@@ -46,17 +46,20 @@ class Backlog:
     def line(self, size: int) -> Defer:
         """A function that submits chores, which run in order, and each hold `size` bytes till then.
 
-        It returns a chore's future. An error in one chore is raised by all the later ones too.
+        It returns a chore's future. An error in one chore is raised by all the later ones, and by
+        any later call of the function.
         """
         last: Future[Any] | None = None
 
         def submit(chore: Callable[[], Result]) -> Future[Result]:
             nonlocal last
+            if last and last.done():
+                last.result()
+            device = jax.config.values["jax_default_device"]
             with self._room:
                 self._room.wait_for(lambda: not self._held or self._held + size <= _HELD_BYTES)
+                last = self._pool.submit(_on, device, _after, last, chore)
                 self._held += size
-            device = jax.config.values["jax_default_device"]
-            last = self._pool.submit(_on, device, _after, last, chore)
             last.add_done_callback(lambda _: self._release(size))
             return last
 

@@ -38,11 +38,11 @@ class Sums(NamedTuple):
     weight_square: jax.Array
 
 
-def choose_tiling(m: int, noise_dim: int, trials: int) -> Tiling:
+def choose_tiling(m: int, noise_dim: int, trials: int, signal_dim: int = 0) -> Tiling:
     """The shared tiling, unless m is too large for it or its padding would cost too much."""
     tiles, blocks = -(-m // SHARED.rows), -(-noise_dim // SHARED.columns)
     size = SHARED.rows * SHARED.columns
-    padding = tiles * blocks * size - m * noise_dim
+    padding = tiles * blocks * size - m * noise_dim + (SHARED.tiles * SHARED.rows - m) * signal_dim
     if tiles <= SHARED.tiles and padding * trials <= _WORTH_A_PROGRAM:
         return SHARED
     blocks = -(-noise_dim // max(size // m, 64))

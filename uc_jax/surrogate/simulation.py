@@ -97,7 +97,7 @@ def simulate(
     trial: Callable[..., Trials] = exact_trial
     held, scalars = _entries(setting, sampler), Scalars.of(setting, delta)
     if sampler == "direct":
-        tiling = choose_tiling(setting.m, setting.noise_dim, trials)
+        tiling = choose_tiling(setting.m, setting.noise_dim, trials, setting.signal_dim)
         if native.replaces_xla(tiling):
             return native.direct_trials(key, setting, scalars, trials)
         sizes = {"tiling": tiling, "signal_dim": setting.signal_dim}

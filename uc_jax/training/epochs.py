@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.extend.core import Literal
 
-from uc_jax._jax import jit
+from uc_jax._jax import is_outermost, jit
 from uc_jax.data import Dataset
 from uc_jax.networks import MLP, inference_fn, sigmoid_loss
 from uc_jax.networks.logits import Loss
@@ -74,6 +74,8 @@ def epoch_function(
 ) -> Callable[..., State]:
     """The function from a state, the data and the epoch's number to the next state."""
     rate, recipe = blocked_rate(recipe, params), recipe._replace(max_epochs=1)
+    # Inside a caller's jit, the blocked form's one-kernel loop can abort XLA's CPU compiler.
+    rate = rate if is_outermost() else None
     # An MLP draws nothing, and is spared the work on keys.
     key = None if type(recipe.model) is MLP else key_or_default(key)
 

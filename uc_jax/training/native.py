@@ -13,6 +13,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from uc_jax._jax import is_outermost
 from uc_jax._kernel import instruction_set, library
 from uc_jax.networks import MLP, sigmoid_loss, softmax_loss
 from uc_jax.networks.logits import Loss
@@ -40,7 +41,8 @@ def suits(model: nn.Module, loss: Loss, params: Params) -> bool:
         type(model) is MLP
         and model.depth == 2
         and loss in (sigmoid_loss, softmax_loss)
-        and all(map(_is_concrete_float32, jax.tree.leaves(params)))
+        and is_outermost()
+        and all(getattr(leaf, "dtype", None) == np.float32 for leaf in jax.tree.leaves(params))
         and instruction_set() != "none"
     )
 
@@ -61,10 +63,6 @@ def scores(params: Params, chunks: Sequence[Chunk], loss: Loss) -> list[np.ndarr
     for chunk, part in zip(chunks, parts, strict=True):
         _call("score", arrays, loss, chunk, part)
     return parts
-
-
-def _is_concrete_float32(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.core.Tracer) and leaf.dtype == np.float32
 
 
 def _call(name: str, arrays: list[np.ndarray], loss: Loss, chunk: Chunk, last: Any) -> None:

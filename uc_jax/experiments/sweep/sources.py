@@ -88,7 +88,7 @@ class Source(NamedTuple):
         return Dataset(data.x, noisy)
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(16)
 def _test_set(
     identity: tuple[str | int, ...], size: int, input_dim: int, radii: tuple[float, float]
 ) -> Dataset:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import jax
 from threadpoolctl import threadpool_limits
 
 from uc_jax import _checks, _jax
@@ -147,6 +146,5 @@ class Trainer(NamedTuple):
 
     def _entry(self, backlog: Backlog, run: Run) -> Entry[RunInProgress]:
         own = self._start(run)
-        held = jax.tree.leaves((own.sample, own.snapshot.state, own.snapshot.kept))
-        own.defer = backlog.line(sum(array.nbytes for array in held))
+        own.defer = backlog.line(own.held_bytes())
         return entry_of(own, self.source.config.sizes[-1], padded_dim(run.input_dim))

@@ -45,6 +45,10 @@ class RunInProgress(Resumable):
             self.defer(lambda: self._curve.update({epoch: self._point(snapshot.state[0])}))
         super().see(snapshot)
 
+    def held_bytes(self) -> int:
+        held = self.sample, self._test, self._initial, self.snapshot.state, self.snapshot.kept
+        return sum(array.nbytes for array in jax.tree.leaves(held))
+
     def further_arrays(self) -> dict[str, Any]:
         return {"curve": [(epoch, *point) for epoch, point in self._curve.items()]}
 
