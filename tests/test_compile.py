@@ -42,7 +42,7 @@ def test_it_works_under_other_transformations():
     assert jax.lax.fori_loop(0, 2, lambda _, x: cube(x), 2.0) == 512
 
 
-def test_only_the_benchmarks_baseline_uses_jax_jit_itself():
+def test_only_the_benchmark_uses_jax_jit_itself():
     package = Path(uc_jax.__file__).parent
     users = {
         source.relative_to(package).as_posix()
@@ -51,4 +51,4 @@ def test_only_the_benchmarks_baseline_uses_jax_jit_itself():
             r"^(?!.*>>>).*(@jax\.jit|jax\.jit(\(|, static))", source.read_text(), re.MULTILINE
         )
     }
-    assert users == {"_jax.py", "benchmark/training.py"}
+    assert users == {"_jax.py", "benchmark/launches.py", "benchmark/training.py"}
