@@ -78,7 +78,7 @@ def test_the_surrogates_chunks_follow_the_devices_memory_and_change_no_trial(mon
 
     monkeypatch.setenv("UC_JAX_KERNEL", "none")
     whole, chunks, run = simulate(), [], surrogate.simulation._run
-    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 5 * 100 * 502 * 8)
+    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 5 * 100 * 510 * 8)
     monkeypatch.setattr(surrogate.simulation, "_run", lambda *x: chunks.append(x[-1]) or run(*x))
     np.testing.assert_allclose(simulate(), whole, rtol=1e-4, atol=1e-4)
     assert chunks == [5]
