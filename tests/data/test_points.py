@@ -1,12 +1,12 @@
-"""Inputs with no labels are checked against the training inputs."""
+"""Test points, and inputs with no labels, are checked against the training inputs."""
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
-from uc_jax import InputError
-from uc_jax.data.points import checked_inputs, checked_points
+from uc_jax import InputError, bounds
+from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
 from uc_jax.data.several import packing_of
 
 X, Y = np.float32([[1.5, 2], [-3, 4.25], [0, 7]]), np.array([0, 1, 0])
@@ -27,6 +27,21 @@ def test_any_array_and_a_single_point(form, like):
 def test_a_frames_columns_are_matched_by_name():
     for frame in FRAME[["b", "a"]], FRAME[["b", "a"]].rename(columns=str.upper):
         np.testing.assert_array_equal(checked(frame, FRAME)[:], X)
+
+
+def test_test_points_in_a_frame_are_matched_by_name_too():
+    def read(frame):
+        like, _ = checked_points("x", FRAME, "y", Y)
+        return checked_test_points(like, frame, Y, natural_repeats=True)[0][:]
+
+    swapped = FRAME[["b", "a"]]
+    by_position = FRAME.set_axis(["c", "d"], axis=1), FRAME.set_axis(["a", "c"], axis=1), X
+    for frame in swapped, swapped.rename(columns=str.upper), *by_position:
+        np.testing.assert_array_equal(read(frame), X)
+    with pytest.raises(InputError, match="just one of x and x_test has the column 'a'"):
+        read(FRAME.set_axis(["b", "c"], axis=1))
+    table = bounds.report_logits(FRAME, Y, logits_test=swapped, y_test=[1, 1, 1])
+    assert table["test_error"].value == 0
 
 
 @pytest.mark.parametrize("several", [(X, MASK), {"tokens": X, "mask": MASK}])

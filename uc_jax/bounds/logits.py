@@ -13,7 +13,7 @@ from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
 from uc_jax.data.inputs import Inputs, in_memory, to_numpy
 from uc_jax.data.labels import describe_classes
-from uc_jax.data.points import checked_test_points
+from uc_jax.data.points import checked_test_points, with_columns_of
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.measures import Context
 from uc_jax.measures.context import once
@@ -90,6 +90,7 @@ def report_logits(
     if logits is None and logits_test is None:
         raise InputError("give logits, logits_test or both")
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats)
+    logits_test = with_columns_of(getattr(logits, "columns", ()), "logits_test", logits_test)
     train, test = (None if x is None else _columns(x) for x in (logits, logits_test))
     if train is not None and test is not None and train.shape[1:] != test.shape[1:]:
         raise InputError(f"logits has {train.shape[1]} columns, but logits_test {test.shape[1]}")

@@ -97,6 +97,13 @@ def _with_blank_labels(loader: Iterable[Any], like: Inputs) -> Iterator[tuple[An
         yield batch, np.zeros(len(next(iter(arrays), ())))
 
 
+def with_columns_of(names: Sequence[Any], name: str, x: Any) -> Any:
+    """Matches a frame's columns to `names`, if one of those is in another place. Else it stays."""
+    own, wanted = (list(map(column_key, xs)) for xs in (getattr(x, "columns", ()), names))
+    moved = any(key in wanted and key != other for key, other in zip(own, wanted, strict=False))
+    return _in_order(name, x, names) if moved else x
+
+
 def _in_order(name: str, frame: Any, names: Sequence[Any]) -> Any:
     """The frame with its columns in the order of `names`. Unnamed columns stay where they are."""
     own = list(frame.columns)
@@ -127,6 +134,8 @@ def checked_test_points(
         return None
     if x_test is None or (y_test is None and not is_loader(x_test)):
         raise InputError("x_test and y_test must be given together")
+    if isinstance(x, _FromFrame):
+        x_test = with_columns_of(x.names, "x_test", x_test)
     x_test, y_test = checked_points("x_test", x_test, "y_test", y_test)
     _require_alike("x_test", x_test, x)
     count = min(len(x), len(x_test), 1000)
