@@ -339,3 +339,16 @@ def test_trained_networks_come_from_a_table_of_files(tmp_path, model):
         config, tmp_path, model=model, measures=CHEAP, on_plan=plans.append
     )
     assert (plans[0][:3], again.table[CHEAP[0]][3]) == ((4, 0, 1), found.table[CHEAP[0]][2])
+
+
+@pytest.mark.parametrize(
+    ("initial", "message"), [(np.full((3, 2), np.nan), "a NaN"), (np.ones((3, 3)), "shape")]
+)
+def test_unusable_initial_weights_are_refused_by_their_files_name(tmp_path, initial, message):
+    np.savez(tmp_path / "x.npz", x=X[:100], y=Y[:100], x_test=X[100:], y_test=Y[100:])
+    np.savez(tmp_path / "end.npz", kernel=GENERATOR.normal(size=(3, 2)))
+    np.savez(tmp_path / "start.npz", kernel=initial)
+    (tmp_path / "nets.csv").write_text("params,init_params,rate\nend.npz,start.npz,1\n")
+    config = StudyConfig(data=tmp_path / "x.npz", checkpoints=tmp_path / "nets.csv")
+    with pytest.raises(InputError, match=rf"start\.npz: .*{message}"):
+        run_study(config, tmp_path, model="mlp", measures=["jiang_fro_dist"])

@@ -1,5 +1,6 @@
 """Networks that a user has trained, from a table of their weights files and hyperparameters."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
@@ -122,10 +123,8 @@ class Checkpoints:
         flags = dataclasses.replace(
             self._reading, model="", mlp=self._reading.mlp or "relu", **paths
         )
-        try:
+        with _blamed_on(row):
             network = load_network(flags, flags.stored_run(), first_two(x), None, model)
-        except InputError as error:
-            raise InputError(f"{row['params']}: {error}") from error
         types = [(path, w.shape, w.dtype) for path, w in weight_leaves(network.params).items()]
         kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype, types])
         # A module that holds weights may bring arrays from its file into its function.
@@ -146,13 +145,16 @@ class Checkpoints:
             x_test, y_test = checked_points("x_test", file.x_test, "y_test", file.y_test)
             try:
                 context = self.context(name)
-                found = outcomes(context, x_test, encode_labels(y_test, context.classes))
+                with _blamed_on(self.labels[name]):
+                    found = outcomes(context, x_test, encode_labels(y_test, context.classes))
             except InputError as error:
                 if not _diverged(error):
                     raise
                 store.save(name, Record({"status": "diverged"}, {}))
             else:
-                store.save(name, complete(Record({"status": "ok"} | found, {}), context))
+                with _blamed_on(self.labels[name]):
+                    record = complete(Record({"status": "ok"} | found, {}), context)
+                store.save(name, record)
             return name
 
         return map_on_devices(one, sorted(names, key=lambda x: self._data_of(self.labels[x])))
@@ -226,6 +228,16 @@ class Checkpoints:
         needed = [x for x in names.values() if x.default is x.empty and x.name not in arguments]
         is_apply = not isinstance(model, type) and sum(x.kind != x.VAR_KEYWORD for x in needed) == 2
         return model, None if is_apply else arguments
+
+
+@contextlib.contextmanager
+def _blamed_on(row: dict[str, Any]) -> Iterator[None]:
+    """Starts a refusal with the row's weights files, so that it can be found in a long table."""
+    try:
+        yield
+    except InputError as error:
+        files = ", ".join(filter(None, (row["params"], row.get("init_params"))))
+        raise InputError(f"{files}: {error}") from error
 
 
 def _diverged(error: InputError) -> bool:
