@@ -109,7 +109,7 @@ def measure_network(
     entries: list[Entry] = [
         *_BOUNDS,
         *_MEASURES,
-        *_run_measures(source, training, validation, test),
+        *_run_measures(source, training, test),
     ]
     # The initial weights come from a seed.
     assumed = Assumptions(config.delta, natural_repeats=not source.guarded, pretrained=True)
@@ -127,6 +127,7 @@ def measure_network(
             bounds.checkpoint_certificate, epoch=result.best_epoch, delta=config.delta
         )
         wrong = ~(context.margins_on(validation) > 0)
+        measured["validation_error"] = float(wrong.mean())
         measured["checkpoint_certificate"] = twins.largest(limit, wrong)
     notes = {
         "the rule had not stopped at the epoch limit": result.status == "epoch_limit",
@@ -150,16 +151,14 @@ def term_at(name: str, margin: float | None) -> Measure:
     return Measure(f"{name}_{'fixed' if margin else 'median'}", compute, kind="term")
 
 
-def _run_measures(
-    source: Source, training: Dataset, validation: Dataset, test: Dataset
-) -> list[Measure]:
+def _run_measures(source: Source, training: Dataset, test: Dataset) -> list[Measure]:
     """The measures that depend on a run's settings and on its other points."""
     margin = source.config.margin
 
     def error(points: Dataset, context: RunContext) -> float:
         return float(np.mean(~(context.margins_on(points) > 0)))
 
-    others = {"test": test, "witness": source.bad_sample(training), "validation": validation}
+    others = {"test": test, "witness": source.bad_sample(training)}
     return [
         *(term_at(name, at) for name in TERMS for at in (margin, None)),
         Measure("share_below_margin", lambda context: np.mean(context.margins < margin)),
