@@ -69,6 +69,13 @@ def test_two_hosts_with_no_common_disk_give_one_hosts_table(start, results_folde
     assert not (folders[1] / "sweep.csv").exists()
 
 
+def test_two_hosts_may_share_a_folder(start, results_folder, tmp_path):
+    hosts = [start(tmp_path, *flags) for flags in two_hosts()]
+    said = [host.communicate(timeout=300)[0] for host in hosts]
+    assert [host.returncode for host in hosts] == [0, 0], said
+    assert table(tmp_path) == table(results_folder)
+
+
 def test_a_host_that_dies_stops_the_other_with_a_message(start, tmp_path):
     first, second = (
         start(tmp_path / flags[-1], *flags, "--seeds=500", "--heartbeat_seconds=5")
