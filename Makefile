@@ -20,10 +20,10 @@ benchmark: env
 	$(BIN)/uc-jax benchmark --out="$(OUT)-benchmark" $(FLAGS)
 
 test: env
-	$(BIN)/python -m pytest -q -n 2 -m "not whole"
+	$(BIN)/python -m pytest -q -n 2 -m "not whole and not slow"
 
 test-whole: env
-	UC_JAX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -q -n 2 -m whole
+	UC_JAX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -q -n 2 -m "whole or slow"
 
 lint: env
 	$(BIN)/ruff check .

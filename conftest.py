@@ -38,9 +38,9 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """The simulations run long enough to repay their compilation."""
+    """The simulations and the lanes run long enough to repay their compilation."""
     heavy = re.search(
-        "surrogate|claims|figures|classical",
+        "surrogate|claims|figures|classical|lanes|resuming",
         item.path.as_posix().removeprefix(item.config.rootpath.as_posix()),
     )
     name = "jax_disable_most_optimizations"

@@ -82,6 +82,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("slip", "power"), [*cases(1, 1), ("none", -20)])
+@pytest.mark.slow
 def test_certify(slip, power):
     generator = np.random.default_rng([SLIPS.index(slip), int(power) + 30, 1])
     data, key = coins(generator, slip, 10.0**power), jax.random.key(generator.integers(1000))

@@ -361,6 +361,7 @@ def test_running_statistics_are_told_by_their_names_or_by_the_caller(names, list
     assert (names[0] in row.note) == (count == 2)
 
 
+@pytest.mark.slow
 def test_flatness_of_a_cnn_agrees_between_keys_within_the_uncertainty_that_it_shows():
     model = nn.Sequential(
         [nn.Conv(2, (2, 2)), nn.relu, lambda x: x.reshape(len(x), -1), nn.Dense(2)]

@@ -105,6 +105,7 @@ def test_jaxs_default_generator_changes_nothing(folder, jax_setting):
     assert tables[0] == tables[1]
 
 
+@pytest.mark.slow
 def test_scaled_bytes_are_never_all_held_as_floats(folder):
     x = GENERATOR.integers(256, size=(40_000, 1000), dtype=np.uint8)
     np.savez("bytes.npz", x=x, y=x[:, 0] > 127)

@@ -14,6 +14,7 @@ def verdicts(results, **columns):
     return {claim.id: claim.verdict for claim in experiments.surrogate_claims(changed)}
 
 
+@pytest.mark.slow
 def test_the_simulation_supports_all_but_the_uniform_half_of_theorem_1(surrogate_results):
     assert verdicts(surrogate_results) == {
         "eq1": "holds",

@@ -32,6 +32,7 @@ def verdicts(results):
     return {claim.id: claim.verdict for claim in experiments.theory_claims(results)}
 
 
+@pytest.mark.slow
 def test_the_command_reports_that_the_theorems_hold_and_the_mistakes_fail(folder):
     claims = json.loads((folder / "claims.json").read_text())
     page = (folder / "report.html").read_text()

@@ -22,10 +22,12 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
 
 
 @pytest.fixture(scope="module")
-def tables(sweep, results_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lanes")
-    experiments.run_sweep(sweep.config, folder, execution=LANES)
-    return {"single": results_folder, "lanes": folder}
+def tables(sweep, tmp_path_factory):
+    """Both are made here, since another module may compile with other options."""
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("single", "lanes")}
+    for name, folder in folders.items():
+        experiments.run_sweep(sweep.config, folder, execution=Execution(strategy=name))
+    return folders
 
 
 def contents(folder):
@@ -33,6 +35,7 @@ def contents(folder):
     return (folder / "sweep.csv").read_text(), arrays
 
 
+@pytest.mark.slow
 def test_the_strategies_agree_on_short_runs(tables):
     """SGD at the paper's rate amplifies rounding, so long runs part ways."""
     single, lanes = (pd.read_csv(folder / "sweep.csv") for folder in tables.values())
@@ -41,6 +44,7 @@ def test_the_strategies_agree_on_short_runs(tables):
     assert (lanes["status"] == "ok").all()
 
 
+@pytest.mark.slow
 def test_shards_in_lanes_give_the_same_bytes(sweep, tables, tmp_path):
     for index in range(2):
         experiments.run_sweep(sweep.config, tmp_path, shard=(index, 3), execution=LANES)
@@ -49,6 +53,7 @@ def test_shards_in_lanes_give_the_same_bytes(sweep, tables, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["single", "lanes"])
+@pytest.mark.slow
 def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
     sweep, tables, tmp_path, monkeypatch, caplog, strategy
 ):
@@ -90,6 +95,7 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
     assert not list(tmp_path.glob("runs/unfinished/*/*"))
 
 
+@pytest.mark.slow
 def test_the_lanes_train_every_run_while_the_hosts_work_is_held_up(sweep, tmp_path, monkeypatch):
     trained, train, measure = threading.Event(), strategies.train_in_lanes, trainee.measure_network
 

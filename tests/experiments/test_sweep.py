@@ -192,6 +192,7 @@ def test_another_network_is_not_compared_with_the_published_points(sweep):
     ].any()
 
 
+@pytest.mark.slow
 def test_any_setting_can_be_an_axis_and_its_runs_are_those_of_that_setting(
     small_sweep, sweep, tmp_path
 ):

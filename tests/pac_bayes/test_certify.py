@@ -50,6 +50,7 @@ def certified():
 
 
 @pytest.mark.parametrize("prior", ["data_free", "learnt"])
+@pytest.mark.slow
 def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(certified, prior):
     runs = [
         certified(seed, 2, prior=prior, delta=0.1, prior_learning_rate=0.1) for seed in range(20)

@@ -67,12 +67,14 @@ def failures(signal, n, dim, candidates):
     ("signal", "n", "dim", "candidates", "left_out"),
     [(0, 30, 60, 4096, "no ln K"), (1, 200, 200, 16, "no ratio")],
 )
+@pytest.mark.slow
 def test_the_drawn_network(signal, n, dim, candidates, left_out):
     failed = failures(signal, n, dim, candidates)
     assert failed["whole"] <= DELTA * RUNS
     assert failed[left_out] > TOO_MANY
 
 
+@pytest.mark.slow
 def test_your_own_network():
     def draw(generator, n):
         y = generator.integers(2, size=n)

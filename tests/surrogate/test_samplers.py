@@ -55,6 +55,7 @@ def assert_same_law(found, expected, name):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("sampler", ["direct", "exact"])
+@pytest.mark.slow
 def test_each_sampler_has_the_law_of_brute_force(sampler, setting):
     found = jax.device_get(surrogate.simulate(KEY, setting, trials=TRIALS, sampler=sampler))
     expected = brute_force(setting)
@@ -65,6 +66,7 @@ def test_each_sampler_has_the_law_of_brute_force(sampler, setting):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.slow
 def test_the_draw_of_all_margins_has_the_law_of_brute_force(setting):
     draw = jax.vmap(lambda key: surrogate.sample_margins(key, setting))
     found, expected = jax.device_get(draw(jax.random.split(KEY, TRIALS))), brute_force(setting)

@@ -63,6 +63,7 @@ def test_a_run_is_the_same_in_any_lane_and_a_finished_ones_lane_is_taken():
         jax.tree.map(np.testing.assert_array_equal, one.snapshot, other.snapshot)
 
 
+@pytest.mark.slow
 def test_a_history_longer_than_the_devices_log_is_whole():
     recipe, epochs = SGD._replace(max_epochs=300), 300
     assert epochs > lane_program.RECORDS
