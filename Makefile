@@ -6,7 +6,9 @@ EXTRAS ?=
 FLAGS ?=
 
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed-$(EXTRAS)
+comma := ,
+# The file that marks the package as installed with the extras in its name.
+with = $(VENV)/.installed-$(or $(subst $() ,$(comma),$(strip $(1) $(EXTRAS))),alone)
 
 .PHONY: reproduce quick benchmark test test-whole lint docs env
 
@@ -19,25 +21,26 @@ quick: env
 benchmark: env
 	$(BIN)/uc-jax benchmark --out="$(OUT)-benchmark" $(FLAGS)
 
-test: env
+test: $(call with,test frameworks)
 	$(BIN)/python -m pytest -q -n 2 -m "not whole and not slow"
 
-test-whole: env
+test-whole: $(call with,test frameworks)
 	UC_JAX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -q -n 2 -m "whole or slow"
 
-lint: env
+lint: $(call with,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Every page is read afresh, so that no warning hides in a page that was built before.
-docs: env
+docs: $(call with,docs)
 	$(BIN)/python -m sphinx -q -W --keep-going --fresh-env -b html docs docs/_build
 
-env: $(INSTALLED)
+env: $(call with,)
 
-comma := ,
-$(INSTALLED): setup.cfg setup.py pyproject.toml $(wildcard uc_jax/*/kernel.c)
+# Two installs into one environment must not overlap.
+.NOTPARALLEL:
+$(VENV)/.installed-%: setup.cfg setup.py pyproject.toml $(wildcard uc_jax/*/kernel.c)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter-out alone,$*),[$*])"
 	touch $@

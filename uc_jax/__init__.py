@@ -5,7 +5,7 @@ from types import ModuleType
 
 from uc_jax._checks import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",

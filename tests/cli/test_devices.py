@@ -12,7 +12,7 @@ from uc_jax.cli.devices import Devices, idle_gpus
         ("4(x2),1", 1, 1, ""),
         ("4(x2),1", 2, 1, "--ntasks-per-node=4"),
         ("1(x12)", 11, 1, "sees 1 of the 4 GPUs"),
-        ("4", 0, 0, "extra named cuda"),
+        ("4", 0, 0, "cuda13"),
     ],
 )
 def test_gpus_that_no_task_sees_are_told_of(tasks, node, seen, advice):

@@ -47,7 +47,7 @@ def run(values: FlagValues) -> int:
     write_page(folder, "benchmark", {}, rows=rows, environment=report["environment"])
     terminal.print_table(["measurement", "value", "target", ""], rows)
     if "step" in config.parts and not importlib.util.find_spec("torch"):
-        print("To compare with PyTorch too, install the extra named torch.")
+        print("To compare with PyTorch too, run pip install torch.")
     if "lanes" in config.parts and not gpu_to_compile_for():
         print("To count launches with no GPU, install jax-cuda13-pjrt and set JAX_PLATFORMS=cpu.")
     print(f"The report is {folder / 'report.html'}, and the times are in benchmark.json beside it.")

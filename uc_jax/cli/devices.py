@@ -55,6 +55,6 @@ def idle_gpus(environment: Mapping[str, str], seen: int) -> str:
     advice = (
         f"Under --distributed JAX gives a process one GPU: use srun --ntasks-per-node={given}."
         if seen
-        else "Install the extra named cuda or cuda12, and check the driver and JAX_PLATFORMS."
+        else "Run pip install 'jax[cuda13]', and check the driver and JAX_PLATFORMS."
     )
     return f"this process sees {seen} of the {given} GPUs that Slurm gave its node. {advice}"
