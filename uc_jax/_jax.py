@@ -2,17 +2,20 @@
 
 jaxlib 0.10.2 hands sums, with the elementwise work around them, to YNNPACK, and some of those
 fusions silently give wrong numbers (github.com/jax-ml/jax/issues/39103). Single products and
-convolutions are not affected, and are the only ones that matter for speed here.
+convolutions are not affected, and are the only ones that matter for speed here. `jit` turns those
+fusions off. Inside a caller's own `jax.jit`, which takes no such option, `separate_sums` does.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state
+from jax._src.interpreters import mlir
 from jax.experimental import topologies
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
@@ -26,6 +29,9 @@ _NO_FUSED_SUMS = {
 }
 # The option is experimental, so later releases, which have no need of it, are not given it.
 _AFFECTED = jax.__version_info__ < (0, 12)
+# Whether what is being traced will be compiled with that option. JAX's caches tell the two apart.
+_GUARDED = jax.make_user_context(False)
+_SEPARATE = "uc_jax_separate_sums"
 # Assumed for an accelerator that does not report its memory.
 _SMALL_MEMORY = 2**32
 # The figures of an H100 SXM, as XLA's `GpuTargetConfigProto`.
@@ -60,6 +66,17 @@ def jit(
         return call
 
     return decorate
+
+
+@contextlib.contextmanager
+def separate_sums() -> Iterator[None]:
+    """Keeps the reductions traced here, and in their derivatives, out of the faulty fusions.
+
+    Each function that a user may compile is decorated with `@separate_sums()`, unless it has `jit`.
+    """
+    needed = _AFFECTED and not _GUARDED.value
+    with set_xla_metadata(**{_SEPARATE: "true"} if needed else {}):
+        yield
 
 
 def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
@@ -116,8 +133,11 @@ def distributed_state() -> Any:
 
 
 def _call(plain: Any, guarded: Any, /, *args: Any, **kwargs: Any) -> Any:
-    guard = _AFFECTED and is_outermost() and jax.default_backend() == "cpu"
-    return (guarded if guard else plain)(*args, **kwargs)
+    if _AFFECTED and is_outermost() and jax.default_backend() == "cpu":
+        with _GUARDED(True):
+            return guarded(*args, **kwargs)
+    with separate_sums():
+        return plain(*args, **kwargs)
 
 
 def is_outermost() -> bool:
@@ -125,3 +145,22 @@ def is_outermost() -> bool:
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current == get_opaque_trace_state()
+
+
+def _lower_apart(rule: Any, context: Any, x: Any, **params: Any) -> Any:
+    """JAX's `rule` for a reduction. One under `separate_sums` stands between two fences."""
+    dtype = context.avals_out[0].dtype
+    marks = getattr(context.jaxpr_eqn_ctx, "xla_metadata", None) or {}
+    if _SEPARATE not in marks or not jnp.issubdtype(dtype, jnp.floating):
+        return rule(context, x, **params)
+    # Rounding to a type's own precision changes nothing, and YNNPACK does not fuse across it.
+    bits = mlir.i32_attr(jnp.finfo(dtype).nexp), mlir.i32_attr(jnp.finfo(dtype).nmant)
+    (result,) = rule(context, mlir.hlo.reduce_precision(x, *bits), **params)
+    return [mlir.hlo.reduce_precision(result, *bits)]
+
+
+if _AFFECTED:
+    for _name in "sum", "max", "min", "window_sum", "window_max", "window_min":
+        _reduction = getattr(jax.lax, f"reduce_{_name}_p")
+        _rule = functools.partial(_lower_apart, mlir._lowerings[_reduction].rule)
+        mlir.register_lowering(_reduction, _rule, platform="cpu")

@@ -92,6 +92,13 @@ class Packed:
         batches = [part[rows] for part in self._parts]
         return np.hstack([x.reshape(len(x), -1).astype(self.dtype) for x in batches])
 
+    def as_stored(self, rows: np.ndarray) -> Any:
+        """The dict or tuple of these rows, each part in the type in which it is stored."""
+        pairs = zip(self._parts, self.packing.shapes, strict=True)
+        arrays = tuple(as_stored(x, rows).reshape(len(rows), *shape) for x, shape in pairs)
+        names = self.packing.names
+        return arrays if names is None else dict(zip(names, arrays, strict=True))
+
 
 def is_several(x: Any, points: int | None = None) -> bool:
     """Whether `x` is several inputs. A tuple that can be `points` rows is taken for rows."""
@@ -113,6 +120,15 @@ def for_rows(apply_fn: Function, x: Inputs) -> Function:
 def as_given(x: Inputs, batch: np.ndarray) -> Any:
     """A batch of `x` in the form that the model takes."""
     return packing.unpacked(batch) if (packing := packing_of(x)) else batch
+
+
+def as_stored(x: Inputs, rows: np.ndarray) -> Any:
+    """Like `as_given` for these rows, but before any cast from 64 bits."""
+    if isinstance(x.source, Packed):
+        return x.source.as_stored(rows)
+    kind, size = x.source.dtype.kind, x.source.dtype.itemsize
+    wide = np.dtype(float if kind == "f" or x.scale != 1 else f"{kind}8") if size >= 8 else x.dtype
+    return Inputs(x.source, wide, x.scale)[rows]
 
 
 def first_two(x: Inputs) -> Any:

@@ -20,6 +20,7 @@ from uc_jax.experiments.sweep.stored import StoredRun, load_run
 from uc_jax.networks.frameworks import as_function, by_name, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, is_float
 from uc_jax.networks.importing import is_torch_module, load_state
+from uc_jax.networks.importing.source import after
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.plain import ACTIVATIONS
 from uc_jax.runs.checkpoints import without_extras
@@ -120,7 +121,7 @@ def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params
     """The function and weights for batches like `example`, with their reshaping and scaling."""
     stored = given.stored_run()
     network = load_network(given, stored, given.prepared(example), None)
-    return lambda params, x: network.apply_fn(params, given.prepared(x)), network.params
+    return after(given.prepared, network.apply_fn), network.params
 
 
 def _trees(

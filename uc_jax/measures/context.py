@@ -19,6 +19,7 @@ from uc_jax.graph.chain import Chain, chain_of, require_two_layers
 from uc_jax.graph.reading import read_graph
 from uc_jax.graph.structure import Graph
 from uc_jax.measures import operators
+from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, measure_sample, squared_lengths, stream_margins
 from uc_jax.networks.frameworks import as_function
@@ -41,7 +42,7 @@ class Context:
     for this network or data raises `NotApplicable`. The arguments are those of `bounds.report`.
 
     Attributes:
-        apply_fn: gives the logits of `(params, batch)`.
+        apply_fn: the model's function of `(params, batch)`, with any last softmax.
         params: the trained parameter tree.
         init_params: the initial one, or None.
         n: the number of training points.
@@ -79,6 +80,7 @@ class Context:
         self.test_labels = test[1] if test else None
         model = as_function(apply_fn, params, init_params, first_two(self.inputs))
         self.apply_fn, self.params, self.init_params = model
+        require_same_as_source(self.apply_fn, x=self.inputs, x_test=self.test_inputs)
         self.progress = progress or (lambda stage, done, total: None)
         self.n, self._classes, self._statistics = len(self._labels), classes, statistics
         most = min(self.n, BATCH_ENTRIES // math.prod(self.inputs.shape[1:]))

@@ -7,13 +7,17 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
+from uc_jax._jax import separate_sums
+from uc_jax.networks.function import ApplyFn, unsharded, weight_leaves, with_weights
 from uc_jax.networks.importing import from_torch, is_torch_module
+from uc_jax.networks.importing.torch_module import with_arrays
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params
-from uc_jax.networks.statistics import describe_statistics, framework_marks, without_box
+from uc_jax.networks.statistics import describe_statistics, framework_marks, path_name, without_box
+from uc_jax.networks.weight_files import renamed
 
 _COLLECTION = re.compile(r"^(params|batch_stats)\.")
 
@@ -52,6 +56,7 @@ def from_module(module: Any) -> tuple[ApplyFn, Params]:
         places[path] = collection, name = "batch_stats" if fixed else "params", _dotted(path)
         params.setdefault(collection, {})[name] = array
 
+    @separate_sums()
     def apply_fn(params: Params, x: Any) -> Any:
         arrays = {path: params[collection][name] for path, (collection, name) in places.items()}
         return call(with_weights(tree, arrays), x)
@@ -73,23 +78,35 @@ def as_function(
     module, or its arrays by name. `example` is a batch, which PyTorch needs.
     """
     if isinstance(model, nn.Module):
-        return inference_fn(model), params, other
+        return inference_fn(model), *unsharded((params, other))
     if not holds_weights(model):
         if not callable(model):
             raise InputError(
                 f"the model must be a function or a module, not {type(model).__name__}"
             )
-        return model, params, other
+        return model, *unsharded((params, other))
     if is_torch_module(model):
         # A module is imported in float32, whatever it was stored in.
         wide = jax.tree.map(
             lambda x: x.astype("float32") if str(x.dtype) == "bfloat16" else x, example
         )
-        apply_fn, own = from_torch(model, wide)
+        # The import is checked against the module, which must hold the weights that are measured.
+        apply_fn, own = from_torch(model if params is None else _holding(model, params), wide)
     else:
         apply_fn, own = from_module(model)
     first, second = (None if x is None else by_name(own, x) for x in (params, other))
-    return apply_fn, first or own, second
+    return apply_fn, *unsharded((first or own, second))
+
+
+def _holding(module: Any, source: Any) -> Any:
+    """A PyTorch module with the tensors or NumPy arrays of another, or of a tree, by name."""
+    leaves = jax.tree.leaves_with_path(source.state_dict() if is_torch_module(source) else source)
+    arrays = {
+        _COLLECTION.sub("", _dotted(path_name(path))): x
+        for path, x in leaves
+        if hasattr(x, "detach") or (isinstance(x, np.ndarray) and x.dtype.kind == "f")
+    }
+    return with_arrays(module, arrays) if arrays else module
 
 
 def by_name(like: Params, source: Any) -> Params:
@@ -107,6 +124,7 @@ def by_name(like: Params, source: Any) -> Params:
     wanted = {path: _dotted(path) for path in weight_leaves(like)}
     if not given.keys() >= set(wanted.values()):
         wanted = {path: _COLLECTION.sub("", name) for path, name in wanted.items()}
+        given = renamed(given, list(wanted.values()))
     if missing := [name for name in wanted.values() if name not in given]:
         raise InputError(
             f"the weights lack {describe_statistics(missing)}, "

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.rewriting import at_full_precision, find_logits
 from uc_jax.networks.statistics import find_statistics, is_optimizer_state, path_name
 
 ApplyFn = Callable[[Params, jax.Array], Any]
@@ -32,7 +33,8 @@ class Classifier:
 
     Args:
         apply_fn: maps `(params, batch)` to logits of shape (points, classes), or to one logit for
-            each point, whose sign is the class.
+            each point, whose sign is the class. A last softmax or sigmoid is taken off, and any
+            other probabilities are replaced by their logarithms.
         params: the parameter tree.
         probe: a batch of inputs to run the checks on. Its length is the batch size, unless the
             model is too wide for that.
@@ -41,7 +43,7 @@ class Classifier:
     Attributes:
         weights: the tree's floating-point leaves, by their paths.
         statistics: the paths of those that are running statistics.
-        apply: the uncompiled function of a list of those leaves and a batch.
+        apply: the uncompiled function from a list of those leaves and a batch to the logits.
         batch_size: the most points that `logits` takes.
         outputs: the number of logits.
         programs: further compiled functions of `apply`, which its copies share, and which are
@@ -61,6 +63,10 @@ class Classifier:
         self.statistics = find_statistics(params, self.weights, statistics)
         self.apply = of_weights(apply_fn, params)
         program = self.trace(probe)
+        found = find_logits(program)
+        if found or at_full_precision(program) is not program:
+            self.apply = _rewritten(self.apply)
+            program = self.trace(probe)
         sizes = (x.aval.size for equation in _computations(program.jaxpr) for x in equation.outvars)
         if (widest := max(sizes, default=0)) > BATCH_ENTRIES:
             probe = probe[: max(2, len(probe) * BATCH_ENTRIES // widest)]
@@ -73,7 +79,13 @@ class Classifier:
         coarsest = max([jnp.finfo("float32"), *types], key=lambda found: float(found.eps))
         self.rounding = coarsest.dtype.name if coarsest.bits < 32 else ""
         self.tolerance = max(1e-3, 16 * float(coarsest.eps))
-        self._require_separate_examples(probe)
+        logits = self.logits(probe)
+        if found and found.before_sigmoid and self.outputs == 2 and not logits.sum(axis=1).any():
+            # The sigmoids of -z and z are the softmax of -z/2 and z/2.
+            logits = self._end_with(lambda z: z / 2, probe)
+        elif not found and _are_probabilities(program, logits, self.tolerance):
+            logits = self._end_with(_logarithm, probe)
+        self._require_separate_examples(probe, logits)
         if self.outputs == 1:
             self._require_both_signs(probe)
 
@@ -112,7 +124,7 @@ class Classifier:
 
     def trace(self, x: np.ndarray) -> ClosedJaxpr:
         """The jaxpr of `apply` on the batch `x`."""
-        return trace(self.apply, self.weights, x)
+        return _as_written(self.apply, self.weights, x)
 
     def unused(self, x: np.ndarray) -> set[str]:
         """The paths of the weights that the function never reads."""
@@ -128,6 +140,13 @@ class Classifier:
         padded = x if len(x) == size else np.resize(x, (size, *x.shape[1:]))
         result = self._compiled(list(self.weights.values()), padded)
         return np.asarray(result, np.float64).reshape(size, -1)[: len(x)]
+
+    def _end_with(self, last: Callable[[jax.Array], jax.Array], probe: np.ndarray) -> np.ndarray:
+        """Applies `last` to the function's outputs from here on. Returns the probe's logits."""
+        apply = self.apply
+        self.apply = lambda weights, x: last(apply(weights, x))
+        self._compiled = jit()(self.apply)
+        return self.logits(probe)
 
     def _require_both_signs(self, probe: np.ndarray) -> None:
         """Refuses a single output that never changes sign: it is a probability, not a logit."""
@@ -151,9 +170,8 @@ class Classifier:
                 "give the logit, whose sign is the class"
             )
 
-    def _require_separate_examples(self, probe: np.ndarray) -> None:
+    def _require_separate_examples(self, probe: np.ndarray, logits: np.ndarray) -> None:
         """Refuses a model whose logits depend on the rest of the batch, which no bound covers."""
-        logits = self.logits(probe)
         if not np.isfinite(logits).all():
             raise InputError("the model gives a NaN or an infinity on the data")
         # Try half the batch, and just two examples, which change the batch statistics far more.
@@ -171,7 +189,7 @@ def of_weights(apply_fn: ApplyFn, params: Params) -> Callable[[Sequence[jax.Arra
     """The function of a list of the tree's `weight_leaves`, and a batch, at full precision."""
     names = list(weight_leaves(params))
     # The leaves that are not weights, such as a dropout layer's key, are passed as they are.
-    others = with_weights(params, dict.fromkeys(names, 0))
+    others = unsharded(with_weights(params, dict.fromkeys(names, 0)))
 
     def apply(weights: Sequence[jax.Array], x: Any) -> jax.Array:
         with jax.default_matmul_precision("highest"):
@@ -181,7 +199,12 @@ def of_weights(apply_fn: ApplyFn, params: Params) -> Callable[[Sequence[jax.Arra
 
 
 def trace(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> ClosedJaxpr:
-    """The jaxpr of a result of `of_weights`, on a batch of the shape of `x`."""
+    """The jaxpr of a result of `of_weights` up to its logits, on a batch of the shape of `x`."""
+    program = _as_written(apply, weights, x)
+    return _as_written(_rewritten(apply), weights, x) if find_logits(program) else program
+
+
+def _as_written(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> ClosedJaxpr:
     try:
         return jax.make_jaxpr(apply)(list(weights.values()), x)
     except Exception as error:
@@ -189,6 +212,45 @@ def trace(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> Clos
             f"the model fails on these weights and inputs of shape {x.shape}: "
             f"{_checks.first_line(error)}"
         ) from error
+
+
+def _rewritten(apply: Callable[..., Any]) -> Callable[[Sequence[jax.Array], Any], Any]:
+    """The function without a last softmax or sigmoid, and with no product at a lower precision."""
+
+    def rewritten(weights: Sequence[jax.Array], x: Any) -> Any:
+        program = at_full_precision(jax.make_jaxpr(apply)(list(weights), x))
+        if found := find_logits(program):
+            return found.function(*weights, x)
+        outputs = jaxpr_as_fun(program)(*weights, x)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return rewritten
+
+
+def _are_probabilities(program: ClosedJaxpr, outputs: np.ndarray, tolerance: float) -> bool:
+    """Whether each row is a law, as from a mixture of softmaxes, in a model that can make one."""
+    names = {equation.primitive.name for equation in _computations(program.jaxpr)}
+    is_law = (outputs >= 0).all() and (abs(outputs.sum(axis=1) - 1) <= tolerance).all()
+    return outputs.shape[1] > 1 and bool(is_law and names & {"div", "exp", "logistic"})
+
+
+def _logarithm(probabilities: jax.Array) -> jax.Array:
+    return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
+
+
+def unsharded(tree: Any) -> Any:
+    """The tree, with each array that is laid out on a mesh of devices gathered onto one."""
+
+    def whole(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if not (is_concrete and isinstance(leaf.sharding, jax.NamedSharding)):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            data = np.asarray(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        return jnp.asarray(np.asarray(leaf))
+
+    return jax.tree.map(whole, tree)
 
 
 def is_float(leaf: Any) -> bool:
@@ -227,7 +289,7 @@ def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
     _checks.at_most("the number of weights", sum(map(np.size, leaves.values())), MAX_WEIGHTS)
     for name, leaf in leaves.items():
         with np.errstate(over="ignore"):
-            weights[name] = jnp.asarray(in_native_order(leaf))
+            weights[name] = jnp.asarray(in_native_order(unsharded(leaf)))
         if not np.isfinite(np.asarray(weights[name])).all():
             raise InputError(f"{what} holds a NaN or an infinity in {name!r}")
     return weights

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 from uc_jax.networks.mlp import MLP, Params
 
 # The usual names of a module's mode, and the value of each in training.
@@ -34,6 +35,7 @@ def inference_fn(model: nn.Module) -> Callable[..., Any]:
         `apply_fn(variables, batch)`, as `bounds.report` takes it.
     """
 
+    @separate_sums()
     def apply_fn(variables: Params, x: jax.Array) -> Any:
         with nn.intercept_methods(_in_mode(training=False)):
             return model.apply(variables, x)

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
 
+@separate_sums()
 def margin(logits: jax.Array, label: jax.Array) -> jax.Array:
     r"""Computes the classification margin of one example.
 
@@ -38,6 +40,7 @@ def margin(logits: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.where(own.any(), lead, jnp.nan)
 
 
+@separate_sums()
 def sigmoid_loss(logits: jax.Array, label: jax.Array) -> jax.Array:
     r"""Computes one example's sigmoid cross-entropy with its one-hot label, averaged over classes.
 
@@ -59,6 +62,7 @@ def sigmoid_loss(logits: jax.Array, label: jax.Array) -> jax.Array:
     return optax.sigmoid_binary_cross_entropy(logits, target).mean()
 
 
+@separate_sums()
 def softmax_loss(logits: jax.Array, label: jax.Array) -> jax.Array:
     r"""Computes one example's softmax cross-entropy.
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from uc_jax import _checks
+from uc_jax._jax import separate_sums
 
 MAX_DEPTH = 256
 MAX_WIDTH = 262_144
@@ -51,6 +52,7 @@ class MLP(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @separate_sums()
     def __call__(self, x: jax.Array) -> jax.Array:
         for layer, features in enumerate([self.width] * (self.depth - 1) + [self.outputs]):
             x = nn.Dense(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._jax import separate_sums
 from uc_jax.networks.layers import (
     Leaf,
     in_order,
@@ -67,6 +68,7 @@ def plain_mlp(
         raise _checks.InputError(f"{problem}. Set mlp_layout, or give the model's own function")
     ((layout, layers),) = fitting.items()
 
+    @separate_sums()
     def apply_fn(params: Params, x: jax.Array) -> jax.Array:
         arrays = {
             leaf.name: jnp.asarray(leaf.array, float)
@@ -74,9 +76,8 @@ def plain_mlp(
         }
         x = x.reshape(len(x), -1).astype(float)
         for index, (kernel, bias) in enumerate(layers):
-            x = (function(x) if index else x) @ (
-                arrays[kernel].T if layout == "out_in" else arrays[kernel]
-            )
+            matrix = arrays[kernel].T if layout == "out_in" else arrays[kernel]
+            x = jnp.matmul(function(x) if index else x, matrix, precision="highest")
             x = x + arrays[bias].reshape(1, -1) if bias else x
         return x
 

@@ -14,6 +14,7 @@ from flax import serialization, traverse_util
 from uc_jax._checks import InputError
 from uc_jax.data.formats.arrays import check_bytes, existing, read_npz, reading
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.weight_files import safetensors_shards
 from uc_jax.runs.checkpoints import linen_variables, without_optimizer
 from uc_jax.runs.folder import PathLike, read_run_file
 
@@ -46,7 +47,8 @@ def load_weights(path: PathLike, subtree: str = "") -> Params:
     Args:
         path: a folder with one Orbax checkpoint; an `.npz` or a `.safetensors` file, where `/` and
             `.` in an array's name separate the levels of the tree; a run file of the sweep, which
-            gives its trained weights; or, with any other ending, a Flax msgpack file.
+            gives its trained weights; or, with any other ending, a Flax msgpack file. Sharded
+            safetensors are named by their folder, their index or any shard.
         subtree: the path of the part to return, such as `state/params`. By default, everything.
 
     Returns:
@@ -109,6 +111,11 @@ def _is_run(arrays: Mapping[str, Any]) -> bool:
 
 
 def _read(path: Path) -> Any:
+    if shards := safetensors_shards(path):
+        check_bytes(path, sum(shard.stat().st_size for shard in shards))
+        return _nested(
+            path, {k: x for shard in shards for k, x in _read_safetensors(shard).items()}
+        )
     if path.is_dir():
         return _read_orbax(path)
     check_bytes(path, path.stat().st_size)
@@ -120,8 +127,6 @@ def _read(path: Path) -> Any:
             return {"params": _nested(path, read_run_file(path)[1].arrays)["trained"]}
         return _nested(path, read_npz(path))
     content = path.read_bytes()
-    if suffix == ".safetensors":
-        return _nested(path, _read_safetensors(path, content))
     for kind, (suffixes, starts) in _OTHER_FORMATS.items():
         if suffix in suffixes or content.startswith(starts):
             raise InputError(f"{path} is {kind}: save the weights by name, as safetensors or npz")
@@ -129,13 +134,13 @@ def _read(path: Path) -> Any:
         return serialization.msgpack_restore(content)
 
 
-def _read_safetensors(path: Path, content: bytes) -> dict[str, np.ndarray]:
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     """Decodes the tensors itself, since the library's NumPy reader lacks float8.
 
     Float8 is widened to float32, because JAX does not promote it implicitly.
     """
     with reading(path, "a safetensors file", safetensors.SafetensorError):
-        tensors = safetensors.deserialize(content)
+        tensors = safetensors.deserialize(path.read_bytes())
     arrays = {}
     for name, tensor in sorted(tensors, key=lambda pair: pair[0]):
         if (kind := tensor["dtype"]) not in _SAFETENSORS_TYPES:
@@ -179,5 +184,9 @@ def _read_orbax_item(path: Path) -> Any:
     with reading(path, "an Orbax checkpoint", Exception):
         # As NumPy arrays, the weights need none of the devices that they were saved from.
         stored = handler.metadata(epath.Path(path)).tree
-        on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored)
+        texts = ocp.metadata.StringMetadata
+        on_host = jax.tree.map(
+            lambda x: ocp.RestoreArgs(restore_type=str if isinstance(x, texts) else np.ndarray),
+            stored,
+        )
         return handler.restore(epath.Path(path), restore_args=on_host)

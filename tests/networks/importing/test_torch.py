@@ -274,14 +274,14 @@ def test_load_state_unpickles_nothing(tmp_path, name, message):
         importing.load_state(tied(), tmp_path / name)
 
 
-def test_a_missing_package_names_its_extra(monkeypatch):
+def test_a_missing_package_says_how_to_install_it(monkeypatch):
     assert importing.is_torch_module(nn.ReLU())
     assert not importing.is_torch_module(nn.ReLU)
     for name in "torch", "onnx":
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(InputError, match=r"uc_jax\[torch\]"):
+    with pytest.raises(InputError, match="pip install torch"):
         networks.from_torch(None, None)
-    with pytest.raises(InputError, match=r"uc_jax\[onnx\]"):
+    with pytest.raises(InputError, match="pip install onnx onnxruntime"):
         networks.from_onnx("net.onnx")
 
 

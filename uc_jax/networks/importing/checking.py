@@ -1,5 +1,7 @@
 """Makes a program take any batch size, and compares it with the model that it came from."""
 
+import dataclasses
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,20 +13,21 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.networks.function import ApplyFn
-from uc_jax.networks.importing.program import Program, arrange
+from uc_jax.networks.importing.program import Program, arrange, in_order
+from uc_jax.networks.importing.source import REMEDY, Source
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
 Run = Callable[[Params, Sequence[jax.Array]], jax.Array]
 
 
-def require(package: str, extra: str) -> Any:
+def require(package: str) -> Any:
     """Imports an optional dependency."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        advice = f"pip install 'uc_jax[{extra}]'"
-        raise InputError(f"this model needs {package}, from the extra {extra}: {advice}") from error
+        wanted = "onnx onnxruntime" if package.startswith("onnx") else package
+        raise InputError(f"this model needs {package}: pip install {wanted}") from error
 
 
 def as_numpy(x: Any) -> Any:
@@ -67,6 +70,7 @@ def checked(
     rows: Sequence[np.ndarray],
     expected: np.ndarray,
     fixed: int | None,
+    source: Source,
 ) -> tuple[ApplyFn, Params]:
     """Builds `(apply_fn, params)`, if the program gives the source's outputs.
 
@@ -76,6 +80,7 @@ def checked(
         rows: a `probe` for each input.
         expected: the source's outputs on them.
         fixed: the batch size that is written into the program, if there is one.
+        source: the model itself. The function carries it, for the check on the user's points.
     """
     if expected.shape[:1] != rows[0].shape[:1]:
         raise InputError(
@@ -92,11 +97,21 @@ def checked(
     failures = []
     for run in _candidates(program, fixed):
         apply_fn = _as_apply_fn(program, run)
+        compiled = jit()(apply_fn)
         try:
-            _compare(apply_fn, params, tuple(rows), expected, fixed)
+            _compare(compiled, params, tuple(rows), expected, fixed)
         except InputError as error:
             failures.append(error)
         else:
+            # The caller may change the dicts that it gets.
+            own = {collection: dict(arrays) for collection, arrays in params.items()}
+            vars(apply_fn)["source"] = dataclasses.replace(
+                source,
+                weights=sum(x.size for x in jax.tree.leaves(params)),
+                listed=lambda x: in_order(program.inputs, x),
+                function=functools.partial(apply_fn, own),
+                compiled=_in_batches(compiled, own, len(rows[0])),
+            )
             return apply_fn, params
     # Of the two candidates, report on the one that runs the program as it was written.
     raise failures[-1 if fixed else 0]
@@ -109,22 +124,34 @@ def _as_apply_fn(program: Program, run: Run) -> ApplyFn:
     return apply_fn
 
 
+def _in_batches(compiled: ApplyFn, params: Params, size: int) -> Callable[..., np.ndarray]:
+    """Runs any number of points at the batch size that is compiled already."""
+
+    def run(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        count = len(arrays[0])
+        groups = np.arange(-(-count // size) * size).reshape(-1, size) % count
+        batches: Any = (tuple(x[rows] for x in arrays) for rows in groups)
+        return np.concatenate([compiled(params, x) for x in batches], dtype=float)[:count]
+
+    return run
+
+
 def _compare(
-    apply_fn: ApplyFn, params: Params, rows: Any, expected: np.ndarray, fixed: int | None
+    compiled: ApplyFn, params: Params, rows: Any, expected: np.ndarray, fixed: int | None
 ) -> None:
     # The shapes alone, at a batch size beyond any that the program may have written into it.
     size = (fixed or 0) + 7
     large = tuple(jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in rows)
-    if (shape := jax.eval_shape(apply_fn, params, large).shape) != (size, *expected.shape[1:]):
+    if (shape := jax.eval_shape(compiled, params, large).shape) != (size, *expected.shape[1:]):
         raise InputError(f"the imported model's output has shape {shape} for {size} examples")
-    compiled, scale = jit()(apply_fn), float(abs(expected).max()) or 1.0
+    scale = float(abs(expected).max()) or 1.0
     whole = np.asarray(compiled(params, rows), np.float64)
     if whole.shape != expected.shape:
         raise InputError(f"the imported model gives shape {whole.shape}, not {expected.shape}")
     if not (error := abs(whole - expected).max() / scale) <= TOLERANCE:
         raise InputError(
             f"the imported model's outputs differ from the source's by {error:.1e}, relative, "
-            f"past the limit of {TOLERANCE:.0e}"
+            f"past the limit of {TOLERANCE:.0e}: {REMEDY}"
         )
     last: Any = tuple(x[-1:] for x in rows)
     alone = np.asarray(compiled(params, last), np.float64)

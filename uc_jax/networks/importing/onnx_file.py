@@ -1,7 +1,10 @@
 """Imports an ONNX file, and checks the result against ONNX Runtime."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,20 +14,32 @@ from uc_jax._checks import InputError
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.onnx_operations import BEFORE_OPSET_13, OPERATIONS
-from uc_jax.networks.importing.onnx_weights import with_weights
+from uc_jax.networks.importing.onnx_weights import (
+    count_copies,
+    with_weights,
+    without_fitted_attributes,
+)
 from uc_jax.networks.importing.program import Input, Node, Program, Value, arrange, needed
+from uc_jax.networks.importing.scalars import learnt_scalars
+from uc_jax.networks.importing.source import Source
 from uc_jax.networks.mlp import Params
 
 _STANDARD = ("", "ai.onnx")
 # With no example, the length of an axis that the file leaves open.
 _OPEN_LENGTH = 32
+_OLDEST_OPSET = 7
+# What exporters call a number from the model's code. A parameter or a buffer keeps its own name.
+_MADE_UP_NAME = re.compile(
+    r"(?i)^(val_\d|scalar_tensor|lifted_tensor|convert_element)|const|/[xy]:0$"
+)
 
 
 def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyFn, Params]:
     """Converts an ONNX file to a JAX function and its weights.
 
     The result is returned only if its outputs match ONNX Runtime's to 1e-4, relative to the
-    largest, at two batch sizes. It needs the extra `onnx`.
+    largest, at two batch sizes. The function keeps the model, and `report` and `certify` compare
+    the two on your points. It needs the packages `onnx` and `onnxruntime`.
 
     Args:
         path: the `.onnx` file, with any external data beside it. The first axis of each input is
@@ -40,33 +55,50 @@ def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyF
     Raises:
         InputError: if an operator is unknown, or the outputs do not match.
     """
-    onnx, runtime = checking.require("onnx", "onnx"), checking.require("onnxruntime", "onnx")
-    program, params, fixed = _translated(onnx, path)
-    inputs, output = program.inputs, program.output
-    given = _random(inputs) if example is None else checking.as_numpy(example)
-    rows = [checking.probe(np.asarray(x), fixed) for x in arrange(inputs, given)]
-    try:
-        expected = _reference(runtime, path, inputs, rows, output, fixed)
-    except Exception as error:
-        inputs_are = "random inputs, so give an example" if example is None else "the example"
-        reason = _checks.first_line(error)
-        raise InputError(f"ONNX Runtime cannot run {path} on {inputs_are}: {reason}") from error
-    return checking.checked(program, params, rows, expected, fixed)
+    onnx, runtime = checking.require("onnx"), checking.require("onnxruntime")
+    model = _load(onnx, path)
+    program, params, fixed, facts = _translated(onnx, model)
+    given = _random(program.inputs) if example is None else checking.as_numpy(example)
+    rows = [checking.probe(np.asarray(x), fixed) for x in arrange(program.inputs, given)]
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # The session outlives this call, and its idle threads must leave the cores to JAX.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    with _running(path, "random inputs, so give an example" if example is None else "the example"):
+        session = runtime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        run = functools.partial(_reference, session, program, fixed)
+        expected = run(rows)
+    types = [x.dtype for x in program.inputs]
+    is_double = np.dtype(float) in types or any(
+        x.data_type == onnx.TensorProto.DOUBLE for x in model.graph.initializer
+    )
+    source = Source(run=_running(path, "the points")(run), is_double=is_double, **facts)
+    return checking.checked(program, params, rows, expected, fixed, source)
 
 
 def constants_in(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """The arrays of a file, by name, that `from_onnx` keeps in the function and not in `params`."""
-    return dict(_translated(checking.require("onnx", "onnx"), path)[0].constants)
+    onnx = checking.require("onnx")
+    return dict(_translated(onnx, _load(onnx, path))[0].constants)
 
 
-def _translated(onnx: Any, path: Any) -> tuple[Program, Params, int | None]:
-    """The file's program, its weights, and the batch size if it fixes one."""
-    model = _load(onnx, path)
-    graph, output = model.graph, _output(onnx, model.graph)
-    opset = max(
-        (each.version for each in model.opset_import if each.domain in _STANDARD), default=0
-    )
+@contextlib.contextmanager
+def _running(path: Any, inputs: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = _checks.first_line(error)
+        raise InputError(f"ONNX Runtime cannot run {path} on {inputs}: {reason}") from error
+
+
+def _translated(onnx: Any, model: Any) -> tuple[Program, Params, int | None, dict[str, Any]]:
+    """The program, its weights, the batch size if the file fixes one, and fields of a `Source`."""
+    graph, opset = model.graph, _opset(model)
     arrays = {tensor.name: _array(onnx, tensor) for tensor in graph.initializer}
+    held = {name: name for name in arrays if not _MADE_UP_NAME.search(name)}
     # Old files list their weights among the inputs.
     declared = [value for value in graph.input if value.name not in arrays]
     inputs = [_input(onnx, value) for value in declared]
@@ -76,28 +108,60 @@ def _translated(onnx: Any, path: Any) -> tuple[Program, Params, int | None]:
             (value,) = node.options.values()
             arrays[node.writes[0]] = _in_float32(np.asarray(value))
         else:
+            node, taken = without_fitted_attributes(node)
             nodes.append(node)
+            arrays |= taken
+    output = graph.output[0].name
     program, params = with_weights(inputs, arrays, needed(nodes, output), output)
-
+    learnt = learnt_scalars(program, held)
+    modules = {
+        node.output[0]: entry.value
+        for node in graph.node
+        for entry in node.metadata_props
+        if entry.key == "pkg.torch.onnx.name_scopes"
+    }
+    copies, counted = count_copies(program, params["params"], modules)
+    facts = {"learnt": tuple(learnt.values()), "copies": copies, "counted": counted}
+    program = program._replace(learnt=frozenset(learnt.keys() & program.constants.keys()))
     sizes = [value.type.tensor_type.shape.dim[0].dim_value for value in declared]
-    return program, params, max([0, *sizes]) or None
+    return program, params, max([0, *sizes]) or None, facts
 
 
 def _load(onnx: Any, path: Any) -> Any:
+    """The model, in an opset that ONNX Runtime runs, with the logits as its only output."""
     try:
         model = onnx.load(os.fspath(path), format="protobuf")
+    except MemoryError:
+        raise
     except Exception as error:
         raise InputError(f"{path} cannot be read as ONNX: {_checks.first_line(error)}") from error
     if not model.graph.input or not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph with inputs and outputs")
     if model.functions:
-        return checking.require("onnx.inliner", "onnx").inline_local_functions(model)
+        model = checking.require("onnx.inliner").inline_local_functions(model)
+    if 0 < (opset := _opset(model)) < _OLDEST_OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+        except Exception as error:
+            raise InputError(
+                f"{path} has opset {opset}, and cannot be converted ({_checks.first_line(error)}): "
+                f"export it with opset {_OLDEST_OPSET} or later"
+            ) from error
+    output = _output(onnx, model.graph)
+    del model.graph.output[:]
+    model.graph.output.add().name = output
     return model
+
+
+def _opset(model: Any) -> int:
+    return max((x.version for x in model.opset_import if x.domain in _STANDARD), default=0)
 
 
 def _output(onnx: Any, graph: Any) -> str:
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
     names = [x.name for x in graph.output if x.type.tensor_type.elem_type in floats]
+    # A ZipMap turns the classes' scores into a list of dicts.
+    names = names or [node.input[0] for node in graph.node if node.op_type == "ZipMap"]
     if len(names) != 1 and "logits" not in names:
         raise InputError(
             f"the model's outputs are {', '.join(repr(x.name) for x in graph.output)}, and it is "
@@ -128,7 +192,9 @@ def _node(onnx: Any, node: Any, opset: int) -> Node:
         options["to"] = onnx.helper.tensor_dtype_to_np_dtype(options["to"])
     if kind == "Split":
         options["num_outputs"], outputs = len(node.output), tuple(node.output)
-    elif function is None:
+    elif kind == "Resize" and opset < 11:
+        function = OPERATIONS["Upsample"]
+    elif function is None or kind == "ai.onnx.ml.LinearClassifier":
         outputs = tuple(node.output)
     return Node(kind, scope, function, args, options, outputs)
 
@@ -161,18 +227,10 @@ def _random(inputs: Sequence[Input]) -> tuple[np.ndarray, ...]:
 
 
 def _reference(
-    runtime: Any,
-    path: Any,
-    inputs: Sequence[Input],
-    rows: Sequence[np.ndarray],
-    output: str,
-    fixed: int | None,
+    session: Any, program: Program, fixed: int | None, rows: Sequence[np.ndarray]
 ) -> np.ndarray:
     """ONNX Runtime's output on these rows, in batches of the size that the file takes."""
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+    inputs, output = program.inputs, program.output
     count, results = len(rows[0]), []
     for start in range(0, count, size := fixed or count):
         chosen = np.arange(start, start + size) % count

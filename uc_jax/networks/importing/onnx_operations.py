@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.networks.importing import onnx_windows
+from uc_jax.networks.importing import onnx_resize, onnx_windows
 from uc_jax.networks.importing import operations as ops
 from uc_jax.networks.importing.operations import Array, ints, xp
 
@@ -33,6 +33,35 @@ def _gemm(
 def _batch_norm(*arrays: Array, epsilon: float = 1e-5, training_mode: int = 0, **_: Any) -> Array:
     x, weight, bias, mean, var = arrays
     return _dropout(ops.batch_norm(x, weight, bias, mean, var, epsilon), None, training_mode)
+
+
+def _group_norm(
+    x: Array, weight: Array, bias: Array, num_groups: int, epsilon: float = 1e-5, **_: Any
+) -> Array:
+    # Before opset 21, the channels of a group share their scale and their bias.
+    if (shared := x.shape[1] // len(weight)) > 1:
+        weight, bias = xp.repeat(weight, shared), xp.repeat(bias, shared)
+    return ops.group_norm(x, num_groups, weight, bias, epsilon)
+
+
+def _linear_classifier(x: Array, w: Array, b: Array, post_transform: str = "NONE") -> list[Array]:
+    """The labels, which are left out, and the scores."""
+    transforms = {"NONE": ops.identity, "LOGISTIC": jax.nn.sigmoid, "SOFTMAX": ops.softmax}
+    if post_transform not in transforms:
+        raise InputError(f"the transform {post_transform} is not supported")
+    return [None, transforms[post_transform](ops.linear(ops.cast(x, w.dtype), w, b))]
+
+
+def _normalizer(x: Array, norm: str = "MAX") -> Array:
+    if norm == "MAX":
+        size = x.max(axis=-1, keepdims=True)
+    else:
+        size = (
+            abs(x).sum(-1, keepdims=True)
+            if norm == "L1"
+            else jnp.sqrt((x * x).sum(-1, keepdims=True))
+        )
+    return x / jnp.maximum(size, jnp.finfo(size.dtype).tiny)
 
 
 def _dropout(x: Array, ratio: Any = None, training_mode: Any = False, seed: int = 0) -> Array:
@@ -140,6 +169,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(xp, name.lower()) for name in _AS_IN_NUMPY.split()},
     # Layers.
     **onnx_windows.OPERATIONS,
+    "Resize": onnx_resize.resize,
+    "Upsample": onnx_resize.upsample,
     "Gemm": _gemm,
     "Einsum": lambda *arrays, equation: jnp.einsum(equation, *arrays),
     "Attention": _attention,
@@ -151,10 +182,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "RMSNormalization": lambda x, w, axis=-1, epsilon=1e-5, stash_type=1: ops.rms_norm(
         x, x.ndim - axis % x.ndim, w, epsilon
     ),
-    "GroupNormalization": lambda x, w, b, num_groups, epsilon=1e-5, stash_type=1: ops.group_norm(
-        x, num_groups, w, b, epsilon
-    ),
+    "GroupNormalization": _group_norm,
     "InstanceNormalization": lambda x, w, b, epsilon=1e-5: ops.group_norm(x, len(w), w, b, epsilon),
+    # What scikit-learn's models are written in.
+    "ai.onnx.ml.LinearClassifier": _linear_classifier,
+    "ai.onnx.ml.Normalizer": _normalizer,
+    "ai.onnx.ml.Scaler": lambda x, offset, scale: (ops.cast(x, offset.dtype) - offset) * scale,
     # Activations.
     "Relu": jax.nn.relu,
     "LeakyRelu": lambda x, alpha=0.01: jax.nn.leaky_relu(x, alpha),
@@ -170,8 +203,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1),
     "HardSwish": jax.nn.hard_swish,
     "Clip": lambda x, min=None, max=None: xp.clip(x, min, max),
-    "Softmax": jax.nn.softmax,
-    "LogSoftmax": jax.nn.log_softmax,
+    "Softmax": ops.softmax,
+    "LogSoftmax": ops.log_softmax,
     # Arithmetic.
     "Add": operator.add,
     "Sub": operator.sub,

@@ -3,15 +3,19 @@
 The format marks none of them, so each is judged by what reads it.
 """
 
-from collections.abc import Sequence
+import collections
+import hashlib
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from uc_jax.networks.importing.program import Input, Node, Program, Value
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.statistics import describe_statistics
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "ai.onnx.ml.LinearClassifier"}
 _MOVES = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_FIRST_STATISTIC = {"BatchNormalization": 3, "ai.onnx.ml.Scaler": 1}
 # Attention masks hold minus infinity, or the lowest float.
 _MASKED = -1e30
 
@@ -28,28 +32,102 @@ def with_weights(
             # Exporters store equal vectors once, as a new model's biases are. They are not tied.
             arrays[node.writes[0]] = arrays[sources[0]]
             continue
-        if node.kind == "BatchNormalization" and all(sources[3:]):
+        if (first := _FIRST_STATISTIC.get(node.kind)) and all(sources[first:]):
             # For that reason, one array may also be both a variance and a scale.
-            values = [Value(f"batch_stats/{name}") for name in sources[3:]]
-            for value, name in zip(values, sources[3:], strict=True):
+            values = [Value(f"batch_stats/{name}") for name in sources[first:]]
+            for value, name in zip(values, sources[first:], strict=True):
                 weights[value.name], params["batch_stats"][name] = (
                     ("batch_stats", name),
                     arrays[name],
                 )
-            node = node._replace(args=[*node.args[:3], *values])
+            node = node._replace(args=[*node.args[:first], *values])
         kept.append(node)
     read, of_layers = {output}.union(*(node.reads for node in kept)), _read_by_layers(kept)
-    constants = {}
+    constants, sizes = {}, _read_as_sizes(kept)
     for name, array in arrays.items():
         if name not in read:
             continue
-        is_float = array.dtype.kind == "f"
+        is_float = array.dtype.kind == "f" and name not in sizes
         is_single = array.size < 2 and (name not in of_layers or not array.size)
         if is_float and not is_single and not (array < _MASKED).any():
             weights[name], params["params"][name] = ("params", name), array
         else:
             constants[name] = array
     return Program(inputs, weights, constants, kept, output), params
+
+
+def without_fitted_attributes(node: Node) -> tuple[Node, dict[str, np.ndarray]]:
+    """Turns the arrays that scikit-learn's operators hold as attributes into inputs."""
+    options = node.options
+    if node.kind == "ai.onnx.ml.Scaler":
+        arrays, kept = (
+            {"offset": options.get("offset", [0]), "scale": options.get("scale", [1])},
+            {},
+        )
+    elif node.kind == "ai.onnx.ml.LinearClassifier":
+        bias = options["intercepts"]
+        arrays = {"coefficients": np.reshape(options["coefficients"], (len(bias), -1))}
+        arrays["intercepts"], kept = bias, {"post_transform": options.get("post_transform", "NONE")}
+    else:
+        return node, {}
+    named = {f"{node.scope}.{name}": np.asarray(x, np.float32) for name, x in arrays.items()}
+    return node._replace(args=[*node.args, *map(Value, named)], options=kept), named
+
+
+def count_copies(
+    program: Program, weights: Mapping[str, np.ndarray], modules: Mapping[str, str]
+) -> tuple[dict[str, float], str]:
+    """Finds the weights that stand for more than one of the model's arrays, or for less.
+
+    Exporters store equal arrays once, and may store a tied weight again, transposed. Arrays that
+    hold one value, as a new norm's do, are equal without being tied. Any others are tied.
+
+    Args:
+        program: the model.
+        weights: its weights, by name.
+        modules: the module that each node's output comes from, where the file tells.
+
+    Returns:
+        The number of arrays that each such weight stands for, and a note on what is counted.
+    """
+    uses = collections.defaultdict(set)
+    for node in program.nodes:
+        for place, x in enumerate(node.args):
+            if isinstance(x, Value) and node.kind not in ("Shape", "Size"):
+                uses[x.name].add((modules.get(node.writes[0], node.writes[0]), node.kind, place))
+    copies: dict[str, float] = {}
+    seen: set[bytes] = set()
+    for name, array in weights.items():
+        if array.min() == array.max():
+            copies[name] = len(uses[name])
+        elif array.ndim > 1 and _digest(array) in seen:
+            copies[name] = 0
+        elif any(kind.endswith("LinearClassifier") for _, kind, _ in uses[name]):
+            # scikit-learn's one score for two classes is stored with both signs.
+            copies[name] = 0.5 if len(array) == 2 and not array.sum(axis=0).any() else 1
+        seen |= {_digest(array), _digest(array.T)}
+    copies = {name: count for name, count in copies.items() if count != 1}
+    note = "the ONNX file's arrays, which lack any that its exporter folded or dropped"
+    if merged := [name for name, count in copies.items() if count > 1]:
+        note += f"; counted for each layer that shares them: {describe_statistics(merged)}"
+    if repeated := [name for name, count in copies.items() if count < 1]:
+        note += f"; stored twice, and counted once: {describe_statistics(repeated)}"
+    return copies, note
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
+
+
+def _read_as_sizes(nodes: Sequence[Node]) -> set[str]:
+    """The values that say how far to resize, which are floats and no weights."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        if node.kind in ("Resize", "Upsample"):
+            found |= node._replace(args=node.args[1:]).reads
+        elif node.kind != "Shape" and found.intersection(node.writes):
+            found |= node.reads
+    return found
 
 
 def _read_by_layers(nodes: Sequence[Node]) -> set[str]:

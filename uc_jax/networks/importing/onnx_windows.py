@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
 from uc_jax.networks.importing.operations import Array, Sizes, ints, xp
@@ -48,12 +50,21 @@ def _conv_transpose(
     *,
     group: int = 1,
     output_padding: Any = None,
+    output_shape: Any = None,
     **window: Any,
 ) -> Array:
-    if "output_shape" in window or window.get("auto_pad", "").startswith("SAME"):
-        raise InputError("only explicit pads are supported")
     strides, pads, dilations = _window(x, **{"kernel_shape": w.shape[2:]} | window)
     extra = output_padding or [0] * len(pads)
+    auto_pad = window.get("auto_pad", "")
+    if output_shape or auto_pad.startswith("SAME"):
+        axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extra, strict=True)
+        full, same = np.transpose(
+            [((n - 1) * s + (k - 1) * d + 1 + e, n * s) for n, k, s, d, e in axes]
+        )
+        surplus = full - (output_shape[-len(full) :] if output_shape else same)
+        pads = _halved(ints(surplus.clip(0)), auto_pad)
+        # A stated shape that is too large is filled at the end.
+        extra = ints(extra - surplus.clip(max=0)) if output_shape else extra
     crop = [(low, high - more) for (low, high), more in zip(pads, extra, strict=True)]
     return ops.conv_transpose(x, w, b, strides, crop, dilations, group)
 
@@ -73,6 +84,15 @@ def _average_pool(
     )
 
 
+def _local_response_norm(
+    x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    rest = x.ndim - 2
+    pads = [((size - 1) // 2, size // 2), *[(0, 0)] * rest]
+    means = ops.average_pool(x * x, [size, *[1] * rest], [1] * (rest + 1), pads, False, True)
+    return x * (bias + alpha * means) ** -beta
+
+
 def _pad(
     x: Array, pads: Array, value: Any = None, axes: Any = None, mode: str = "constant"
 ) -> Array:
@@ -89,5 +109,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "AveragePool": _average_pool,
     "GlobalMaxPool": lambda x: ops.adaptive_pool(x, [1] * (x.ndim - 2), average=False),
     "GlobalAveragePool": lambda x: ops.adaptive_pool(x, [1] * (x.ndim - 2), average=True),
+    "LRN": _local_response_norm,
     "Pad": _pad,
 }

@@ -78,9 +78,24 @@ def split(x: Array, sizes: Sizes, axis: int = 0) -> list[Array]:
 def pad(x: Array, padding: Padding, mode: str = "constant", value: Any = 0) -> Array:
     """Pads the last axes. A negative amount crops."""
     padding = [(0, 0)] * (x.ndim - len(padding)) + list(padding)
-    x = x[tuple(slice(max(-low, 0), high if high < 0 else None) for low, high in padding)]
-    options = {"constant_values": value} if mode == "constant" else {}
-    return xp.pad(x, np.maximum(padding, 0), mode=mode, **options)
+    crop = tuple(slice(max(-low, 0), high if high < 0 else None) for low, high in padding)
+    if mode == "constant":
+        # What is cropped at one end may reach into the padding of the other.
+        return xp.pad(x, np.maximum(padding, 0), constant_values=value)[crop]
+    return xp.pad(x[crop], np.maximum(padding, 0), mode=mode)
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    return jax.nn.softmax(_rounded(x), axis)
+
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    return jax.nn.log_softmax(_rounded(x), axis)
+
+
+def _rounded(x: Array) -> Array:
+    """The same values. Fused with a product before it, `x - max(x)` is not 0 at the maximum."""
+    return jnp.minimum(x, jnp.finfo(jnp.result_type(x)).max)
 
 
 def mean(x: Array, axis: Sizes | None = None, keepdims: bool = False) -> Array:
@@ -215,13 +230,13 @@ def attention(
     if causal:
         scores = jnp.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, lowest)
     if mask is None:
-        return jnp.matmul(jax.nn.softmax(scores), value)
+        return jnp.matmul(softmax(scores), value)
     if mask.dtype == bool:
         scores = jnp.where(mask, scores, lowest)
     else:
         scores, mask = scores + xp.maximum(mask, lowest), mask > -np.inf
     # A query that may see no key gives zeros.
-    return jnp.matmul(jax.nn.softmax(scores), value) * xp.any(mask, axis=-1, keepdims=True)
+    return jnp.matmul(softmax(scores), value) * xp.any(mask, axis=-1, keepdims=True)
 
 
 def _rounded_up(x: Array, spans: Sizes, stride: Sizes, padding: Padding) -> Padding:

@@ -10,6 +10,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 from uc_jax.networks.importing.operations import cast
 from uc_jax.networks.mlp import Params
 
@@ -72,6 +73,7 @@ class Program(NamedTuple):
         constants: NumPy arrays that are part of the function.
         nodes: the operations, in an order in which they can run.
         output: the name of the logits.
+        learnt: the constants that are single numbers, and may have been learnt.
     """
 
     inputs: list[Input]
@@ -79,15 +81,19 @@ class Program(NamedTuple):
     constants: dict[str, np.ndarray]
     nodes: list[Node]
     output: str
+    learnt: frozenset[str] = frozenset()
 
     def run(self, params: Params, arrays: Sequence[jax.Array]) -> jax.Array:
         """The output, for an array for each of `inputs`."""
         values: dict[str, Any] = dict(self.constants)
+        # JAX would take a NumPy scalar for a number in the code, and not for an array from outside.
+        values |= {x: jnp.asarray(values[x].ravel()).reshape(values[x].shape) for x in self.learnt}
         values |= {key: jnp.asarray(params[x][name]) for key, (x, name) in self.weights.items()}
         values |= {spec.value: array for spec, array in zip(self.inputs, arrays, strict=True)}
         last_reader = {name: node for node in self.nodes for name in node.reads}
         # Both frameworks broadcast and promote freely, whatever the caller has told JAX.
         with (
+            separate_sums(),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
             jax.default_matmul_precision("highest"),
@@ -115,19 +121,25 @@ def needed(nodes: Sequence[Node], output: str) -> list[Node]:
     return kept[::-1]
 
 
-def arrange(inputs: Sequence[Input], x: Any) -> list[jax.Array]:
-    """Lists an array, a tuple or a dict of them in the order of `inputs`, with their dtypes."""
+def in_order(inputs: Sequence[Input], x: Any) -> list[Any]:
+    """Lists an array, a tuple or a dict of them in the order of `inputs`."""
     names = [spec.name for spec in inputs]
     if isinstance(x, Mapping):
         if set(x) != set(names):
             raise InputError(f"the model's inputs are {_listed(names)}, not {_listed(x)}")
         x = tuple(x[name] for name in names)
-    arrays = [jnp.asarray(array) for array in (x if isinstance(x, tuple) else [x])]
+    arrays = list(x) if isinstance(x, tuple) else [x]
     if len(arrays) != len(inputs):
         raise InputError(
             f"the model's inputs are {_listed(names)}: give a dict or a tuple with an array "
             f"for each, not {len(arrays)}"
         )
+    return arrays
+
+
+def arrange(inputs: Sequence[Input], x: Any) -> list[jax.Array]:
+    """The arrays of `in_order`, with their shapes checked, in the dtypes of `inputs`."""
+    arrays = [jnp.asarray(array) for array in in_order(inputs, x)]
     for spec, array in zip(inputs, arrays, strict=True):
         shape = (*arrays[0].shape[:1], *spec.shape)
         pairs = zip(shape, array.shape, strict=False)
@@ -154,6 +166,6 @@ def _evaluate(node: Node, values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(node.outputs, str):
                 return {node.outputs: result if node.dtype is None else cast(result, node.dtype)}
             return dict(zip(node.outputs, result, strict=True))
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+    except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError) as error:
         reason = error if isinstance(error, InputError) else _checks.first_line(error)
         raise InputError(f"{node.kind} (at {node.scope}) cannot be computed: {reason}") from error

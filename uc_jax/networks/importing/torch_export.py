@@ -1,6 +1,7 @@
 """Imports a PyTorch module through `torch.export`."""
 
 import contextlib
+import functools
 import inspect
 import operator
 import warnings
@@ -15,6 +16,8 @@ from uc_jax._checks import InputError
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Input, Node, Program, Value, needed
+from uc_jax.networks.importing.scalars import learnt_scalars
+from uc_jax.networks.importing.source import Source
 from uc_jax.networks.importing.torch_module import copied, logits_of
 from uc_jax.networks.importing.torch_operations import OPERATIONS
 from uc_jax.networks.mlp import Params
@@ -29,8 +32,8 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     """Converts a PyTorch module to a JAX function and its weights.
 
     A float32 copy of the module is exported in eval mode. The result is returned only if its
-    outputs match that copy's to 1e-4, relative to the largest, at two batch sizes. It needs the
-    extra `torch`.
+    outputs match that copy's to 1e-4, relative to the largest, at two batch sizes. The function
+    keeps the module, in its own types, and `report` and `certify` compare the two on your points.
 
     Args:
         module: a `torch.nn.Module` that returns logits, alone or in a tuple, a dict or a Hugging
@@ -46,9 +49,11 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     Raises:
         InputError: if an operation is unknown, or the outputs do not match.
     """
-    torch = checking.require("torch", "torch")
+    torch = checking.require("torch")
     example = checking.as_numpy(example)
-    model = _wrapped(torch, copied(module), example).eval()
+    own = copied(module)
+    is_double = any(x.dtype == torch.float64 for x in (*own.parameters(), *own.buffers()))
+    model = _wrapped(torch, copied(own).float() if is_double else own, example).eval()
     parts = example if isinstance(example, tuple) else (example,)
     named = example if isinstance(example, dict) else {str(i): x for i, x in enumerate(parts)}
     rows = [checking.probe(_in_torch_dtype(x)) for x in named.values()]
@@ -64,7 +69,41 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     # Code such as `len(x)` writes the traced batch size into the graph.
     sizes = [node.meta["val"].shape[0] for node in exported.graph.nodes if node.name in values]
     fixed = 2 if any(str(size) == "2" for size in sizes) else None
-    return checking.checked(program, params, rows, expected, fixed)
+    learnt = learnt_scalars(program, _held_scalars(exported))
+    source = Source(
+        run=functools.partial(
+            _outputs, torch, _wrapped(torch, own, example).eval(), inputs, is_double
+        ),
+        is_double=is_double,
+        frozen=frozenset(name for name, x in own.named_parameters() if not x.requires_grad),
+        learnt=tuple(learnt.values()),
+    )
+    program = program._replace(learnt=frozenset(learnt))
+    return checking.checked(program, params, rows, expected, fixed, source)
+
+
+def _outputs(
+    torch: Any, model: Any, inputs: Sequence[Input], is_double: bool, arrays: Sequence[np.ndarray]
+) -> np.ndarray:
+    """The module's outputs on inputs as they are stored, or else in the type of its weights."""
+    floats = np.float64 if is_double else np.float32
+    cast = [
+        x.astype(floats if spec.dtype.kind == "f" else spec.dtype)
+        for spec, x in zip(inputs, arrays, strict=True)
+    ]
+    stored = [x if x.dtype.itemsize == 8 else z for x, z in zip(arrays, cast, strict=True)]
+    with _exporting(torch, "the module fails on the points"):
+        try:
+            return model(*map(torch.tensor, stored)).double().numpy()
+        except (RuntimeError, TypeError):
+            return model(*map(torch.tensor, cast)).double().numpy()
+
+
+def _held_scalars(exported: Any) -> dict[str, str]:
+    """The module's name for each tensor that it holds, and that its code does not make."""
+    specs = exported.graph_signature.input_specs
+    names = {spec.arg.name: spec.target.removeprefix(_PREFIX) for spec in specs if spec.target}
+    return {value: name for value, name in names.items() if "lifted_tensor" not in name}
 
 
 def _in_torch_dtype(x: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import copy
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import safetensors
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.networks.statistics import describe_statistics as _some
+from uc_jax.networks.weight_files import renamed, safetensors_shards
 
 _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 
@@ -28,14 +29,19 @@ def load_state(module: Any, path: str | os.PathLike[str]) -> Any:
 
     Args:
         module: a `torch.nn.Module`. It is left as it is.
-        path: a file with the names and shapes of `module.state_dict()`. It may leave out
-            `num_batches_tracked`, and all but one name of a tied weight.
+        path: a file with the names and shapes of `module.state_dict()`, the index of its shards,
+            or a folder from `save_pretrained`. It may leave out `num_batches_tracked`, and all but
+            one name of a tied weight. The prefixes of `torch.compile` and `DataParallel` are
+            ignored.
 
     Returns:
-        The copy, in float32 and on the CPU.
+        The copy, on the CPU. Floats narrower than float32 are widened to that.
     """
     loaded, stored = copied(module), _read(Path(path))
     state = loaded.state_dict(keep_vars=True)
+    stored = renamed(stored, state)
+    if stored.keys() - state.keys():
+        stored = _from_saved_names(loaded, stored)
     first_name = {id(state[name]): name for name in reversed(stored) if name in state}
     absent = [name for name, tensor in state.items() if id(tensor) not in first_name]
     missing = [name for name in absent if not name.endswith("num_batches_tracked")]
@@ -57,30 +63,86 @@ def load_state(module: Any, path: str | os.PathLike[str]) -> Any:
     return loaded
 
 
+def with_arrays(module: Any, arrays: Mapping[str, Any]) -> Any:
+    """A copy of the module, with those of the tensors or NumPy arrays that fit it by name."""
+    torch, loaded = sys.modules["torch"], copied(module)
+    state = loaded.state_dict()
+    fitting = {
+        name: x if torch.is_tensor(x) else torch.tensor(x.astype(float))
+        for name, x in renamed(arrays, state).items()
+        if name in state and x.shape == state[name].shape
+    }
+    loaded.load_state_dict(fitting, strict=False)
+    return loaded
+
+
 def copied(module: Any) -> Any:
-    """A deep copy, in float32 and on the CPU."""
+    """A deep copy on the CPU. Floats narrower than float32 are widened to that."""
     if not is_torch_module(module):
         raise InputError(f"the model must be a torch.nn.Module, not a {type(module).__name__}")
     torch = sys.modules["torch"]
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("a TorchScript module cannot be imported: give the original, or ONNX")
     # These wrappers only say how to run the module, and would put a prefix on its names.
-    while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        module = module.module
-    module = getattr(module, "_orig_mod", module)
+    parallel = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
+    while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
+        (module,) = module.children()
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise InputError("the module has lazy layers with no weights yet: call it once first")
-    # Pruning and weight_norm keep a computed tensor on a layer, which deepcopy would refuse.
-    computed = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if torch.is_tensor(value) and not value.is_leaf
-    }
+
+    def on_host(x: Any) -> Any:
+        dtype = torch.float32 if x.is_floating_point() and x.dtype != torch.float64 else x.dtype
+        host = x.detach().to("cpu", dtype, copy=True)
+        is_weight = isinstance(x, torch.nn.Parameter)
+        return torch.nn.Parameter(host, x.requires_grad) if is_weight else host
+
     try:
-        return copy.deepcopy(module, computed).cpu().float()
+        # Left to itself, deepcopy would copy each tensor on its device, where JAX leaves no room.
+        tensors = {id(x): x for layer in module.modules() for x in _tensors_in(vars(layer))}
+        return copy.deepcopy(module, {key: on_host(x) for key, x in tensors.items()})
+    except MemoryError:
+        raise
     except Exception as error:
         raise InputError(f"the module cannot be copied: {_checks.first_line(error)}") from error
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if sys.modules["torch"].is_tensor(value):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(part)
+
+
+def _from_saved_names(module: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Undoes the renaming of `save_pretrained`, by the library's own loader.
+
+    What that cannot place is returned as it is, for the caller to refuse.
+    """
+    peft, transformers = map(sys.modules.get, ("peft", "transformers"))
+    count = len(list(module.parameters()))
+    # A wrapper that only picks the logits has no weights of its own.
+    holders = [x for x in module.modules() if len(list(x.parameters())) == count]
+    for holder in holders:
+        if peft and isinstance(holder, peft.PeftModel):
+            # An adapter's file leaves the base model's weights as they are.
+            if peft.get_peft_model_state_dict(holder).keys() == stored.keys():
+                peft.set_peft_model_state_dict(holder, stored)
+                return module.state_dict()
+            break
+        if transformers and isinstance(holder, transformers.PreTrainedModel):
+            built, report = type(holder).from_pretrained(
+                None,
+                config=copy.deepcopy(holder.config),
+                state_dict=dict(stored),
+                dtype=holder.dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            if not any(report.values()):
+                holder.load_state_dict(built.state_dict())
+                return module.state_dict()
+    return stored
 
 
 def logits_of(output: Any) -> Any:
@@ -114,7 +176,9 @@ def _read(path: Path) -> dict[str, Any]:
             f"{path} is a pickle, which could run code: save the weights with "
             "safetensors.torch.save_model(model, 'weights.safetensors')"
         )
+    load = importlib.import_module("safetensors.torch").load_file
     try:
-        return importlib.import_module("safetensors.torch").load_file(path)
+        shards = safetensors_shards(path) or [path]
+        return {name: x for shard in shards for name, x in load(shard).items()}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} cannot be read as a safetensors file: {error}") from error

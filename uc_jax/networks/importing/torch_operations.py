@@ -155,8 +155,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "hardswish": jax.nn.hard_swish,
     "hardtanh": lambda x, low=-1, high=1: xp.clip(x, low, high),
     "clamp": lambda x, low=None, high=None: xp.clip(x, low, high),
-    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
-    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "_softmax": lambda x, dim, _: ops.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: ops.log_softmax(x, dim),
     # Arithmetic.
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),

@@ -1,0 +1,87 @@
+"""An imported model is compared with its source on the user's points, on every route."""
+
+import jax
+import numpy as np
+import pytest
+
+from uc_jax import InputError, bounds, networks
+from uc_jax.experiments.trained import NetworkFlags, load_own_network
+from uc_jax.measures import Context
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+DIFFERS = "outputs differ from the source's"
+OFFSETS = np.random.default_rng(0).normal(0, 50, (300, 1))
+
+
+def threshold(at):
+    """Two logits, x and `at`, in double precision."""
+    layer = nn.Linear(1, 2).double()
+    state = {"weight": [[0.0], [1.0]], "bias": [at, 0.0]}
+    layer.load_state_dict({k: torch.tensor(x, dtype=torch.float64) for k, x in state.items()})
+    return layer
+
+
+class Hashing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(97, 2)
+
+    def forward(self, ids):
+        return self.table((ids[:, 0] * ids[:, 1] * 1000003) % 97)
+
+
+def error_of(*model, x, y, **more):
+    return bounds.report(*model, x, y, measures=["train_error"], **more)["train_error"].value
+
+
+def test_a_model_that_needs_doubles_is_refused_on_each_route():
+    x, y = 1.7e9 + OFFSETS, OFFSETS[:, 0] > 0
+    apply_fn, params = networks.from_torch(threshold(1.7e9), np.ones((1, 1)))
+    blank = nn.Linear(1, 2).double(), threshold(1.7e9).state_dict()
+    for model in (apply_fn, params), (jax.jit(apply_fn), params), (threshold(1.7e9), None), blank:
+        with pytest.raises(InputError, match=DIFFERS):
+            error_of(*model, x=x, y=y)
+    # A table is in float32 once it is read.
+    with pytest.raises(InputError, match=DIFFERS):
+        error_of(apply_fn, params, x=np.float32(x), y=y)
+
+
+def test_an_ordinary_double_model_is_taken():
+    for x in 3 + OFFSETS, np.float32(3 + OFFSETS):
+        assert error_of(threshold(3.0), None, x=x, y=OFFSETS[:, 0] > 0) == 0
+
+
+def test_one_overflow_among_many_points_is_found():
+    torch.manual_seed(0)
+    module, ids = Hashing(), np.random.default_rng(0).integers(40, size=(20_000, 2))
+    # These have the largest entries, and do not overflow.
+    ids[:50] = 2000, 1
+    model = networks.from_torch(module, ids[:2])
+    y = module(torch.tensor(ids)).argmax(1).numpy()
+    assert error_of(*model, x=ids, y=y, natural_repeats=True) == 0
+    rare = ids.copy()
+    rare[12_345] = 60, 60
+    with pytest.raises(InputError, match=f"{DIFFERS} .* point 12345 of x:"):
+        Context(*model, rare, y)
+    with pytest.raises(InputError, match="point 12345 of x_test:"):
+        Context(*model, ids, y, x_test=rare, y_test=y)
+
+
+def test_an_onnx_file_in_doubles_with_several_inputs(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        net (double[N,1] start, double[N,1] end) => (double[N,1] y) <double[1,1] w = {2.0}> {
+            length = Sub(end, start)
+            y = MatMul(length, w)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "net.onnx")
+    model, y = networks.from_onnx(path), OFFSETS[:, 0] > 0
+    own = load_own_network(
+        NetworkFlags(model=str(path)), {"start": OFFSETS[:2], "end": OFFSETS[:2]}
+    )
+    path.unlink()
+    assert error_of(*model, x={"start": 2 * OFFSETS, "end": 3 * OFFSETS}, y=y) == 0
+    for each in model, own:
+        with pytest.raises(InputError, match=DIFFERS):
+            error_of(*each, x={"start": 1.7e9 + 0 * OFFSETS, "end": 1.7e9 + OFFSETS}, y=y)

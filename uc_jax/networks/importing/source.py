@@ -1,0 +1,103 @@
+"""What an imported function carries of the model that it came from."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from uc_jax._checks import InputError
+
+# Of a point's outputs, or of a typical point's if those are larger.
+_TOLERANCE = 1e-3
+# The source is given at most this many points at a time.
+_BATCH = 32
+REMEDY = (
+    "JAX computes in float32 and int32. Centre and scale the inputs, set JAX_ENABLE_X64=1 for "
+    "64-bit integers, or give the model's own logits to report_logits or --logits"
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Source:
+    """A PyTorch module or an ONNX model, beside its translation.
+
+    Attributes:
+        run: its outputs, computed in its own types, for a NumPy array for each input.
+        is_double: whether any of those types is float64.
+        frozen: the names of the weights that it marks as not trained.
+        copies: how many of the model's arrays a weight stands for, where that is not one.
+        counted: what the weights are, if they may differ from the model's parameters.
+        learnt: the names of single numbers that are no weights, and may have been learnt.
+        weights: the number of weights.
+        listed: turns a batch, in the form that the function takes, into those arrays.
+        function: the imported function of a tuple of those, with the source's weights.
+        compiled: its float64 outputs, for any number of points.
+    """
+
+    run: Callable[[Sequence[np.ndarray]], np.ndarray]
+    is_double: bool
+    frozen: frozenset[str] = frozenset()
+    copies: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    counted: str = ""
+    learnt: tuple[str, ...] = ()
+    weights: int = 0
+    listed: Callable[[Any], list[np.ndarray]] = list
+    function: Callable[[Any], Any] = np.asarray
+    compiled: Callable[[Sequence[np.ndarray]], np.ndarray] = np.asarray
+
+    def require_same(self, stored: Any, read: Any, places: Sequence[str]) -> None:
+        """Refuses an import whose outputs on some points are not the source's.
+
+        Args:
+            stored: a batch in the types in which the user holds it, for the source.
+            read: the same batch as the imported function is given it.
+            places: what the message calls each point.
+        """
+        arrays, starts = self.listed(stored), range(0, len(places), _BATCH)
+        if self.is_double:
+            arrays = [_unrounded(x) if x.dtype == np.float32 else x for x in arrays]
+        expected = np.concatenate([self.run([x[i : i + _BATCH] for x in arrays]) for i in starts])
+        expected = expected.astype(float).reshape(len(places), -1)
+        found = self.compiled(self.listed(read)).reshape(expected.shape)
+        # Such points are refused for what they are, when the function runs on them.
+        is_finite = np.isfinite(expected).all(axis=1)
+        if not is_finite.any():
+            return
+        if self.is_double and expected.shape[1] > 1:
+            # Float32 may lose the differences between large logits, which alone decide the class.
+            found, expected = (z - z[:, :1] for z in (found, expected))
+        sizes = abs(expected).max(axis=1)
+        scales = np.maximum(sizes, max(np.quantile(sizes[is_finite], 0.75), _TOLERANCE))
+        with np.errstate(invalid="ignore"):
+            errors = np.where(is_finite, abs(found - expected).max(axis=1) / scales, 0)
+        if not errors.max() <= _TOLERANCE:
+            raise InputError(
+                f"the imported model's outputs differ from the source's by {errors.max():.1e}, "
+                f"relative, at {places[errors.argmax()]}: {REMEDY}"
+            )
+
+
+def _unrounded(x: np.ndarray) -> np.ndarray:
+    """Doubles that round to `x`, as a table's did when it was read. Short numbers are exact."""
+    is_rounded = (abs(x) >= 2**24) | ((x.view(np.uint32) % 256 > 0) & (x % 1 != 0))
+    shares = np.random.default_rng(0).uniform(-0.25, 0.25, x.shape)
+    return x + is_rounded * shares * np.spacing(x)
+
+
+def source_of(apply_fn: Any) -> Source | None:
+    """The source of a function from `from_torch` or `from_onnx`, also under `jax.jit`."""
+    source = getattr(apply_fn, "source", None)
+    return source if isinstance(source, Source) else None
+
+
+def after(prepare: Callable[[Any], Any], apply_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`apply_fn(params, prepare(x))`, which keeps any source."""
+
+    def prepared(params: Any, x: Any) -> Any:
+        return apply_fn(params, prepare(x))
+
+    if source := source_of(apply_fn):
+        listed = source.listed
+        vars(prepared)["source"] = dataclasses.replace(source, listed=lambda x: listed(prepare(x)))
+    return prepared

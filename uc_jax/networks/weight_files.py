@@ -1,0 +1,51 @@
+"""The names and the shards of weights, as PyTorch and Hugging Face save them."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from uc_jax._checks import InputError
+
+# What `torch.compile` and `DataParallel` add to a name.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
+_INDEX = ".safetensors.index.json"
+
+
+def renamed(arrays: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """The arrays, under the `wanted` names where those differ only by a wrapper's prefix."""
+    plain = {_WRAPPERS.sub("", name): name for name in wanted}
+    found = {plain.get(_WRAPPERS.sub("", name), name): x for name, x in arrays.items()}
+    # A model may have a layer that is called `module`.
+    return found if len(plain) == len(wanted) and len(found) == len(arrays) else dict(arrays)
+
+
+def safetensors_shards(path: Path) -> list[Path]:
+    """All the files of one set of weights, or none if `path` is not in safetensors.
+
+    Args:
+        path: a file, one of its shards, their index, or a folder that holds one such set.
+    """
+    if path.is_dir():
+        files = sorted(path.glob(f"*{_INDEX}")) or sorted(path.glob("*.safetensors"))
+        sets = {tuple(safetensors_shards(file)) for file in files if file.is_file()}
+        if len(sets) > 1:
+            raise InputError(f"{path} holds several sets of weights: name one, as {files[0]}")
+        return list(next(iter(sets), ()))
+    if path.name.lower().endswith(_INDEX):
+        try:
+            names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            shards = [path.with_name(name) for name in names]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is no index of safetensors shards: save it again") from error
+    elif match := _SHARD.fullmatch(path.name):
+        stem, count = match[1], match[2][-6:]
+        numbers = (str(i + 1).zfill(len(count)) for i in range(int(count)))
+        shards = [path.with_name(f"{stem}-{i}-of-{count}.safetensors") for i in numbers]
+    else:
+        return [path] if path.suffix.lower() == ".safetensors" else []
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise InputError(f"the shard {missing[0]} is missing beside {path}: copy it there")
+    return shards
