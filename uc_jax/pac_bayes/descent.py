@@ -125,7 +125,7 @@ def _one_step(
 ) -> tuple[Any, jax.Array]:
     """Takes a step from the state in `carry`, and adds its figures to the totals there."""
     for_rows, for_step = jax.random.split(jax.random.fold_in(given.key, index))
-    rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y))
+    rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y), jnp.int32)
     batch = jax.tree.map(lambda array: array[rows], given.points)
     share = jnp.float32(index) / jnp.float32(given.steps)
     state, figures = step(network, given.fixed, carry[0], for_step, batch, share)

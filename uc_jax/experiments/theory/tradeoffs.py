@@ -75,7 +75,8 @@ def _batches(keys: jax.Array, trials: int) -> theory.BiasVariance:
 
 
 def _noisy_sine(key: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.sin(jnp.pi * x) + NOISE_STD * jax.random.normal(key, x.shape)
+    noise = jax.random.normal(key, x.shape, jnp.float32).astype(x.dtype)
+    return jnp.sin(jnp.pi * x) + NOISE_STD * noise
 
 
 def _fit_every_degree(
