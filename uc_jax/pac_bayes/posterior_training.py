@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
-from scipy import special
 
 from uc_jax import theory
 from uc_jax.data import Dataset
@@ -84,18 +83,23 @@ def train_posterior(
     variables = _initial(mean, deviations, start)
     state = _State(variables, _adam(1.0).init(variables), jnp.float32(0.5), jnp.float32(1))
 
+    def estimates(figures: np.ndarray) -> tuple[Any, Any, Any]:
+        """The error, the KL and the bound, from the figures of one stretch or of each."""
+        error, _, kl, charge = np.maximum(figures, 0).T
+        error = np.minimum(error, 1)
+        return error, kl, theory.kl_inverse(error, (kl + charge + overhead) / n)
+
     def report(done: int, figures: np.ndarray) -> None:
         if progress:
-            error, gap, kl, _ = figures
-            bound = special.expit(special.logit(error) + gap)
-            stage = f"posterior: error {error:.3f}, KL {kl:.0f}, bound {bound:.2f}"
+            stage = "posterior: error {:.3f}, KL {:.0f}, bound {:.3f}".format(*estimates(figures))
             progress(stage, done, settings.steps)
 
     sizes = {"steps": settings.steps, "batch_size": settings.batch_size}
     state, rows = descend(key, _step, network, fixed, state, points, report, checkpoints, **sizes)
-    done, error, _, kl, charge = np.maximum(rows, 0).T
-    history = pd.DataFrame({"step": done.astype(int), "error": np.minimum(error, 1), "kl": kl})
-    history["bound"] = theory.kl_inverse(history["error"], (kl + charge + overhead) / n)
+    error, kl, bound = estimates(rows[:, 1:])
+    history = pd.DataFrame(
+        {"step": rows[:, 0].astype(int), "error": error, "kl": kl, "bound": bound}
+    )
 
     found = jax.device_get(state.variables)
     powers = {x: usual[x] + round(log / scales.LOG_RATIO) for x, log in found.log_scale.items()}
