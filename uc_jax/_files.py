@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +12,10 @@ import numpy as np
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Yields a temporary binary file that replaces `path` if the block succeeds."""
+def atomic_write(
+    path: Path, move: Callable[[Path, Path], object] | None = None
+) -> Iterator[IO[bytes]]:
+    """Yields a temporary file. If the block succeeds, a rename or `move` puts it in place."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -21,7 +23,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        (move or Path.replace)(partial, path)
     except OSError as error:
         # A full disk's error names no file.
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error

@@ -17,6 +17,7 @@ from uc_jax import cli, experiments, pac_bayes
 from uc_jax.experiments.certify import problem
 from uc_jax.experiments.certify.stored import save_certificate
 from uc_jax.pac_bayes import randomised, transforms
+from uc_jax.runs import ownership
 
 pytestmark = pytest.mark.whole
 
@@ -195,7 +196,7 @@ def test_a_folder_from_before_the_guards_is_rejected_if_it_rests_on_copies(tmp_p
     assert cli.main([*flags, f"--verify={tmp_path}"]) == 0
 
 
-@pytest.mark.parametrize("failing", range(18))
+@pytest.mark.parametrize("failing", range(21))
 def test_a_save_that_stops_at_any_rename_leaves_one_whole_certificate(
     folder, tmp_path, monkeypatch, failing
 ):
@@ -214,17 +215,17 @@ def test_a_save_that_stops_at_any_rename_leaves_one_whole_certificate(
     with monkeypatch.context() as patch:
         for name in "rename", "replace":
             patch.setattr(Path, name, or_fail(getattr(Path, name)))
-        with pytest.raises(OSError, match=str(out)) if failing < 17 else contextlib.nullcontext():
+        with pytest.raises(OSError, match=str(out)) if failing < 20 else contextlib.nullcontext():
             save_certificate(second, out)
-    # Eight files are staged, and the ninth rename decides.
-    found, expected = experiments.load_certificate(out), second if failing > 8 else first
+    # Eight files are staged and recorded, and the twelfth rename decides.
+    found, expected = experiments.load_certificate(out), second if failing > 11 else first
     assert (found.certificate, found.drawn) == (expected.certificate, expected.drawn)
     np.testing.assert_equal(found.drawn_params, expected.drawn_params)
     np.testing.assert_equal((*found[2:4], found.transform), (*expected[2:4], expected.transform))
-    assert (out / "report.html").exists() == (failing <= 8)
+    assert (out / "report.html").exists() == (failing <= 11)
     save_certificate(first, out)
     assert experiments.load_certificate(out).certificate == first.certificate
-    assert [path.name for path in out.glob(".*")] == [".lock"]
+    assert {path.name for path in out.glob(".*")} <= {ownership.LOCK, ownership.RECORD}
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def test_of_jobs_that_start_together_with_different_settings_one_wins(tmp_path):
     with futures.ThreadPoolExecutor(8) as pool:
         jobs = [pool.submit(store, tmp_path, width=width) for width in range(8)]
     assert sorted(type(job.exception()).__name__ for job in jobs) == [
-        *["InputError"] * 7,
         "NoneType",
+        *["TakenError"] * 7,
     ]
 
 

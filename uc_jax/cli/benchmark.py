@@ -11,7 +11,7 @@ from uc_jax._jax import gpu_to_compile_for
 from uc_jax.benchmark.suite import BenchmarkConfig, measure
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.figures.page import report_folder, write_page
+from uc_jax.figures.page import write_page
 from uc_jax.runs import describe_environment
 from uc_jax.runs.files import write_json
 
@@ -21,7 +21,8 @@ def define_flags() -> FlagValues:
 
 
 def run(values: FlagValues) -> int:
-    config, folder = flags.build(BenchmarkConfig, values), report_folder(values.out, "benchmark")
+    config = flags.build(BenchmarkConfig, values)
+    folder = flags.destination(values, "benchmark report").folder()
     # By default JAX takes most of a GPU's memory, which the timed commands need too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     Devices(compile_cache="none").start()

@@ -24,7 +24,6 @@ from uc_jax.data.several import first_two
 from uc_jax.experiments.importing import import_measures
 from uc_jax.experiments.sweep.stored import stored_inputs
 from uc_jax.experiments.trained import NetworkFlags, load_network
-from uc_jax.figures.page import report_folder
 from uc_jax.networks.statistics import STATISTICS_HELP
 
 _WITH_LOGITS = {
@@ -73,7 +72,7 @@ def run(values: FlagValues) -> None:
             raise InputError(f"--{min(others)} has no meaning with a file of logits")
     elif not (given.params or given.model):
         raise InputError("name the weights with --params")
-    folder = report_folder(values.out, "bounds")
+    folder = flags.destination(values, "bounds report").folder()
     flags.build(Devices, values).start()
     found = _of_logits(given) if from_logits else _of_network(given)
     figures.write_bounds_report(found, folder)
@@ -92,7 +91,7 @@ def _of_network(given: _Flags) -> bounds.Report:
     inputs, _ = checked_points("x", x, "y", points.y)
     network = load_network(given, stored, first_two(inputs), statistics)
     labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
-    with terminal.show_stages() as progress:
+    with terminal.Bar({"measures": 1}) as progress:
         found = bounds.report(
             network.apply_fn,
             network.params,

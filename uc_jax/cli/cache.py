@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 import jax
 
+_ENTRY = re.compile(r".+-[0-9a-f]{64}-cache")
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([^']+)'")
 
 
@@ -39,7 +40,7 @@ def _drop_cut_entries(folder: Path) -> None:
         names = {path.name for path in folder.iterdir()}
         # One entry without its time makes every later write fail.
         for name in names:
-            if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
+            if _ENTRY.fullmatch(name) and f"{name.removesuffix('-cache')}-atime" not in names:
                 (folder / name).unlink()
 
     def drop_or_show(message: Warning | str, *details: Any, **options: Any) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import secrets
+from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
@@ -12,13 +13,15 @@ from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
+from uc_jax.experiments.certify.curve import curve_folder
 from uc_jax.experiments.certify.problem import BuiltOnExample
-from uc_jax.experiments.certify.run import keep_certificate, make_certificate
+from uc_jax.experiments.certify.run import CERTIFICATE, keep_certificate, make_certificate
 from uc_jax.experiments.certify.verification import CHANGEABLE
 from uc_jax.experiments.importing import import_model
 from uc_jax.experiments.trained import NetworkFlags, load_own_network
-from uc_jax.figures.page import report_folder
+from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pac_bayes.summary import summarise
+from uc_jax.runs.destination import Destination
 from uc_jax.runs.keys import identity_key
 
 _OWN = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"} | {"drawn_model"}
@@ -67,33 +70,63 @@ def run(values: FlagValues) -> int:
     if not config.unlabelled:
         flags.refuse(typed & _OWN, "without --unlabelled, which certifying your own network needs")
     flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
+    outputs = ("curve", "curve figure") if curve else (*CERTIFICATE, "certify report")
+    out = None if given.verify else flags.destination(values, *outputs)
     flags.build(Devices, values).start()
     architecture = given.drawn_model if config.unlabelled else given.model
     model = import_model(architecture) if architecture else None
+    if out and (isinstance(model, Path) or holds_weights(model)):
+        print(_discarded(architecture, drawn=bool(config.unlabelled)), flush=True)
     # The network is loaded once the data's form is known.
     own = BuiltOnExample(functools.partial(load_own_network, given)) if config.unlabelled else None
     if own:
         given.stored_run()
-    if given.verify:
+    if out is None:
         return _verify(given.verify, config, model, own, typed & CHANGEABLE)
     if curve:
-        _curve(config, given, values.out)
+        _curve(config, given, out)
         return 0
-    folder = report_folder(values.out, "certify")
-    with terminal.show_stages() as progress:
-        stored = make_certificate(config, model, own, folder, progress)
+    with terminal.Bar(_stages(config)) as progress:
+        stored = make_certificate(config, model, own, out, progress)
     # It is printed first, so that a full disk does not lose the figure.
     print(stored.summary(), flush=True)
-    keep_certificate(stored, folder, functools.partial(figures.write_certify_report, stored))
+    report = functools.partial(figures.write_certify_report, stored)
+    # A job on other data may have taken the default folder meanwhile.
+    folder = out.folder(lambda folder: keep_certificate(stored, folder, report))
     print(f"\nThe report is {folder / 'report.html'}")
     return 0
+
+
+def _discarded(architecture: str, *, drawn: bool) -> str:
+    remedy = (
+        "give it as --model"
+        if drawn
+        else "give unseen inputs as --unlabelled, or use uc-jax bounds --test_data"
+    )
+    return (
+        f"Any trained weights in {architecture} are discarded: only its architecture is used, and "
+        f"a new network is trained. To certify the trained one, {remedy}."
+    )
+
+
+def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
+    shares = {
+        "inputs": 1,
+        "prior": 8 * (config.prior == "learnt"),
+        "posterior": 10,
+        "Monte Carlo": 3,
+        "drawing networks": 1 * bool(config.candidates),
+        "last layer": 4 * bool(config.candidates),
+    }
+    return {stage: share for stage, share in shares.items() if share}
 
 
 def _verify(
     folder: str, config: experiments.CertifyConfig, model: Any, own: Any, typed: set[str]
 ) -> int:
     key = identity_key("verify", secrets.token_hex())
-    with terminal.show_stages() as progress:
+    with terminal.Bar({"inputs": 1, "Monte Carlo": 2, "explicit draws": 2}) as progress:
+        progress("inputs", 0, 1)
         found = experiments.verify_certificate(
             key,
             folder,
@@ -114,10 +147,11 @@ def _verify(
     return int(bool(found.faults))
 
 
-def _curve(config: experiments.CertifyConfig, given: _Flags, out: str) -> None:
+def _curve(config: experiments.CertifyConfig, given: _Flags, out: Destination) -> None:
+    folder = out.open(functools.partial(curve_folder, config, given.sizes, given.seeds))
     with terminal.show_progress("certify") as progress:
         curve = experiments.run_certificate_curve(
-            config, given.sizes, given.seeds, out, progress=progress
+            config, given.sizes, given.seeds, folder, progress=progress
         )
     means = curve.table.groupby("m")[["certificate", "test_error", "kl"]].mean()
     rows = [
@@ -125,4 +159,5 @@ def _curve(config: experiments.CertifyConfig, given: _Flags, out: str) -> None:
         for m, limit, error, kl in means.itertuples()
     ]
     terminal.print_table(["m", "certificate", "test error", "KL"], rows)
-    print(f"These are means over seeds. The figure is {figures.draw_certificate_curve(curve, out)}")
+    figure = figures.draw_certificate_curve(curve, folder)
+    print(f"These are means over seeds. The figure is {figure}")

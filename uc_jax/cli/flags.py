@@ -1,6 +1,7 @@
 """absl flags made from the fields of config dataclasses, and their strict parsing."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Sequence
@@ -9,10 +10,15 @@ from typing import Any, TypeVar
 from absl import flags
 
 from uc_jax import InputError
+from uc_jax.runs.destination import Destination
 
 Config = TypeVar("Config")
 
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
+_OUT_HELP = (
+    "The folder to write to. It is refused if your own files, or other results, would be replaced. "
+    "If the default is so taken, the command uses {0}-2, {0}-3 and so on."
+)
 
 
 class _Parser(flags.ArgumentParser):
@@ -48,7 +54,7 @@ class _Serializer(flags.ArgumentSerializer):
 def define(*configs: Any, out: str = "results", without: Sequence[str] = ()) -> flags.FlagValues:
     """`--out`, and a flag for each field. A name that two configs share sets both."""
     values = flags.FlagValues()
-    flags.DEFINE_string("out", out, "The folder to write to.", flag_values=values)
+    flags.DEFINE_string("out", out, _OUT_HELP.format(out), flag_values=values)
     for field in (field for config in configs for field in _own_first(config)):
         name, default, help = field.name, field.default, field.metadata["help"]
         if name in values or name in without:
@@ -73,6 +79,17 @@ def _own_first(config: Any) -> list[dataclasses.Field[Any]]:
 def build(config: type[Config], values: flags.FlagValues) -> Config:
     fields = dataclasses.fields(config)  # type: ignore[arg-type]
     return config(**{field.name: values[field.name].value for field in fields})
+
+
+def destination(values: flags.FlagValues, *outputs: str) -> Destination:
+    """Where `--out` sends these `runs.outputs.OUTPUTS`. If it was typed, it is checked at once."""
+    texts = tuple(values[x].value for x in values if isinstance(values[x].value, str))
+    if not values["out"].present:
+        say_once = functools.cache(functools.partial(print, flush=True))
+        return Destination(values.out, outputs, texts, say_once)
+    typed = Destination(values.out, outputs, texts)
+    typed.folder()
+    return typed
 
 
 def refuse(names: set[str], reason: str) -> None:
@@ -115,10 +132,15 @@ def _check_flagfile_habits(argument: str, *, typed: bool) -> None:
 
 
 def describe(values: flags.FlagValues) -> str:
-    entries = [(name, values[name].serialize(), values[name].help) for name in values]
-    entries.append(("flagfile", "--flagfile=PATH", "Reads flags from a file. The last value wins."))
+    """Each flag with its default, above its help."""
+    entries = [(_usage(values[name]), values[name].help) for name in values]
+    entries.append(("--flagfile=PATH", "Reads flags from a file. The last value wins."))
     wrap = " " * 6
-    return "\n".join(
-        f"  {usage or f'--{name}'}\n{flags.text_wrap(help, indent=wrap)}"
-        for name, usage, help in entries
-    )
+    return "\n".join(f"  {usage}\n{flags.text_wrap(help, indent=wrap)}" for usage, help in entries)
+
+
+def _usage(flag: flags.Flag) -> str:
+    if not flag.boolean:
+        return flag.serialize()
+    default = f"on by default: --no{flag.name} turns it off" if flag.default else "off by default"
+    return f"--{flag.name} ({default})"

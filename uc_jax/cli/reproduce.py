@@ -1,6 +1,8 @@
 """`uc-jax reproduce`."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from absl.flags import FlagValues
 
@@ -8,8 +10,8 @@ from uc_jax import InputError, experiments, figures
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
-from uc_jax.experiments.sweep.sources import open_source
-from uc_jax.figures.page import report_folder
+from uc_jax.experiments.surrogate.run import surrogate_store
+from uc_jax.experiments.sweep.sources import Source, open_source
 from uc_jax.figures.reports.reproduce import finish_report
 
 
@@ -24,21 +26,27 @@ def run(values: FlagValues) -> None:
     execution, batch = flags.build(experiments.Execution, values), flags.build(Batch, values)
     if network.vary:
         raise InputError("--vary is for uc-jax sweep: the report has one Figure 4")
-    folder = report_folder(values.out, "reproduce")
+    out = flags.destination(
+        values, "reproduce report", "surrogate", "surrogate figures", "sweep", "sweep figures"
+    )
     flags.build(Devices, values).start(batch.connect)
     # A folder that suits only the first experiment is refused before that one runs.
-    open_source(network).store(values.out)
-    with terminal.show_progress("surrogate") as progress:
+    folder = out.folder(functools.partial(_check, linear, open_source(network)))
+    with ThreadPoolExecutor(1) as beside, terminal.Bar({"surrogate": 1, "sweep": 3}) as bar:
         surrogate = experiments.run_surrogate(
-            linear, values.out, progress=progress, **batch.options()
+            linear, folder, progress=bar.of_runs("surrogate"), **batch.options()
         )
-    message = batch.leaves_the_rest()
-    with ThreadPoolExecutor(1) as beside, terminal.show_progress("sweep") as progress:
+        message = batch.leaves_the_rest()
         pictures = None if message else beside.submit(figures.draw_surrogate, surrogate, folder)
         sweep = experiments.run_sweep(
-            network, values.out, execution=execution, progress=progress, **batch.options()
+            network, folder, execution=execution, progress=bar.of_runs("sweep"), **batch.options()
         )
     terminal.print_unstopped(sweep.table)
     if pictures:
         terminal.print_verdicts(finish_report(surrogate, sweep, folder, pictures.result()))
     print(message or f"The report is {folder / 'report.html'}")
+
+
+def _check(linear: experiments.SurrogateConfig, source: Source, folder: Path) -> None:
+    surrogate_store(linear, folder)
+    source.store(folder)

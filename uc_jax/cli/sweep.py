@@ -1,11 +1,15 @@
 """`uc-jax sweep`."""
 
+from pathlib import Path
+
 from absl.flags import FlagValues
 
 from uc_jax import experiments, figures
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
+from uc_jax.experiments.sweep.sources import open_source
+from uc_jax.figures.folders import sweep_figures_folder
 
 
 def define_flags() -> FlagValues:
@@ -15,15 +19,24 @@ def define_flags() -> FlagValues:
 def run(values: FlagValues) -> None:
     config, batch = flags.build(experiments.SweepConfig, values), flags.build(Batch, values)
     execution = flags.build(experiments.Execution, values)
+    out = flags.destination(values, "sweep")
     flags.build(Devices, values).start(batch.connect)
+
+    def check(folder: Path) -> None:
+        sweep_figures_folder(config, folder)
+        # run_sweep checks the runs too, so the data is read here only to choose among folders.
+        if out.on_move and folder.exists():
+            open_source(config).store(folder)
+
+    folder = out.folder(check)
     with terminal.show_progress("sweep") as progress:
         results = experiments.run_sweep(
-            config, values.out, execution=execution, progress=progress, **batch.options()
+            config, folder, execution=execution, progress=progress, **batch.options()
         )
     terminal.print_unstopped(results.table)
     if message := batch.leaves_the_rest():
         print(message)
         return
-    figures.draw_sweep(results, values.out)
+    figures.draw_sweep(results, folder)
     terminal.print_verdicts(experiments.sweep_claims(results))
-    print(f"The table and figures are in {values.out}")
+    print(f"The table and figures are in {folder}")

@@ -1,14 +1,17 @@
 """Progress on standard error, and results on standard output."""
 
 import contextlib
+import itertools
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import pandas as pd
 from rich import box
 from rich import progress as bars
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from uc_jax.experiments import Claim
@@ -18,52 +21,80 @@ _COLOURS = {"holds": "green", "fails": "red", "inconclusive": "yellow"}
 _LOG_EVERY_SECONDS = 10
 
 
+class Bar:
+    """One bar for a whole command, which never goes back. A batch job's log gets lines instead.
+
+    Args:
+        stages: the name of each stage, in their order, with its rough share of the time.
+    """
+
+    def __init__(self, stages: Mapping[str, float]) -> None:
+        self._stages, self._console = stages, Console(stderr=True, markup=False, highlight=False)
+        # The text takes the rest of the line, and is cut short so that it never moves the bar.
+        text = bars.TextColumn(
+            "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+        )
+        columns = bars.BarColumn(12), bars.TaskProgressColumn(), bars.TimeElapsedColumn(), text
+        # Results that are printed meanwhile must reach a file that they are sent to.
+        self._bar = bars.Progress(
+            *columns,
+            console=self._console,
+            expand=True,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("starting", total=1)
+        self._share, self._stage = 0.0, next(iter(stages))
+        self._started = self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        """Takes a stage's name, perhaps with a colon and figures, and its steps that are done.
+
+        A name that is not among the stages is a loop within the current one, and moves no bar.
+        """
+        name, names = stage.partition(":")[0], list(self._stages)
+        if is_stage := name in names:
+            before = sum(self._stages[x] for x in names[: names.index(name)])
+            reached = before + self._stages[name] * done / max(total, 1)
+            self._share = max(self._share, reached / sum(self._stages.values()))
+            self._stage = f"[{names.index(name) + 1}/{len(names)}] " * (len(names) > 1) + stage
+        text = self._stage if is_stage else f"{self._stage}, {stage} {done}/{total}"
+        self._bar.update(self._task, description=text, completed=self._share)
+        now = time.monotonic()
+        is_due = (is_stage and done == total) or now - self._logged > _LOG_EVERY_SECONDS
+        if is_due and not self._console.is_terminal:
+            self._say(f"{text} ({self._share:.0%}, after {now - self._started:.0f} s)")
+            self._logged = now
+
+    def of_runs(self, name: str) -> Progress:
+        """The callback of a stage that counts runs, some of which may be stored already."""
+        calls = itertools.count()
+
+        def update(done: int, total: int) -> None:
+            if not next(calls):
+                self._say(f"{name}: {total - done} to run, {done} already done")
+            self(f"{name}: {done}/{total}", done, total)
+
+        return update
+
+    def _say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+
 @contextlib.contextmanager
 def show_progress(label: str) -> Iterator[Progress]:
-    """A bar on a terminal. A batch job's log gets a line every few seconds."""
-    console = Console(stderr=True, markup=False, highlight=False)
-    columns = "{task.description}", bars.BarColumn(), bars.MofNCompleteColumn()
-    bar = bars.Progress(*columns, bars.TimeElapsedColumn(), console=console)
-    task = bar.add_task(label, total=None)
-    started = time.monotonic()
-    logged: float | None = None
-
-    def update(done: int, total: int) -> None:
-        nonlocal logged
-        now = time.monotonic()
-        bar.update(task, completed=done, total=total)
-        if logged is None:
-            console.print(f"{label}: {total - done} to run, {done} already done")
-            logged = now
-        elif not console.is_terminal and (done == total or now - logged > _LOG_EVERY_SECONDS):
-            console.print(f"{label}: {done}/{total} after {now - started:.0f} s")
-            logged = now
-
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield update
-
-
-@contextlib.contextmanager
-def show_stages() -> Iterator[Callable[[str, int, int], None]]:
-    """The same for one run, whose stage comes with its latest figures."""
-    console = Console(stderr=True, markup=False, highlight=False)
-    columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
-    bar = bars.Progress(*columns, "{task.description}", console=console, transient=True)
-    task = bar.add_task("", total=None)
-    started = logged = time.monotonic()
-
-    def update(stage: str, done: int, total: int) -> None:
-        nonlocal logged
-        now = time.monotonic()
-        bar.update(task, description=stage, completed=done, total=total)
-        if not console.is_terminal and (done == total or now - logged > _LOG_EVERY_SECONDS):
-            console.print(
-                f"{stage} ({done / total:.0%}, after {now - started:.0f} s)", soft_wrap=True
-            )
-            logged = now
-
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield update
+    """The bar of a command whose one stage counts runs."""
+    with Bar({label: 1}) as bar:
+        yield bar.of_runs(label)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> None:

@@ -5,7 +5,6 @@ from absl.flags import FlagValues
 from uc_jax import experiments, figures
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.figures.page import report_folder
 
 
 def define_flags() -> FlagValues:
@@ -14,7 +13,7 @@ def define_flags() -> FlagValues:
 
 def run(values: FlagValues) -> None:
     config = flags.build(experiments.TheoryConfig, values)
-    folder = report_folder(values.out, "theory")
+    folder = flags.destination(values, "theory", "theory figures", "theory report").folder()
     flags.build(Devices, values).start()
     with terminal.show_progress("theory") as progress:
         results = experiments.run_theory(config, folder, progress=progress)

@@ -6,9 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from uc_jax._files import atomic_write
 from uc_jax.figures.style import paper_style
-from uc_jax.runs.folder import PathLike, writable_folder
+from uc_jax.runs.files import output_file
 
 # Figures and their names. Each is made when it is asked for, in the style that is then in force.
 Figures = Iterator[tuple[str, Figure]]
@@ -20,16 +19,16 @@ def drawn(results: Any, *drawers: Callable[[Any], Figure]) -> Figures:
     return ((draw.__name__, draw(results)) for draw in drawers)
 
 
-def save_figures(figures: Figures, out: PathLike) -> dict[str, Path]:
+def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
     """Writes each figure as PNG and PDF, and returns the path of each PNG by its name."""
-    folder, pictures = writable_folder(out), {}
+    pictures = {}
     with paper_style():
         for name, figure in figures:
             pictures[name] = folder / f"{name}.png"
-            with atomic_write(pictures[name]) as file:
+            with output_file(pictures[name]) as file:
                 figure.savefig(file, format="png", dpi=_DOTS_PER_INCH)
             # The layout is half the cost of a figure, and is the same for both formats.
             figure.set_layout_engine("none")
-            with atomic_write(folder / f"{name}.pdf") as file:
+            with output_file(folder / f"{name}.pdf") as file:
                 figure.savefig(file, format="pdf", dpi=300, metadata={"CreationDate": None})
     return pictures

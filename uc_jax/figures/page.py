@@ -7,19 +7,14 @@ from typing import Any
 
 import jinja2
 
-from uc_jax import _checks
 from uc_jax.experiments.intervals import Interval
+from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.files import write_text
-from uc_jax.runs.folder import PathLike, report_owner, writable_folder
 
 
 def report_folder(out: PathLike, command: str) -> Path:
-    """Checks that `out` can be written to, and holds no report of another command."""
-    folder = writable_folder(out)
-    if (owner := report_owner(folder)) not in (None, command):
-        report = folder / "report.html"
-        raise _checks.InputError(f"{report} is from uc-jax {owner}: choose another folder")
-    return folder
+    """Checks that `out` can be written to, and that the command's report would destroy nothing."""
+    return output_folder(out, f"{command} report")
 
 
 def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **context: Any) -> None:

@@ -1,4 +1,4 @@
-"""Atomic writes of text, tables and whole sets of files."""
+"""Atomic writes of text, tables and whole sets of files, which replace only the package's own."""
 
 import contextlib
 import json
@@ -9,15 +9,15 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import filelock
 import pandas as pd
 
 from uc_jax._files import atomic_write
+from uc_jax.runs.ownership import LOCK, RECORD, TakenError, is_ours, locked, register
 
 _PENDING = ".pending"
-_LEFTOVER_SECONDS = 3600
+_LEFTOVER, _LEFTOVER_SECONDS = r"(\..+)?\.[0-9a-f]{32}\.partial", 3600
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def atomic_files(folder: Path, summary: str, outdated: Iterable[str] = ()) -> It
         folder: the destination.
         summary: the name of the file that is removed first and moved in last, so that it is never
             seen beside files of another transaction. The caller must write it.
-        outdated: the names of files in `folder` to delete.
+        outdated: the names of files in `folder` to delete, if they are the package's own.
 
     Yields:
         An empty staging folder to write the new files into.
@@ -42,10 +42,14 @@ def atomic_files(folder: Path, summary: str, outdated: Iterable[str] = ()) -> It
     try:
         yield staging
         with locked(folder):
+            require_own_pending(folder, summary)
             _move_pending(folder, summary)
+            for name in RECORD, LOCK:
+                (staging / name).unlink(missing_ok=True)
+            register(folder, {path.name: path for path in staging.iterdir()})
             staging.rename(folder / _PENDING)
-            for name in outdated:
-                (folder / name).unlink(missing_ok=True)
+            for path in filter(is_ours, (folder / name for name in outdated)):
+                path.unlink()
             _move_pending(folder, summary)
     except OSError as error:
         if error.filename:
@@ -61,21 +65,36 @@ def latest(folder: Path, name: str) -> Path:
     return waiting if waiting.exists() else folder / name
 
 
-def locked(folder: Path) -> filelock.BaseFileLock:
-    folder.mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(folder / ".lock")
+def require_own_pending(folder: Path, summary: str) -> None:
+    """Refuses a user's `.pending`. That of `atomic_files` is empty, or holds `summary`."""
+    pending = folder / _PENDING
+    is_own = pending.is_dir() and ((pending / summary).exists() or not any(pending.iterdir()))
+    if os.path.lexists(pending) and not is_own:
+        raise TakenError(f"{pending} is not from uc-jax: move it, or choose another folder")
 
 
 def remove_leftovers(folder: Path) -> None:
     """Deletes temporary files of killed writers. Recent ones may be in use, and are kept."""
     for path in folder.glob(".*.partial"):
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > _LEFTOVER_SECONDS:
+            age = time.time() - path.stat().st_mtime
+            if age > _LEFTOVER_SECONDS and re.fullmatch(_LEFTOVER, path.name):
                 (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
+def output_file(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """`atomic_write` of a file that the folder records, and that may not replace a user's."""
+
+    def move(partial: Path, path: Path) -> None:
+        with locked(path.parent):
+            register(path.parent, {path.name: partial})
+            partial.replace(path)
+
+    return atomic_write(path, move)
+
+
 def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         # A file name that is not UTF-8 reaches the text as lone surrogates.
         file.write(text.encode(errors="backslashreplace"))
 

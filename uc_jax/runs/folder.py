@@ -8,9 +8,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
-import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +17,15 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._files import atomic_write
 from uc_jax.data.formats.arrays import read_npz
+from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.environment import describe_environment
-from uc_jax.runs.files import locked, remove_leftovers, write_json
+from uc_jax.runs.files import remove_leftovers
+from uc_jax.runs.outputs import report_owner  # noqa: F401
+from uc_jax.runs.ownership import TakenError, locked, register
 
 FORMAT_VERSION = 1
 MANIFEST = "uc_jax.json"
 
-PathLike = str | os.PathLike[str]
 RunSettings = Mapping[str, Any]
 
 
@@ -96,7 +95,10 @@ class Store:
             if self.experiment not in (stored := self.check()):
                 settings = {self.experiment: self.settings, **stored}
                 manifest = {"format_version": FORMAT_VERSION, "settings": settings}
-                write_json(self.folder / MANIFEST, manifest)
+                with atomic_write(self.folder / MANIFEST) as file:
+                    file.write(f"{json.dumps(manifest, indent=2, allow_nan=False)}\n".encode())
+                # From here on, a file that the record lacks is a user's.
+                register(self.folder, {})
         self.directory.mkdir(parents=True, exist_ok=True)
         remove_leftovers(self.directory)
         remove_leftovers(self.unfinished.directory)
@@ -123,6 +125,8 @@ class Store:
         try:
             header, record = read_run_file(path)
         except DamagedRunError as error:
+            if not path.is_file() or isinstance(error.__cause__, KeyError):
+                raise InputError(f"{path} is not a run file: move it away") from error
             logging.getLogger(__name__).warning("%s: running it again", error)
             return None
         if header["name"] != name:
@@ -139,7 +143,7 @@ class Store:
             if stored.get(name) != wanted.get(name)
         ]
         if differences:
-            raise InputError(
+            raise TakenError(
                 f"{path} holds results for other settings ({'; '.join(differences)}): "
                 "choose another output folder"
             )
@@ -148,9 +152,9 @@ class Store:
 def open_store(
     path: PathLike, experiment: str, settings: RunSettings, assumed: RunSettings
 ) -> Store:
-    """Opens an experiment's `Store`, checking that it is writable and has the same settings."""
-    store = Store(writable_folder(path), experiment, settings, assumed)
-    writable_folder(store.directory)
+    """Opens an experiment's `Store`, if its settings are these and its tables may be replaced."""
+    store = Store(output_folder(path, experiment), experiment, settings, assumed)
+    output_folder(store.directory)
     store.check()
     return store
 
@@ -169,28 +173,6 @@ def read_run_file(path: PathLike) -> tuple[dict[str, Any], Record]:
     if "checksum" in header and header.pop("checksum") != _checksum(header, arrays):
         raise DamagedRunError(f"{path} is damaged: its contents do not match its checksum")
     return header, Record(row, arrays)
-
-
-def writable_folder(path: PathLike) -> Path:
-    """Checks that the folder can be written to, without creating it, and returns its path."""
-    folder = Path(path).expanduser()
-    try:
-        nearest = next(x for x in (folder, *folder.parents) if x.exists() or x.is_symlink())
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        reason = (
-            "it is a file, or in one" if isinstance(error, NotADirectoryError) else error.strerror
-        )
-        raise InputError(f"cannot write to the folder {str(folder)!r}: {reason}") from error
-    return folder
-
-
-def report_owner(folder: Path) -> str | None:
-    """The command that wrote the folder's `report.html`."""
-    report = folder / "report.html"
-    page = report.read_bytes() if report.exists() else b""
-    found = re.search(rb'name="generator" content="uc-jax (\w+)"', page)
-    return found[1].decode() if found else None
 
 
 def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Any]) -> str:
@@ -213,7 +195,8 @@ def _read_manifest(path: Path) -> dict[str, RunSettings]:
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: delete it, and it will be written again") from error
+        advice = "move it away, and it will be written again"
+        raise TakenError(f"{path} is damaged, or not from uc-jax: {advice}") from error
 
 
 def require_readable(path: PathLike, version: Any) -> None:

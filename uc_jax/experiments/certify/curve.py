@@ -10,14 +10,16 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
-from uc_jax.experiments.certify.run import run_certify
+from uc_jax.experiments.certify.run import CERTIFICATE, run_certify
 from uc_jax.experiments.certify.stored import SUMMARY, StoredCertificate, load_certificate
 from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
+from uc_jax.experiments.sweep.sources import Source
 from uc_jax.pac_bayes.solving import check_step
+from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.files import latest, write_table
 from uc_jax.runs.finishing import Progress
-from uc_jax.runs.folder import PathLike, writable_folder
+from uc_jax.runs.ownership import TakenError
 from uc_jax.runs.pool import map_on_devices
 
 _COLUMNS = ("certificate", "test_error", "empirical_error", "kl", "n", "delta")
@@ -57,29 +59,9 @@ def run_certificate_curve(
     Returns:
         The certificates, beside the sweep on the same samples.
     """
-    if config.data != SPHERES:
-        raise InputError("sizes are for the spheres: a file is used whole")
-    # The curve is the randomised predictor's, so by default no network is drawn.
-    chosen: dict[str, Any] = {
-        x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")
-    }
-    config = dataclasses.replace(config, features="none", **chosen)
-    paper = SweepConfig(
-        input_dims=(config.input_dim,),
-        sizes=tuple(sizes),
-        stopping=("validation",),
-        seeds=seeds,
-        width=(*config.widths(), SweepConfig.width)[0],
-        delta=config.delta,
-        root_seed=config.root_seed,
-    )
-    folder = writable_folder(out)
-    check_step(config.batch_size, max(config.hidden))
+    folder = curve_folder(config, sizes, seeds, out)
+    config, paper = _configs(config, sizes, seeds)
     grid = list(itertools.product(paper.sizes, range(paper.seeds)))
-    # Before anything is written, a stored certificate shows whether the folder suits.
-    for path in sorted(folder.glob("runs/certify/*")):
-        if _stored(path, config):
-            break
 
     def certify(place: tuple[int, int]) -> dict[str, Any]:
         own = dataclasses.replace(config, m=place[0], seed=place[1])
@@ -99,6 +81,46 @@ def run_certificate_curve(
     return CertificateCurve(config, table, sweep)
 
 
+def curve_folder(config: CertifyConfig, sizes: Sequence[int], seeds: int, out: PathLike) -> Path:
+    """Checks that `out` suits `run_certificate_curve` with these arguments, and writes nothing."""
+    config, paper = _configs(config, sizes, seeds)
+    check_step(config.batch_size, max(config.hidden))
+    folder = output_folder(out, "curve")
+    # One stored certificate shows the folder's settings.
+    for path in sorted(folder.glob("runs/certify/*")):
+        if _stored(path, config):
+            break
+    Source(paper).store(folder)
+    for m, seed in itertools.product(paper.sizes, range(paper.seeds)):
+        path = folder / "runs" / "certify" / _name(dataclasses.replace(config, m=m, seed=seed))
+        if not latest(path, SUMMARY).exists():
+            output_folder(path, *CERTIFICATE)
+    return folder
+
+
+def _configs(
+    config: CertifyConfig, sizes: Sequence[int], seeds: int
+) -> tuple[CertifyConfig, SweepConfig]:
+    """The certificates' config, and that of the paper's training on the same samples."""
+    if config.data != SPHERES:
+        raise InputError("sizes are for the spheres: a file is used whole")
+    # The curve is the randomised predictor's, so by default no network is drawn.
+    chosen: dict[str, Any] = {
+        x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")
+    }
+    config = dataclasses.replace(config, features="none", **chosen)
+    paper = SweepConfig(
+        input_dims=(config.input_dim,),
+        sizes=tuple(sizes),
+        stopping=("validation",),
+        seeds=seeds,
+        width=(*config.widths(), SweepConfig.width)[0],
+        delta=config.delta,
+        root_seed=config.root_seed,
+    )
+    return config, paper
+
+
 def _name(config: CertifyConfig) -> str:
     return f"m{config.m}_seed{config.seed}"
 
@@ -110,5 +132,5 @@ def _stored(path: Path, config: CertifyConfig) -> StoredCertificate | None:
     # On the spheres, with the built-in network, no guard applies.
     free = {x: getattr(stored.config, x) for x in ("m", "seed", "natural_repeats", "pretrained")}
     if stored.config != dataclasses.replace(config, **free) or path.name != _name(stored.config):
-        raise InputError(f"{path} holds results for other settings: choose another folder")
+        raise TakenError(f"{path} holds results for other settings: choose another folder")
     return stored

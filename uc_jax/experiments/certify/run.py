@@ -14,15 +14,25 @@ from uc_jax.experiments.certify.problem import (
     read_points,
     settled,
 )
-from uc_jax.experiments.certify.stored import StoredCertificate, save_certificate
+from uc_jax.experiments.certify.stored import (
+    SUMMARY,
+    StoredCertificate,
+    read_summary,
+    save_certificate,
+)
 from uc_jax.pac_bayes import checkpoints
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import Trained
 from uc_jax.pac_bayes.solving import check_step, finish, train
 from uc_jax.runs import describe_environment
-from uc_jax.runs.folder import PathLike, writable_folder
+from uc_jax.runs.destination import Destination, PathLike, output_folder
+from uc_jax.runs.files import latest, require_own_pending
+from uc_jax.runs.ownership import TakenError, is_ours, locked
 
+CERTIFICATE = "certificate", "drawn network"
 _CHECKPOINTS = "checkpoints"
+# The settings that pick a sample on the spheres.
+_SAMPLE = "input_dim", "m", "seed", "root_seed"
 _SCATTERED = "The inputs were taken for images: --features=none keeps their overall brightness too."
 
 
@@ -40,8 +50,9 @@ def run_certify(
 
     Args:
         config: the data, the network and the settings.
-        out: the folder to write to. A certificate in it is replaced. A long training keeps
-            checkpoints there, from which the same call resumes.
+        out: the folder to write to. A certificate in it is replaced if it is for the same data,
+            and refused if not. A long training keeps checkpoints there, from which the same call
+            resumes.
         model: a module of linen, nnx, Equinox or PyTorch, or an ONNX file's path, in place of the
             built-in ReLU network. Only its architecture is taken: the weights start afresh.
         progress: is called with a stage's name, its steps that are done, and their total.
@@ -51,8 +62,10 @@ def run_certify(
     Returns:
         The certificates, with all that the folder holds.
     """
-    folder = writable_folder(out)
-    stored = make_certificate(config, model, own_network, folder, progress)
+    destination = Destination(out, CERTIFICATE, (config.data, config.test_data, config.unlabelled))
+    # Most of what would be refused shows before the data is read.
+    folder = destination.folder()
+    stored = make_certificate(config, model, own_network, destination, progress)
     keep_certificate(stored, folder)
     return stored
 
@@ -61,21 +74,23 @@ def make_certificate(
     config: CertifyConfig,
     model: Any,
     own_network: Any,
-    folder: Path,
+    destination: Destination,
     progress: StageProgress | None,
 ) -> StoredCertificate:
-    """Does the work of `run_certify`, and writes nothing but checkpoints."""
+    """Does the work of `run_certify` if the folder suits the data, and writes only checkpoints."""
     check_step(config.batch_size, max(config.hidden))
     points, key = read_points(config), key_of(config, "training")
+    digest = points.digest
+    folder = destination.folder(lambda folder: require_room(folder, config, digest))
     if progress:
         progress("inputs", 0, 1)
     choices = architectures(settled(config, points.file, model), points.file, model)
     problems = [problem_of(choice, points.file, model, own_network) for choice in choices]
-    digest, split = points.digest, points.in_file(problems[0].split)
+    split = points.in_file(problems[0].split)
     del points
     trained = [
-        train(key, problem, choice, progress, folder / _CHECKPOINTS)
-        for problem, choice in zip(problems, choices, strict=True)
+        train(key, problem, choice, _part_of(progress, index, len(choices)), folder / _CHECKPOINTS)
+        for index, (problem, choice) in enumerate(zip(problems, choices, strict=True))
     ]
     # The choice comes before any draw that a certificate rests on.
     best = min(range(len(choices)), key=lambda index: _estimate(trained[index]))
@@ -105,14 +120,47 @@ def make_certificate(
     return stored
 
 
+def require_room(folder: Path, config: CertifyConfig, digest: str) -> None:
+    """Refuses a folder that cannot take a certificate for these points, or its checkpoints."""
+    require_own_pending(folder, SUMMARY)
+    if (folder / _CHECKPOINTS).exists():
+        output_folder(folder / _CHECKPOINTS)
+    require_same_data(folder, config, digest)
+
+
+def require_same_data(folder: Path, config: CertifyConfig, digest: str) -> None:
+    """Refuses a folder with a certificate for other points. The spheres have no `digest`."""
+    if not is_ours(folder / SUMMARY) and latest(folder, SUMMARY) == folder / SUMMARY:
+        return
+    summary = read_summary(folder)
+    held = summary["settings"]
+    other = [] if digest else [f"{x}={held[x]}" for x in _SAMPLE if held[x] != getattr(config, x)]
+    if other or summary["data_digest"] != digest:
+        data = held["data"] if summary["data_digest"] else " ".join([held["data"], *other])
+        raise TakenError(
+            f"{folder} holds a certificate for other data ({data}): choose another folder"
+        )
+
+
 def keep_certificate(
     stored: StoredCertificate, folder: Path, add_report: Callable[[Path], Any] | None = None
 ) -> None:
     """Saves the certificate, and then drops the checkpoints."""
-    save_certificate(stored, folder, add_report)
-    checkpoints.remove_all(folder / _CHECKPOINTS)
-    with contextlib.suppress(OSError):
-        (folder / _CHECKPOINTS).rmdir()
+    # Another job may have finished there since this one started.
+    with locked(folder):
+        require_room(folder, stored.config, stored.data_digest)
+        save_certificate(stored, folder, add_report)
+    if any((folder / _CHECKPOINTS).glob("*")):
+        checkpoints.remove_all(folder / _CHECKPOINTS)
+        with contextlib.suppress(OSError):
+            (folder / _CHECKPOINTS).rmdir()
+
+
+def _part_of(progress: StageProgress | None, index: int, count: int) -> StageProgress | None:
+    """Reports training `index` of `count` as a part of one stage."""
+    if progress is None:
+        return None
+    return lambda stage, done, total: progress(stage, index * total + done, count * total)
 
 
 def _estimate(trained: Trained) -> float:

@@ -9,9 +9,9 @@ from uc_jax.experiments.theory.config import TheoryConfig
 from uc_jax.experiments.theory.coverage import coverage_table
 from uc_jax.experiments.theory.tails import tail_table
 from uc_jax.experiments.theory.tradeoffs import bias_variance_table, estimation_table
+from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.files import write_table
 from uc_jax.runs.finishing import Progress
-from uc_jax.runs.folder import PathLike, writable_folder
 
 
 class TheoryResults(NamedTuple):
@@ -49,9 +49,9 @@ def run_theory(
         The five tables, which `theory_claims` turns into verdicts.
 
     Raises:
-        InputError: if `out` cannot be written to.
+        InputError: if `out` cannot be written to, or holds other files of those names.
     """
-    folder, tables = writable_folder(out), {}
+    folder, tables = output_folder(out, "theory"), {}
     makers = {
         "tails": lambda config: tail_table(config.n),
         "chain": chain_table,

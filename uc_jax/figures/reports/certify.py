@@ -9,10 +9,11 @@ from uc_jax.experiments import (
     CertificateCurve,
     StoredCertificate,
 )
+from uc_jax.experiments.certify.run import require_same_data
 from uc_jax.figures.drawing import drawn, save_figures
 from uc_jax.figures.pac_bayes import certificate_curve, training
 from uc_jax.figures.page import report_folder, write_page
-from uc_jax.runs.folder import PathLike
+from uc_jax.runs.destination import PathLike, output_folder
 
 
 def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:
@@ -26,6 +27,7 @@ def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:
         The path of the page.
     """
     folder = report_folder(out, "certify")
+    require_same_data(folder, stored.config, stored.data_digest)
     deviations = traverse_util.flatten_dict(stored.prior.std, sep="/")
     write_page(
         folder,
@@ -49,4 +51,5 @@ def draw_certificate_curve(curve: CertificateCurve, out: PathLike) -> Path:
     Returns:
         The path of the PNG.
     """
-    return save_figures(drawn(curve, certificate_curve), out)["certificate_curve"]
+    folder = output_folder(out, "curve figure")
+    return save_figures(drawn(curve, certificate_curve), folder)["certificate_curve"]

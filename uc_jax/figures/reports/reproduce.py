@@ -11,12 +11,13 @@ from uc_jax.experiments import (
     SweepResults,
 )
 from uc_jax.experiments.sweep.measurements import CERTIFIED
+from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.reports.surrogate import draw_surrogate
 from uc_jax.figures.reports.sweep import draw_sweep
 from uc_jax.runs import FORMAT_VERSION
+from uc_jax.runs.destination import PathLike
 from uc_jax.runs.files import write_json
-from uc_jax.runs.folder import PathLike
 
 
 def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike) -> list[Claim]:
@@ -30,7 +31,7 @@ def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike
     Returns:
         The claims, with their verdicts.
     """
-    folder = report_folder(out, "reproduce")
+    folder = sweep_figures_folder(sweep.config, report_folder(out, "reproduce"))
     return finish_report(surrogate, sweep, folder, draw_surrogate(surrogate, folder))
 
 

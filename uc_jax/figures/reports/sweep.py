@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from uc_jax.experiments import (
-    SweepResults,
-)
+from uc_jax.experiments import SweepResults
 from uc_jax.figures.curves import training_curves
 from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.sweep import figure4
 from uc_jax.figures.sweep_certificates import sweep_certificates
-from uc_jax.runs.folder import PathLike
+from uc_jax.runs.destination import PathLike
 
 
 def draw_sweep(results: SweepResults, out: PathLike) -> dict[str, Path]:
@@ -22,7 +21,7 @@ def draw_sweep(results: SweepResults, out: PathLike) -> dict[str, Path]:
     Returns:
         The path of each PNG, by its name.
     """
-    return save_figures(sweep_figures(results), out)
+    return save_figures(sweep_figures(results), sweep_figures_folder(results.config, out))
 
 
 def sweep_figures(results: SweepResults) -> Figures:

@@ -12,10 +12,10 @@ from uc_jax.experiments.theory import laws
 from uc_jax.experiments.theory.tradeoffs import DESIGN, NOISE_STD
 from uc_jax.figures.classical import chain, coverage, tails, tradeoffs
 from uc_jax.figures.drawing import Figures, drawn, save_figures
-from uc_jax.figures.page import report_folder, write_page
+from uc_jax.figures.page import write_page
 from uc_jax.runs import describe_environment
+from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.files import write_json
-from uc_jax.runs.folder import PathLike
 
 
 def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
@@ -28,7 +28,7 @@ def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
     Returns:
         The claims, with their verdicts.
     """
-    folder = report_folder(out, "theory")
+    folder = output_folder(out, "theory report", "theory figures")
     claims = experiments.theory_claims(results)
     write_json(folder / "claims.json", [claim._asdict() for claim in claims])
     write_page(
@@ -56,7 +56,7 @@ def draw_theory(results: TheoryResults, out: PathLike) -> dict[str, Path]:
     Returns:
         The path of each PNG, by its name.
     """
-    return save_figures(theory_figures(results), out)
+    return save_figures(theory_figures(results), output_folder(out, "theory figures"))
 
 
 def theory_figures(results: TheoryResults) -> Figures:
