@@ -1,3 +1,4 @@
+import json
 import runpy
 import shutil
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+collect_ignore = [path.parent.name for path in HERE.glob("*/commands.json")]
 
 
 @pytest.fixture(scope="session")
@@ -15,14 +17,12 @@ def record():
 
 
 @pytest.fixture
-def released():
-    """What the release recorded. It must not be changed."""
-    return HERE / "2d1485c"
+def opened(tmp_path, monkeypatch):
+    """Makes a copy of a release's folder the working folder, and gives the original and commands."""
 
+    def open_copy(release):
+        monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "copy"))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        return HERE / release, json.loads(Path("commands.json").read_text())
 
-@pytest.fixture
-def copy(released, tmp_path, monkeypatch):
-    """A copy of it, as the working folder."""
-    monkeypatch.chdir(shutil.copytree(released, tmp_path / "copy"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return Path()
+    return open_copy
