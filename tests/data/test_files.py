@@ -1,3 +1,4 @@
+import errno
 import gzip
 import shutil
 
@@ -62,7 +63,7 @@ def test_a_bad_csv_is_explained(tmp_path, text, message):
 def test_a_test_files_columns_are_matched_by_name(tmp_path):
     train, test = csv(tmp_path, CLEAN), csv(tmp_path, "B,A,Label\n2,1,dog\n", "test.csv")
     assert data.load_data(train, test_path=test).x_test.tolist() == [[1, 2]]
-    with pytest.raises(InputError, match="has 'b'"):
+    with pytest.raises(InputError, match="lacks the input column 'b'"):
         data.load_data(train, test_path=csv(tmp_path, "c,a,label\n2,1,dog\n", "test.csv"))
 
 
@@ -145,3 +146,53 @@ def test_a_named_column_of_row_numbers_is_refused(tmp_path):
     (tmp_path / "sorted.csv").write_text("\n".join(["Id,a,label", *rows]))
     with pytest.raises(InputError, match=r"'id' in .* numbers the rows"):
         data.load_data(tmp_path / "sorted.csv")
+
+
+@pytest.mark.parametrize("points", [5000, 50_000])
+@pytest.mark.parametrize("form", ["{}", "${:,}", "{} EUR"])
+def test_a_price_is_no_label(points, form):
+    prices = np.random.default_rng(0).lognormal(7, 1, points).astype(int)
+    labels = flat_labels("y", [form.format(price) for price in prices])
+    with pytest.raises(InputError, match=rf"take [\d,]+ values in {points:,} points, as a price"):
+        find_classes([labels], None)
+    assert len(find_classes([labels], None, np.unique(labels))) == len(set(prices))
+
+
+@pytest.mark.parametrize("classes", [100, 1000])
+def test_many_real_classes_are_taken(classes):
+    generator = np.random.default_rng(0)
+    even = generator.integers(classes, size=4 * classes)
+    long_tail = np.repeat(np.arange(classes), classes // np.arange(1, classes + 1))
+    for y in (
+        even,
+        long_tail,
+        1000 * np.repeat(np.arange(classes), 2),
+        np.char.add("n", even.astype(str)),
+    ):
+        assert find_classes([y], None).tolist() == sorted(set(y.tolist()))
+
+
+def wrapped_memory_error():
+    error = ValueError("cannot read the array")
+    error.__cause__ = MemoryError()
+    return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.ENOMEM, "no room"),
+        ValueError("Error tokenizing data. C error: out of memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        wrapped_memory_error(),
+    ],
+)
+def test_out_of_memory_is_not_taken_for_damage(tmp_path, error):
+    with (
+        pytest.raises(MemoryError, match="out of memory while"),
+        arrays.reading(tmp_path, "a table"),
+    ):
+        raise error
+    path = tmp_path / "out of memory.csv"
+    with pytest.raises(InputError, match="damaged"), arrays.reading(path, "a table"):
+        raise ValueError(f"bad bytes in {path}")

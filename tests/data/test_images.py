@@ -27,3 +27,11 @@ def test_the_separable_wavelets_are_morlets_convolutions():
         wave = np.exp(2j * (down * np.cos(angle) + across * np.sin(angle)))
         wavelet = envelope * (wave - np.average(wave, weights=envelope)) / envelope.sum()
         np.testing.assert_allclose(found, abs(signal.convolve2d(x, wavelet, "same")), atol=1e-6)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_channels_may_come_first(channels):
+    x = GENERATOR.random((3, 9, 12, channels))
+    assert images.is_image((channels, 9, 12))
+    first = data.scattering_features(x.transpose(0, 3, 1, 2))
+    np.testing.assert_array_equal(first, data.scattering_features(x))

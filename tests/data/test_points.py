@@ -25,7 +25,8 @@ def test_any_array_and_a_single_point(form, like):
 
 
 def test_a_frames_columns_are_matched_by_name():
-    for frame in FRAME[["b", "a"]], FRAME[["b", "a"]].rename(columns=str.upper):
+    swapped = FRAME[["b", "a"]]
+    for frame in swapped, swapped.rename(columns=str.upper), swapped.assign(label=Y, note="x"):
         np.testing.assert_array_equal(checked(frame, FRAME)[:], X)
 
 
@@ -38,7 +39,7 @@ def test_test_points_in_a_frame_are_matched_by_name_too():
     by_position = FRAME.set_axis(["c", "d"], axis=1), FRAME.set_axis(["a", "c"], axis=1), X
     for frame in swapped, swapped.rename(columns=str.upper), *by_position:
         np.testing.assert_array_equal(read(frame), X)
-    with pytest.raises(InputError, match="just one of x and x_test has the column 'a'"):
+    with pytest.raises(InputError, match="x_test lacks the input column 'a'"):
         read(FRAME.set_axis(["b", "c"], axis=1))
     table = bounds.report_logits(FRAME, Y, logits_test=swapped, y_test=[1, 1, 1])
     assert table["test_error"].value == 0
@@ -68,9 +69,8 @@ def test_a_loader_with_or_without_labels(batch):
         (X[:, :1], X, r"shape \(2,\), but of more \(1,\)"),
         (X[:0], X, r"more must be numbers of shape \(points"),
         (X * [[1], [np.nan], [1]], X, "more holds a NaN or an infinity, in point 1"),
-        (FRAME.assign(label=Y), FRAME, "column 'label'"),
         (FRAME.rename(columns={"b": "c"}), FRAME, "column 'b'"),
-        (FRAME[["b", "a", "a"]], FRAME, "the same name"),
+        (FRAME[["b", "a", "a"]], FRAME, "two columns 'a'"),
         ({"other": X}, {"tokens": X}, "tokens .* but of more other"),
         ((X, X), (Y[:, None] * [1, 1],) * 2, "the same dtypes"),
     ],

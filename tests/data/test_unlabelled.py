@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from uc_jax import InputError, data
-from uc_jax.data.formats import arrays, tables
+from uc_jax.data.formats import arrays
 
 NUMBERS = np.random.default_rng(0).normal(size=(30, 2)).round(4)
 TRAIN = pd.DataFrame(
@@ -228,11 +228,9 @@ def test_idx_images_are_scaled_as_the_training_images_are(tmp_path):
         data.load_unlabelled(write(tmp_path, "more", np.float32(IMAGES)), train)
 
 
-def test_the_training_files_values_are_not_read_again(load, monkeypatch):
+def test_a_training_arrays_values_are_not_read_again(load, monkeypatch):
     monkeypatch.setattr(arrays.npy, "read_array", None)
-    monkeypatch.setattr(tables, "read_table", None)
     same(load(NUMBERS, {"x": NUMBERS}), NUMBERS)
-    assert load("b,a\n1,2\n", PLAIN).tolist() == [[2, 1]]
 
 
 def test_the_log_speaks_only_of_the_unlabelled_file(load, caplog):

@@ -11,10 +11,15 @@ from uc_jax._checks import InputError
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
-from uc_jax.data.inputs import Inputs, in_memory, to_numpy
-from uc_jax.data.labels import describe_classes
-from uc_jax.data.points import checked_test_points, with_columns_of
+from uc_jax.data.column_guards import training_sample
+from uc_jax.data.formats.columns import column_key
+from uc_jax.data.groups import require_no_groups
+from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
+from uc_jax.data.labels import describe_classes, flat_labels
+from uc_jax.data.points import checked_test_points
+from uc_jax.data.recipe import origin_of
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
+from uc_jax.data.scores import are_probabilities, require_no_labels, score_columns
 from uc_jax.measures import Context
 from uc_jax.measures.context import once
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
@@ -63,8 +68,9 @@ def report_logits(
     certificate.
 
     Args:
-        logits: the outputs on the training points, of shape (n, classes). Probabilities do as well.
-            With shape (n,), each is a logit whose sign is the class.
+        logits: the outputs on the training points, of shape (n, classes). With shape (n,), each
+            is a logit whose sign is the class. Of probabilities, the logarithms are taken. A
+            frame's columns are matched by the class or the number in their names (docs/files.md).
         y: their labels, as for `report`.
         delta: the probability with which the certificate may be false.
         logits_test: the outputs on points that had no part in training or in choosing the model.
@@ -78,7 +84,8 @@ def report_logits(
         in the rows `test_margin_q00` and so on.
 
     Raises:
-        InputError: if the arrays do not fit, or if one column holds probabilities.
+        InputError: if the arrays do not fit, if a column is no score, or if a single one holds
+            probabilities.
 
     Examples:
         >>> table = report_logits(logits_test=np.linspace(-1, 9, 100), y_test=np.ones(100))
@@ -90,8 +97,11 @@ def report_logits(
     if logits is None and logits_test is None:
         raise InputError("give logits, logits_test or both")
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats)
-    logits_test = with_columns_of(getattr(logits, "columns", ()), "logits_test", logits_test)
-    train, test = (None if x is None else _columns(x) for x in (logits, logits_test))
+    train, names = _scores("logits", logits, y, classes, [])
+    test, _ = _scores("logits_test", logits_test, y_test, classes, names)
+    origin = origin_of(logits_test)
+    if origin and (sample := training_sample("", logits_test, flat_labels("y_test", y_test))):
+        require_no_groups(sample, among=origin.recipe.dropped)
     if train is not None and test is not None and train.shape[1:] != test.shape[1:]:
         raise InputError(f"logits has {train.shape[1]} columns, but logits_test {test.shape[1]}")
     kind, points = (_TestOutputs, (test, y_test)) if train is None else (_Outputs, (train, y))
@@ -110,13 +120,30 @@ def report_logits(
     return Report(tuple(rows), facts, context.margins.copy(), curves, results)
 
 
-def _columns(logits: Any) -> Any:
+def _scores(
+    name: str, logits: Any, y: Any, classes: Sequence[Any] | None, known: list[str]
+) -> tuple[Any, list[str]]:
+    """One column for each class, and any names that they have. Those `known` keep their order."""
+    if logits is None:
+        return None, []
     if np.ndim(logits) not in (1, 2):
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(logits))}")
-    array = to_numpy(logits)
+    array, labels = to_numpy(logits), flat_labels(f"the labels of {name}", y)
+    array = array[:, None] if array.ndim == 1 else array
+    origin, given = origin_of(logits), list(getattr(logits, "columns", ()))
+    # A file's columns were picked as it was read.
+    keys = origin.recipe.inputs if origin and origin.recipe.named else list(map(column_key, given))
+    places = list(range(array.shape[1]))
+    if known and set(known) <= set(keys) and (len(known) == len(keys) or given):
+        places = [keys.index(key) for key in known]
+    elif given:
+        places = score_columns(name, given, array, labels, classes)
+    array = as_inputs(name, array[:, places]).source
     # A log-probability may be minus infinity.
     array = np.maximum(array, -1e30, dtype=float) if array.dtype.kind == "f" else array
-    return array[:, None] if array.ndim == 1 else array
+    if len(array) == len(labels):
+        require_no_labels(name, array, labels)
+    return array, [keys[place] for place in places if len(set(keys)) == len(keys) > 0]
 
 
 def _margins(name: str, inputs: Any, y: np.ndarray) -> np.ndarray:
@@ -126,4 +153,6 @@ def _margins(name: str, inputs: Any, y: np.ndarray) -> np.ndarray:
             f"{name} has one column, from 0 to 1, like a probability: subtract the threshold from "
             "it, or give a column for each class"
         )
+    if are_probabilities(logits):
+        logits = np.log(np.maximum(logits, np.finfo(np.float32).smallest_subnormal, dtype=float))
     return margins_of(logits, y)

@@ -1,5 +1,6 @@
 """A user's labelled data, from an npz file, a folder of npy or IDX files or a table."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -14,10 +15,11 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data.column_guards import training_sample
 from uc_jax.data.formats import columns, tables
 from uc_jax.data.formats.arrays import existing, read_npy_folder, read_npz
 from uc_jax.data.formats.idx import read_idx_folder
-from uc_jax.data.identifiers import require_no_counting_column
+from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
 from uc_jax.data.labels import (
     describe_counts,
     encode_labels,
@@ -26,6 +28,9 @@ from uc_jax.data.labels import (
     require_real_classes,
 )
 from uc_jax.data.options import DataOptions
+from uc_jax.data.order import require_no_order_column
+from uc_jax.data.recipe import Origin, Recipe, TableArray, fitting, origin_of
+from uc_jax.data.scores import score_columns
 
 _LOG = logging.getLogger(__name__)
 _ARRAYS = ("x", "y", "x_test", "y_test")
@@ -73,6 +78,7 @@ def load_data(
     classes: Sequence[Any] | None = None,
     categorical: Sequence[str | int] = (),
     drop_columns: Sequence[str | int] = (),
+    keep_columns: Sequence[str | int] = (),
 ) -> DataFile:
     """Loads labelled training data, and any test data, from a file. Nothing is unpickled.
 
@@ -90,10 +96,13 @@ def load_data(
         classes: the labels that may occur. Without it, one such as `NA` or `Total` is refused.
         categorical: columns of categories. They become one-hot inputs after the other columns.
         drop_columns: columns to leave out of the inputs, such as an ID.
+        keep_columns: columns that are real inputs or ordinary categories, though they seem to
+            number, sort or group the rows.
 
     Returns:
-        A `DataFile`. A table's inputs are float32. IDX images get the shape (height, width, 1), and
-        are divided by 255. An npz file's inputs are left as they are.
+        A `DataFile`. A table's inputs are float32, and tell `bounds.report` and
+        `pac_bayes.certify` of its columns. IDX images get the shape (height, width, 1), and are
+        divided by 255. An npz file's inputs are left as they are.
 
     Raises:
         InputError: with the cause, if the file cannot be read or is ambiguous.
@@ -103,32 +112,46 @@ def load_data(
         "classes": classes,
         "categorical": categorical,
         "drop_columns": drop_columns,
+        "keep_columns": keep_columns,
     }
     options = DataOptions(encoding=encoding, header=header, **given)
-    return _load(path, test_path, options, {})
+    file = _load(path, test_path, options, {})
+    if sample := training_sample(str(path), file.x, file.y):
+        require_no_order_column(sample)
+    return file
 
 
 def load_logits(path: str | Path, options: DataOptions) -> DataFile:
     """Like `load_data`, for a model's outputs. An npz file may name them `logits` and `labels`."""
-    return _load(path, None, options, _LOGITS | _LABELS)
+    file = _load(path, None, options, _LOGITS | _LABELS)
+    if not (origin := origin_of(file.x)) or not origin.recipe.named or origin.cells is None:
+        return file
+    table = pd.DataFrame(np.asarray(file.x), columns=origin.recipe.encoded)
+    exact = table.columns.intersection(origin.cells.columns)
+    table[exact] = origin.cells[exact]
+    places = score_columns(
+        str(path), list(table), table.to_numpy(), file.y, options.classes or None
+    )
+    names = list(table.columns[places])
+    others = [name for name in table if name not in names]
+    dropped = (*origin.recipe.dropped, *others)
+    recipe = Recipe((*names, *dropped), dropped=dropped, kept=origin.recipe.kept)
+    cells = pd.concat([origin.cells.drop(columns=exact), table[others]], axis=1)
+    return file._replace(x=TableArray.of(file.x[:, places], Origin(str(path), recipe, cells)))
 
 
 def _load(
     path: str | Path, test_path: str | Path | None, options: DataOptions, aliases: dict[str, str]
 ) -> DataFile:
-    arrays = _read(existing(path), options, aliases)
-    if aliases and isinstance(arrays.get("x"), pd.DataFrame):
-        arrays["x"] = _in_class_order(
-            arrays["x"], flat_labels(f"y in {path}", arrays["y"]), options
-        )
-    like = arrays.get("x")
-    train, test = (_pair(path, arrays, ending, like, options) for ending in ("", "_test"))
-    if train is None:
+    if not (train := _pair(path, arrays := _read(existing(path), options, aliases), "", options)):
         raise InputError(f"{path} needs arrays x and y, and has {', '.join(arrays) or 'none'}")
+    require_no_row_numbers(path, train[0])
+    like = recipe_of(train[0])
+    test = _pair(path, arrays, "_test", options, like)
     if test_path:
-        others = _read(existing(test_path), options, aliases)
+        others = _read(existing(test_path), options, aliases, like)
         ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
-        if (test := _pair(test_path, others, ending, like, options)) is None:
+        if (test := _pair(test_path, others, ending, options, like)) is None:
             raise InputError(f"{test_path} needs arrays x and y")
     if test and point_shape(test[0]) != point_shape(train[0]):
         shapes = f"{point_shape(train[0])}, but a test point {point_shape(test[0])}"
@@ -139,30 +162,73 @@ def _load(
     return DataFile(*train, *(test or ()))
 
 
-def _in_class_order(logits: pd.DataFrame, y: np.ndarray, options: DataOptions) -> pd.DataFrame:
-    """Columns that are named after the classes are matched by name, and not by position."""
-    classes: Any = options.classes or np.unique(y)
-    if len(classes) == logits.shape[1] and y.dtype.kind == "U" and not options.classes:
-        classes = find_classes([y], len(classes))
-    names = [columns.column_key(label) for label in classes]
-    return logits[names] if sorted(names) == sorted(logits.columns) else logits
+def recipe_of(x: Any) -> Recipe | None:
+    """How a file's inputs were made from its columns, if they have any."""
+    if origin := origin_of(x):
+        return origin.recipe
+    return Recipe.of("", x.shape[1], DataOptions()) if getattr(x, "ndim", 0) == 2 else None
+
+
+def require_no_row_numbers(path: str | Path, x: Any) -> None:
+    if origin := origin_of(x):
+        require_no_identifier(x, origin)
+    elif not isinstance(x, dict):
+        require_no_counting_column(str(path), x)
 
 
 def point_shape(x: Any) -> Any:
     return jax.tree.map(lambda part: part.shape[1:], x)
 
 
-def _read(path: Path, options: DataOptions, aliases: dict[str, str]) -> dict[str, Any]:
-    """Reads a file into a dict with keys from `_ARRAYS`. Inputs with columns are a DataFrame."""
+def _read(
+    path: Path, options: DataOptions, aliases: dict[str, str], like: Recipe | None = None
+) -> dict[str, Any]:
+    """Reads a file into a dict with keys from `_ARRAYS`. `like` is the training file's recipe."""
     if tables.is_table(path):
-        table = tables.read_table(path, options)
-        return dict(zip("xy", columns.split_table(path, table, options), strict=True))
+        return dict(zip("xy", read_labelled_table(path, options, like), strict=True))
     arrays = read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, aliases)
     for name in arrays.keys() & {"x", "x_test"}:
         if aliases and np.ndim(arrays[name]) == 1:
             arrays[name] = arrays[name][:, None]
-        arrays[name] = by_position(path, arrays[name], options)
     return arrays
+
+
+def read_labelled_table(
+    path: Path, options: DataOptions, like: Recipe | None = None, *, quiet: bool = False
+) -> tuple[TableArray, np.ndarray]:
+    """A table's inputs and labels, by the recipe `like` or else by its own."""
+    if like and (like.named or like.label is None):
+        options = _for_second_table(path, options, like)
+    table = tables.read_table(path, options)
+    label = columns.find_roles(path, list(table.columns), options).label
+    table = columns.without_row_names(path, table, quiet=quiet)
+    columns.require_distinct_names(path, table.loc[:, table.columns == label])
+    columns.require_full(path, table[[label]])
+    names = list(table.columns) if options.header else table.shape[1]
+    labels = table.pop(label).to_numpy()
+    if options.header and not label.isdigit():
+        columns.refuse_a_header_of_data(path, table, labels, label)
+    if like is None:
+        like = Recipe.of(path, names, options, label).fitted(path, table)
+    elif like.named:
+        like.warn_of_others(path, table)
+    elif like.label is None:
+        table = like.by_position(path, table)
+    else:
+        fitting(path, [list(like.names)], table.shape[1] + 1)
+    x = like.encode(path, table)
+    if not options.classes:
+        columns.refuse_a_row_of_sums(path, x[:, : len(like.numeric)], labels)
+    return x, labels
+
+
+def _for_second_table(path: Path, options: DataOptions, like: Recipe) -> DataOptions:
+    """The options under which every column that is no numeric input of `like` is read as text."""
+    plain = dataclasses.replace(options, categorical=(), drop_columns=(), keep_columns=())
+    if not like.named:
+        return plain
+    others = set(tables.read_names(path, plain)) - {*like.numeric, like.label, ""}
+    return dataclasses.replace(plain, drop_columns=tuple(others))
 
 
 def is_idx_folder(path: Path, inputs: Sequence[str] = ("x",)) -> bool:
@@ -211,29 +277,30 @@ def _array_name(name: str) -> str:
     return ("x" if match[2] in ("x", "images") else "y") + "_test" * (match[1] == "test")
 
 
-def by_position(path: Path, x: Any, options: DataOptions) -> Any:
-    """Applies the column options, and the check for a row-number column, to an array."""
-    if isinstance(x, dict):
-        if options.categorical or options.drop_columns:
-            raise InputError(f"{path} has several inputs, and so no columns")
+def by_position(path: Path, x: Any, options: DataOptions, like: Recipe | None = None) -> Any:
+    """Applies the training file's recipe, or else the column options, to an array."""
+    changes = bool(options.categorical or options.drop_columns)
+    if origin_of(x) or not (changes or options.keep_columns):
         return x
-    if options.categorical or options.drop_columns:
-        if x.ndim != 2:
-            raise InputError(f"the inputs in {path} have shape {x.shape}, and so no columns")
-        own = columns.numbered_columns(path, x.shape[1], options)
-        table = pd.DataFrame(x, columns=own.names).drop(columns=own.dropped)
-        return columns.typed_inputs(path, table, own.categorical)
-    require_no_counting_column(str(path), x)
-    return x
+    if isinstance(x, dict):
+        raise InputError(f"{path} has several inputs, and so no columns")
+    if x.ndim != 2:
+        raise InputError(f"the inputs in {path} have shape {x.shape}, and so no columns")
+    recipe = like or Recipe.of(path, x.shape[1], options)
+    if not changes:
+        return TableArray.of(x, Origin(str(path), recipe))
+    table = recipe.by_position(path, pd.DataFrame(x))
+    return (like or recipe.fitted(path, table)).encode(path, table)
 
 
 def _pair(
-    path: str | Path, arrays: dict[str, Any], ending: str, like: Any, options: DataOptions
+    path: str | Path,
+    arrays: dict[str, Any],
+    ending: str,
+    options: DataOptions,
+    like: Recipe | None = None,
 ) -> Pair | None:
-    """The checked arrays `x{ending}` and `y{ending}`, or None if both are absent.
-
-    `like` is the training inputs, whose categories fix the one-hot columns.
-    """
+    """The checked arrays `x{ending}` and `y{ending}`, or None if both are absent."""
     names = f"x{ending}", f"y{ending}"
     if not (present := arrays.keys() & names):
         return None
@@ -244,8 +311,7 @@ def _pair(
         encode_labels(y, find_classes([], None, options.classes))
     else:
         require_real_classes(str(path), y)
-    if isinstance(x, pd.DataFrame):
-        x = columns.one_hot(Path(path), x, like if isinstance(like, pd.DataFrame) else x)
+    x = by_position(Path(path), x, options, like)
     for name, part in x.items() if isinstance(x, dict) else [("", x)]:
         _require_points(
             f"{names[0]}{'/' * bool(name)}{name} in {path}", part, len(y), 2 - bool(name)

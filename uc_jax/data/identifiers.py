@@ -5,36 +5,47 @@ If the rows were ever sorted by label, such a column gives the label away.
 
 import math
 import re
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data.recipe import Origin
 
 _LEAST_ROWS = 20
 _NAME = re.compile(r"(.*[ _.-])?id|idx|index|level_0|row([ _.]?(id|no|num|number|names))?|#")
 
 
-def require_no_identifier(what: str, column: np.ndarray, name: str) -> None:
-    """Refuses a table's column that is named as an ID, or that counts, perhaps in steps."""
-    if _is_identifier(column, name.strip().lower()):
-        raise _refusal(what)
+def require_no_identifier(x: np.ndarray, origin: Origin) -> None:
+    """Refuses inputs with a column that counts, or that is named as an ID and seldom repeats."""
+    recipe, cells = origin.recipe, origin.cells
+    if not recipe.named and cells is None:
+        require_no_counting_column(origin.where, x, recipe.kept)
+        return
+    for index, name in enumerate(recipe.numeric):
+        column = cells[name] if cells is not None and name in cells else x[:, index]
+        key = name.strip().lower()
+        if name not in recipe.kept and _is_identifier(np.asarray(column, float), key):
+            raise _refusal(f"{name!r} in {origin.where}")
 
 
-def require_no_counting_column(what: str, x: np.ndarray) -> None:
+def require_no_counting_column(what: str, x: np.ndarray, kept: Collection[str] = ()) -> None:
     """The same for the columns of a matrix. If they all count, it is a grid, and is left alone."""
     if x.ndim == 2 and x.dtype.kind in "iuf" and len(x) >= _LEAST_ROWS:
         with np.errstate(invalid="ignore"):
             spans = x.max(axis=0).astype(float) - x.min(axis=0) + 1
             suspects = np.flatnonzero((spans >= len(x) / 2) & (spans % 1 == 0))
         counting = [index for index in suspects if _is_identifier(x[:, index].astype(float), "")]
-        if 0 < len(counting) < x.shape[1]:
-            raise _refusal(f"column {counting[0]} of {what}")
+        refused = [index for index in counting if str(index) not in kept]
+        if refused and len(counting) < x.shape[1]:
+            raise _refusal(f"column {refused[0]} of {what}")
 
 
 def _refusal(what: str) -> InputError:
     return InputError(
-        f"{what} numbers the rows, and is no input: leave it out, as --drop_columns does"
+        f"{what} numbers the rows: leave it out, as --drop_columns does, or list it in "
+        "--keep_columns if it is a real input"
     )
 
 

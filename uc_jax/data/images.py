@@ -20,10 +20,16 @@ _FINE, _COARSE = (0.8, 2.36), (1.6, 1.18)
 
 
 def is_image(shape: tuple[int, ...]) -> bool:
-    """Whether one example's shape, (height, width[, channels]), suits `scattering_features`."""
+    """Whether one example's shape suits `scattering_features`."""
+    shape = (*shape[1:], shape[0]) if _has_channels_first(shape) else shape
     sides, channels = shape[:2], shape[2:] or (1,)
     fits = all(MIN_SIDE <= side <= min(MAX_SIDE, 2 * min(sides)) for side in sides)
     return len(shape) in (2, 3) and fits and channels[0] <= MAX_CHANNELS
+
+
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    # No side is as short as the most channels, so the two layouts cannot be confused.
+    return len(shape) == 3 and shape[0] <= MAX_CHANNELS
 
 
 def scattering_features(images: np.ndarray) -> np.ndarray:
@@ -35,8 +41,8 @@ def scattering_features(images: np.ndarray) -> np.ndarray:
     The features do not change if an image is multiplied by a positive number.
 
     Args:
-        images: shape (points, height, width) or (points, height, width, channels). Each side has
-            8 to 256 pixels and is at most twice the other. There are at most 4 channels.
+        images: shape (points, height, width), or with up to 4 channels before or after the height
+            and the width. Each side has 8 to 256 pixels and is at most twice the other.
 
     Returns:
         Float32 features of shape (points, 1617 × channels). Each row has an l2 norm of about 1.
@@ -55,8 +61,9 @@ def scattering_features(images: np.ndarray) -> np.ndarray:
     if not is_image(images.shape[1:]):
         raise _checks.InputError(
             f"scattering needs nearly square images of {MIN_SIDE} to {MAX_SIDE} pixels a side, "
-            f"with at most {MAX_CHANNELS} channels last, not shape {images.shape[1:]}"
+            f"with at most {MAX_CHANNELS} channels, not shape {images.shape[1:]}"
         )
+    images = np.moveaxis(images, 1, 3) if _has_channels_first(images.shape[1:]) else images
     images = images.reshape(*images.shape[:3], -1)
     shape = len(images), _FEATURES * images.shape[3]
     _checks.at_most("the features' size in bytes", 4 * math.prod(shape), MAX_BYTES)

@@ -17,6 +17,7 @@ _LISTED_COUNTS = 100
 # What pandas, R, SQL, spreadsheets and the UCI repository write for a missing value.
 _MISSING = re.compile(r"(?i:n[./]?a\.?|nan|nat|null|<na>|#n/a|#[\w/]+[!?])|None|\?+|\\N|\.|--+")
 _SUMMARY = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?|mean:?|average:?")
+_AMOUNT = re.compile(r"[^\w]*\d[\d.,' ]*\W*\w{0,3}")
 
 
 def flat_labels(name: str, labels: Any) -> np.ndarray:
@@ -111,7 +112,13 @@ def find_classes(
         return known
     if len({part.dtype.kind for part in labels}) > 1:
         raise InputError("the training and test labels must both be numbers, or both text")
-    seen = np.unique(np.concatenate([np.unique(part) for part in labels]))
+    seen, sizes = np.unique(np.concatenate(labels), return_counts=True)
+    if not count and _is_a_quantity(seen, sizes):
+        raise InputError(
+            f"the labels take {len(seen):,} values in {sizes.sum():,} points, as a price or an ID "
+            "does, and only classes can be learnt: check --label_column, cut the values into a few "
+            "classes, or list them all in --classes"
+        )
     if seen.dtype.kind == "U":
         seen = _text_classes(np.unique(clean_text("y", seen)), count)
     elif count:
@@ -157,6 +164,19 @@ def _composed(word: str) -> str:
 def _differ_in_leading_zeros(text: np.ndarray) -> bool:
     distinct = set(text.tolist())
     return len({re.sub(r"^0+(?=\d)", "", word) for word in distinct}) < len(distinct)
+
+
+def _is_a_quantity(seen: np.ndarray, sizes: np.ndarray) -> bool:
+    """Whether so many labels occur just once that they are no classes."""
+    singles = np.sum(sizes == 1)
+    if len(seen) > 20 and singles > 0.2 * sizes.sum():
+        return True
+    if len(seen) <= 100 or singles < 0.1 * len(seen):
+        return False
+    # Rare classes are numbered one after another, and amounts leave gaps.
+    if seen.dtype.kind == "U":
+        return all(map(_AMOUNT.fullmatch, seen.tolist()))
+    return bool(np.ptp(seen) > 1.5 * len(seen))
 
 
 def _numbered_classes(seen: np.ndarray, count: int, indices_first: bool) -> np.ndarray:

@@ -48,13 +48,18 @@ class DataOptions:
     drop_columns: tuple[str, ...] = names_option(
         "Columns to leave out of the inputs, such as an ID.", grid=True
     )
+    keep_columns: tuple[str, ...] = names_option(
+        "Columns that are real inputs or ordinary categories, though they seem to number, sort or "
+        "group the rows.",
+        grid=True,
+    )
 
     def __post_init__(self) -> None:
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError as error:
             raise _checks.InputError(f"--encoding {self.encoding!r} is no text encoding") from error
-        lists = ("classes", "categorical", "drop_columns")
+        lists = ("classes", "categorical", "drop_columns", "keep_columns")
         _checks.assign(
             self,
             label_column=str(self.label_column),
@@ -63,7 +68,7 @@ class DataOptions:
 
     def require_a_file(self) -> None:
         """Refuses file options for synthetic data, where they would be ignored."""
-        for name in "classes", "categorical", "drop_columns":
+        for name in "classes", "categorical", "drop_columns", "keep_columns":
             if getattr(self, name):
                 raise _checks.InputError(f"{name} needs data")
 

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.data.formats.columns import column_key, is_saved_index
+from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
+from uc_jax.data.options import listed_names
+from uc_jax.data.recipe import Origin, Recipe, origin_of
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of
 
@@ -20,35 +22,95 @@ _CHECKED_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _FromFrame(Inputs):
-    """Inputs that came as a frame, with the `names` of its columns."""
+class TableInputs(Inputs):
+    """Checked inputs that came from a table, or whose columns the user has said something of."""
 
-    names: tuple[Any, ...] = ()
+    origin: Origin | None = None
 
 
-def checked_points(name: str, x: Any, label_name: str, y: Any) -> tuple[Inputs, np.ndarray]:
-    """Checks inputs and labels against each other. The names are for error messages.
+def checked_points(
+    name: str, x: Any, label_name: str, y: Any, keep_columns: Sequence[str | int] = ()
+) -> tuple[Inputs, np.ndarray]:
+    """Checks inputs and labels against each other, and refuses a column that numbers the rows.
 
-    `x` may be a dict or tuple of arrays or, with no `y`, a loader of batches.
+    Args:
+        name: what error messages call `x`.
+        x: an array or a frame, a dict or tuple of arrays or, with no `y`, a loader of batches.
+        label_name: what they call `y`.
+        y: a label for each point.
+        keep_columns: the names of columns that no guard is to refuse, or else their positions.
+
+    Returns:
+        The inputs, which pass a second check at no cost if they have columns, and the labels.
     """
+    is_checked = bool(origin_of(x) or origin_of(getattr(x, "source", None)))
+    inputs, labels = _paired(name, x, label_name, y)
+    if origin := _origin(name, x, inputs, listed_names(keep_columns)):
+        inputs = TableInputs(inputs.source, inputs.dtype, inputs.scale, origin)
+    if isinstance(inputs.source, np.ndarray) and not is_checked:
+        if origin:
+            require_no_identifier(inputs.source, origin)
+        require_no_counting_column(name, inputs.source, _kept_places(origin))
+    return inputs, labels
+
+
+def _paired(name: str, x: Any, label_name: str, y: Any) -> tuple[Inputs, np.ndarray]:
     if y is None and is_loader(x):
         x, y = read_loader(name, x)
     labels = flat_labels(label_name, y)
-    if is_several(x, len(labels)):
-        x = Packed(name, x)
-    for column in getattr(x, "columns", ()):
-        if is_saved_index(column):
-            raise InputError(f"{column!r} in {name} numbers the rows, and is no input: drop it")
-    names, x = getattr(x, "columns", ()), as_inputs(name, x)
-    if isinstance(x.source, np.ndarray):
-        for index, column in enumerate(names):
-            if isinstance(column, str):
-                values = x.source[:, index].astype(float)
-                require_no_identifier(f"{column!r} in {name}", values, column)
-        require_no_counting_column(name, x.source)
+    x = _as_inputs(name, Packed(name, x) if is_several(x, len(labels)) else x)
     if len(labels) != len(x):
         raise InputError(f"{name} has {len(x):,} points, but {label_name} has {len(labels):,}")
-    return _FromFrame(x.source, x.dtype, x.scale, tuple(names)) if len(names) else x, labels
+    return x, labels
+
+
+def _as_inputs(name: str, x: Any) -> Inputs:
+    """Like `as_inputs`, and it keeps the origin of an array from `load_data`."""
+    x = as_inputs(name, x)
+    if origin := origin_of(x.source):
+        return TableInputs(np.asarray(x.source), x.dtype, x.scale, origin)
+    return x
+
+
+def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
+    """What is known of the columns of `x`, with those in `keep` as kept."""
+    origin, names = origin_of(x), tuple(getattr(given, "columns", ()))
+    if not origin and (names or keep):
+        if len(x.shape) != 2 or packing_of(x):
+            raise InputError(f"keep_columns is for a table, and {name} has no columns")
+        named = any(isinstance(column, str) for column in names)
+        own = tuple(map(str, names if named else range(x.shape[1])))
+        origin = Origin(name, Recipe(own, named))
+    if origin and keep:
+        recipe = origin.recipe
+        keys = list(map(column_key, recipe.names))
+        found = find_columns(origin.where, keys, "keep_columns", keep, by_name=recipe.named)
+        kept = (x for x, key in zip(recipe.names, keys, strict=True) if key in found)
+        origin = origin._replace(recipe=dataclasses.replace(recipe, kept=(*recipe.kept, *kept)))
+    for column in filter(is_saved_index, names):
+        if origin and column not in origin.recipe.kept:
+            raise InputError(f"{column!r} in {name} numbers the rows, and is no input: drop it")
+    return origin
+
+
+def _kept_places(origin: Origin | None) -> list[str]:
+    names, kept = (origin.recipe.names, origin.recipe.kept) if origin else ((), ())
+    return [str(place) for place, name in enumerate(names) if name in kept]
+
+
+def frame_recipe(x: Inputs) -> Recipe | None:
+    """The recipe that puts a frame in the form of the checked inputs `x`, if there is one."""
+    origin = origin_of(x)
+    return origin.recipe if origin and not origin.rescaled else None
+
+
+def arranged(name: str, x: Any, like: Inputs) -> Any:
+    """A frame by the recipe of the training inputs `like`. Anything else stays as it is."""
+    if not (recipe := frame_recipe(like)) or not hasattr(x, "columns"):
+        return x
+    found = _as_inputs(name, recipe.arranged(name, x))
+    # A few rows of a column of fractions may all be whole numbers.
+    return dataclasses.replace(found, dtype=like.dtype) if like.dtype.kind == "f" else found
 
 
 def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
@@ -57,8 +119,8 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
     Args:
         name: what error messages call `x`.
         x: one point or more, in any form that `checked_points` takes. A loader's batches may have
-            labels, which are ignored. If the training inputs were a frame too, a frame's columns
-            are matched by name.
+            labels, which are ignored. If the training inputs came from a table, a frame is
+            read by its recipe.
         like: the training inputs, as `checked_points` returned them.
 
     Returns:
@@ -71,9 +133,7 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
         x, _ = read_loader(name, _with_blank_labels(x, like))
     if isinstance(x, Mapping) or (packing_of(like) and is_several(x)):
         x = Packed(name, x)
-    elif isinstance(like, _FromFrame) and hasattr(x, "columns"):
-        x = _in_order(name, x, like.names)
-    x = as_inputs(name, x)
+    x = _as_inputs(name, arranged(name, x, like))
     _require_alike(name, x, like)
     for _ in batches(name, x, max(_CHECKED_ENTRIES // math.prod(x.shape[1:]), 1)):
         pass
@@ -97,26 +157,11 @@ def _with_blank_labels(loader: Iterable[Any], like: Inputs) -> Iterator[tuple[An
         yield batch, np.zeros(len(next(iter(arrays), ())))
 
 
-def with_columns_of(names: Sequence[Any], name: str, x: Any) -> Any:
-    """Matches a frame's columns to `names`, if one of those is in another place. Else it stays."""
-    own, wanted = (list(map(column_key, xs)) for xs in (getattr(x, "columns", ()), names))
-    moved = any(key in wanted and key != other for key, other in zip(own, wanted, strict=False))
-    return _in_order(name, x, names) if moved else x
-
-
-def _in_order(name: str, frame: Any, names: Sequence[Any]) -> Any:
-    """The frame with its columns in the order of `names`. Unnamed columns stay where they are."""
-    own = list(frame.columns)
-    if own == list(names) or not all(any(isinstance(x, str) for x in xs) for xs in (own, names)):
-        return frame
-    if set(own) != set(names):
-        own, names = list(map(column_key, own)), list(map(column_key, names))
-    if differing := set(own) ^ set(names):
-        raise InputError(f"just one of x and {name} has the column {min(differing, key=str)!r}")
-    if len(set(own)) < max(len(own), len(names)):
-        raise InputError(f"the columns of x and {name} cannot be matched: two have the same name")
-    columns = dict(zip(own, frame.columns, strict=True))
-    return frame[[columns[key] for key in names]]
+def _has_other_names(frame: Any, recipe: Recipe) -> bool:
+    """Whether a frame is as wide as the inputs, and no name of theirs is in another place."""
+    own, wanted = (list(map(column_key, x)) for x in (frame.columns, recipe.encoded))
+    moved = (key in wanted and key != other for key, other in zip(own, wanted, strict=False))
+    return len(own) == len(wanted) and not recipe.categories and not any(moved)
 
 
 def _require_alike(name: str, x: Inputs, like: Inputs) -> None:
@@ -134,9 +179,10 @@ def checked_test_points(
         return None
     if x_test is None or (y_test is None and not is_loader(x_test)):
         raise InputError("x_test and y_test must be given together")
-    if isinstance(x, _FromFrame):
-        x_test = with_columns_of(x.names, "x_test", x_test)
-    x_test, y_test = checked_points("x_test", x_test, "y_test", y_test)
+    recipe = frame_recipe(x)
+    if recipe and hasattr(x_test, "columns") and not _has_other_names(x_test, recipe):
+        x_test = arranged("x_test", x_test, x)
+    x_test, y_test = _paired("x_test", x_test, "y_test", y_test)
     _require_alike("x_test", x_test, x)
     count = min(len(x), len(x_test), 1000)
     # The same rows in the same order are the training set, passed twice.

@@ -7,16 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data import files
-from uc_jax.data.formats import columns, idx, tables
-from uc_jax.data.formats.arrays import existing, read_npy
-from uc_jax.data.identifiers import require_no_counting_column
+from uc_jax.data.formats import idx, tables
+from uc_jax.data.formats.arrays import existing, outline_of, read_npy
 from uc_jax.data.options import DataOptions
-from uc_jax.data.training_file import TrainingFile
-from uc_jax.data.unlabelled_tables import matrix_inputs, table_inputs
+from uc_jax.data.unlabelled_tables import TrainingFile, table_inputs
 
 _LOG = logging.getLogger(__name__)
 _INPUTS = ("x", "x_test")
@@ -32,6 +29,7 @@ def load_unlabelled(
     classes: Sequence[Any] | None = None,
     categorical: Sequence[str | int] = (),
     drop_columns: Sequence[str | int] = (),
+    keep_columns: Sequence[str | int] = (),
 ) -> Any:
     """Loads inputs from a file that needs no labels. Any labels in it are ignored.
 
@@ -48,6 +46,7 @@ def load_unlabelled(
         classes: has no effect, and is taken so that one set of options serves both functions.
         categorical: columns of categories. They get the one-hot columns of the training file.
         drop_columns: columns to leave out of the inputs, which `path` may lack.
+        keep_columns: columns that are real inputs, though they seem to number the rows.
 
     Returns:
         Inputs in the form of `load_data(like).x`: an array of shape (points, ...), or a dict of
@@ -57,17 +56,46 @@ def load_unlabelled(
         InputError: with the cause, if the file cannot be read, is ambiguous or empty, holds a NaN,
             or has points of another shape than `like`.
     """
-    given: dict[str, Any] = {"categorical": categorical, "drop_columns": drop_columns}
+    given: dict[str, Any] = {
+        "categorical": categorical,
+        "drop_columns": drop_columns,
+        "keep_columns": keep_columns,
+    }
     options = DataOptions(label_column=str(label_column), encoding=encoding, header=header, **given)
-    path, training = existing(path), TrainingFile(existing(like), options) if like else None
+    path = existing(path)
+    return read_unlabelled(path, options, training_file(existing(like), options) if like else None)
+
+
+def training_file(path: Path, options: DataOptions) -> TrainingFile:
+    """Reads what a second file must match. Of plain arrays, that is only their outline."""
+    x: Any
+    y = None
+    if tables.is_table(path):
+        x, y = files.read_labelled_table(path, options, quiet=True)
+    elif files.is_idx_folder(path):
+        images = idx.find_idx_files(path).get("x")
+        x = images and outline_of((*idx.read_idx(images, outline=True).shape, 1), np.float32)
+    else:
+        outline = not (options.categorical or options.drop_columns)
+        x = files.read_arrays(path, {}, ["x"], outline=outline).get("x")
+    if x is None:
+        raise InputError(f"{path} has no training inputs x")
+    x = files.by_position(path, x, options)
+    return TrainingFile(path, x, y, files.recipe_of(x))
+
+
+def read_unlabelled(path: Path, options: DataOptions, training: TrainingFile | None) -> Any:
+    """Does the work of `load_unlabelled`, beside a training file that has been read."""
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is empty")
     if tables.is_table(path):
         x = table_inputs(path, options, training)
     else:
         x = _array_inputs(path, options, training)
-    if training and not training.columns:
-        _require_shape(path, x, files.point_shape(training.outline))
+    if training:
+        _require_shape(path, x, files.point_shape(training.x))
+    else:
+        files.require_no_row_numbers(path, x)
     for what, part in _parts(path, x).items():
         files.require_finite(what, part)
     rows = len(jax.tree.leaves(x)[0])
@@ -79,23 +107,15 @@ def _array_inputs(path: Path, options: DataOptions, training: TrainingFile | Non
     is_idx = files.is_idx_folder(path, _INPUTS)
     x = _stored_inputs(path, training, is_idx=is_idx)
     _require_points(path, x)
-    if training and training.is_idx and not isinstance(x, dict):
+    if not training:
+        return files.by_position(path, idx.as_images(x) if is_idx else x, options)
+    if files.is_idx_folder(training.path) and not isinstance(x, dict):
         return _as_idx_images(path, x)
-    if is_idx:
-        x = _from_idx(x, training)
-    if not training or not (known := training.columns):
-        return files.by_position(path, x, options) if training else _alone(path, x, options)
-    if getattr(x, "ndim", 0) != 2 or not (known.categorical or known.dropped):
-        _require_shape(path, x, (len(known.inputs),))
-        require_no_counting_column(str(path), x)
-        with np.errstate(over="ignore"):
-            return x.astype(np.float32, copy=False) if training.is_table else x
-    return matrix_inputs(path, x, training, known)
-
-
-def _alone(path: Path, x: Any, options: DataOptions) -> Any:
-    x = files.by_position(path, x, options)
-    return columns.one_hot(path, x, x) if isinstance(x, pd.DataFrame) else x
+    x = files.by_position(path, _from_idx(x, training) if is_idx else x, options, training.recipe)
+    if isinstance(x, dict) or not tables.is_table(training.path):
+        return x
+    with np.errstate(over="ignore"):
+        return x.astype(np.float32, copy=False)
 
 
 def _stored_inputs(path: Path, training: TrainingFile | None, *, is_idx: bool) -> Any:
@@ -108,7 +128,7 @@ def _stored_inputs(path: Path, training: TrainingFile | None, *, is_idx: bool) -
         needs = "x.npy or IDX images" if is_idx else "an array x"
         raise InputError(f"{path} needs {needs}, and has {', '.join(stored) or 'none'}")
     is_training = training is not None and path.samefile(training.path)
-    if is_idx and training and training.is_idx and "x" in stored:
+    if is_idx and training and files.is_idx_folder(training.path) and "x" in stored:
         # Several folders, one inside the other, lead to the same IDX files.
         is_training = stored["x"].samefile(idx.find_idx_files(training.path).get("x", path))
     name = names[-1 if is_training else 0]
@@ -118,12 +138,14 @@ def _stored_inputs(path: Path, training: TrainingFile | None, *, is_idx: bool) -
     return idx.read_idx(stored[name]) if is_idx else files.read_arrays(path, {}, [name])[name]
 
 
-def _from_idx(pixels: np.ndarray, training: TrainingFile | None) -> np.ndarray:
+def _from_idx(pixels: np.ndarray, training: TrainingFile) -> np.ndarray:
     """IDX images as `load_data` scales them, unless the training file holds bytes too."""
-    if not training or training.is_table or isinstance(training.outline, dict):
-        return idx.as_images(pixels)
-    x = pixels[..., None] if training.outline.dtype.kind in "iu" else idx.as_images(pixels)
-    return x[..., 0] if x.ndim > training.outline.ndim else x
+    if isinstance(training.x, dict):
+        return pixels
+    x = pixels[..., None] if training.x.dtype.kind in "iu" else idx.as_images(pixels)
+    if x.ndim > training.x.ndim:
+        return x[..., 0]
+    return np.moveaxis(x, 3, 1) if training.x.shape[1] == 1 else x
 
 
 def _as_idx_images(path: Path, x: np.ndarray) -> np.ndarray:
@@ -134,7 +156,8 @@ def _as_idx_images(path: Path, x: np.ndarray) -> np.ndarray:
             f"{path} has values from {x.min()} to {x.max()}, but the training images lie in "
             "[0, 1]: save it in that range, or as bytes from 0 to 255"
         )
-    x = x[..., 0] if x.ndim == 4 and x.shape[-1] == 1 else x
+    if x.ndim == 4 and 1 in (x.shape[1], x.shape[3]):
+        x = x[..., 0] if x.shape[3] == 1 else x[:, 0]
     return idx.as_images(x) if is_bytes else x[..., None].astype(np.float32)
 
 

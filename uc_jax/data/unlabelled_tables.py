@@ -1,19 +1,19 @@
 """Finds the training file's input columns in a table that may lack the labels."""
 
+import dataclasses
 import functools
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats import columns, layouts, tables
-from uc_jax.data.formats.columns import Columns, numbered_columns
 from uc_jax.data.options import DataOptions
-from uc_jax.data.training_file import TrainingFile
+from uc_jax.data.recipe import Recipe, fitting, origin_of
 
 _LOG = logging.getLogger(__name__)
 _WHOLE = r"\s*-?\d+\s*"
@@ -22,47 +22,52 @@ _NO_LABEL = {"?", "-1", "na", "nan"}
 _TELLING_ROWS = 20
 
 
+class TrainingFile(NamedTuple):
+    """The file that another must match.
+
+    Attributes:
+        path: where it is.
+        x: its inputs, or an array that only has their shape and dtype.
+        y: its labels, if it is a table.
+        recipe: how its columns became `x`, if it has any.
+    """
+
+    path: Path
+    x: Any
+    y: np.ndarray | None
+    recipe: Recipe | None
+
+    def values(self, name: str) -> pd.Series:
+        """One of a table's columns."""
+        origin = origin_of(self.x)
+        if not origin or name == origin.recipe.label:
+            return pd.Series(self.y)
+        if origin.cells is not None and name in origin.cells:
+            return origin.cells[name]
+        return pd.Series(self.x[:, origin.recipe.numeric.index(name)])
+
+
 def table_inputs(path: Path, options: DataOptions, training: TrainingFile | None) -> np.ndarray:
     """A table's inputs in float32, with the columns of `training` if that has any."""
-    if training and not training.columns:
-        training = None
-    table, own = (_by_name if options.header else _by_position)(path, options, training)
-    return _encoded(path, table, own, training)
-
-
-def matrix_inputs(path: Path, x: np.ndarray, training: TrainingFile, own: Columns) -> np.ndarray:
-    """The same for a matrix, which has the training file's columns `own` without the labels."""
-    return _encoded(path, _as_inputs_of(path, pd.DataFrame(x), own), own, training)
-
-
-def _encoded(
-    path: Path, table: pd.DataFrame, own: Columns, training: TrainingFile | None
-) -> np.ndarray:
-    if missing := [name for name in own.inputs if name not in table]:
-        listed = ", ".join(map(repr, table.columns[:30]))
-        raise InputError(f"{path} lacks the input column {missing[0]!r}: it has {listed}")
-    for name in table.columns.difference(own.names + own.ignored):
-        _LOG.warning("Left out %r of %s, which the training file does not have.", name, path)
-    table = table[own.inputs]
-    if table.empty:
-        raise InputError(f"{path} has no {'input columns' if len(table) else 'rows of data'}")
-    columns.require_distinct_names(path, table)
-    columns.require_full(path, table)
-    table = columns.typed_inputs(path, table, own.categorical)
-    numeric = table.select_dtypes("number")
+    known = training.recipe if training else None
+    if options.header:
+        table, own = _by_name(path, options, known)
+    else:
+        table, own = _by_position(path, options, training if known else None)
+    own.warn_of_others(path, table)
+    recipe = known or own.fitted(path, table)
+    x = recipe.encode(path, table)
+    numeric = x[:, : len(recipe.numeric)]
     # Among a few rows of zeros and ones, an ordinary row may equal the sums.
-    if columns.ends_in_sums(numeric) and (numeric.iloc[-1].abs() > numeric[:-1].abs().max()).any():
+    if columns.ends_in_sums(numeric) and (abs(numeric[-1]) > abs(numeric[:-1]).max(axis=0)).any():
         raise InputError(f"the last row of {path} holds the sums of the others: remove it")
-    return columns.one_hot(path, table, training.encoding(own) if training else table)
+    return x
 
 
-def _by_name(
-    path: Path, options: DataOptions, training: TrainingFile | None
-) -> tuple[pd.DataFrame, Columns]:
-    known = training.columns if training else None
+def _by_name(path: Path, options: DataOptions, known: Recipe | None) -> tuple[pd.DataFrame, Recipe]:
     label = columns.column_key(options.label_column)
     # A matrix's options are positions, which name nothing here.
-    has_names = not training or training.is_table
+    has_names = not known or known.named
     categorical, dropped = (
         [columns.column_key(name) for name in names if has_names]
         for names in (options.categorical, options.drop_columns)
@@ -84,53 +89,37 @@ def _by_name(
     if known and has_names:
         return table, known
     if known:
-        return _as_inputs_of(path, table.drop(columns=label, errors="ignore"), known), known
-    names = list(table.columns)
-    columns.find_columns(path, names, "categorical", categorical, by_name=True)
-    for name in sorted(set(dropped) - set(names)):
+        return known.by_position(path, table.drop(columns=label, errors="ignore")), known
+    for name in sorted(set(dropped) - set(table)):
         _LOG.warning("%s has no column %r to leave out.", path, name)
-    return table, Columns(names, label, categorical, dropped)
-
-
-def _as_inputs_of(path: Path, table: pd.DataFrame, known: Columns) -> pd.DataFrame:
-    """Names the columns of a table that has no labels, by their positions."""
-    names = _fitting(path, [known.without([known.label]), known.inputs], table.shape[1])
-    return table.set_axis(names, axis=1)
-
-
-def _fitting(path: Path, choices: list[list[str]], least: int, most: int = 0) -> list[str]:
-    """The first of the `choices` that has `least` columns, or up to `most` with the empty ones."""
-    for names in choices:
-        if least <= len(names) <= max(least, most):
-            return names
-    widths = " or ".join(map(str, sorted(set(map(len, choices)))))
-    raise InputError(
-        f"a point of {path} has {least} columns, but to match the training file it needs {widths}"
-    )
+    present = dataclasses.replace(options, drop_columns=tuple(x for x in dropped if x in table))
+    return table, Recipe.of(path, table.columns, present, label)
 
 
 def _by_position(
     path: Path, options: DataOptions, training: TrainingFile | None
-) -> tuple[pd.DataFrame, Columns]:
+) -> tuple[pd.DataFrame, Recipe]:
+    known = training.recipe if training else None
+    # A matrix has no column of labels.
+    training = training if known and known.label else None
     layout = None
     if tables.is_parquet(path):
         table = tables.read_parquet(path, options)
         filled = width = table.shape[1]
     else:
         # A row that holds just a category looks like a title.
-        known = training.columns if training else None
         titled = not (known and len(known.inputs) == 1 and known.categorical)
         find = functools.partial(layouts.of_any_width, titled=titled)
         layout = tables.find_layout(path, options, find)
         filled, width = len(layout.names), layout.width
         table = pd.DataFrame([row + [""] * (width - len(row)) for row in layout.first])
-    if training and (own := training.columns):
-        own = own if training.is_table else _with_labels(path, own, options)
+    if known:
+        own = known if training else _with_labels(path, known, options)
         choices = [own.without(gone) for gone in ([], [own.label], own.dropped, own.ignored)]
-        names = _fitting(path, choices, filled, width)
+        names = fitting(path, choices, filled, width)
     else:
         own = _alone(path, table, filled, options)
-        names = own.names
+        names = list(own.names)
     if layout:
         text = own.ignored + own.categorical
         table = tables.read_rows(path, options, layout._replace(names=names), text, ragged=True)
@@ -139,7 +128,7 @@ def _by_position(
     if own.label in names:
         _require_labels(path, table, str(own.label), training)
         _LOG.info("Took column %d of %s for labels, and left it out.", names.index(own.label), path)
-    elif training and training.is_table and len(own.dropped) == 1 and names != own.inputs:
+    elif training and len(own.dropped) == 1 and names != own.inputs:
         _require_no_labels(path, table, own, training)
     return table, own
 
@@ -154,15 +143,15 @@ def _label_position(path: Path, width: int, options: DataOptions) -> int | None:
     )
 
 
-def _with_labels(path: Path, matrix: Columns, options: DataOptions) -> Columns:
+def _with_labels(path: Path, matrix: Recipe, options: DataOptions) -> Recipe:
     """A matrix's columns, with one for the labels where a table would have them."""
     if (place := _label_position(path, len(matrix.names) + 1, options)) is None:
         return matrix
-    names = [*matrix.names[:place], "label", *matrix.names[place:]]
-    return matrix._replace(names=names, label="label")
+    names = (*matrix.names[:place], "label", *matrix.names[place:])
+    return dataclasses.replace(matrix, names=names, label="label")
 
 
-def _alone(path: Path, first: pd.DataFrame, filled: int, options: DataOptions) -> Columns:
+def _alone(path: Path, first: pd.DataFrame, filled: int, options: DataOptions) -> Recipe:
     """With no training file to count against, a position in the options says there are labels."""
     width = filled
     if first.shape[1] > filled and options.label_column.strip() in ("-1", str(filled)):
@@ -173,7 +162,7 @@ def _alone(path: Path, first: pd.DataFrame, filled: int, options: DataOptions) -
             )
         width += 1
     place = _label_position(path, width, options)
-    return numbered_columns(path, width, options, None if place is None else str(place))
+    return Recipe.of(path, width, options, None if place is None else str(place))
 
 
 def _require_labels(
@@ -181,7 +170,7 @@ def _require_labels(
 ) -> None:
     """Refuses inputs in the labels' place, where a column too many would have pushed them."""
     example = _fraction(table[label])
-    if not example and training and training.is_table and len(found := _values(table[label])) > 2:
+    if not example and training and len(found := _values(table[label])) > 2:
         known = _values(training.values(label))
         numbers = sorted(x for x in found - known if re.fullmatch(_WHOLE, x))
         example = numbers[0] if len(numbers) > len(known) else None
@@ -193,7 +182,7 @@ def _require_labels(
 
 
 def _require_no_labels(
-    path: Path, table: pd.DataFrame, own: Columns, training: TrainingFile
+    path: Path, table: pd.DataFrame, own: Recipe, training: TrainingFile
 ) -> None:
     """A table with a column fewer may lack the dropped column, and have labels after all."""
     label, dropped = str(own.label), own.dropped[0]

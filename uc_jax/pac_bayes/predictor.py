@@ -30,6 +30,7 @@ class DrawnNetwork:
         classes: the label of each logit.
         classifier: the compiled function, with those weights.
         like: training inputs, whose form other inputs must have.
+        prepare: what is done to new inputs before they are checked against `like`.
     """
 
     params: Params
@@ -37,17 +38,21 @@ class DrawnNetwork:
     classes: np.ndarray
     classifier: Classifier = dataclasses.field(repr=False)
     like: Inputs = dataclasses.field(repr=False)
+    prepare: Callable[[Any], Any] | None = dataclasses.field(default=None, repr=False)
 
     def predict(self, x: Any) -> np.ndarray:
         """Runs the certified function.
 
         Args:
-            x: inputs in the form of the training inputs, before any features or scaling.
+            x: inputs in the form of the training inputs, before any features or scaling. If those
+                came from a table, a frame goes by its columns' names, in any order and letter
+                case. Its categories are encoded as that table's, and other columns are ignored.
 
         Returns:
             One of `classes` for each point.
         """
-        return self.classes[self.mapped(indices_of, checked_inputs("the new inputs", x, self.like))]
+        x = checked_inputs("the new data", self.prepare(x) if self.prepare else x, self.like)
+        return self.classes[self.mapped(indices_of, x)]
 
     def mapped(self, read: Callable[[Classifier, np.ndarray], np.ndarray], x: Inputs) -> np.ndarray:
         """:meta private:"""

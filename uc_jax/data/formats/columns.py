@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
-from uc_jax.data.formats.arrays import check_bytes
-from uc_jax.data.identifiers import require_no_identifier
 from uc_jax.data.labels import clean_text
 from uc_jax.data.options import DataOptions
 
 _LOG = logging.getLogger(__name__)
+# A file, or the name of an argument.
+Where = Path | str
 
 
 class Roles(NamedTuple):
@@ -26,26 +26,6 @@ class Roles(NamedTuple):
     label: str
     categorical: list[str]
     dropped: list[str]
-
-
-class Columns(NamedTuple):
-    """The `names` of a table's or a matrix's columns, and those that the options pick."""
-
-    names: list[str]
-    label: str | None
-    categorical: list[str]
-    dropped: list[str]
-
-    @property
-    def ignored(self) -> list[str]:
-        return self.dropped if self.label is None else [self.label, *self.dropped]
-
-    @property
-    def inputs(self) -> list[str]:
-        return self.without(self.ignored)
-
-    def without(self, names: list[Any]) -> list[str]:
-        return [name for name in self.names if name not in names]
 
 
 def column_key(name: Any) -> str:
@@ -60,7 +40,7 @@ def is_saved_index(name: Any) -> bool:
 
 
 def find_columns(
-    path: Path, names: Sequence[str], flag: str, wanted: Sequence[str], *, by_name: bool
+    path: Where, names: Sequence[str], flag: str, wanted: Sequence[str], *, by_name: bool
 ) -> list[str]:
     """The names of the columns that a flag lists, by their names or by their positions."""
     named, found = list(filter(None, names)), []
@@ -92,79 +72,21 @@ def find_roles(path: Path, names: Sequence[str], options: DataOptions) -> Roles:
     return roles
 
 
-def numbered_columns(
-    path: Path, width: int, options: DataOptions, label: str | None = None
-) -> Columns:
-    """Columns that are named by their positions."""
-    names = [str(position) for position in range(width)]
-    categorical, dropped = (
-        find_columns(path, names, flag, getattr(options, flag), by_name=False)
-        for flag in ("categorical", "drop_columns")
-    )
-    return Columns(names, label, categorical, dropped)
+def as_numbers(path: Where, table: pd.DataFrame) -> pd.DataFrame:
+    """The table with any column of text or objects turned into numbers."""
+    others = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]
+    table = table.copy(deep=False)
+    for name in others:
+        table[name] = _numbers(path, table[name])
+    return table
 
 
-def split_table(
-    path: Path, table: pd.DataFrame, options: DataOptions
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """The inputs, as numbers and as pandas' categories, and the labels."""
-    roles = find_roles(path, list(table.columns), options)
-    table = without_row_names(path, table).drop(columns=roles.dropped, errors="ignore")
-    require_distinct_names(path, table)
-    require_full(path, table)
-    labels = table.pop(roles.label).to_numpy()
-    if options.header and not roles.label.isdigit():
-        _refuse_a_header_of_data(path, table, labels, roles.label)
-    table = typed_inputs(path, table, roles.categorical)
-    if not options.classes:
-        _refuse_a_row_of_sums(path, table.select_dtypes("number"), labels)
-    return table, labels
-
-
-def typed_inputs(path: Path, table: pd.DataFrame, categorical: Sequence[str]) -> pd.DataFrame:
-    """The table with each column as numbers or as pandas' categories, if none is an identifier."""
-    typed = {}
-    for name, column in table.items():
-        if name in categorical:
-            require_full(path, column.to_frame())
-            typed[name] = _categories(path, column)
-        else:
-            typed[name] = column if column.dtype.kind in "biuf" else _numbers(path, column)
-            require_no_identifier(f"{name!r} in {path}", typed[name].to_numpy(float), name)
-    return pd.DataFrame(typed, index=table.index)
-
-
-def one_hot(path: Path, table: pd.DataFrame, like: pd.DataFrame) -> np.ndarray:
-    """The inputs in float32, with the columns and categories of the training table `like`.
-
-    As in `pandas.get_dummies`, each category's column comes after all the numbers.
-    """
-    if differing := set(table) ^ set(like):
-        raise InputError(f"just one of {path} and the training table has {min(differing)!r}")
-    known = {name: column.cat.categories for name, column in like.select_dtypes("category").items()}
-    plain = [name for name in like if name not in known]
-    width, start = len(plain) + sum(map(len, known.values())), len(plain)
-    check_bytes(path, 4 * len(table) * width)
-    x = np.zeros((len(table), width), np.float32)
-    with np.errstate(over="ignore"):
-        x[:, :start] = table[plain].to_numpy(np.float32)
-    for name, categories in known.items():
-        own = pd.Index(category_keys(table[name].cat.categories))
-        places = pd.Index(category_keys(categories)).get_indexer(own)[table[name].cat.codes]
-        x[places >= 0, start + places[places >= 0]] = 1
-        start += len(categories)
-        if unknown := np.sum(places < 0):
-            message = "%d rows of %s have a %r that no training row has, and get zeros for it"
-            _LOG.warning(message, unknown, path, name)
-    return x
-
-
-def require_distinct_names(path: Path, table: pd.DataFrame) -> None:
+def require_distinct_names(path: Where, table: pd.DataFrame) -> None:
     if table.columns.has_duplicates:
         raise InputError(f"{path} has two columns {table.columns[table.columns.duplicated()][0]!r}")
 
 
-def require_full(path: Path, table: pd.DataFrame) -> None:
+def require_full(path: Where, table: pd.DataFrame) -> None:
     if (empty := table.isna().to_numpy()).any():
         row, column = np.argwhere(empty)[0]
         raise InputError(
@@ -172,7 +94,7 @@ def require_full(path: Path, table: pd.DataFrame) -> None:
         )
 
 
-def without_row_names(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+def without_row_names(path: Path, table: pd.DataFrame, *, quiet: bool = False) -> pd.DataFrame:
     """Drops a saved index, and columns with neither a name nor a value."""
     kept = []
     for index, name in enumerate(table.columns):
@@ -180,7 +102,8 @@ def without_row_names(path: Path, table: pd.DataFrame) -> pd.DataFrame:
         if name and not is_saved_index(name):
             kept.append(index)
         elif name or (index == 0 and are_row_names(column)):
-            _LOG.warning("Left out column %d of %s, which only names the rows.", index + 1, path)
+            level = logging.DEBUG if quiet else logging.WARNING
+            _LOG.log(level, "Left out column %d of %s, which only names the rows.", index + 1, path)
         elif column.notna().any():
             raise InputError(f"column {index + 1} of {path} has values but no name in the header")
     return table.iloc[:, kept]
@@ -191,7 +114,7 @@ def are_row_names(column: pd.Series) -> bool:
     return column.notna().all() and column.is_unique and not fractions
 
 
-def _numbers(path: Path, column: pd.Series) -> pd.Series:
+def _numbers(path: Where, column: pd.Series) -> pd.Series:
     cells = column.astype(object)
     # pandas would count a date's nanoseconds.
     dated = pd.api.types.infer_dtype(cells).startswith(("date", "time"))
@@ -205,18 +128,16 @@ def _numbers(path: Path, column: pd.Series) -> pd.Series:
     return numbers
 
 
-def _categories(path: Path, column: pd.Series) -> pd.Categorical:
-    text = clean_text(f"{column.name!r} in {path}", column.to_numpy())
-    distinct = np.unique(text)
+def categories_of(path: Where, column: pd.Series) -> tuple[str, ...]:
+    """A column's different values in sorted order, which is by size if all are numbers."""
+    distinct = np.unique(clean_text(f"{column.name!r} in {path}", column.to_numpy()))
     if len(set(category_keys(distinct))) < len(distinct):
         raise InputError(
             f"some categories of {column.name!r} in {path} differ only in letter case, or in how a "
             "number is written: unify them"
         )
     numbers = pd.to_numeric(distinct.astype(object), errors="coerce")
-    return pd.Categorical(
-        text, distinct if np.isnan(numbers).any() else distinct[numbers.argsort()]
-    )
+    return tuple((distinct if np.isnan(numbers).any() else distinct[numbers.argsort()]).tolist())
 
 
 def category_keys(categories: Any) -> list[str]:
@@ -224,7 +145,7 @@ def category_keys(categories: Any) -> list[str]:
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", text) for text in texts]
 
 
-def _refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, label: str) -> None:
+def refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, label: str) -> None:
     numbers = pd.to_numeric(table.columns.astype(object), errors="coerce")
     if not numbers.isna().all() and label in map(column_key, pd.unique(y)):
         raise InputError(
@@ -233,14 +154,14 @@ def _refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, lab
         )
 
 
-def ends_in_sums(numeric: pd.DataFrame) -> bool:
+def ends_in_sums(numeric: np.ndarray) -> bool:
     """Whether the last row holds the sums of the others, of which there are four or more."""
-    sums, last = numeric.iloc[:-1].sum().to_numpy(float), numeric.iloc[-1].to_numpy(float)
+    sums, last = numeric[:-1].sum(axis=0, dtype=float), numeric[-1]
     return bool(len(numeric) > 4 and last.any() and np.allclose(sums, last, rtol=1e-4, atol=0))
 
 
-def _refuse_a_row_of_sums(path: Path, numeric: pd.DataFrame, labels: np.ndarray) -> None:
-    if len(labels) and np.sum(labels == labels[-1]) == 1 and ends_in_sums(numeric):
+def refuse_a_row_of_sums(path: Path, numeric: np.ndarray, labels: np.ndarray) -> None:
+    if np.sum(labels == labels[-1]) == 1 and ends_in_sums(numeric):
         raise InputError(
             f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
         )

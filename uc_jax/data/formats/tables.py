@@ -22,17 +22,22 @@ from uc_jax.data.formats.layouts import Layout
 from uc_jax.data.options import DataOptions
 
 _TEXT_NAME = re.compile(r"\.(csv|tsv|tab|txt|dat|data)(\.(gz|bz2|xz|zst))?$|\.zip$", re.IGNORECASE)
+_PARQUET = (".parquet", ".pq")
 _FIRST_LINES = 200
 _DECIMAL_COMMA = r"[+-]?[\d.]*,\d+(?:[eE][+-]?\d+)?"
 _THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
 
 def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq") and path.is_file()
+    return path.suffix.lower() in _PARQUET and path.is_file()
 
 
 def is_table(path: Path) -> bool:
-    return is_parquet(path) or (bool(_TEXT_NAME.search(path.name)) and path.is_file())
+    return is_table_name(path) and path.is_file()
+
+
+def is_table_name(path: Path) -> bool:
+    return path.suffix.lower() in _PARQUET or bool(_TEXT_NAME.search(path.name))
 
 
 def read_table(path: Path, options: DataOptions) -> pd.DataFrame:

@@ -9,15 +9,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
 from uc_jax import _checks
-from uc_jax.data import DataFile, load_data, load_unlabelled, scattering_features
+from uc_jax.data import DataFile, load_data, scattering_features
+from uc_jax.data.files import recipe_of
+from uc_jax.data.formats.arrays import existing
 from uc_jax.data.images import is_image
 from uc_jax.data.labels import find_classes
 from uc_jax.data.points import checked_points, held_out_count, refuse_a_second_test_set
 from uc_jax.data.several import first_two, for_rows, require_one_array
+from uc_jax.data.unlabelled import read_unlabelled
+from uc_jax.data.unlabelled_tables import TrainingFile
 from uc_jax.experiments.certify.architecture import architecture
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.config import MAX_WEIGHTS, Run, SweepConfig
@@ -61,8 +66,9 @@ def key_of(config: CertifyConfig, purpose: str) -> jax.Array:
 
 
 def relu_network(params: Params, x: jax.Array) -> jax.Array:
+    """The built-in network's logits, in the full float32 that is certified, on any device."""
     for index, (kernel, bias) in enumerate(to_layers(params)):
-        x = (jax.nn.relu(x) if index else x) @ kernel + bias[None]
+        x = jnp.matmul(jax.nn.relu(x) if index else x, kernel, precision="highest") + bias[None]
     return x
 
 
@@ -170,10 +176,12 @@ def _comparing(
         own_network = own_network.build(first_two(x))
     apply_fn, params = as_pair(own_network, first_two(x))
     outputs = Classifier(for_rows(apply_fn, x), params, x[np.arange(8) % len(x)]).outputs
-    like = None if config.data == SPHERES else config.data
+    like = None
+    if config.data != SPHERES:
+        like = TrainingFile(existing(config.data), file.x, file.y, recipe_of(file.x))
     return {
         "own_network": (apply_fn, params),
-        "unlabelled": load_unlabelled(config.unlabelled, like, **config.reading()),
+        "unlabelled": read_unlabelled(existing(config.unlabelled), config, like),
         "classes": list(find_classes(labels, outputs, config.classes or None)),
     }
 
@@ -198,5 +206,5 @@ def _initial_weights(config: CertifyConfig, width: int, classes: int) -> Params:
         * jax.random.normal(key_of(config, f"layer {index}"), shape, "float32")
         for index, shape in enumerate(shapes[:-1])
     ]
-    kernels.append(jax.numpy.zeros(shapes[-1], "float32"))
+    kernels.append(jnp.zeros(shapes[-1], "float32"))
     return from_layers([(kernel, 0 * kernel[0]) for kernel in kernels])

@@ -1,5 +1,6 @@
 """A certificate's folder. docs/results.md describes the format."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -16,7 +17,13 @@ from uc_jax._checks import InputError
 from uc_jax._files import atomic_write
 from uc_jax._options import assumed_settings, require_known
 from uc_jax._tuples import WithExtras
+from uc_jax.data import DataFile
+from uc_jax.data.files import read_labelled_table, recipe_of
 from uc_jax.data.formats.arrays import existing, read_npz, reading
+from uc_jax.data.formats.tables import is_table_name
+from uc_jax.data.inputs import as_inputs
+from uc_jax.data.labels import flat_labels
+from uc_jax.data.recipe import Recipe
 from uc_jax.data.several import first_two, for_rows
 from uc_jax.experiments.certify.architecture import architecture
 from uc_jax.experiments.certify.config import CertifyConfig
@@ -91,11 +98,16 @@ class StoredCertificate(WithExtras, _Stored):
         """Returns all the certificates, led by the one to quote. It prints as text."""
         return summarise(self.certificate, self.drawn, self.own_network)
 
+    def __repr__(self) -> str:
+        data = f"It is for {self.config.data}, with n = {self.certificate.n:,}"
+        return f"{self.summary().headline}\n{data}. `summary()` has the parts."
+
     def predict(self, x: Any, model: Any = None) -> np.ndarray:
         """Runs the drawn network. For many calls, keep `drawn_network(model)`, which compiles once.
 
         Args:
-            x: inputs as the data file holds them, such as `data.load_unlabelled` gives.
+            x: a frame with the training table's input columns, which are matched by name and
+                encoded as they were, or an array such as `data.load_unlabelled` gives.
             model: the architecture that `run_certify` was given, if it was not the built-in one.
 
         Returns:
@@ -111,12 +123,15 @@ class StoredCertificate(WithExtras, _Stored):
 
         Returns:
             The network, with its weights and its `predict`.
+
+        Raises:
+            InputError: if `model` is not the architecture that was certified.
         """
         if not self.record:
             raise InputError("this certificate has no drawn network: run certify again")
         self.require_its(model, "this")
         like, weights = self.record.example(), flat(self.drawn_params)
-        transform, params, example = self._transform(drawn=True), self.drawn_params, like[:]
+        transform, params, example = self._transform(drawn=True), self.drawn_params, like[:2]
         apply_fn: ApplyFn = relu_network
         if self.own_model:
             key = key_of(self.config, "weights")
@@ -127,19 +142,55 @@ class StoredCertificate(WithExtras, _Stored):
             example = transform(example)
         network = RandomisedNetwork(for_rows(apply_fn, like), params, example)
         classes = np.array(self.classes)
-        return DrawnNetwork(params, transform, classes, fixed_network(network, {}), like)
+        fixed = fixed_network(network, {})
+        drawn = DrawnNetwork(params, transform, classes, fixed, like, self._by_name)
+        if not self.record.is_of(drawn):
+            raise InputError(
+                "this model gives other logits with the stored weights than the one that was "
+                "certified: give the same architecture, with the same activations and options"
+            )
+        return drawn
 
-    def inputs(self, x: np.ndarray, *, drawn: bool = False) -> np.ndarray:
+    def inputs(self, x: Any, *, drawn: bool = False) -> np.ndarray:
         """Applies the features, the scaling and the rotation.
 
         Args:
-            x: a batch of inputs as the data file holds them.
+            x: a batch of inputs, as `predict` takes them.
             drawn: whether they are for `drawn_params`, which need no rotation.
 
         Returns:
             The inputs that the network takes.
         """
+        x = self._by_name(x)
         return x if self.own_model else self._transform(drawn)(x)
+
+    def _by_name(self, x: Any) -> Any:
+        """A frame as an array of inputs. Anything else stays as it is."""
+        if not hasattr(x, "columns"):
+            return x
+        recipe = self.record.recipe if self.record else None
+        if not recipe and any(isinstance(name, str) for name in x.columns):
+            recipe = self._recipe_from_data
+        if not recipe:
+            return x
+        found = as_inputs("the new data", recipe.arranged("the new data", x))[:]
+        # A table's inputs are float32, and a matrix's are as they were stored.
+        return found.astype(np.float32) if recipe.label else found
+
+    @functools.cached_property
+    def _recipe_from_data(self) -> Recipe | None:
+        """For a folder that holds no recipe. None if its data had no names of columns."""
+        path = Path(self.config.data).expanduser()
+        if not (is_table_name(path) and self.config.header):
+            return None
+        with contextlib.suppress(InputError):
+            x, y = read_labelled_table(existing(path), self.config, quiet=True)
+            if DataFile(x, flat_labels("y", y)).digest() == self.data_digest:
+                return recipe_of(x)
+        raise InputError(
+            f"this folder does not name its columns, and {path} no longer holds its points: give "
+            "an array, such as data.load_unlabelled(file, like=training_file), or certify again"
+        )
 
     def require_its(self, model: Any, what: str) -> None:
         """:meta private:"""

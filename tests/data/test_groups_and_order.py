@@ -1,0 +1,179 @@
+"""A column that groups the rows, or sorts them by label, is found. Ordinary columns are not."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import datasets
+
+from uc_jax import InputError, data
+from uc_jax.data.column_guards import require_sound_columns
+from uc_jax.data.points import checked_points, checked_test_points
+
+
+@pytest.fixture
+def generator():
+    return np.random.default_rng(0)
+
+
+def noise(generator, rows, columns=4):
+    return pd.DataFrame(generator.normal(size=(rows, columns))).add_prefix("f")
+
+
+def patients(generator, count=60, rows=30, *, spread=0.3, flips=0.0, by_label=False):
+    """Coin labels, and noisy rows for each patient, in a random order."""
+    who = generator.permutation(np.repeat(np.arange(count), rows))
+    coins = generator.integers(2, size=count)
+    labels = (np.sort(coins) if by_label else coins)[who] ^ (generator.random(len(who)) < flips)
+    centres = generator.normal(size=(count, 4))[who]
+    return (spread * noise(generator, len(who)) + centres).assign(k=who, label=labels)
+
+
+def check(frame, **keep):
+    x, y = checked_points("x", frame.drop(columns="label"), "y", frame["label"], **keep)
+    require_sound_columns(x, y)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def written_and_read(frame, **options):
+        frame.to_csv(tmp_path / "points.csv", index=False)
+        return data.load_data(tmp_path / "points.csv", **options)
+
+    return written_and_read
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"count": 40, "rows": 2},
+        {"count": 10, "rows": 200},
+        {"count": 10_000, "rows": 2},
+        {"flips": 0.25},
+        {"by_label": True},
+        {"spread": 100},
+    ],
+    ids=str,
+)
+def test_groups_are_found_in_a_frame(generator, kind):
+    frame = patients(generator, **kind)
+    frame["k"] = frame["k"].map(dict(enumerate(np.cumsum(generator.integers(1, 999, 10_000)))))
+    with pytest.raises(InputError, match=r"'k' in x (groups|sorts) the rows.*--keep_columns"):
+        check(frame)
+    check(frame, keep_columns=["K"])
+
+
+@pytest.mark.parametrize("role", ["drop_columns", "categorical"])
+def test_a_files_groups_stay_with_its_rows(generator, load, role):
+    frame = patients(generator).assign(k=lambda x: x["k"].map("P-{}".format))
+    x, y, *_ = load(frame, **{role: ["k"]})
+    for inputs, labels in (x, y), (x[:900], y[:900]), ((x - x.mean(axis=0)) / 2, y):
+        with pytest.raises(InputError, match=r"'k' in .*points.csv groups .* one row for each"):
+            require_sound_columns(*checked_points("x", inputs, "y", labels))
+    first = ~frame["k"].duplicated().to_numpy()
+    require_sound_columns(x[first], y[first])
+    require_sound_columns(*load(frame, keep_columns="k", **{role: ["k"]})[:2])
+
+
+def test_groups_in_a_wide_matrix_and_with_numbers_past_float32(generator, tmp_path, load):
+    frame = patients(generator, rows=5)
+    x = np.insert(generator.normal(size=(300, 400)), 177, frame["k"], axis=1)
+    np.savez(tmp_path / "points.npz", x=x, y=frame["label"])
+    for options in {}, {"drop_columns": [177]}:
+        with pytest.raises(InputError, match=r"column 177 in .* groups the rows"):
+            require_sound_columns(*data.load_data(tmp_path / "points.npz", **options)[:2])
+    require_sound_columns(*data.load_data(tmp_path / "points.npz", keep_columns=[177])[:2])
+    with pytest.raises(InputError, match=r"'k' in .* groups the rows"):
+        require_sound_columns(*load(frame.assign(k=frame["k"] + 10**10))[:2])
+
+
+def test_a_second_file_may_not_share_the_training_files_groups(generator, tmp_path):
+    frame = patients(generator, 200, 2)
+    again = frame["k"].duplicated()
+    # Other patients, whose numbers start from 0 too.
+    files = {"train": frame[~again], "same": frame[again], "new": patients(generator, 200, 1)}
+    for name, table in files.items():
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+
+    def certify_with(name, *, labelled):
+        train, other = tmp_path / "train.csv", tmp_path / f"{name}.csv"
+        x, y, *test = data.load_data(train, test_path=other, drop_columns="k")
+        more = data.load_unlabelled(other, train, drop_columns="k")
+        require_sound_columns(x, y, *((test, None) if labelled else (None, more)))
+
+    for labelled in True, False:
+        certify_with("new", labelled=labelled)
+        with pytest.raises(InputError, match=r"by 'k', rows of .*same.csv are of the same groups"):
+            certify_with("same", labelled=labelled)
+
+
+def test_ordinary_categories_and_copies_are_no_groups(generator, load):
+    state, age = generator.integers(50, size=2000), generator.integers(18, 90, 2000)
+    frame = noise(generator, 2000).assign(
+        state=[f"s{x}" for x in state], age=age, income=age + generator.normal(size=2000)
+    )
+    by_state = generator.random(2000) < generator.uniform(0.05, 0.95, 50)[state]
+    for labels in by_state, age > 50, age // 10, state:
+        table = frame.assign(label=labels).sort_values("age")
+        require_sound_columns(*load(table, categorical="state")[:2])
+    tokens = generator.integers(50, size=(2000, 6))
+    require_sound_columns(tokens, tokens[:, 0] % 2)
+    check(pd.concat([patients(generator, 100, 1).drop(columns="k")] * 5))
+
+
+CLOCKS = {
+    "record": lambda generator: np.cumsum(generator.integers(1, 10, 300)),
+    "fractions": lambda generator: np.cumsum(generator.exponential(size=300)),
+    "falling": lambda generator: 5000 - np.cumsum(generator.uniform(1, 9, 300)),
+    "bursts of seconds": lambda generator: 1.7e9 + np.cumsum(generator.pareto(1, 300)),
+    "dates": lambda generator: 20240101 + np.sort(generator.integers(28, size=300)),
+}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_column_that_sorts_the_rows_by_label(generator, load, clock, shuffled):
+    labels = np.sort(generator.integers(2, size=300))
+    frame = noise(generator, 300).assign(v=CLOCKS[clock](generator), label=labels)
+    frame = frame.sample(frac=1, random_state=0) if shuffled else frame
+    for refuse in load, check:
+        with pytest.raises(InputError, match=r"'v' in .* (sorts|numbers) the rows.*--keep_columns"):
+            refuse(frame)
+    kept = load(frame, keep_columns="v")
+    np.testing.assert_array_equal(kept.x[:, 4], np.float32(frame["v"]))
+    require_sound_columns(*checked_points("x", kept.x, "y", kept.y))
+    require_sound_columns(*load(frame, drop_columns="v")[:2])
+    check(frame.assign(label=generator.permutation(labels)))
+
+
+@pytest.mark.parametrize("law", ["normal", "lognormal", "exponential"])
+def test_a_measurement_that_separates_the_classes_is_a_real_input(generator, load, law):
+    values = 40 * getattr(generator, law)(size=400)
+    frame = noise(generator, 400).assign(v=values, label=values > np.median(values))
+    for table in frame, frame.sort_values("v"):
+        assert load(table).x.shape == (400, 5)
+
+
+def test_keep_columns_lifts_the_refusal_of_row_numbers(generator, load, tmp_path):
+    frame = noise(generator, 40).assign(id=range(40), label=generator.integers(2, size=40))
+    with pytest.raises(InputError, match=r"'id' in .* numbers the rows.*--keep_columns"):
+        load(frame)
+    file = load(frame, keep_columns="id", test_path=tmp_path / "points.csv")
+    more = data.load_unlabelled(tmp_path / "points.csv", keep_columns="id")
+    for x, keep in (file.x, ()), (frame.iloc[:, :5], "id"), (np.array(more), [-1]):
+        inputs, _ = checked_points("x", x, "y", file.y, keep)
+        test, _ = checked_test_points(inputs, x, file.y, natural_repeats=True)
+        assert checked_points("x", inputs, "y", file.y)[0][:][:, 4].tolist() == list(range(40))
+        np.testing.assert_array_equal(test[:], inputs[:])
+    with pytest.raises(InputError, match="no column 'di' for --keep_columns"):
+        check(frame, keep_columns="di")
+
+
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
+def test_real_tables_pass_in_any_order(generator, name):
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    by_column = x.T.argsort(kind="stable")[:: 1 + x.shape[1] // 32]
+    for order in np.arange(len(y)), generator.permutation(len(y)), *by_column:
+        train, test = order[: len(y) * 3 // 4], order[len(y) * 3 // 4 :]
+        require_sound_columns(*checked_points("x", x[order], "y", y[order]))
+    require_sound_columns(x[train], y[train], (x[test], y[test]), x[test])

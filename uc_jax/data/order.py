@@ -1,0 +1,83 @@
+"""Recognises a column that records the order of rows that were sorted by label, such as a time.
+
+Along such a column the labels come in a few runs. So they do along a real input that separates the
+classes, but a measurement thins out towards its ends, and a clock ticks on at one rate.
+"""
+
+import re
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from uc_jax._checks import InputError
+from uc_jax.data.sampled_columns import Columns, Sample, pooled, unlike_chance
+
+_CLOCK = re.compile(
+    r"(.*[ _.-])?(date|time|datetime|timestamp|ts|record|serial)([ _.-].*)?|.*ed_at"
+)
+_LEAST_VALUES = 20
+# An age or a percentage has no more values than this.
+_FEW_VALUES = 120
+_SCREENED_ROWS, _STRETCHES = 512, 4
+
+
+def require_no_order_column(sample: Sample) -> None:
+    """Refuses a labelled table with an input that may give the label away by the rows' order."""
+    table, recipe = pooled([sample]), sample.origin.recipe
+    if (y := table.y) is None:
+        return
+    # A quick look at all columns, on a few rows.
+    rows = np.random.default_rng(0).permutation(len(y))[: _SCREENED_ROWS + 8 * y.max()]
+    labels = y[rows][table.values[:, rows].argsort(axis=1)]
+    in_runs = (labels[:, 1:] != labels[:, :-1]).sum(axis=1) < unlike_chance(y) * len(rows) / 2
+    for index in np.flatnonzero(in_runs).tolist():
+        name = table.names[index]
+        if name not in (*recipe.kept, *recipe.dropped) and _is_order(table, index, y, in_runs):
+            raise InputError(
+                f"{repr(name) if recipe.named else f'column {name}'} in {sample.origin.where} "
+                "sorts the rows by label, as a time or a record's number would, and gives the "
+                "label away: leave it out, as --drop_columns does, or list it in --keep_columns "
+                "if it is a real input"
+            )
+
+
+def _is_order(table: Columns, index: int, y: np.ndarray, in_runs: np.ndarray) -> bool:
+    column = table.values[index]
+    order = np.lexsort((y, column))
+    values, labels = column[order], y[order]
+    distinct, changes = len(np.unique(values)), np.sum(labels[1:] != labels[:-1])
+    if distinct < _LEAST_VALUES or 3 * changes > unlike_chance(y) * distinct:
+        return False
+    low, high = values[0], values[-1]
+    # Dates and times lie far from 0: 20240131, or seconds or days since some year.
+    if _CLOCK.fullmatch(table.names[index].lower()) or low > max(10**4, 4 * (high - low)):
+        return True
+    # Two classes may meet within one value, and a few sorted files may have been joined.
+    most = (3 if distinct < len(y) else 1) * y.max() + min(distinct // 200, 4 * y.max())
+    size, steps = max(-low, high), np.diff(column)
+    if changes > most or distinct <= min(_FEW_VALUES, 0.9 * len(y)):
+        return False
+    is_scaled = low < 0 < high or size <= 1
+    if min(np.mean(steps > 0), np.mean(steps < 0)) > 0.02:
+        # The rows are in another order, so only the values can tell.
+        is_small = max(size, distinct) <= _FEW_VALUES
+        if is_scaled or is_small or not in_runs[table.peers(index)].all():
+            return False
+    # A few values are too few to show that a scaled column thins out.
+    return not (is_scaled and distinct <= 2 * _FEW_VALUES) and _ticks_evenly(values, labels)
+
+
+def _ticks_evenly(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether, within each class, the gaps between sorted values are alike from end to end.
+
+    It is the Kruskal-Wallis test on a few stretches of each class, so a rare long pause is no sign.
+    """
+    inside = labels[1:] == labels[:-1]
+    gaps = pd.Series(np.diff(values)[inside]).groupby(labels[1:][inside])
+    ranks = gaps.rank(pct=True) - 0.5 - 0.5 / gaps.transform("size")
+    stretch = gaps.cumcount() * _STRETCHES // gaps.transform("size")
+    means = ranks.groupby([labels[1:][inside], stretch]).transform("mean")
+    explained = np.square(means).sum() / (np.square(ranks).sum() + 1e-9)
+    freedom = (_STRETCHES - 1) * gaps.ngroups
+    return bool(explained < 0.03 or special.chdtrc(freedom, explained * len(ranks)) > 1e-3)

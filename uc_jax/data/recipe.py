@@ -1,0 +1,272 @@
+"""How a table's columns become inputs. Every further table is read by the training table's rule."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from uc_jax._checks import InputError
+from uc_jax.data.formats import columns
+from uc_jax.data.formats.arrays import check_bytes
+from uc_jax.data.formats.columns import Where, column_key
+from uc_jax.data.inputs import to_numpy
+from uc_jax.data.labels import clean_text
+from uc_jax.data.options import DataOptions
+
+_LOG = logging.getLogger(__name__)
+# Whole numbers up to this are exact in float32.
+_EXACT = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The columns of a training table, and what becomes of each.
+
+    The inputs are the numeric columns in order, and then a one-hot column for each category, as
+    in `pandas.get_dummies`.
+
+    Attributes:
+        names: every column, in the table's order.
+        named: whether the table had names. If not, `names` are positions from 0.
+        label: the labels' column, if it is among them.
+        categories: the values of each categorical column, in the order of their inputs.
+        dropped: the columns that are left out.
+        kept: the columns that the user vouches for, which no guard looks at.
+    """
+
+    names: tuple[str, ...]
+    named: bool = True
+    label: str | None = None
+    categories: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    dropped: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        where: Where,
+        names: Iterable[str] | int,
+        options: DataOptions,
+        label: str | None = None,
+    ) -> Self:
+        """What the options say of these columns, or of so many with no names. See `fitted`."""
+        named = not isinstance(names, int)
+        own = tuple(map(str, range(names)) if isinstance(names, int) else names)
+        categorical, dropped, kept = (
+            tuple(columns.find_columns(where, own, flag, getattr(options, flag), by_name=named))
+            for flag in ("categorical", "drop_columns", "keep_columns")
+        )
+        categories = {name: () for name in categorical if name not in dropped}
+        return cls(own, named, label, categories, dropped, kept)
+
+    @classmethod
+    def read(cls, facts: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after a passage through JSON."""
+        lists = {name: tuple(x) for name, x in facts.items() if isinstance(x, list)}
+        categories = {name: tuple(x) for name, x in facts["categories"].items()}
+        return cls(**{**facts, **lists, "categories": categories})
+
+    @property
+    def ignored(self) -> list[str]:
+        return [*self.dropped] if self.label is None else [self.label, *self.dropped]
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.without(self.ignored)
+
+    @property
+    def numeric(self) -> list[str]:
+        return self.without([*self.ignored, *self.categories])
+
+    @property
+    def categorical(self) -> list[str]:
+        return [name for name in self.names if name in self.categories]
+
+    @property
+    def encoded(self) -> list[str]:
+        """A name for each input, as `pandas.get_dummies` gives."""
+        dummies = (f"{name}_{x}" for name in self.categorical for x in self.categories[name])
+        return [*self.numeric, *dummies]
+
+    def without(self, names: Sequence[Any]) -> list[str]:
+        gone = set(names)
+        return [name for name in self.names if name not in gone]
+
+    def fitted(self, where: Where, table: pd.DataFrame) -> Self:
+        """The same recipe, with the categories that this training table has."""
+        table = self._input_columns(where, table)
+        found = {name: columns.categories_of(where, table[name]) for name in self.categorical}
+        return dataclasses.replace(self, categories=found)
+
+    def encode(self, where: Where, table: pd.DataFrame) -> "TableArray":
+        """Turns a table into inputs.
+
+        Args:
+            where: what messages call the table.
+            table: has the input columns under the recipe's names, in any order, and any others.
+
+        Returns:
+            Float32 inputs of shape (rows, len(encoded)). An unknown category gets zeros.
+        """
+        given, start = self._input_columns(where, table), len(self.numeric)
+        check_bytes(where, 4 * len(given) * len(self.encoded))
+        numbers = columns.as_numbers(where, given[self.numeric])
+        x = np.zeros((len(given), len(self.encoded)), np.float32)
+        with np.errstate(over="ignore"):
+            x[:, :start] = numbers.to_numpy(np.float32)
+        rounded = numbers.loc[:, abs(x[:, :start]).max(axis=0) > _EXACT]
+        for name in self.categorical:
+            places = _places(where, given[name], self.categories[name])
+            x[places >= 0, start + places[places >= 0]] = 1
+            start += len(self.categories[name])
+            if unknown := np.sum(places < 0):
+                message = "%d rows of %s have a %r that no training row has, and get zeros for it"
+                _LOG.warning(message, unknown, where, name)
+        others = table.columns.isin([*self.categories, *self.dropped]) & ~table.columns.duplicated()
+        cells = pd.concat([table.loc[:, others], rounded], axis=1)
+        return TableArray.of(x, Origin(str(where), self, cells))
+
+    def warn_of_others(self, where: Where, table: pd.DataFrame) -> None:
+        for name in table.columns.difference([*self.names, *self.ignored]):
+            _LOG.warning("Left out %r of %s, which the training file does not have.", name, where)
+
+    def by_position(self, where: Where, table: pd.DataFrame) -> pd.DataFrame:
+        """Names the columns of a table that lacks the labels, and perhaps the dropped columns."""
+        names = fitting(where, [self.without([self.label]), self.inputs], table.shape[1])
+        return table.set_axis(names, axis=1)
+
+    def arranged(self, where: Where, frame: Any) -> Any:
+        """Finds the inputs in a user's frame.
+
+        Args:
+            where: what messages call the frame.
+            frame: its columns are matched by name, in any order and letter case, and others are
+                ignored. If only one of it and the recipe has names, it is returned as it is.
+
+        Returns:
+            A frame or an array whose columns are the inputs.
+        """
+        own = list(map(str, frame.columns))
+        if self.named:
+            if not any(isinstance(x, str) for x in frame.columns) and not {*self.inputs} <= {*own}:
+                return frame
+        elif not {*self.inputs} <= {*own} <= {*self.names}:
+            return frame
+        elif self.categories and len(own) == len(self.encoded):
+            raise InputError(
+                f"{where} has no column names, and may be encoded already: give an array, such as "
+                "data.load_unlabelled makes"
+            )
+        if own == self.inputs and not self.categories:
+            return frame
+        # Letter case counts only where it tells the training columns apart.
+        key = column_key if len({*map(column_key, self.names)}) == len({*self.names}) else str
+        keys = list(map(key, own))
+        if {*map(key, self.encoded)} <= {*keys} and {*keys}.isdisjoint(map(key, self.categories)):
+            wanted = self.encoded
+        else:
+            wanted = list(self.names)
+        known = {key(name): name for name in wanted}
+        table = frame if isinstance(frame, pd.DataFrame) else _as_pandas(frame)
+        table = table.set_axis([known.get(x, x) for x in keys], axis=1).reset_index(drop=True)
+        if self.categories and wanted != self.encoded:
+            return self.encode(where, table)
+        return columns.as_numbers(where, Recipe(tuple(self.encoded))._input_columns(where, table))
+
+    def _input_columns(self, where: Where, table: pd.DataFrame) -> pd.DataFrame:
+        if missing := [name for name in self.inputs if name not in table]:
+            listed = ", ".join(map(repr, table.columns[:30]))
+            raise InputError(f"{where} lacks the input column {missing[0]!r}: it has {listed}")
+        table = table[self.inputs]
+        if table.empty:
+            raise InputError(f"{where} has no {'input columns' if len(table) else 'rows of data'}")
+        columns.require_distinct_names(where, table)
+        columns.require_full(where, table)
+        return table
+
+
+class Origin(NamedTuple):
+    """The table that some inputs came from.
+
+    Attributes:
+        where: what messages call it.
+        recipe: how its columns became the inputs.
+        cells: row for row, the columns that the inputs do not hold exactly: the dropped ones, the
+            categorical ones and those of large numbers.
+        rescaled: whether arithmetic has changed the inputs since.
+    """
+
+    where: str
+    recipe: Recipe
+    cells: pd.DataFrame | None = None
+    rescaled: bool = False
+
+
+class TableArray(np.ndarray):
+    """An array of inputs that knows its `origin`, as does a choice of its rows.
+
+    So `certify(key, model, params, *load_data(path)[:2])` sees the file's columns.
+    """
+
+    origin: Origin | None = None
+
+    @classmethod
+    def of(cls, x: np.ndarray, origin: Origin) -> Self:
+        array = x.view(cls)
+        array.origin = origin
+        return array
+
+    def __getitem__(self, index: Any) -> Any:
+        part, origin = np.asarray(self)[index], self.origin
+        if not origin or isinstance(index, tuple) or np.ndim(part) != 2:
+            return part
+        if origin.cells is not None:
+            origin = origin._replace(cells=origin.cells.iloc[np.arange(len(self))[index]])
+        return self.of(part, origin)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if self.origin and array.shape == self.shape and array.dtype.kind == "f":
+            array = array if array is self else array.view(TableArray)
+            array.origin = self.origin._replace(rescaled=True)
+            return array
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def origin_of(x: Any) -> Origin | None:
+    """That of a `TableArray`, or of checked inputs."""
+    origin = getattr(x, "origin", None)
+    return origin if isinstance(origin, Origin) else None
+
+
+def fitting(where: Where, choices: list[list[str]], least: int, most: int = 0) -> list[str]:
+    """The first of the `choices` that has `least` columns, or up to `most` with the empty ones."""
+    for names in choices:
+        if least <= len(names) <= max(least, most):
+            return names
+    widths = " or ".join(map(str, sorted(set(map(len, choices)))))
+    raise InputError(
+        f"a point of {where} has {least} columns, but to match the training file it needs {widths}"
+    )
+
+
+def _as_pandas(frame: Any) -> pd.DataFrame:
+    return pd.DataFrame({name: to_numpy(frame[name]) for name in frame.columns})
+
+
+def _places(where: Where, column: pd.Series, categories: Sequence[str]) -> np.ndarray:
+    """Each cell's index in `categories`, or -1."""
+    # pandas may have read the category "07" as the number 7.
+    numbers = pd.Index(pd.to_numeric(np.array(categories, object), errors="coerce"))
+    if column.dtype.kind in "iuf" and numbers.is_unique and not numbers.hasnans:
+        places = numbers.get_indexer(column)
+        if (places >= 0).all():
+            return places
+    codes, distinct = pd.factorize(clean_text(f"{column.name!r} in {where}", column.to_numpy()))
+    known = pd.Index(columns.category_keys(categories))
+    return known.get_indexer(columns.category_keys(distinct))[codes]

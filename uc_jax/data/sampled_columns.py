@@ -1,0 +1,114 @@
+"""A sample of a table's columns as numbers, for the guards that look at one column at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from uc_jax.data.inputs import to_numpy
+from uc_jax.data.recipe import Origin
+
+_LEAST_ROWS, _MOST_COLUMNS, _READ_ENTRIES = 4096, 96, 2**22
+
+
+class Sample(NamedTuple):
+    """Some rows of a table, in the table's order.
+
+    Attributes:
+        origin: the table.
+        numbers: numeric inputs, of shape (rows, len(places)).
+        places: their positions among the table's inputs.
+        cells: the categorical and the dropped columns.
+        y: the labels, or None.
+    """
+
+    origin: Origin
+    numbers: np.ndarray
+    places: np.ndarray
+    cells: pd.DataFrame
+    y: np.ndarray | None
+
+
+class Columns(NamedTuple):
+    """The columns of one or more samples. Text stands as its rank in sorted order.
+
+    Attributes:
+        names: the numeric inputs, and then the other columns.
+        values: of shape (len(names), rows), with NaN for an empty cell.
+        numeric: how many of them are numeric inputs.
+        y: class indices, or None if a sample has no labels.
+    """
+
+    names: list[str]
+    values: np.ndarray
+    numeric: int
+    y: np.ndarray | None
+
+    def peers(self, index: int) -> np.ndarray:
+        """The other numeric inputs with about this column's range, as pixels or tokens have."""
+        values, own = self.values[: self.numeric], self.values[index]
+        apart = np.maximum(abs(values.min(axis=1) - own.min()), abs(values.max(axis=1) - own.max()))
+        return np.setdiff1d(np.flatnonzero(apart <= np.ptp(own) / 5), index)
+
+
+def sample_of(x: Any, origin: Origin, y: np.ndarray | None, like: Sample | None = None) -> Sample:
+    """Takes enough of a matrix's rows to hold hundreds of pairs, if each row has a partner.
+
+    Of a wide matrix it takes some columns, or those of the training sample `like`.
+    """
+    n, width = x.shape
+    count = min(n, max(_LEAST_ROWS, 30 * math.isqrt(n)))
+    rows = np.sort(np.random.default_rng(0).choice(n, count, replace=False))
+    parts = np.array_split(rows, min(1 + count * width // _READ_ENTRIES, count))
+    numeric = pd.Index(origin.recipe.numeric)
+    if like:
+        places = like.places
+    else:
+        places = _chosen(to_numpy(x[rows[:: max(len(parts), count // 256)]])[:, : len(numeric)])
+    numbers = np.vstack([to_numpy(x[part])[:, places] for part in parts]).astype(float)
+    names = list(numeric[places])
+    cells = pd.DataFrame(index=rows) if origin.cells is None else origin.cells.iloc[rows]
+    for name in cells.columns.intersection(names):
+        numbers[:, names.index(name)] = cells[name]
+    cells = cells.loc[:, ~cells.columns.isin(numeric)]
+    return Sample(origin, numbers, places, cells, None if y is None else y[rows])
+
+
+def _chosen(x: np.ndarray) -> np.ndarray:
+    """The outermost columns, those whose range is least like the others', and some of the rest."""
+    places, third = np.arange(x.shape[1]), _MOST_COLUMNS // 3
+    if len(places) <= _MOST_COLUMNS:
+        return places
+    ends = np.arcsinh(np.array([x.min(axis=0), x.max(axis=0)], float))
+    oddness = abs(ends - np.median(ends, axis=1, keepdims=True)).sum(axis=0)
+    outermost = np.minimum(places, places[::-1]).argsort()[:third]
+    return np.unique([*outermost, *oddness.argsort()[-third:], *places[:: len(places) // third]])
+
+
+def pooled(samples: Sequence[Sample]) -> Columns:
+    """The columns that all the samples have, with the rows of one after those of the other."""
+    first = samples[0]
+    others = [x for x in first.cells if all(x in sample.cells for sample in samples)]
+    coded = (_coded(pd.concat([sample.cells[x] for sample in samples])) for x in others)
+    values = np.vstack([np.hstack([sample.numbers.T for sample in samples]), *coded])
+    labels = [sample.y.astype(str) for sample in samples if sample.y is not None]
+    y = pd.factorize(np.strings.lower(np.concatenate(labels)))[0] if labels else None
+    y = y if len(labels) == len(samples) else None
+    names = pd.Index(first.origin.recipe.numeric)[first.places]
+    return Columns([*names, *others], np.ascontiguousarray(values), len(names), y)
+
+
+def unlike_chance(y: np.ndarray) -> float:
+    """The chance that two of these class indices, taken at random, differ."""
+    counts = np.bincount(y)
+    return float(1 - (counts * (counts - 1.0)).sum() / max(len(y) * (len(y) - 1), 1))
+
+
+def _coded(column: pd.Series) -> np.ndarray:
+    text = column.astype(str).str.strip().str.lower().where(column.notna().to_numpy())
+    codes, distinct = pd.factorize(text, sort=True)
+    numbers = np.asarray(pd.to_numeric(distinct.astype(object), errors="coerce"), float)
+    exact = (abs(numbers) < 2**53).all()
+    return np.append(numbers if exact else np.arange(len(distinct)), np.nan)[codes]
