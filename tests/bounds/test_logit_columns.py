@@ -85,6 +85,11 @@ def test_columns_that_are_not_plainly_scores_are_refused(report, cause):
         report(pd.DataFrame(REFUSED[cause]), COINS)
 
 
+def test_boolean_labels_go_by_name(report):
+    frame = pd.DataFrame({"p_True": NOISE[1], "p_False": NOISE[0]})
+    assert_margins(report(frame, COINS == 1), NOISE.T, COINS)
+
+
 def test_other_names_go_by_position(report):
     frame = pd.DataFrame(NOISE.T, columns=["score_neg", "score_pos"])
     assert_margins(report(frame, COINS), NOISE.T, COINS)

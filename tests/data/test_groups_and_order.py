@@ -75,6 +75,15 @@ def test_a_files_groups_stay_with_its_rows(generator, load, role):
     require_sound_columns(*load(frame, keep_columns="k", **{role: ["k"]})[:2])
 
 
+def test_groups_are_found_in_a_frames_index(generator):
+    frame = patients(generator).set_index("k", append=True)
+    with pytest.raises(InputError, match="'k' in x groups the rows"):
+        check(frame)
+    check(frame, keep_columns="k")
+    parts = [patients(generator, 100, 1).drop(columns="k").sort_values("label") for _ in range(3)]
+    check(pd.concat([part.reset_index(drop=True) for part in parts]))
+
+
 def test_groups_in_a_wide_matrix_and_with_numbers_past_float32(generator, tmp_path, load):
     frame = patients(generator, rows=5)
     x = np.insert(generator.normal(size=(300, 400)), 177, frame["k"], axis=1)
@@ -122,7 +131,7 @@ def test_ordinary_categories_and_copies_are_no_groups(generator, load):
 
 
 CLOCKS = {
-    "record": lambda generator: np.cumsum(generator.integers(1, 10, 300)),
+    "record": lambda generator: np.cumsum(generator.integers(1, 99, 300)),
     "fractions": lambda generator: np.cumsum(generator.exponential(size=300)),
     "falling": lambda generator: 5000 - np.cumsum(generator.uniform(1, 9, 300)),
     "bursts of seconds": lambda generator: 1.7e9 + np.cumsum(generator.pareto(1, 300)),
@@ -137,7 +146,7 @@ def test_a_column_that_sorts_the_rows_by_label(generator, load, clock, shuffled)
     frame = noise(generator, 300).assign(v=CLOCKS[clock](generator), label=labels)
     frame = frame.sample(frac=1, random_state=0) if shuffled else frame
     for refuse in load, check:
-        with pytest.raises(InputError, match=r"'v' in .* (sorts|numbers) the rows.*--keep_columns"):
+        with pytest.raises(InputError, match=r"'v' in .* sorts the rows.*--keep_columns"):
             refuse(frame)
     kept = load(frame, keep_columns="v")
     np.testing.assert_array_equal(kept.x[:, 4], np.float32(frame["v"]))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
@@ -80,7 +81,9 @@ def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin |
             raise InputError(f"keep_columns is for a table, and {name} has no columns")
         named = any(isinstance(column, str) for column in names)
         own = tuple(map(str, names if named else range(x.shape[1])))
-        origin = Origin(name, Recipe(own, named))
+        cells = _index_of(given) if named else None
+        dropped = () if cells is None else tuple(cells)
+        origin = Origin(name, Recipe(own + dropped, named, dropped=dropped), cells)
     if origin and keep:
         recipe = origin.recipe
         keys = list(map(column_key, recipe.names))
@@ -91,6 +94,16 @@ def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin |
         if origin and column not in origin.recipe.kept:
             raise InputError(f"{column!r} in {name} numbers the rows, and is no input: drop it")
     return origin
+
+
+def _index_of(frame: Any) -> pd.DataFrame | None:
+    """The levels of a frame's index that repeat, and so may group the rows."""
+    if not isinstance(index := getattr(frame, "index", None), pd.Index):
+        return None
+    levels = map(index.get_level_values, range(index.nlevels))
+    named = {str(x.name or "index"): x.to_numpy() for x in levels if not x.is_unique}
+    named = {name: x for name, x in named.items() if name not in frame.columns}
+    return pd.DataFrame(named) if named else None
 
 
 def _kept_places(origin: Origin | None) -> list[str]:

@@ -49,6 +49,11 @@ def score_columns(
     keys = list(map(column_key, names))
     labels = [column_key(label) for label in (np.unique(y) if classes is None else classes)]
     labels = list(dict.fromkeys(labels))
+    if {*labels} <= {"0", "1"} and any(
+        x.replace("false", "true") in keys for x in keys if "false" in x
+    ):
+        # Boolean labels have become numbers.
+        keys = [key.replace("false", "0").replace("true", "1") for key in keys]
     found = {}
     for affixes, columns in _families(keys, labels).items():
         order = _in_class_order(affixes, columns, keys, labels, listed=classes is not None)
@@ -154,7 +159,7 @@ def _others(key: str) -> set[str]:
 
 
 def _require_only_scores(where: str, keys: list[str], labels: list[str], listed: bool) -> None:
-    advice = "name the scores as logit_0, logit_1 or after the classes"
+    advice = f"name each score by its number or its class ({', '.join(labels[:10])})"
     kinds = list(map(_others, keys))
     shared = set.intersection(*kinds)
     odd = [key for key, kind in zip(keys, kinds, strict=True) if kind - shared]

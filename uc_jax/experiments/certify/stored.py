@@ -15,6 +15,7 @@ from flax import traverse_util
 
 from uc_jax._checks import InputError
 from uc_jax._files import atomic_write
+from uc_jax._jax import separate_sums
 from uc_jax._options import assumed_settings, require_known
 from uc_jax._tuples import WithExtras
 from uc_jax.data import DataFile
@@ -43,7 +44,8 @@ from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.summary import Summary, summarise
 from uc_jax.runs.files import atomic_files, latest, write_json, write_table
-from uc_jax.runs.folder import FORMAT_VERSION, PathLike, report_owner, require_readable
+from uc_jax.runs.folder import FORMAT_VERSION, PathLike, require_readable
+from uc_jax.runs.outputs import report_owner
 
 SUMMARY = "certificate.json"
 _KIND = "a certificate's folder"
@@ -204,6 +206,7 @@ class StoredCertificate(WithExtras, _Stored):
         whole = InputTransform(functools.partial(features, self.config), **self.transform)
         return whole._replace(rotation=None) if drawn else whole
 
+    @separate_sums()
     def apply(self, params: Params, x: Any) -> Any:
         """Runs the built-in network.
 
