@@ -45,3 +45,30 @@ def test_a_sample_is_a_larger_ones_prefix_under_the_older_threefry_too():
     with jax.threefry_partitionable(False):
         few, many = (data.sample_spheres(jax.random.key(0), m, 2) for m in (5, 40_000))
     np.testing.assert_array_equal(few.x, many.x[:5])
+
+
+@pytest.mark.parametrize("radii", [(1, 1.1), (1, 1.2), (300, 2)])
+@pytest.mark.parametrize("stored", [np.float32, np.float16, lambda x: x.round(4)])
+def test_the_bad_samples_radii_are_read_from_the_points(radii, stored):
+    x, y = data.sample_spheres(KEY, 50, 3, radii=radii)
+    bad = data.swap_spheres(data.Dataset(stored(x), y == 1))
+    np.testing.assert_array_equal(bad.y, 1 - y)
+    np.testing.assert_allclose(np.linalg.norm(bad.x, axis=1), np.take(radii, 1 - y), rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "radii", "cause"),
+    [
+        (lambda x, y: (np.random.default_rng(0).normal(size=x.shape), y), None, "no sphere"),
+        (lambda x, y: (x + 0.1, y), (1, 1.1), "no sphere"),
+        (lambda x, y: (x, np.roll(y, 1)), None, "no sphere"),
+        (lambda x, y: (x, y), (1, 1.2), "radius 1.1, and not at 1.2"),
+        (lambda x, y: (x, 2 * y - 1), None, "labels 0 and 1"),
+        (lambda x, y: (x[y == 0], y[y == 0]), None, "lacks a class"),
+        (lambda x, y: (x / np.linalg.norm(x, axis=1)[:, None], y), None, "both classes"),
+    ],
+)
+def test_points_on_no_two_spheres_have_no_bad_sample(change, radii, cause):
+    sample = data.Dataset(*change(*data.sample_spheres(KEY, 50, 3, radii=(1, 1.1))))
+    with pytest.raises(InputError, match=cause):
+        data.swap_spheres(sample, radii=radii)

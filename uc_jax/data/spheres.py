@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.data.dataset import Dataset
 
@@ -12,6 +13,8 @@ RADII = (1.0, 1.2)
 MAX_INPUT_DIM = 16_384
 MAX_ENTRIES = 2**28
 
+# The lengths on one sphere may differ by this share, as after a text file's rounding.
+_THICKNESS = 2e-3
 # Points are drawn in batches of one size, so that one compiled program serves every m.
 _BATCH = 1024
 # Up to this many points, one program serves every dimension too: a draw is a longer one's start.
@@ -68,7 +71,7 @@ def sample_spheres(
     return sample
 
 
-def swap_spheres(sample: Dataset, *, radii: tuple[float, float] = RADII) -> Dataset:
+def swap_spheres(sample: Dataset, *, radii: tuple[float, float] | None = None) -> Dataset:
     r"""Builds the "bad sample": each point is projected onto the other sphere and relabelled.
 
     .. math:: (x, y) \mapsto \left(\frac{r_{1-y}}{r_y}\, x,\; 1 - y\right)
@@ -78,11 +81,16 @@ def swap_spheres(sample: Dataset, *, radii: tuple[float, float] = RADII) -> Data
     error and a large error here, uniform convergence cannot explain its generalization.
 
     Args:
-        sample: points from `sample_spheres`.
-        radii: the radii that they were sampled with.
+        sample: points on two spheres around the origin, with the labels 0 on one and 1 on the
+            other, as from `sample_spheres`.
+        radii: the radii of class 0 and of class 1. By default they are read from the points,
+            which must then hold both classes.
 
     Returns:
         A `Dataset` of the same shapes.
+
+    Raises:
+        InputError: if the points do not lie on two such spheres, or not on those of `radii`.
 
     References:
         Nagarajan and Kolter, 2019.
@@ -92,9 +100,40 @@ def swap_spheres(sample: Dataset, *, radii: tuple[float, float] = RADII) -> Data
         >>> swap_spheres(point, radii=(1.0, 2.0))
         Dataset(x=array([[2., 0.]]), y=array([1]))
     """
-    lengths = _checked(radii)
-    other = 1 - sample.y
-    return Dataset(sample.x * (lengths[other] / lengths[sample.y])[:, None], other)
+    x, y = np.asarray(sample.x), np.asarray(sample.y)
+    if x.ndim != 2 or y.shape != x.shape[:1] or not np.isin(y, (0, 1)).all():
+        raise InputError("the sample must have x of shape (points, features), and labels 0 and 1")
+    y = y if y.dtype.kind in "iu" else y.astype(np.int32)
+    lengths, other = _radii_of(Dataset(x, y), radii), 1 - y
+    return Dataset(x * (lengths[other] / lengths[y])[:, None], other)
+
+
+def _radii_of(sample: Dataset, stated: tuple[float, float] | None) -> np.ndarray:
+    """The radius of each class: the stated one if the points agree with it, or else their own."""
+    x, y = sample
+    lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=float, casting="unsafe"))
+    rounding = float(jnp.finfo(x.dtype).eps) if jnp.issubdtype(x.dtype, jnp.floating) else 0
+    radii, spread = np.full(2, np.nan) if stated is None else _checked(stated), 0.0
+    for label in np.unique(y):
+        own = lengths[y == label]
+        radius, width = own.mean(), np.ptp(own)
+        if not width < radius * max(_THICKNESS, 2 * rounding):
+            raise InputError(
+                f"the points of class {label} have lengths from {own.min():.4g} to "
+                f"{own.max():.4g}, so they lie on no sphere: give points from sample_spheres"
+            )
+        if stated is None:
+            radii[label], spread = radius, spread + width
+        elif abs(radii[label] - radius) > width + radius * max(_THICKNESS / 10, rounding):
+            raise InputError(
+                f"the points of class {label} lie at radius {radius:.6g}, and not at "
+                f"{radii[label]:.6g}: leave out radii"
+            )
+    if np.isnan(radii).any():
+        raise InputError("the sample lacks a class, so one radius is unknown: give radii")
+    if stated is None and abs(radii[1] - radii[0]) <= spread + 1e-6 * radii[0]:
+        raise InputError(f"both classes lie at radius {radii[0]:.4g}: give points on two spheres")
+    return radii.astype(np.float32)
 
 
 def _checked(radii: tuple[float, float]) -> np.ndarray:
