@@ -128,3 +128,18 @@ def test_a_wide_network_fits_every_labelling_unless_it_is_constrained_or_diverge
     assert fit().lower_estimate == 1
     assert abs(fit(project=lambda _: params).lower_estimate) < 0.3
     assert np.isnan(fit(optimizer=optax.sgd(1e30)).lower_estimate)
+
+
+@pytest.mark.usefixtures("numpy_semantics")
+def test_a_fit_leaves_running_statistics_and_counters_alone():
+    model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True), nn.Dense(1)])
+    x = np.float32(np.random.default_rng(0).normal(size=(16, 3)))
+    variables = model.init(KEY, x) | {"counters": {"step": np.int32(7)}}
+    options = {"draws": 2, "steps": 100, "optimizer": optax.adamw(0.1, weight_decay=0.5)}
+    found = theory.fitted_rademacher(KEY, model.apply, variables, x, **options)
+
+    def closed(params, batch):
+        return model.apply(variables | {"params": params}, batch)
+
+    expected = theory.fitted_rademacher(KEY, closed, variables["params"], x, **options)
+    assert 0 < found.lower_estimate == expected.lower_estimate

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from uc_jax import _checks
+from uc_jax._jax import separate_sums
 from uc_jax.measures import sizes
 from uc_jax.measures.estimates import estimate_network
 from uc_jax.networks.function import ApplyFn
@@ -138,6 +139,7 @@ def rademacher_term(
     return jnp.exp(log_rademacher_term(params, init_params, margin=margin, n=n, **given))
 
 
+@separate_sums()
 def log_covering_term(
     params: Params,
     init_params: Params,
@@ -169,6 +171,7 @@ def log_covering_term(
     )
 
 
+@separate_sums()
 def log_pac_bayes_term(
     params: Params,
     init_params: Params,
@@ -201,6 +204,7 @@ def log_pac_bayes_term(
     return size + _log_scale(margin, n, data_radius)
 
 
+@separate_sums()
 def log_rademacher_term(
     params: Params,
     init_params: Params,

@@ -12,6 +12,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
+from uc_jax._sharding import unsharded
 from uc_jax.data.several import for_one_example
 from uc_jax.graph.affine import Affine, Diagonal
 from uc_jax.graph.chain import require_two_layers
@@ -47,6 +48,7 @@ def estimate_network(
     """Reads the layers from `apply_fn`, or else takes the tree for a chain of dense layers."""
     if (apply_fn is None) != (example is None):
         raise InputError("apply_fn and example must be given together")
+    params, init_params, example = unsharded((params, init_params, example))
     if apply_fn is None:
         norms = layer_norms(params, init_params)
         others = jnp.where(
@@ -129,7 +131,8 @@ def _top_vector(layer: Conv) -> jax.Array:
         size = euclidean(rest)
         return (basis, jnp.where(size > 1e-5 * euclidean(image), rest / size, 0)), overlaps
 
-    first = jax.random.normal(jax.random.key(0, impl="threefry2x32"), (layer.inputs,), dtype)
+    key = jax.random.key(0, impl="threefry2x32")
+    first = jax.random.normal(key, (layer.inputs,), jnp.float32).astype(dtype)
     start = jnp.zeros((steps, layer.inputs), dtype), first / euclidean(first)
     (basis, _), projected = jax.lax.scan(step, start, jnp.arange(steps))
     projected = jnp.nan_to_num(jnp.tril(projected) + jnp.tril(projected, -1).T)

@@ -21,6 +21,7 @@ from uc_jax.measures.derivatives import (
 )
 from uc_jax.measures.measure import Measure, Value
 from uc_jax.measures.thresholds import PRECISION, seed_of
+from uc_jax.theory.fitted import random_signs
 
 _SOURCE = "Yao, Gholami, Keutzer and Mahoney 2020"
 _LEAST_STEPS, _MOST_STEPS, _RESIDUAL = 8, 100, 3e-3
@@ -84,9 +85,7 @@ def _probe(
     batch: Batch,
 ) -> jax.Array:
     """The second derivative along random signs, which needs no backward pass."""
-    signs = unfused(
-        lambda: jax.random.rademacher(jax.random.fold_in(key, index), vector.shape, jnp.float32)
-    )
+    signs = unfused(lambda: random_signs(jax.random.fold_in(key, index), vector.shape))
 
     def slope(w: jax.Array) -> jax.Array:
         return jax.jvp(lambda w: function.losses(w, arrays, batch), (w,), (signs,))[1]

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
+from uc_jax._sharding import unsharded
 from uc_jax.networks import ordered_kernels
 from uc_jax.networks.mlp import Params
 
@@ -28,6 +30,7 @@ class LayerNorms(NamedTuple):
     init_spectral: jax.Array
 
 
+@separate_sums()
 def layer_norms(params: Params, init_params: Params) -> LayerNorms:
     """Computes the norms of each dense kernel, as a function that jits and differentiates.
 
@@ -42,7 +45,7 @@ def layer_norms(params: Params, init_params: Params) -> LayerNorms:
         >>> layer_norms([2 * jnp.eye(4)], [jnp.eye(4)]).distance_2_1.tolist()
         [4.0]
     """
-    kernels, initial = ordered_kernels(params), ordered_kernels(init_params)
+    kernels, initial = map(ordered_kernels, unsharded((params, init_params)))
     shapes, init_shapes = [k.shape for k in kernels], [k.shape for k in initial]
     if shapes != init_shapes:
         raise InputError(f"params has kernels of shapes {shapes}, but init_params {init_shapes}")

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 
 # A Python number, a NumPy or JAX array, or a tracer.
 Numbers: TypeAlias = Any
@@ -126,7 +127,7 @@ def formula(
             arrays = broadcast({name: checked(name, x, known[name]) for name, x in given.items()})
             bound.arguments.update(arrays)
             # Both sides of a `where` are computed, so NumPy would warn of the side not taken.
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), separate_sums():
                 result = function(*bound.args, **bound.kwargs)
                 if is_traced([result, arrays]):
                     # A comparison inside the formula may have turned a NaN into a number.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from uc_jax import _checks
-from uc_jax._jax import jit
+from uc_jax._jax import jit, separate_sums
 from uc_jax.theory._arrays import FINITE, Numbers, broadcast, checked, is_traced, xp
 
 Learner = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
@@ -101,6 +101,7 @@ def bias_variance(
     )
 
 
+@separate_sums()
 def error_decomposition(
     error: Numbers, class_errors: Numbers, bayes_error: Numbers = 0.0
 ) -> ErrorDecomposition:

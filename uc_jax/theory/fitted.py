@@ -1,15 +1,17 @@
 """A lower estimate of a model's Rademacher complexity, from fitting random signs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from uc_jax import _checks
 from uc_jax._jax import jit
+from uc_jax._sharding import on_one_device
 from uc_jax.theory._arrays import Numbers, is_traced
 
 ApplyFn = Callable[[Any, jax.Array], jax.Array]
@@ -30,6 +32,7 @@ class FittedRademacher(NamedTuple):
     stderr: jax.Array
 
 
+@on_one_device
 def fitted_rademacher(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -41,6 +44,7 @@ def fitted_rademacher(
     batch_size: int = 256,
     optimizer: optax.GradientTransformation = _ADAM,
     project: Callable[[Any], Any] | None = None,
+    statistics: Sequence[str] | None = None,
 ) -> FittedRademacher:
     r"""Estimates a model's empirical Rademacher complexity from below, by fitting random labels.
 
@@ -57,17 +61,25 @@ def fitted_rademacher(
     Args:
         key: A JAX random key.
         apply_fn: `apply_fn(params, batch)` returns logits, like a Flax model's `apply`.
-        params: Initial parameters of every fit, a pytree.
+        params: Initial parameters of every fit, a pytree. Running statistics, such as
+            BatchNorm's, and arrays that are not floating-point stay as they are.
         x: Finite inputs of shape `(n, ...)`.
         draws: Number :math:`T` of random labellings, at least 2.
         steps: Optimizer steps for each labelling, at least 1.
         batch_size: Points in each step, capped at :math:`n`. Batches cycle through `x` in order.
         optimizer: An optax optimizer. The default is Adam with learning rate 0.01.
         project: Maps the parameters back into a constrained class after each step.
+        statistics: Names or patterns of the running statistics, as for `bounds.report`.
 
     Returns:
         A `FittedRademacher` of scalars, which are NaN if a fit diverges.
     """
+    # The rest of this package loads without Flax.
+    from uc_jax.networks.function import weight_leaves
+    from uc_jax.networks.statistics import find_statistics, path_name
+
+    weights = weight_leaves(params)
+    trained = weights.keys() - set(find_statistics(params, weights, statistics))
     if not is_traced(x):
         x = jnp.asarray(x)
         if not x.ndim or not x.size or not jnp.isfinite(x).all():
@@ -76,6 +88,7 @@ def fitted_rademacher(
         jax.random.split(key, _checks.whole("draws", draws, 2, 10**6)),
         params,
         x,
+        moves=tuple(path_name(path) in trained for path, _ in jax.tree.leaves_with_path(params)),
         apply_fn=apply_fn,
         steps=_checks.whole("steps", steps, 1, 10**9),
         batch_size=min(len(x), _checks.whole("batch_size", batch_size, 1, 10**9)),
@@ -84,24 +97,41 @@ def fitted_rademacher(
     )
 
 
-@jit("apply_fn", "steps", "batch_size", "optimizer", "project")
+def random_signs(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 signs. Those of `jax.random.rademacher` change with `jax_enable_x64`."""
+    return 2 * jax.random.bernoulli(key, np.float32(0.5), shape).astype(jnp.float32) - 1
+
+
+@jit("moves", "apply_fn", "steps", "batch_size", "optimizer", "project")
 def _fit_all(
     keys: jax.Array,
     start: Any,
     x: jax.Array,
     *,
+    moves: tuple[bool, ...],
     apply_fn: ApplyFn,
     steps: int,
     batch_size: int,
     optimizer: optax.GradientTransformation,
     project: Callable[[Any], Any] | None,
 ) -> FittedRademacher:
+    leaves, structure = jax.tree.flatten(start)
+
+    def moving(params: Any) -> Any:
+        """The tree with None for each array that is not trained."""
+        own = zip(jax.tree.leaves(params), moves, strict=True)
+        return structure.unflatten(leaf if it_moves else None for leaf, it_moves in own)
+
+    def whole(params: Any) -> Any:
+        moved, own = iter(jax.tree.leaves(params)), zip(leaves, moves, strict=True)
+        return structure.unflatten(next(moved) if it_moves else leaf for leaf, it_moves in own)
+
     def score(params: Any, batch: jax.Array) -> jax.Array:
-        logits = apply_fn(params, batch).reshape(len(batch), -1).astype(float)
+        logits = apply_fn(whole(params), batch).reshape(len(batch), -1).astype(float)
         return logits[:, 0] - (logits[:, 1:].max(axis=1) if logits.shape[1] > 1 else 0)
 
     def fit(key: jax.Array) -> jax.Array:
-        signs = jax.random.rademacher(key, (len(x),), float)
+        signs = random_signs(key, (len(x),)).astype(float)
 
         def step(_: jax.Array, state: tuple[Any, Any, jax.Array]) -> tuple[Any, Any, jax.Array]:
             params, opt_state, batch = state
@@ -110,9 +140,10 @@ def _fit_all(
             with jax.numpy_dtype_promotion("standard"):
                 updates, opt_state = optimizer.update(grads(params), opt_state, params)
             params = optax.apply_updates(params, updates)
-            return project(params) if project else params, opt_state, (batch + batch_size) % len(x)
+            params = moving(project(whole(params))) if project else params
+            return params, opt_state, (batch + batch_size) % len(x)
 
-        state = start, optimizer.init(start), jnp.arange(batch_size)
+        state = moving(start), optimizer.init(moving(start)), jnp.arange(batch_size)
         params, _, _ = jax.lax.fori_loop(0, steps, step, state)
         scores = jax.lax.map(lambda point: score(params, point[None])[0], x, batch_size=batch_size)
         correlation = jnp.where(scores > 0, signs, -signs).mean()

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 from uc_jax.theory._arrays import FINITE, Numbers, broadcast, checked, xp
 
 
+@separate_sums()
 def jensen_gap(function: Callable[[Numbers], Numbers], samples: Numbers) -> Numbers:
     r"""The slack in Jensen's inequality on a sample.
 
@@ -27,6 +29,7 @@ def jensen_gap(function: Callable[[Numbers], Numbers], samples: Numbers) -> Numb
     return function(samples).mean(axis=-1) - function(samples.mean(axis=-1))
 
 
+@separate_sums()
 def cauchy_schwarz_gap(x: Numbers, y: Numbers) -> Numbers:
     r"""The slack in the Cauchy-Schwarz inequality on two paired samples.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
 from uc_jax.theory._arrays import (
     CONFIDENCE,
     NONNEGATIVE,
@@ -68,6 +69,7 @@ def sample_size_from_tail(tail: Callable[[Numbers], Numbers], delta: Numbers) ->
     return size + xp.where(xp.asarray(tail(size)) > delta * (1 + 1e-5), 1.0, 0.0)
 
 
+@separate_sums()
 def union_bound(probabilities: Numbers) -> Numbers:
     r"""The union bound on the probability that at least one of several events occurs.
 
@@ -88,6 +90,7 @@ def union_bound(probabilities: Numbers) -> Numbers:
     return xp.minimum(events.sum(axis=-1), 1.0)
 
 
+@separate_sums()
 def split_delta(delta: Numbers, weights: Numbers) -> Numbers:
     r"""Splits a failure probability among several statements, for a union bound.
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
-from uc_jax._jax import jit, unfused
+from uc_jax._jax import jit, separate_sums, unfused
 from uc_jax.theory._arrays import CONFIDENCE, NONNEGATIVE, Numbers, checked, is_traced
 
 _MAX_EXACT_POINTS = 24
@@ -110,6 +110,7 @@ def empirical_rademacher(
     return _estimate(key, table, _log_inverse(delta), 1.0, _draws(draws), dual=None)
 
 
+@separate_sums()
 def linear_rademacher(
     key: jax.Array,
     x: Numbers,

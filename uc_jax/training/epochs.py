@@ -11,6 +11,7 @@ import optax
 from jax.extend.core import Literal
 
 from uc_jax._jax import is_outermost, jit
+from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
 from uc_jax.networks import MLP, inference_fn, sigmoid_loss
 from uc_jax.networks.logits import Loss
@@ -18,9 +19,10 @@ from uc_jax.networks.mlp import Params
 from uc_jax.training import native
 from uc_jax.training.blocked import blocked_steps
 from uc_jax.training.chunks import Chunk, checked_data, to_chunks
-from uc_jax.training.steps import Recipe, State, chunk_steps
+from uc_jax.training.steps import Recipe, State, chunk_steps, rounded_like, widened
 
 
+@on_one_device
 def train_epoch(
     model: nn.Module,
     optimizer: optax.GradientTransformation,
@@ -45,11 +47,13 @@ def train_epoch(
         key: the random key of dropout. Give each epoch its own.
 
     Returns:
-        The new variables, and the new state of the optimizer.
+        The new variables, and the new state of the optimizer. Half precision is trained in float32,
+        and rounded at the end.
     """
     chunks = to_chunks(checked_data(model, params, data), batch_size)
-    run_epoch = epoch_function(Recipe(model, optimizer, loss, int(batch_size)), params, key)
-    return jax.device_put(run_epoch((params, opt_state), chunks, 0))
+    state = widened(given := (params, opt_state))
+    run_epoch = epoch_function(Recipe(model, optimizer, loss, int(batch_size)), state[0], key)
+    return jax.device_put(rounded_like(given, run_epoch(state, chunks, 0)))
 
 
 def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -> bool:
@@ -102,7 +106,7 @@ def chunk_key(key: jax.Array, epoch: Any, index: Any) -> jax.Array:
 
 def epoch_order(key: jax.Array | None, epoch: int, points: int) -> np.ndarray:
     """The order in which an epoch that shuffles takes the points."""
-    seed = np.asarray(jax.random.bits(key_or_default(key), (4,))).tolist()
+    seed = np.asarray(jax.random.bits(key_or_default(key), (4,), np.uint32)).tolist()
     return np.random.default_rng([*seed, epoch]).permutation(points)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uc_jax._jax import jit
+from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
 from uc_jax.networks import margin, sigmoid_loss
 from uc_jax.networks.linen import inference_fn
@@ -41,6 +42,7 @@ class Evaluation(NamedTuple):
         return self.errors / len(self.margins)
 
 
+@on_one_device
 def evaluate(
     model: nn.Module, params: Params, data: Dataset, *, loss: Loss = sigmoid_loss
 ) -> Evaluation:

@@ -1,6 +1,7 @@
 """Training one run until a rule stops it."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 
 from uc_jax import _checks
+from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
 from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.logits import Loss
@@ -16,10 +18,11 @@ from uc_jax.training.chunks import CHUNK, checked_data, to_chunks
 from uc_jax.training.epochs import epoch_function, epoch_order
 from uc_jax.training.evaluation import Evaluation, evaluate_chunks
 from uc_jax.training.snapshots import STATUSES, Snapshot, TrainResult
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Recipe, rounded_like, widened
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, end_of_epoch
 
 
+@on_one_device
 def train(
     model: nn.Module,
     optimizer: optax.GradientTransformation,
@@ -44,7 +47,8 @@ def train(
         model: any linen module from a batch of inputs to logits. With one logit, its sign is the
             class.
         optimizer: any optax optimizer. It is given the tree `{"params": ...}`.
-        params: the initial variables, all that `model.init` returns.
+        params: the initial variables, all that `model.init` returns. Half precision is trained in
+            float32, and rounded for the rule and the result.
         data: inputs of shape (points, ...), and class indices. The held-out points are the last
             ones, so data that is sorted must be shuffled first.
         stopping: a `ValidationStopping`, a `MarginStopping` or a `LossStopping`.
@@ -74,11 +78,11 @@ def train(
     data = checked_data(model, params, data)
     n_train = len(data.y) - stopping.held_out(len(data.y))
     recipe = Recipe(model, optimizer, loss, min(batch_size, max(n_train, CHUNK)), max_epochs)
-    start = Snapshot.initial(optimizer, params)
-    for snapshot in epochs_from(start, recipe, data, stopping, key, shuffle):
+    start, rounded = Snapshot.initial(optimizer, widened(params)), partial(rounded_like, params)
+    for snapshot in epochs_from(start, recipe, data, stopping, key, shuffle, rounded):
         if on_epoch and snapshot.status != "diverged":
-            on_epoch(snapshot.epoch, jax.device_put(snapshot.state[0]))
-    return snapshot._replace(kept=jax.device_put(snapshot.kept)).result(n_train)
+            on_epoch(snapshot.epoch, jax.device_put(rounded(snapshot.state[0])))
+    return snapshot._replace(kept=jax.device_put(rounded(snapshot.kept))).result(n_train)
 
 
 def epochs_from(
@@ -88,8 +92,12 @@ def epochs_from(
     stopping: StoppingRule,
     key: jax.Array | None = None,
     shuffle: bool = False,
+    rounded: Callable[[Params], Params] = lambda params: params,
 ) -> Iterator[Snapshot]:
-    """Yields the run after each further epoch. The snapshots share their list of records."""
+    """Yields the run after each further epoch. The snapshots share their list of records.
+
+    The rule sees the `rounded` weights, which are those that the caller is given.
+    """
     held_out = stopping.held_out(len(data.y))
     training, validation = data.split(len(data.y) - held_out)
     chunks = to_chunks(training, recipe.batch_size)
@@ -101,8 +109,9 @@ def epochs_from(
             order = epoch_order(key, now.epoch, len(training.y))
             chunks = to_chunks(training.take(order), recipe.batch_size)
         now = now._replace(state=run_epoch(now.state, chunks, now.epoch))
-        watched = evaluate_chunks(recipe.model, now.state[0], watched_chunks, recipe.loss)
-        yield (now := judged(now, stopping, watched, _finite(now.state[0]), recipe.max_epochs))
+        seen = rounded(now.state[0])
+        watched = evaluate_chunks(recipe.model, seen, watched_chunks, recipe.loss)
+        yield (now := judged(now, stopping, watched, _finite(seen), recipe.max_epochs))
 
 
 def judged(

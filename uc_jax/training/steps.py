@@ -48,6 +48,27 @@ def trained_part(variables: Params) -> Params:
     return variables if len(variables) == 1 else type(variables)({"params": variables["params"]})
 
 
+def widened(tree: Any) -> Any:
+    """The tree with half precision as float32, in which a small step is not rounded away."""
+
+    def widen(leaf: Any) -> Any:
+        is_half = getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
+        return leaf.astype(jnp.float32) if is_half else leaf
+
+    return jax.tree.map(widen, tree)
+
+
+def rounded_like(original: Any, tree: Any) -> Any:
+    """The inverse of `widened`: the tree in the half precision that the original had."""
+
+    def narrow(like: Any, leaf: Any) -> Any:
+        is_half = getattr(like, "dtype", None) in (jnp.bfloat16, jnp.float16)
+        return leaf.astype(like.dtype) if is_half else leaf
+
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(map(narrow, jax.tree.leaves(original), leaves))
+
+
 def each_example(read: Loss, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """A loss or the margin of each example. One logit z stands for the two logits (0, z)."""
     logits = logits.reshape(len(logits), -1)
