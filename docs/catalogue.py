@@ -26,11 +26,12 @@ every certificate and term, and the first table's measures. `measures.ALL` has a
 
 Without initial weights, distances are from zero. [How a network is read](graphs.md) lists the nodes that have a
 Lipschitz constant. A chain is a network of such nodes, with no branches. A random estimate reports its
-standard error, and a row that does not apply says why.
+standard error, and a row that does not apply says why. A matrix that is used twice [counts once in a sum, and twice in a product](graphs.md#what-counts-as-a-layer).
+In the gradients and the Hessian, a norm or a square root has the slope 0 where its input is 0.
 """
 _JIANG = r"""
 These are `measures.JIANG`. BatchNorm is folded in, and biases are left out, except in the path norm and the noise.
-A kernel that is used twice counts once in $N$ and in the plain sums of squares. Where BatchNorm comes before its layer, the noisy
+A kernel that is used twice counts once in $N$ and in the plain sums of squares and of stable ranks. Where BatchNorm comes before its layer, the noisy
 passes run in NumPy, on the host.
 
 | Symbol | Meaning |

@@ -92,6 +92,21 @@ class Graph:
         """The layers that a report has rows for. Weights that are used twice give two."""
         return tuple(self.maps[index] for index in self.listed)
 
+    @functools.cached_property
+    def first_uses(self) -> np.ndarray:
+        """Whether each of `layers` is the first with its matrix, as in a recurrent network.
+
+        A later use comes from the same parameters, and may be transposed or scaled.
+        """
+        seen: dict[Any, list[np.ndarray]] = collections.defaultdict(list)
+        firsts = np.ones(len(self.layers), bool)
+        for index, layer in enumerate(self.layers):
+            if layer.weights or layer.closed_over:
+                earlier, own = seen[layer.weights, layer.kernel.size], _signature(layer.kernel)
+                firsts[index] = not earlier or abs(np.array(earlier) - own).max(axis=1).min() > 1e-9
+                earlier += [own] * int(firsts[index])
+        return firsts
+
     @property
     def has_branches(self) -> bool:
         return any(len(node.inputs) > 1 for node in self.nodes)
@@ -191,6 +206,12 @@ def _has_own_matrix(op: Affine) -> bool:
     if isinstance(op, Diagonal):
         return op.ties is not None and bool(op.weights)
     return bool(op.weights) or op.closed_over
+
+
+def _signature(kernel: np.ndarray) -> np.ndarray:
+    """Moments of the entries, which neither their order nor a common factor changes."""
+    entries = kernel.ravel() / (abs(kernel).max() or 1)
+    return np.array([abs(entries.mean()), abs(entries).mean(), entries @ entries / len(entries)])
 
 
 def _working_entries(node: Node) -> int:

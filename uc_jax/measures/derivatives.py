@@ -12,6 +12,7 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._jax import jit
 from uc_jax.data.inputs import batches
+from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
 
@@ -39,7 +40,9 @@ class Function(NamedTuple):
         parts = jax.lax.split(vector, sizes) if sizes else []
         for index, part in zip(self.trained, parts, strict=True):
             arrays[index] = part.reshape(arrays[index].shape).astype(arrays[index].dtype)
-        logits = jnp.reshape(self.apply(arrays, x), (len(x), -1)).astype(jnp.float32)
+        logits = jnp.reshape(with_flat_roots(self.apply, arrays, x), (len(x), -1)).astype(
+            jnp.float32
+        )
         return jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
 
     def losses(self, vector: jax.Array, arrays: list[jax.Array], batch: Batch) -> jax.Array:
@@ -100,5 +103,8 @@ def differentiating() -> Iterator[None]:
 
 def finite(value: Any) -> Any:
     if not np.isfinite(value).all():
-        raise NotApplicable("its derivative holds a NaN or an infinity")
+        raise NotApplicable(
+            "the loss has no finite derivative at these weights, as where it takes a logarithm or "
+            "a power of 0"
+        )
     return value

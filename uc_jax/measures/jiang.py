@@ -12,7 +12,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from uc_jax._files import digest_of
 from uc_jax.graph import propagation
 from uc_jax.measures import flatness
 from uc_jax.measures.context import Context, once
@@ -40,16 +39,8 @@ def _kernels(context: Context, moved: bool) -> list[np.ndarray]:
     return [x - start for x, start in zip(own, starts, strict=True)] if moved else own
 
 
-@once
-def _first_uses(context: Context) -> np.ndarray:
-    """The layers whose kernel no earlier one has, as in a recurrent network."""
-    layers = context.graph.layers
-    names = [(layer.weights, digest_of([layer.kernel])) for layer in layers]
-    return np.array([not name[0] or name not in names[:index] for index, name in enumerate(names)])
-
-
 def _distinct(context: Context, moved: bool) -> list[np.ndarray]:
-    return list(itertools.compress(_kernels(context, moved), _first_uses(context)))
+    return list(itertools.compress(_kernels(context, moved), context.graph.first_uses))
 
 
 def _frobenius(context: Context, moved: bool) -> np.ndarray:
@@ -77,7 +68,7 @@ def _count(context: Context) -> int:
 
 
 def _total(norm: str, moved: bool, context: Context) -> float:
-    return special.logsumexp(_logs(context, norm, moved)[_first_uses(context)])
+    return special.logsumexp(_logs(context, norm, moved)[context.graph.first_uses])
 
 
 def _product(norm: str, over_margin: bool, context: Context) -> float:
@@ -89,14 +80,18 @@ def _balanced_sum(norm: str, over_margin: bool, context: Context) -> float:
     return math.log(depth) + _product(norm, over_margin, context) / depth
 
 
-def _over_spectral(moved: bool, context: Context) -> float:
+def _over_spectral(moved: bool, context: Context) -> np.ndarray:
     if np.isneginf(spectral := _logs(context, "spec")).any():
         raise NotApplicable(f"the norm of layer {spectral.argmin() + 1} is 0")
-    return special.logsumexp(_logs(context, "fro", moved) - spectral)
+    return _logs(context, "fro", moved) - spectral
+
+
+def _ranks(context: Context) -> float:
+    return special.logsumexp(_over_spectral(False, context)[context.graph.first_uses])
 
 
 def _main(moved: bool, context: Context) -> float:
-    return _product("spec", True, context) + _over_spectral(moved, context)
+    return _product("spec", True, context) + special.logsumexp(_over_spectral(moved, context))
 
 
 def _path(over_margin: bool, context: Context) -> float:
@@ -196,7 +191,7 @@ JIANG = (
         for over_margin in (False, True)
         for measure in _products_and_sums(norm, symbol, over_margin)
     ),
-    _exact("fro_over_spec", functools.partial(_over_spectral, False), r"\sum_i f_i^2/s_i^2"),
+    _exact("fro_over_spec", _ranks, r"\sum_i f_i^2/s_i^2"),
     *(
         _exact(f"log_spec_{end}_main", functools.partial(_main, x), _MAIN.format(_SQUARES[x]))
         for x, end in _ENDINGS.items()

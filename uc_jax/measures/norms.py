@@ -91,14 +91,17 @@ def _norms_of_all_weights(context: Context, name: str) -> np.ndarray:
 
 def _over_layers(way: str, name: str, context: Context) -> Value:
     norms = _norms_of_all_weights(context, name)
+    # A product bounds the composed function, so each use of a matrix is a factor of it.
     with np.errstate(divide="ignore"):
-        value = np.log(norms).sum() if way == "product" else np.log(norms.sum())
+        own = norms if way == "product" else norms[context.graph.first_uses].sum()
+        value = np.log(own).sum()
     zero = f"the norm of layer {norms.argmin() + 1} is 0" if value == -math.inf else ""
     return Value(value, joined(zero, zero_reference_note(context) if "distance" in name else ""))
 
 
 def _kernel_distance(context: Context) -> Value:
-    distance = math.hypot(*_norms_of_all_weights(context, "distance_frobenius"))
+    distances = _norms_of_all_weights(context, "distance_frobenius")
+    distance = math.hypot(*distances[context.graph.first_uses])
     return Value(distance, zero_reference_note(context))
 
 

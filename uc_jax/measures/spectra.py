@@ -1,6 +1,7 @@
 """The shape of each layer's eigenvalues, after Martin and Mahoney. They need no data."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -56,10 +57,11 @@ def _each_layer(read: Callable[[np.ndarray], Value], context: Context) -> PerLay
             return NotApplicable(missing.reason)
 
     layers = [of_layer(index) for index in range(len(context.graph.layers))]
-    if not (found := [x for x in layers if isinstance(x, Value)]):
+    distinct = list(itertools.compress(layers, context.graph.first_uses))
+    if not (found := [x for x in distinct if isinstance(x, Value)]):
         return PerLayer(layers, NotApplicable("no layer has a value"))
     error = math.hypot(*(x.uncertainty for x in found)) / len(found)
-    note = f"the mean of {len(found)} of {len(layers)} layers"
+    note = f"the mean of {len(found)} of {len(distinct)} matrices"
     return PerLayer(layers, Value(float(np.mean([x.value for x in found])), note, error))
 
 
@@ -67,7 +69,7 @@ SPECTRA = {
     name: Measure(
         name,
         functools.partial(_each_layer, read),
-        formula=f"{formula}. It is the mean over layers, beside `layer1_{name}` and so on",
+        formula=f"{formula}. It is the mean over matrices, beside `layer1_{name}` and so on",
         cost="all singular values of each kernel",
         needs=needs,
         source="Martin and Mahoney 2021",
