@@ -98,7 +98,7 @@ def test_ties_holes_and_missing_values_against_brute_force(seed, monkeypatch):
 def test_measures_whose_scores_are_known():
     table = made(0, noise=1e-3)
     table = table.assign(same=table[GAP], opposite=-table[GAP], size=table["width"] + 0.1, flat=0.1)
-    found = study.score(table, AXES)
+    found = study.score(table, AXES, measures=["same", "opposite", "size", "flat"])
     scores = found[["kendall_tau", "granulated_tau", "cmi", "sign_error_mean", "sign_error_max"]]
     expected = [[1, 1, 1, 0, 0], [-1, -1, 1, 1, 1], [0, 0, 0, 0.5, 0.5]]
     np.testing.assert_allclose(scores.loc[["same", "opposite", "flat"]], expected, atol=1e-9)
@@ -137,7 +137,8 @@ def test_nothing_from_test_data_is_ranked_and_unfinished_runs_are_counted():
         "layer1_spectral",
         "noisy_stderr",
     ]
-    table[[*others, "run_id", "spectral_gap", "latest"]] = np.c_[(table[GAP],) * 9]
+    table[[*others, "run_id", "spectral_gap", "latest"]] = np.c_[(table["noisy"],) * 9]
+    table[others] += np.random.default_rng(0).normal(size=(72, 6))
     table["status"] = np.where(table.index < 5, "epoch_limit", "ok")
     table.loc[3:6, GAP] = math.nan
     found = study.score(table, AXES)
@@ -156,7 +157,7 @@ def test_nothing_from_test_data_is_ranked_and_unfinished_runs_are_counted():
         (made(0, seeds=3), "sign_error_mean", "four seeds"),
         (made(0, 1).assign(width=range(18), rate=range(18)), "granulated_tau", "No two settings"),
         (made(0, values=(1, 1, 1)), "granulated_tau", "No hyperparameter varies"),
-        (made(0).assign(status="diverged"), "kendall_tau", "at least two"),
+        (made(0).assign(status="diverged"), "kendall_tau", "no scores from 0 of 72"),
     ],
 )
 def test_a_score_that_the_table_cannot_give_is_nan_with_a_reason(table, missing, note):
@@ -196,7 +197,7 @@ def test_latex_tables_keep_a_users_text_as_text():
     name = r"[50%] a_b & \input{x} $~^#"
     escaped = r"{[}50\%] a\_b \& \textbackslash{}input\{x\} \$\textasciitilde{}\textasciicircum{}\#"
     table = made(0, seeds=1).assign(**{name: lambda x: -x[GAP]})
-    lines = study.to_latex(study.score(table, AXES)).splitlines()
+    lines = study.to_latex(study.score(table, AXES, measures=["noisy", name])).splitlines()
     assert lines[5].startswith(f"{escaped} & $-$1.00 & $-$1.00 & 1.000 & n/a")
     assert {line.count(" & ") for line in lines if line.endswith(r"\\")} == {6}
     own = measures.Measure(name, lambda context: 2)

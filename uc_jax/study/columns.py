@@ -1,7 +1,9 @@
 """Which of a table's rows and columns are scored."""
 
 import difflib
+import math
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax.study.restating import is_date, restating
 
 UNFINISHED = ("epoch_limit", "diverged")
 MAX_NETWORKS, MAX_MEASURES, MAX_HYPERPARAMETERS = 1_000_000, 2000, 32
@@ -18,6 +21,7 @@ _FROM_TESTS = re.compile(
     r"|((?<!la)test|\bdev) ?(acc|err|loss)|\b(gen|generali[sz]ation) ?(gap|err\w*)\b"
     r"|(?<!spectral )(?<!eigen )\bgap\b"
 )
+_ERROR = re.compile(r"acc|err|loss|gap")
 _SEED = re.compile(r"\bseed\b|^(random state|rep|repeat|replicate|trial)$")
 _ID = re.compile(r"^((\w+ )?id|run|index)$")
 _NO_MEASURE = re.compile(rf"{_SEED.pattern}|{_ID.pattern}|\bstderr$|^(unnamed\b.*|layer ?\d+ .*|)$")
@@ -36,12 +40,14 @@ class Columns(NamedTuple):
         gap: of shape (networks,).
         measures: floats, with NaN where a value is missing.
         notes: sentences on what was left out.
+        rows: the number of networks in the table, with those that were left out.
     """
 
     hyperparameters: pd.DataFrame
     gap: np.ndarray
     measures: pd.DataFrame
     notes: list[str]
+    rows: int
 
 
 def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Columns:
@@ -58,6 +64,9 @@ def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Co
     if gap in axes:
         raise InputError(f"{gap!r} cannot be both the gap and a hyperparameter")
     names, notes = _measure_names(table, [*axes, gap], measures)
+    if (stamps := [name for name in axes if _is_stamp(table[name])]) and stamps != axes:
+        axes = [name for name in axes if name not in stamps]
+        notes.append(f"No hyperparameter, since they are dates or IDs: {_listed(stamps)}.")
     gaps = _numbers(table[gap])
     status = table.get("status", pd.Series("", table.index))
     blank = table[axes].isna().all(axis=1).to_numpy()
@@ -79,11 +88,58 @@ def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Co
         notes.append("Some gaps exceed 1, but sign errors take them for fractions of the test set.")
     values = {name: np.clip(_numbers(table[name][kept]), -_HUGE, _HUGE) for name in names}
     settings = table.loc[kept, axes].reset_index(drop=True)
+    settings = settings.apply(
+        lambda x: x.astype(object).map(composed) if x.dtype.kind == "O" else x
+    )
     try:
         varied = [name for name in axes if settings[name].nunique(dropna=False) > 1]
     except TypeError as error:
         raise InputError(f"hyperparameters must be numbers, texts or tuples: {error}") from error
-    return Columns(settings[varied], gaps[kept], pd.DataFrame(values), notes)
+    if measures is None and kept.any():
+        found = restating(values, gaps[kept], _test_errors(table[kept], gap), settings)
+        if outcomes := [name for name in found if "train" not in _words(name)]:
+            notes.append(
+                "Not ranked, since their values restate the gap or an error: "
+                f"{_listed(outcomes)}. List a column in measures to rank it."
+            )
+            values = {name: x for name, x in values.items() if name not in outcomes}
+        if not values:
+            raise InputError(f"the table has no measure. {notes[-1]}")
+    return Columns(settings[varied], gaps[kept], pd.DataFrame(values), notes, len(table))
+
+
+def composed(value: Any) -> Any:
+    """Text in Unicode's composed form, so that an é is one value however it was typed."""
+    if isinstance(value, tuple):
+        return tuple(map(composed, value))
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
+def hyperparameters_among(table: pd.DataFrame, names: list[str]) -> list[str]:
+    """The named columns without those whose values only tell the runs apart, as a date does."""
+    names = [name for name in names if not is_date(table[name])] or names
+    counts = {name: table[name].nunique(dropna=False) for name in table}
+    repeating = [name for name in names if 1 < counts[name] < len(table)]
+    if not repeating:
+        return names
+    # In a grid that is mostly complete, a column with a value for each row is no axis.
+    axes = repeating + [name for name in table if is_seed(name) and counts[name] < len(table)]
+    is_grid = not table.duplicated(axes).any() and math.prod(map(counts.get, axes)) <= 2 * len(
+        table
+    )
+    return [x for x in names if counts[x] < len(table) or not (is_grid or _is_text(table[x]))]
+
+
+def outcomes_among(table: pd.DataFrame, names: list[str], outcomes: pd.DataFrame) -> list[str]:
+    """Those of the named columns that restate one of the `outcomes`, whose first is the gap."""
+    gap, *errors = (_numbers(outcomes[name]) for name in outcomes)
+    numeric = [name for name in names if table[name].dtype.kind in "iuf"]
+    # Each is judged beside the others, among which it would set every row apart.
+    return [
+        name
+        for name in numeric
+        if restating({name: _numbers(table[name])}, gap, errors, table[names].drop(columns=name))
+    ]
 
 
 def is_from_tests(name: Hashable) -> bool:
@@ -110,25 +166,41 @@ def _measure_names(
             f"{from_tests[0]!r} is not ranked, since its name says that it comes from test data: "
             "rename it if it does not"
         )
-    texts, ids = list[Hashable](), list[Hashable]()
+    texts, ids, dates = list[Hashable](), list[Hashable](), list[Hashable]()
     if given is None:
         ids = [name for name in names if _ID.search(_words(name))]
         names = [x for x in names if x not in from_tests and not _NO_MEASURE.search(_words(x))]
-        texts = [name for name in names if _is_text(table[name])]
-        names = [name for name in names if name not in texts]
+        dates = [name for name in names if is_date(table[name])]
+        texts = [name for name in names if name not in dates and _is_text(table[name])]
+        names = [name for name in names if name not in (*dates, *texts)]
     if not names:
         raise InputError("the table has no measure: no other column of numbers, or none was named")
     _checks.at_most("the number of measures", len(names), MAX_MEASURES)
     skipped = {
         "they come from test data": from_tests,
         "they are named as IDs": ids,
+        "they are dates": dates,
         "they are not numbers": [name for name in texts if name not in ("status", "note")],
     }
     return names, [
-        f"Not ranked, since {why}: {', '.join(map(str, which))}."
-        for why, which in skipped.items()
-        if which
+        f"Not ranked, since {why}: {_listed(which)}." for why, which in skipped.items() if which
     ]
+
+
+def _test_errors(table: pd.DataFrame, gap: Hashable) -> list[np.ndarray]:
+    """The columns of numbers that are named as an error, an accuracy or a loss on test data."""
+    names = [x for x in table.columns.drop([gap]) if is_from_tests(x) and _ERROR.search(_words(x))]
+    return [_numbers(table[name]) for name in names if table[name].dtype.kind in "iuf"]
+
+
+def _is_stamp(column: pd.Series) -> bool:
+    """A date or an ID that most rows have to themselves. Two dates may be two data sets."""
+    named = _ID.search(_words(column.name))
+    return bool(named or is_date(column)) and 2 * column.astype(str).nunique() > len(column)
+
+
+def _listed(names: Iterable[Hashable]) -> str:
+    return ", ".join(map(str, names))
 
 
 def _named(table: pd.DataFrame, given: Any) -> list[Hashable]:

@@ -24,6 +24,11 @@ TITLES = {
 }
 _WITH_INTERVALS = ("kendall_tau", "granulated_tau", "cmi", "sign_error_mean")
 _LEAST = dict(zip(_WITH_INTERVALS, (-1, -1, 0, 0), strict=True))
+# One time in three, chance puts three networks in order or in reverse. A few that are left of
+# many were also selected, by whatever let them finish.
+_LEAST_NETWORKS, _LEAST_SURVIVORS = 4, 10
+# With fewer further seeds, all resamples often agree by chance.
+_LEAST_REPEATS = 12
 _COUNTS = ["environments", "networks"]
 
 
@@ -72,7 +77,8 @@ def score(
         hyperparameters: the names of their columns. A seed is none of them.
         gap: the name of the column of the test error less the training error, as a fraction.
         measures: the columns to score. By default, all other columns of numbers, but for those
-            named as a seed, an ID, a single layer, a standard error, or a figure from test data.
+            named as a seed, an ID, a single layer, a standard error, or a figure from test data,
+            and those whose values are dates, or restate the gap or a test error.
         test_size: the number of test points, which sets the weights of the sign error.
         resamples: how often the seeds are resampled, for the intervals. 0 gives none.
         seed: that of the resampling.
@@ -89,9 +95,10 @@ def score(
         arXiv:1912.02178. Dziugaite et al., "In search of robust measures of generalization", 2020.
 
     Examples:
-        >>> table = pd.DataFrame({"width": [1, 2, 4], "gap": [0.3, 0.1, 0.2], "norm": [9, 5, 4]})
+        >>> gaps, norms = [0.4, 0.1, 0.2, 0.3], [9, 5, 4, 7]
+        >>> table = pd.DataFrame({"width": [1, 2, 4, 8], "gap": gaps, "norm": norms})
         >>> print(f"{score(table, ['width'], 'gap')['kendall_tau']['norm']:.2f}")
-        0.33
+        0.67
     """
     options = {"resamples": resamples, "seed": seed}
     return evaluate(table, hyperparameters, gap, measures, test_size, **options).table
@@ -134,7 +141,10 @@ def evaluate(
         parts.append(part)
         errors |= dict(environments.items())
         # Measures with missing values may lack a score for that reason alone.
-        notes += remarks * (len(names) == max(map(len, alike.values())))
+        if len(names) == max(map(len, alike.values())):
+            notes += remarks
+        elif "kendall_tau" not in part and part["networks"].any():
+            notes.append(f"Too few networks have a value to score {', '.join(map(str, names))}.")
     axes = columns.hyperparameters.columns
     each = [f"granulated_tau_{name}" for name in axes]
     intervals = [f"{name}_{end}" for name in _WITH_INTERVALS for end in ("low", "high")]
@@ -158,9 +168,12 @@ def _score(
     """The scores, sign errors and notes of measures that have values on the same networks."""
     rows, axes = np.flatnonzero(columns.measures[names[0]].notna()), columns.hyperparameters.columns
     found: dict[str, Any] = {"networks": len(rows)}
-    if len(rows) < 2:
-        none = pd.DataFrame(columns=names, dtype=float)
-        return pd.DataFrame(found, names), none, ["Scores need at least two networks."]
+    if len(rows) < (least := max(_LEAST_NETWORKS, min(_LEAST_SURVIVORS, -(-columns.rows // 2)))):
+        reason = (
+            f"There are no scores from {len(rows)} of {columns.rows:,} networks: so few could be "
+            f"in any order by chance, and at least {least} are needed."
+        )
+        return pd.DataFrame(found, names), pd.DataFrame(columns=names, dtype=float), [reason]
     codes = np.zeros((len(rows), len(axes)), int)
     for index, (_, column) in enumerate(columns.hyperparameters.iloc[rows].items()):
         codes[:, index] = pd.factorize(column, use_na_sentinel=False)[0]
@@ -183,8 +196,11 @@ def _score(
         moved = signs.influence.T @ (weights - 1)
         samples["sign_error_mean"] = list(signs.errors.mean(axis=0)[:, None] + moved)
         found["sign_error_p90"], found["sign_error_max"] = np.quantile(signs.errors, [0.9, 1], 0)
+    few, withheld = len(rows) - len(grid.seeds) < _LEAST_REPEATS, False
     for name, each in samples.items():
         ends = np.clip(np.array([*map(_interval, each)]).T, _LEAST[name], 1)
+        too_sure = few & (ends[2] - ends[1] < 0.01)
+        ends[1:, too_sure], withheld = np.nan, withheld or too_sure.any()
         found |= dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))
     found |= {f"granulated_tau_{name}": x[:, 0] for name, x in zip(axes, along, strict=True)}
     remarks = {
@@ -194,6 +210,7 @@ def _score(
         < grid.seeds.max(),
         f"No two settings differ in only {', '.join(map(str, axes[~lined]))}, so granulated τ "
         "leaves that out.": not lined.all(),
+        "Some scores have no interval, since too few seeds repeat a setting.": withheld,
         "No hyperparameter varies, so there is no granulated τ.": axes.empty,
         "No environment is kept, so there are no sign errors. One needs about four seeds in each "
         "setting, and gaps that differ by more than the test set's noise.": not len(signs.errors),
@@ -222,13 +239,17 @@ def formatted(scores: pd.DataFrame) -> list[list[str]]:
         reach = np.fmax(
             *(abs(row.get(f"{name}_{end}", np.nan) - row[name]) for end in ("low", "high"))
         )
-        places = 3 if name == "cmi" else 2
+        places = 0 if name in _COUNTS else 3 if name.startswith("cmi") else 2
         value = "n/a" if np.isnan(row[name]) else f"{row[name]:z.{places}f}"
         return value if np.isnan(reach) else f"{value} ± {reach:.{places}f}"
 
-    shown = [name for name in TITLES if name in scores]
+    shown = [name for name in TITLES if name in scores] or list(filter(_is_score, scores))
     rows = [[str(name), *(cell(row, x) for x in shown)] for name, row in scores.iterrows()]
-    return [["measure", *(TITLES[name] for name in shown)], *rows]
+    return [["measure", *(TITLES.get(name, name) for name in shown)], *rows]
+
+
+def _is_score(column: Hashable) -> bool:
+    return column in _COUNTS or str(column).startswith(tuple(TITLES))
 
 
 def to_latex(scores: pd.DataFrame) -> str:
@@ -239,6 +260,17 @@ def to_latex(scores: pd.DataFrame) -> str:
 
     Returns:
         A `tabular` that needs the package booktabs. The measures' names are escaped.
+
+    Raises:
+        InputError: if the frame holds no scores.
     """
+    columns = list(filter(_is_score, scores)) if isinstance(scores, pd.DataFrame) else []
+    if not columns or any(scores[name].dtype.kind not in "iuf" for name in columns):
+        raise _checks.InputError(
+            "to_latex takes the frame of study.score, and this holds no scores: "
+            "write another table with its own to_latex method"
+        )
+    # As in scores.csv.
+    scores = scores.set_index("measure") if "measure" in scores else scores
     header, *rows = formatted(scores)
     return _latex.tabular(header, rows, "l" + "r" * (len(header) - 1))
