@@ -213,6 +213,14 @@ def test_a_model_that_was_edited_is_noticed_in_any_shape_though_no_run_finished(
         run_study(config, tmp_path, model=factory({1: 1, 2: 1, 3: 1}), **given)
 
 
+def test_a_model_with_another_initialiser_is_another_model(tmp_path):
+    config = StudyConfig(learning_rates=(0.1,), sizes=(64,), seeds=1, cross_entropy=5)
+    run_study(config, tmp_path, model=nn.Dense(2), measures=CHEAP[:1])
+    other = nn.Dense(2, kernel_init=nn.initializers.zeros)
+    with pytest.raises(InputError, match="another model"):
+        run_study(config, tmp_path, model=other, measures=CHEAP[:1])
+
+
 class Shuffled(nn.Module):
     @nn.compact
     def __call__(self, x):

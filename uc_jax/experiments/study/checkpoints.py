@@ -29,15 +29,18 @@ from uc_jax.experiments.study.grid import Complete
 from uc_jax.experiments.study.measuring import Programs, SharedContext, fixed_leaves, outcomes
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.sweep.config import MAX_RUNS
+from uc_jax.experiments.sweep.stored import load_run
 from uc_jax.experiments.sweep.strategies import Execution
 from uc_jax.experiments.trained import NetworkFlags, load_network
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.function import weight_leaves
+from uc_jax.networks.weight_files import safetensors_shards
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.keys import identity_key
 from uc_jax.runs.pool import map_on_devices
-from uc_jax.study.columns import is_bookkeeping, is_seed
+from uc_jax.runs.weights import is_run_file
+from uc_jax.study.columns import hyperparameters_among, is_bookkeeping, is_seed
 
 _FILES = ("params", "init_params", "model", "data", "test_data")
 # Other names for the column of weights files.
@@ -50,7 +53,7 @@ class Checkpoints:
     Args:
         config: names the table and the data.
         model: the architecture of rows that name none: what `bounds.report` takes, a factory that
-            is given a row's hyperparameters by name, or None for a plain MLP.
+            is given a row's hyperparameters by name, or `mlp` for a plain ReLU MLP.
         reading: how weights and inputs are read.
     """
 
@@ -75,23 +78,33 @@ class Checkpoints:
         ]
         if not self.hyperparameters:
             raise InputError(f"{path} has no column of hyperparameters")
-        if config.data == SPHERES and ("data" not in table or table["data"].isna().any()):
-            raise InputError("name the points that the networks were trained on with data")
         kept = [x for x in table if x in (*self.hyperparameters, *_FILES) or is_seed(x)]
+        axes = listed or hyperparameters_among(table[kept], self.hyperparameters)
+        self.bookkeeping = [name for name in self.hyperparameters if name not in axes]
+        self.hyperparameters = axes
         self.labels: dict[str, dict[str, Any]] = {}
-        self._points = functools.lru_cache(2)(self._read_points)
+        self._is_on_a_file = functools.cache(lambda path: load_run(path).is_on_a_file)
+        self._read = functools.lru_cache(2)(self._read_points)
         self._digest, self._imported = functools.cache(_file_digest), functools.cache(import_named)
         cells = table[kept].astype(object)
         for number, row in enumerate(cells.where(cells.notna(), None).to_dict("records"), 1):
             if not row["params"]:
                 raise InputError(f"data row {number} of {path} names no weights file")
+            if self._data_of(row)[0] == SPHERES and not self._run_of(row):
+                raise InputError("name the points that the networks were trained on with data")
             if (name := self._name(row)) in self.labels:
                 raise InputError(f"data row {number} of {path} repeats an earlier row's network")
             self.labels[name] = row
+            named = model is not None or reading.mlp or row.get("model") or _is_onnx(row["params"])
+            if not (named or is_run_file(self._path(row["params"]))):
+                raise InputError(
+                    f"{row['params']} does not state its architecture: give --model=module:name, "
+                    'or --mlp=relu (in Python, model="mlp") for a plain MLP'
+                )
         # Each run's name holds the hashes of its own files.
         self.facts = {"model": "checkpoints"}
         first = next(iter(self.labels))
-        self.test_size = len(self._points(*self._data_of(self.labels[first])).y_test)
+        self.test_size = len(self._points(self.labels[first]).y_test)
         self._programs, self._loading = Programs(), threading.Lock()
 
     def work(self, name: str) -> planning.Work:
@@ -111,7 +124,7 @@ class Checkpoints:
 
     def _load(self, name: str) -> Context:
         row = self.labels[name]
-        file = self._points(*self._data_of(row))
+        file = self._points(row)
         x, _ = checked_points("x", file.x, "y", file.y)
         model, arguments = self._model_of(row)
         model = model if arguments is None else models.built(model, arguments)
@@ -130,7 +143,8 @@ class Checkpoints:
         # A module that holds weights may bring arrays from its file into its function.
         shared = model is None or is_linen(model) or inspect.isfunction(model)
         kind += fixed_leaves(network.params) if shared else name
-        classes = find_classes([file.y, file.y_test], network.outputs, self.config.classes or None)
+        listed = range(network.outputs) if self._run_of(row) else self.config.classes or None
+        classes = find_classes([file.y, file.y_test], network.outputs, listed)
         given = network.apply_fn, network.params, x, file.y, network.init_params
         key = identity_key("study", self.config.root_seed, "measures", name)
         return SharedContext(self._programs, kind, *given, key=key, classes=list(classes))
@@ -141,7 +155,7 @@ class Checkpoints:
         """Measures the networks on all local devices, saves their rows, and yields their names."""
 
         def one(name: str) -> str:
-            file = self._points(*self._data_of(self.labels[name]))
+            file = self._points(self.labels[name])
             x_test, y_test = checked_points("x_test", file.x_test, "y_test", file.y_test)
             try:
                 context = self.context(name)
@@ -185,15 +199,35 @@ class Checkpoints:
         return data or self.config.data, test or self.config.test_data
 
     def _name(self, row: dict[str, Any]) -> str:
-        files = [*(self._path(row.get(x)) for x in ("params", "init_params")), *self._data_of(row)]
-        if (row.get("model") or "").lower().endswith(".onnx"):
+        data, test_data = self._data_of(row)
+        files = [*(self._path(row.get(x)) for x in ("params", "init_params"))]
+        files += [data * (data != SPHERES), test_data]
+        if self._run_of(row):
+            # Its points depend on the run's file too.
+            files.append(self._run_of(row))
+        if _is_onnx(row.get("model")):
             files.append(self._path(row["model"]))
         cells = {name: str(x) for name, x in row.items() if name not in _FILES or name == "model"}
         options = self.config.reading() | dataclasses.asdict(self._reading) | {"model": ""}
         facts = json.dumps([[x and self._digest(x) for x in files], cells, options], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
-    def _read_points(self, data: str, test_data: str) -> Any:
+    def _run_of(self, row: dict[str, Any]) -> str:
+        """The row's file, if it is a sweep's run that is to be measured on its own points."""
+        if not is_run_file(path := self._path(row["params"])):
+            return ""
+        return path if self._data_of(row)[0] == SPHERES or self._is_on_a_file(path) else ""
+
+    def _points(self, row: dict[str, Any]) -> Any:
+        return self._read(*self._data_of(row), self._run_of(row))
+
+    def _read_points(self, data: str, test_data: str, run: str) -> Any:
+        if run:
+            if self._reading.input_scale != 1:
+                raise InputError("a sweep's run has its own scale: leave out --input_scale")
+            options = self.config.reading()
+            training, test = load_run(run).points(data * (data != SPHERES), test_data, **options)
+            return DataFile(*training, *test)
         file = load_data(data, test_path=test_data, **self.config.reading())
         if file.y_test is None:
             raise InputError(f"{data} has no test points, which the gap needs: give test_data")
@@ -203,9 +237,9 @@ class Checkpoints:
     def _model_of(self, row: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
         """A row's model, or its factory with the arguments to give it."""
         model = self._model
-        if row["params"].lower().endswith(".onnx") and not row.get("model"):
+        if _is_onnx(row["params"]) and not row.get("model"):
             return Path(self._path(row["params"])), None
-        if (cell := row.get("model") or "").lower().endswith(".onnx"):
+        if _is_onnx(cell := row.get("model") or ""):
             return Path(self._path(cell)), None
         if cell:
             source, _, attribute = cell.rpartition(":")
@@ -220,7 +254,7 @@ class Checkpoints:
             x: int(z) if isinstance(z, float) and z.is_integer() else z for x, z in offered.items()
         }
         if "classes" in (names := inspect.signature(model).parameters):
-            file = self._points(*self._data_of(row))
+            file = self._points(row)
             offered["classes"] = len(
                 find_classes([file.y, file.y_test], None, self.config.classes or None)
             )
@@ -240,6 +274,10 @@ def _blamed_on(row: dict[str, Any]) -> Iterator[None]:
         raise InputError(f"{files}: {error}") from error
 
 
+def _is_onnx(cell: str | None) -> bool:
+    return (cell or "").lower().endswith(".onnx")
+
+
 def _diverged(error: InputError) -> bool:
     return "a NaN or an infinity" in str(error) and ", in point" not in str(error)
 
@@ -249,7 +287,9 @@ def _files_in(path: str) -> list[Path]:
     if root.suffix.lower() == ".onnx":
         # Exporters write large weights to a second file, such as net.onnx.data.
         return sorted(root.parent.glob(f"{glob.escape(root.name)}*"))
-    return sorted(x for x in root.rglob("*") if x.is_file()) if root.is_dir() else [root]
+    if root.is_dir():
+        return sorted(x for x in root.rglob("*") if x.is_file())
+    return safetensors_shards(root) or [root]
 
 
 def _file_bytes(path: str) -> int:

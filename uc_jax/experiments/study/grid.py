@@ -108,6 +108,13 @@ class Grid:
         kind = self._shape(run), fixed_leaves(trained)
         return SharedContext(self._programs, kind, *given, key=key, classes=classes)
 
+    def starts_as_stored(self, name: str, record: Record) -> bool:
+        """Whether the model's initialisers still give a stored run's initial weights."""
+        fresh = jax.tree.leaves_with_path(jax.device_get(self._initial(self._runs[name])))
+        pairs = ((record.arrays[f"initial/{path_name(path)}"], leaf) for path, leaf in fresh)
+        # An initialiser with no dtype draws other numbers in float64.
+        return all(np.allclose(x, z, 1e-3, 1e-5) for x, z in pairs if x.dtype == z.dtype)
+
     def compute(
         self, names: list[str], store: Store, execution: Execution, complete: Complete
     ) -> Iterator[str]:
@@ -256,7 +263,7 @@ def _restored(shapes: Params, record: Record, part: str) -> Params:
                 "the stored weights are for another model: choose another output folder"
             )
         # An npz file keeps the bytes of bfloat16, but not its name.
-        return array.view(like.dtype)
+        return array.view(like.dtype) if array.dtype.kind == "V" else array.astype(like.dtype)
 
     return jax.tree.map_with_path(leaf, shapes)
 

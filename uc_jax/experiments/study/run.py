@@ -12,6 +12,7 @@ import pandas as pd
 from uc_jax import study
 from uc_jax._checks import InputError
 from uc_jax._options import assumed_settings, run_settings
+from uc_jax._sharding import on_one_device
 from uc_jax.bounds.table import LAYER_ROW
 from uc_jax.experiments.study.checkpoints import Checkpoints
 from uc_jax.experiments.study.config import TRAINING, StudyConfig
@@ -19,17 +20,19 @@ from uc_jax.experiments.study.grid import Grid
 from uc_jax.experiments.study.measuring import OUTCOMES, Wanted, measured
 from uc_jax.experiments.study.planning import StudyPlan, make_plan
 from uc_jax.experiments.study.tables import write_scores
+from uc_jax.experiments.sweep.config import require_no_overrides
 from uc_jax.experiments.sweep.strategies import Execution
 from uc_jax.experiments.trained import NetworkFlags
 from uc_jax.measures import Context, Measure
-from uc_jax.measures.margins import CROSS_ENTROPY
+from uc_jax.measures.margins import CROSS_ENTROPY, GAP
+from uc_jax.runs.environment import describe_environment
 from uc_jax.runs.files import inert, write_table
 from uc_jax.runs.finishing import Progress, finish_runs
 from uc_jax.runs.folder import PathLike, Record, open_store
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.shares import shard_of
-from uc_jax.study.columns import is_from_tests
+from uc_jax.study.columns import is_from_tests, outcomes_among
 
 _OF_TRAINING = ("epochs", "steps")
 
@@ -59,6 +62,7 @@ class StudyResults(NamedTuple):
         return {x: z for x, z in vars(self.config).items() if x not in unused and z not in ("", ())}
 
 
+@on_one_device
 def run_study(
     config: StudyConfig,
     out: PathLike,
@@ -82,7 +86,7 @@ def run_study(
         model: `mlp`, the default, or `cnn`; a linen module; or a function that builds one from any
             of the keywords `width`, `depth`, `dropout` and `classes`. With `config.checkpoints`:
             any model that `bounds.report` takes, or a function that builds one from a row's
-            hyperparameters. The default there is a plain ReLU MLP.
+            hyperparameters, or `mlp` for a plain ReLU MLP. There is no default there.
         measures: names from docs/measures.md, or your own `measures.Measure` objects, which are
             computed anew by each call. By default, `measures.ALL`. None of them sees test points.
         shard: `(i, n)` takes only share i of n of the runs, counted from 0, and writes no table.
@@ -114,6 +118,7 @@ class Study:
         shard: tuple[int, int] | None,
         reading: NetworkFlags,
     ) -> None:
+        require_no_overrides(config, StudyConfig, "set those, and give your own network as model")
         self._wanted, self._shard = Wanted.of(measures), shard
         self._further = _OF_TRAINING if measures is None and not config.checkpoints else ()
         self._networks = networks = (
@@ -140,7 +145,7 @@ class Study:
             if (found := self._store.load(name)) and not self._was_cut_short(row := found[1].row):
                 self._stored[name] = row
                 if row["status"] != "diverged" and (code := networks.code_of(name)) not in checked:
-                    self._require_the_same_model(name, found[1])
+                    self._require_the_same_model(name, *found)
                     checked.add(code)
         # Nothing shows that these diverged under the model as it is now.
         self._doubted = [name for name in self._stored if networks.code_of(name) not in checked]
@@ -193,16 +198,31 @@ class Study:
             for name, results in map_on_devices(self._own_measures, self._by_program(finished)):
                 rows[name]["own"] = results
         table, ranked, missing = self._table({x: rows[x] for x in networks.labels if x in rows})
-        scores = None
+        scores, axes = None, networks.hyperparameters
         if last:
             write_table(store.folder / "study.csv", inert(table))
-            scores = study.evaluate(
-                table, networks.hyperparameters, OUTCOMES[2], ranked, networks.test_size
-            )
+            axes, notes = self._hyperparameters_of(table)
+            scores = study.evaluate(table, axes, OUTCOMES[2], ranked, networks.test_size)
+            scores = scores._replace(notes=(*notes, *scores.notes))
             write_scores(scores, store.folder)
-        return StudyResults(
-            networks.config, table, networks.hyperparameters, scores, missing, environments
+        return StudyResults(networks.config, table, axes, scores, missing, environments)
+
+    def _hyperparameters_of(self, table: pd.DataFrame) -> tuple[list[str], list[str]]:
+        """Drops the columns of a user's table that turn out to be outcomes, and notes all such."""
+        networks, axes = self._networks, self.hyperparameters
+        if not isinstance(networks, Checkpoints) or networks.config.hyperparameters:
+            return axes, []
+        outcomes = outcomes_among(table, axes, table[[GAP.name, *OUTCOMES[:2], OUTCOMES[3]]])
+        if outcomes == axes:
+            raise InputError(
+                f"{axes[0]!r} restates an error, so the table has no hyperparameter: add one"
+            )
+        others = ", ".join([*networks.bookkeeping, *outcomes])
+        note = (
+            f"No hyperparameter, since their values are dates, IDs or outcomes: {others}. "
+            "List the hyperparameters to keep one."
         )
+        return [name for name in axes if name not in outcomes], [note] * bool(others)
 
     def _by_program(self, names: Iterable[str]) -> list[str]:
         """Networks of one shape follow each other, so that few programs are held at once."""
@@ -226,10 +246,15 @@ class Study:
     def _own_measures(self, name: str) -> tuple[str, Any]:
         return name, measured(self._networks.context(name, self._load(name)[1]), self._wanted.own)
 
-    def _require_the_same_model(self, name: str, record: Record) -> None:
+    def _require_the_same_model(self, name: str, header: dict[str, Any], record: Record) -> None:
         """A user's code may change under one name, so a stored run's loss is computed again."""
         loss = CROSS_ENTROPY.compute(self._networks.context(name, record))
-        if not math.isclose(loss, record.row[CROSS_ENTROPY.name], rel_tol=1e-3, abs_tol=1e-7):
+        same = math.isclose(loss, record.row[CROSS_ENTROPY.name], rel_tol=1e-3, abs_tol=1e-7)
+        # Other versions of JAX and Flax may draw other weights from the same key.
+        then, now = header["environment"], describe_environment()
+        if isinstance(self._networks, Grid) and all(then[x] == now[x] for x in ("jax", "flax")):
+            same = same and self._networks.starts_as_stored(name, record)
+        if not same:
             raise InputError(
                 f"{self._store.folder} holds another model's results: choose another folder"
             )

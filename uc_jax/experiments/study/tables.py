@@ -12,6 +12,7 @@ from uc_jax.data.formats.columns import column_key, require_distinct_names
 from uc_jax.data.options import DataOptions
 from uc_jax.runs.files import inert, write_table, write_text
 from uc_jax.study import Scores, to_latex
+from uc_jax.study.columns import composed
 
 # As R, spreadsheets, databases and Python spell a missing value.
 _MISSING = ["", "-", "#n/a", "<na>", "n/a", "na", "nan", "none", "null"]
@@ -34,6 +35,7 @@ def read_networks(
     require_distinct_names(file, table)
     for name in table.select_dtypes(exclude=["number", "bool", "datetime"]):
         cells = table[name].astype(object).map(lambda x: str(x).strip(), na_action="ignore")
+        cells = cells if name in verbatim else cells.map(composed)
         lower = cells.map(str.lower, na_action="ignore")
         given = cells.mask(lower.isin(_MISSING))
         if name in verbatim:

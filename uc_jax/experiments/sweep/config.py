@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import os
 from collections.abc import Mapping
@@ -230,6 +231,16 @@ class SweepConfig(DataOptions):
     def transformation(self) -> optax.GradientTransformation:
         """Returns the optax optimizer."""
         return _optimizer(self.optimizer, self.learning_rate, self.momentum, self.weight_decay)
+
+
+def require_no_overrides(config: Any, base: type, remedy: str) -> None:
+    """Refuses a subclass's own methods: runs are measured, stored and read by the fields alone."""
+    for name, method in inspect.getmembers(base, inspect.isfunction):
+        if not name.startswith("__") and inspect.getattr_static(config, name) is not method:
+            raise _checks.InputError(
+                f"{type(config).__name__} overrides {name}(), but runs are measured and stored by "
+                f"the fields of {base.__name__} alone: {remedy}"
+            )
 
 
 def _parse_axes(given: Any) -> dict[str, Any]:

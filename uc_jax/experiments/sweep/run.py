@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from uc_jax._options import assumed_settings
+from uc_jax._sharding import on_one_device
 from uc_jax.data.formats.arrays import existing
-from uc_jax.experiments.sweep.config import AXES, RULES, Run, SweepConfig
+from uc_jax.experiments.sweep.config import AXES, RULES, Run, SweepConfig, require_no_overrides
 from uc_jax.experiments.sweep.measurements import MEASURED
 from uc_jax.experiments.sweep.sources import open_source
 from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, with_current_guard
@@ -69,6 +70,7 @@ class SweepResults(NamedTuple):
         return parts
 
 
+@on_one_device
 def run_sweep(
     config: SweepConfig,
     out: PathLike,
@@ -81,7 +83,7 @@ def run_sweep(
     """Trains and measures a grid of networks, on all local devices, and writes `sweep.csv`.
 
     Args:
-        config: the grid and the settings.
+        config: the grid and the settings. A subclass that overrides a method is refused.
         out: the results folder. Runs that it already holds are not trained again.
         shard: `(i, n)` takes only share i of n of the runs, counted from 0, and writes no table.
             Shards may run at the same time on one folder.
@@ -93,6 +95,8 @@ def run_sweep(
     Returns:
         The table, with a row for each run, and the training curves.
     """
+    remedy = "set those, or train your own model or optimizer with training.train"
+    require_no_overrides(config, SweepConfig, remedy)
     source = open_source(config)
     runs = {run.name: run for run in source.config.runs()}
     costs = shard_of({name: expected_cost(run) for name, run in runs.items()}, shard)

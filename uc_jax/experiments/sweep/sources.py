@@ -51,7 +51,9 @@ class Source(NamedTuple):
     def store(self, out: PathLike) -> Store:
         """Its runs in a results folder, which is tied to the settings and to the points."""
         settings = run_settings(self.config) | {"data_digest": self.digest, "classes": self.order}
-        return open_store(out, "sweep", settings, assumed_settings(self.config))
+        # A subclass's defaults are not those that an older folder ran with.
+        assumed = assumed_settings(self.config) | assumed_settings(SweepConfig)
+        return open_store(out, "sweep", settings, assumed)
 
     def key(self, run: Run, *purpose: str | int) -> jax.Array:
         return identity_key(*self._identity(run), *purpose)
@@ -95,11 +97,18 @@ def _test_set(
     return sample_spheres(identity_key(*identity, "test"), size, input_dim, radii=radii)
 
 
-def open_source(config: SweepConfig) -> Source:
+def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
+    """Reads, splits and scales the config's file, which must have a stored run's hash if given."""
     if not config.data:
         return Source(config)
     file = load_data(config.data, test_path=config.test_data, **config.reading())
     require_one_array(config.data, file.x)
+    digest = file.digest()
+    if stored_digest and digest != stored_digest:
+        raise _checks.InputError(
+            f"{config.data} does not hold this run's points: give the sweep's --data, with the "
+            "same --test_data and options for reading them"
+        )
     labels = [y for y in (file.y, file.y_test) if y is not None]
     classes = find_classes(labels, None, config.classes or None)
     as_sorted = set(classes) == set(np.concatenate(labels)) and list(classes) == sorted(classes)
@@ -114,7 +123,7 @@ def open_source(config: SweepConfig) -> Source:
 
     # A file may be sorted by label, so every split is by a permutation.
     generator = host_generator(identity_key("sweep", config.root_seed, "split"))
-    pool, digest = flat(file.x, file.y), file.digest()
+    pool = flat(file.x, file.y)
     if file.x_test is None or file.y_test is None:
         held_out = min(config.test_size, held_out_count(len(pool.y), config.test_fraction))
         test, pool = pool.take(generator.permutation(len(pool.y))).split(held_out)

@@ -15,7 +15,7 @@ from uc_jax._options import assumed_settings, require_known
 from uc_jax.data import Dataset
 from uc_jax.experiments.sweep.config import AXES, Run, SweepConfig
 from uc_jax.experiments.sweep.measurements import measure_network
-from uc_jax.experiments.sweep.sources import Source
+from uc_jax.experiments.sweep.sources import Source, open_source
 from uc_jax.networks import MLP
 from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
@@ -46,6 +46,46 @@ class StoredRun(NamedTuple):
     history: pd.DataFrame
     settings: dict[str, Any]
     environment: dict[str, str]
+
+    @property
+    def is_on_a_file(self) -> bool:
+        """Whether its points came from a data file, and not from the spheres."""
+        return bool(self.settings["data_digest"])
+
+    def points(
+        self, data: PathLike = "", test_data: PathLike = "", **reading: Any
+    ) -> tuple[Dataset, Dataset]:
+        """Draws the run's points again, as its network saw them: flattened, scaled and with noise.
+
+        Args:
+            data: the sweep's data file, if it had one.
+            test_data: its file of test points, if it had one.
+            **reading: the options that they were read with, such as `label_column`.
+
+        Returns:
+            The points that it trained on, and its test points. The labels are class indices.
+
+        Raises:
+            InputError: if the files do not hold the sweep's points.
+        """
+        if bool(data) != self.is_on_a_file:
+            raise InputError(
+                "this run's points came from the spheres: leave out --data"
+                if data
+                else "this run's points came from a file: name it with --data"
+            )
+        settings = dict(self.settings)
+        digest, order = settings.pop("data_digest"), tuple(settings["classes"])
+        require_known(SweepConfig, settings, "this run")
+        run = Run.of(*(self.row[field] for field in AXES))
+        settings |= reading | {"classes": reading.get("classes") or order}
+        settings |= {"input_dims": (run.input_dim,), "sizes": (run.m,), "stopping": (run.stopping,)}
+        config = SweepConfig(**settings | {"data": data, "test_data": test_data})
+        source = open_source(config, digest)
+        if source.order != order:
+            raise InputError("this run had another order of classes: leave out --classes")
+        sample, test = source.draw(run)
+        return sample.split(self.row["n_train"])[0], test
 
 
 def load_run(path: PathLike) -> StoredRun:
@@ -101,19 +141,7 @@ def history_of(record: Record) -> pd.DataFrame:
 
 
 def stored_inputs(stored: StoredRun) -> tuple[Dataset, Dataset]:
-    """The points that a run on the spheres trained on, and its test set."""
-    settings = dict(stored.settings)
-    if settings.pop("data_digest"):
-        raise InputError("this run's points came from a file: its bounds are in sweep.csv")
-    require_known(SweepConfig, settings, "this run")
-    run = Run.of(*(stored.row[field] for field in AXES))
-    grid: dict[str, Any] = {
-        "input_dims": (run.input_dim,),
-        "sizes": (run.m,),
-        "stopping": (run.stopping,),
-    }
-    sample, test = Source(SweepConfig(**settings | grid)).draw(run)
-    return sample.split(stored.row["n_train"])[0], test
+    return stored.points()
 
 
 def draw_inputs(source: Source, run: Run) -> tuple[Params, Dataset, Dataset]:
