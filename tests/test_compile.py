@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import uc_jax
-from uc_jax._jax import jit
+from uc_jax import networks
+from uc_jax._jax import jit, separate_sums
 
 
 def squared_lengths(rows):
@@ -31,6 +32,22 @@ def test_fused_sums_equal_their_operations_run_one_by_one(function, shape):
     with futures.ThreadPoolExecutor(1) as other_thread:
         found = other_thread.submit(jit()(function), rows).result()
     np.testing.assert_allclose(found, function(rows), rtol=1e-4, atol=1e-3)
+    for safe in jit()(function), separate_sums()(function):
+        np.testing.assert_allclose(jax.jit(safe)(rows), found, rtol=1e-4, atol=1e-3)
+
+
+def test_no_sum_in_a_users_gradient_is_fused_with_other_work():
+    rows, labels = jnp.ones((7000, 9)), jnp.zeros(7000, int)
+
+    def fused(loss):
+        gradients = jax.jit(jax.vmap(jax.grad(loss))).lower(rows, labels).compile().as_text()
+        names = re.findall(r"kind=kCustom, calls=(\S+),", gradients)
+        bodies = [x for x in gradients.split("\n\n") if x.strip().partition(" ")[0] in names]
+        return [x for x in bodies if " reduce(" in x and re.search("multiply|subtract|divide", x)]
+
+    assert not fused(networks.softmax_loss)
+    if jax.__version__ == "0.10.2":
+        assert fused(networks.softmax_loss.__wrapped__)
 
 
 def test_it_works_under_other_transformations():

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import jax
@@ -9,6 +10,7 @@ import safetensors.numpy
 from flax import serialization, traverse_util
 
 from uc_jax import InputError, networks, runs
+from uc_jax.runs.weights import load_variables
 
 GENERATOR = np.random.default_rng(0)
 TREE = {
@@ -24,6 +26,26 @@ WRITERS = {
 
 def assert_is_the_tree(found):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, TREE)
+
+
+def test_sharded_safetensors_by_their_folder_their_index_or_one_shard(tmp_path):
+    files = {name: f"model-0000{i}-of-00002.safetensors" for i, name in enumerate(FLAT, 1)}
+    for name, file in files.items():
+        safetensors.numpy.save_file({name: FLAT[name]}, tmp_path / file)
+    assert_is_the_tree(runs.load_weights(tmp_path))
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    for path in tmp_path, index, tmp_path / file:
+        assert_is_the_tree(runs.load_weights(path))
+    (tmp_path / file).unlink()
+    with pytest.raises(InputError, match=f"the shard {file} is missing"):
+        runs.load_weights(tmp_path)
+
+
+def test_an_orbax_checkpoint_with_a_text(tmp_path):
+    ocp.PyTreeCheckpointer().save(tmp_path / "state", TREE | {"name": "first try", "step": 3})
+    assert_is_the_tree({"params": runs.load_weights(tmp_path / "state", "params")})
+    assert_is_the_tree(load_variables(tmp_path / "state"))
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -158,6 +158,9 @@ def _with_own_weights(
                 return equinox.tree_deserialise_leaves(file, model)
         return without_extras(runs.load_weights(path, given.subtree))
 
+    if isinstance(model, Path) and given.params.lower().endswith(".onnx"):
+        # Its constants belong with its weights, and it is what the import is checked against.
+        model, given = existing(given.params), dataclasses.replace(given, params="")
     trained, initial = (load(path) if path else None for path in (given.params, given.init_params))
     if isinstance(model, Path):
         apply_fn, own = networks.from_onnx(model, example)

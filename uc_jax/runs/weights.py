@@ -1,5 +1,7 @@
 """Loads a parameter tree from a weights file or a checkpoint. Nothing is unpickled."""
 
+import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -135,17 +137,20 @@ def _read(path: Path) -> Any:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    """Decodes the tensors itself, since the library's NumPy reader lacks float8.
+    """The library checks the header. Its readers lack float8, or panic when memory runs out.
 
     Float8 is widened to float32, because JAX does not promote it implicitly.
     """
-    with reading(path, "a safetensors file", safetensors.SafetensorError):
-        tensors = safetensors.deserialize(path.read_bytes())
+    with reading(path, "a safetensors file", safetensors.SafetensorError), path.open("rb") as file:
+        names = safetensors.safe_open(path, "numpy").keys()
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        content = np.fromfile(file, np.uint8)
     arrays = {}
-    for name, tensor in sorted(tensors, key=lambda pair: pair[0]):
-        if (kind := tensor["dtype"]) not in _SAFETENSORS_TYPES:
+    for name in sorted(names):
+        if (kind := header[name]["dtype"]) not in _SAFETENSORS_TYPES:
             raise InputError(f"{name!r} in {path} has the type {kind}: save it as float32")
-        array = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[kind]).reshape(tensor["shape"])
+        array = content[slice(*header[name]["data_offsets"])].view(_SAFETENSORS_TYPES[kind])
+        array = array.reshape(header[name]["shape"])
         arrays[name] = array.astype(np.float32) if kind.startswith("F8") else array
     return arrays
 
@@ -184,6 +189,9 @@ def _read_orbax_item(path: Path) -> Any:
     with reading(path, "an Orbax checkpoint", Exception):
         # As NumPy arrays, the weights need none of the devices that they were saved from.
         stored = handler.metadata(epath.Path(path)).tree
+        # Orbax's reader aborts the process if memory runs out, and NumPy raises a MemoryError.
+        arrays = [x for x in jax.tree.leaves(stored) if getattr(x, "dtype", None) is not None]
+        np.empty(2 * sum(math.prod(x.shape or ()) * x.dtype.itemsize for x in arrays), np.uint8)
         texts = ocp.metadata.StringMetadata
         on_host = jax.tree.map(
             lambda x: ocp.RestoreArgs(restore_type=str if isinstance(x, texts) else np.ndarray),

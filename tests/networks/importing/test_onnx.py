@@ -1,6 +1,7 @@
 """`from_onnx` on small graphs, against ONNX Runtime."""
 
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -38,6 +39,7 @@ def assert_matches(apply_fn, params, path, **x):
     np.testing.assert_allclose(jit()(apply_fn)(params, x), expected, rtol=1e-4, atol=1e-5)
 
 
+MAPPING = "coordinate_transformation_mode"
 CNN = """(float[{0},2,6,6] x) => (float[{0},3] y) {{
     [stem] c = Conv<pads=[1,0,1,2]>(x, kernel)
     n = BatchNormalization(c, scale, shift, mean, var)
@@ -133,15 +135,86 @@ def test_equal_vectors_that_an_exporter_merged_are_told_apart(save):
         (18, 'y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[2,3], strides=[2,2]>(x)'),
         (18, "a, y = Split<axis=2, num_outputs=2>(x)"),
         (18, "s = Sign(x) i = ArgMax<axis=2, select_last_index=1>(s) y = Cast<to=1>(i)"),
+        (9, "y = Pad<pads=[0,0,-7,2,0,0,4,-5], value=2.0>(x)"),
+        (18, "y = LRN<size=3, alpha=0.7, beta=0.6, bias=2.0>(x)"),
+        (18, 'y = ConvTranspose<auto_pad="SAME_UPPER", strides=[3,2]>(x, t)'),
+        (18, 'y = ConvTranspose<auto_pad="SAME_LOWER", strides=[1,2], group=2>(x, t)'),
+        (18, "y = ConvTranspose<output_shape=[9,8], strides=[2,2]>(x, t)"),
+        (18, "y = GroupNormalization<num_groups=2>(x, g, g)"),
+        (9, 'y = Upsample<mode="linear">(x, up)'),
+        (10, "y = Resize(x, scales)"),
+        (13, "y = Resize(x, , scales)"),
+        (13, 'y = Resize<mode="linear">(x, , scales)'),
+        (13, 'y = Resize<mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5>(x, , scales)'),
+        (13, f'y = Resize<{MAPPING}="asymmetric", nearest_mode="floor">(x, , scales)'),
+        (18, f'y = Resize<mode="linear", {MAPPING}="align_corners", axes=[2,3]>(x, , , sizes)'),
+        (18, 'y = Resize<mode="linear", antialias=1, axes=[2,3]>(x, , , sizes)'),
+        (18, 'y = Resize<keep_aspect_ratio_policy="not_smaller", axes=[2,3]>(x, , , sizes)'),
+        (19, f'y = Resize<mode="cubic", {MAPPING}="half_pixel_symmetric">(x, , scales)'),
         (21, "y = GroupNormalization<num_groups=2>(x, v, v)"),
         (23, "y = RMSNormalization<axis=-1>(x, v)"),
         (23, "y = Attention<is_causal=1>(x, x, x)"),
     ],
 )
 def test_operators_of_old_and_new_opsets(save, opset, nodes):
-    arrays = {"w": normal(2, 2, 2, 3), "v": normal(4)}
+    arrays = {"w": normal(2, 2, 2, 3), "v": normal(4), "t": normal(4, 2, 2, 3), "g": normal(2)}
+    arrays |= {"up": np.float32([1, 1, 2, 1.5]), "scales": np.float32([1, 1, 1.7, 0.6])}
+    arrays |= {"sizes": [3, 7]}
     path = save(f"(float[N,4,5,4] x) => (float[N,?,?,?] y) {{ {nodes} }}", arrays, opset)
     assert_matches(*networks.from_onnx(path), path, x=normal(3, 4, 5, 4))
+
+
+def test_an_opset_before_7(save):
+    graph = "(float[2,4] x) => (float[2,3] y) { y = Gemm<broadcast=1, transB=1>(x, weight, bias) }"
+    apply_fn, params = networks.from_onnx(save(graph, WEIGHTS, opset=6))
+    x = normal(5, 4)
+    expected = x @ WEIGHTS["weight"].T + WEIGHTS["bias"]
+    np.testing.assert_allclose(apply_fn(params, x), expected, rtol=1e-5)
+
+
+@pytest.mark.whole
+def test_squeezenet_with_logits_of_1e10_under_a_users_own_jit(tmp_path):
+    whole = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"
+    model, x = onnx.load(whole), abs(normal(1, 3, 224, 224))
+    model.graph.output[0].name = model.graph.node.pop().input[0]
+    onnx.save(model, cut := tmp_path / "cut.onnx")
+    # The tests' faster compiler has neither the faulty fusions nor fused multiply-adds.
+    options = {"xla_backend_optimization_level": 3}
+    for path in cut, whole:
+        apply_fn, params = networks.from_onnx(path)
+        (expected,) = runtime.InferenceSession(path).run(None, {"data_0": x})
+        found = jax.jit(apply_fn, compiler_options=options)(params, x)
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+SCALED = "(float[N,4] x) => (float[N,4] y) {{ h = MatMul(x, w) {} }}"
+ATTENDING = "t = Transpose(w) s = Mul(h, {}) a = Softmax(s) y = MatMul(a, t)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "value", "learnt"),
+    [
+        ("y = Div(h, own)", 1.3712345, True),
+        ("y = Div(h, own)", 2.5, True),
+        ("y = Mul(h, own)", -1, True),
+        ("e = Exp(own) y = Mul(h, e)", 2, True),
+        ("y = Div(h, val_3)", 1.3712345, True),
+        ("c = Constant<value_float=1.3712345>() y = Mul(h, c)", 0, True),
+        ("y = Gemm<alpha=1.3712345>(h, w)", 0, True),
+        ("y = Div(h, val_3)", 2.5, False),
+        ("y = Mul(h, own)", 0.5, False),
+        ("y = Pow(h, own)", 3, False),
+        ("a = Abs(h) s = Add(a, own) y = Sqrt(s)", 1e-5, False),
+        (ATTENDING.format("own"), 24**-0.5, False),
+        (ATTENDING.format("val_3"), 8**-0.25, False),
+    ],
+)
+def test_single_numbers_that_may_have_been_learnt_are_listed(save, nodes, value, learnt):
+    arrays = {"w": normal(4, 4), "own": np.float32(value), "val_3": np.float32(value)}
+    apply_fn, params = networks.from_onnx(save(SCALED.format(nodes), arrays))
+    assert len(apply_fn.source.learnt) == learnt
+    if "alpha" not in nodes:
+        assert len(jax.make_jaxpr(apply_fn)(params, normal(2, 4)).consts) == learnt
 
 
 @pytest.mark.parametrize(

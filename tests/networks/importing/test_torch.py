@@ -13,6 +13,7 @@ import pytest
 from uc_jax import InputError, networks
 from uc_jax._jax import jit
 from uc_jax.networks import importing
+from uc_jax.networks.frameworks import by_name
 from uc_jax.networks.importing import torch_module, torch_operations
 
 torch = pytest.importorskip("torch")
@@ -200,6 +201,41 @@ def test_a_pruned_and_wrapped_module_in_bfloat16_is_imported_in_float32():
     )
 
 
+def test_tensors_of_one_number_that_may_have_been_learnt_are_listed():
+    def forward(self, x):
+        return x * self.gain / self.temperature + self.epsilon + torch.tensor(2.5) * 0.12345678
+
+    module = Net(forward, gain=torch.tensor(2.5), epsilon=torch.tensor(1e-6))
+    module.register_buffer("temperature", torch.tensor(0.7312345), persistent=False)
+    apply_fn, _ = networks.from_torch(module, normal(2, 3))
+    assert sorted(apply_fn.source.learnt) == ["'gain'", "'temperature'"]
+
+
+def test_a_module_on_another_device_is_copied_straight_to_the_host():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    made = []
+
+    class Device(TorchDispatchMode):
+        """Lets meta tensors be copied to the host, and notes where each new tensor lies."""
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation is torch.ops.aten._to_copy.default and kwargs["device"].type == "cpu":
+                result = torch.ones(args[0].shape)
+            else:
+                result = operation(*args, **kwargs or {})
+            made.extend([] if operation.is_view else [result.device.type])
+            return result
+
+    with torch.device("meta"):
+        module = Net(None, layer=tied(), tables=[torch.ones(3)])
+    with Device():
+        host = torch_module.copied(module)
+    assert set(made) == {"cpu"}
+    assert host.layer[2].weight is host.layer[0].weight
+    assert host.tables[0].tolist() == [1, 1, 1]
+
+
 def counting(self, x):
     self.calls += 1
     return x
@@ -246,6 +282,35 @@ def test_load_state_fills_a_copy_and_keeps_weights_tied(tmp_path):
     torch.testing.assert_close(stored(loaded), stored(source))
     torch.testing.assert_close(stored(module), before)
     assert loaded[2].weight is loaded[0].weight
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_a_wrappers_prefix_is_ignored(tmp_path, prefix):
+    source = tied()
+    state = {prefix + name: x for name, x in stored(source).items()}
+    safetensors.save_file(state, tmp_path / "weights.safetensors")
+    loaded = importing.load_state(tied(), tmp_path / "weights.safetensors")
+    torch.testing.assert_close(stored(loaded), stored(source))
+    like = {"params": {"0.bias": np.zeros(3)}}
+    np.testing.assert_array_equal(
+        by_name(like, state)["params"]["0.bias"], state[f"{prefix}0.bias"]
+    )
+
+
+@pytest.mark.whole
+def test_what_save_pretrained_writes_in_shards_or_as_an_adapter(tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    source, blank = (transformers.ViTForImageClassification(config) for _ in range(2))
+    source.save_pretrained(tmp_path / "whole", max_shard_size="2KB")
+    loaded = importing.load_state(Net(None, inner=blank), tmp_path / "whole")
+    torch.testing.assert_close(stored(loaded.inner), stored(source))
+    lora = peft.LoraConfig(r=2, target_modules=["classifier"], init_lora_weights=False)
+    source, blank = (peft.get_peft_model(x, lora) for x in (source, loaded.inner))
+    source.save_pretrained(tmp_path / "adapter")
+    loaded = importing.load_state(blank, tmp_path / "adapter")
+    torch.testing.assert_close(stored(loaded), stored(source))
 
 
 @pytest.mark.parametrize(

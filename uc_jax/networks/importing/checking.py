@@ -13,7 +13,7 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.networks.function import ApplyFn
-from uc_jax.networks.importing.program import Program, arrange, in_order
+from uc_jax.networks.importing.program import Program, arrange, in_order, read_as_sizes
 from uc_jax.networks.importing.source import REMEDY, Source
 from uc_jax.networks.mlp import Params
 
@@ -107,6 +107,7 @@ def checked(
             own = {collection: dict(arrays) for collection, arrays in params.items()}
             vars(apply_fn)["source"] = dataclasses.replace(
                 source,
+                arrays=_tables(program),
                 weights=sum(x.size for x in jax.tree.leaves(params)),
                 listed=lambda x: in_order(program.inputs, x),
                 function=functools.partial(apply_fn, own),
@@ -122,6 +123,13 @@ def _as_apply_fn(program: Program, run: Run) -> ApplyFn:
         return run(params, arrange(program.inputs, x))
 
     return apply_fn
+
+
+def _tables(program: Program) -> dict[str, np.ndarray]:
+    """The constants of several entries that the program computes with."""
+    sizing = read_as_sizes(program.nodes)
+    read = set().union(*(node.reads for node in program.nodes)) - sizing
+    return {name: x for name, x in program.constants.items() if name in read and x.size > 1}
 
 
 def _in_batches(compiled: ApplyFn, params: Params, size: int) -> Callable[..., np.ndarray]:

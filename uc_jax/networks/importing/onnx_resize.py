@@ -11,8 +11,7 @@ from uc_jax.networks.importing.operations import Array, ints, xp
 
 def upsample(x: Array, scales: Any, mode: str = "nearest") -> Array:
     """`Upsample`, and `Resize` before opset 11."""
-    rounding = "floor" if min(scales) >= 1 else "ceil"
-    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "by_scale"}
     return resize(x, None, np.float32(scales), mode=mode.removeprefix("bi"), **options)
 
 
@@ -35,7 +34,9 @@ def resize(
             n, mapping = x.shape[axis], options.get("coordinate_transformation_mode", "half_pixel")
             places = _places(n, size, scale, mapping)
             if options.get("mode", "nearest") == "nearest":
-                x = xp.take(x, _nearest(places, **options).clip(0, n - 1).astype(int), axis=axis)
+                x = xp.take(
+                    x, _nearest(places, scale, **options).clip(0, n - 1).astype(int), axis=axis
+                )
             else:
                 taps, shares = _taps(places, n, scale, **options)
                 shares = shares.reshape(*shares.shape, *[1] * (x.ndim - 1 - axis))
@@ -61,10 +62,13 @@ def _places(n: int, size: int, scale: float, mapping: str) -> np.ndarray:
     return places[mapping]
 
 
-def _nearest(places: np.ndarray, nearest_mode: str = "round_prefer_floor", **_: Any) -> np.ndarray:
+def _nearest(
+    places: np.ndarray, scale: float, nearest_mode: str = "round_prefer_floor", **_: Any
+) -> np.ndarray:
     if nearest_mode.startswith("round"):
         return np.ceil(places - 0.5) if nearest_mode.endswith("floor") else np.floor(places + 0.5)
-    return np.floor(places) if nearest_mode == "floor" else np.ceil(places)
+    is_up = nearest_mode == "ceil" or (nearest_mode == "by_scale" and scale < 1)
+    return np.ceil(places) if is_up else np.floor(places)
 
 
 def _taps(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from uc_jax.networks.importing.program import Input, Node, Program, Value
+from uc_jax.networks.importing.program import Input, Node, Program, Value, read_as_sizes
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics
 
@@ -43,7 +43,7 @@ def with_weights(
             node = node._replace(args=[*node.args[:first], *values])
         kept.append(node)
     read, of_layers = {output}.union(*(node.reads for node in kept)), _read_by_layers(kept)
-    constants, sizes = {}, _read_as_sizes(kept)
+    constants, sizes = {}, read_as_sizes(kept)
     for name, array in arrays.items():
         if name not in read:
             continue
@@ -102,6 +102,9 @@ def count_copies(
             copies[name] = len(uses[name])
         elif array.ndim > 1 and _digest(array) in seen:
             copies[name] = 0
+        elif array.ndim > 2 and len(array) > 1 and (array == array[:1]).all():
+            # With a fixed batch size, a class token is stored for each example.
+            copies[name] = 1 / len(array)
         elif any(kind.endswith("LinearClassifier") for _, kind, _ in uses[name]):
             # scikit-learn's one score for two classes is stored with both signs.
             copies[name] = 0.5 if len(array) == 2 and not array.sum(axis=0).any() else 1
@@ -111,23 +114,12 @@ def count_copies(
     if merged := [name for name, count in copies.items() if count > 1]:
         note += f"; counted for each layer that shares them: {describe_statistics(merged)}"
     if repeated := [name for name, count in copies.items() if count < 1]:
-        note += f"; stored twice, and counted once: {describe_statistics(repeated)}"
+        note += f"; repeated in the file, and counted once: {describe_statistics(repeated)}"
     return copies, note
 
 
 def _digest(array: np.ndarray) -> bytes:
     return hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
-
-
-def _read_as_sizes(nodes: Sequence[Node]) -> set[str]:
-    """The values that say how far to resize, which are floats and no weights."""
-    found: set[str] = set()
-    for node in reversed(nodes):
-        if node.kind in ("Resize", "Upsample"):
-            found |= node._replace(args=node.args[1:]).reads
-        elif node.kind != "Shape" and found.intersection(node.writes):
-            found |= node.reads
-    return found
 
 
 def _read_by_layers(nodes: Sequence[Node]) -> set[str]:

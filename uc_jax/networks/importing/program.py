@@ -121,6 +121,17 @@ def needed(nodes: Sequence[Node], output: str) -> list[Node]:
     return kept[::-1]
 
 
+def read_as_sizes(nodes: Sequence[Node]) -> set[str]:
+    """The values that say how far to resize, which are floats and no weights."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        if node.kind in ("Resize", "Upsample"):
+            found |= node._replace(args=node.args[1:]).reads
+        elif node.kind != "Shape" and found.intersection(node.writes):
+            found |= node.reads
+    return found
+
+
 def in_order(inputs: Sequence[Input], x: Any) -> list[Any]:
     """Lists an array, a tuple or a dict of them in the order of `inputs`."""
     names = [spec.name for spec in inputs]

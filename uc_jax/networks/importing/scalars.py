@@ -49,17 +49,17 @@ def learnt_scalars(program: Program, held: Mapping[str, str]) -> dict[str, str]:
             number = x.item() if _is_scalar(x) else x
             if isinstance(number, float) and not _is_round(abs(number)):
                 found[f"{node.scope}.{name}"] = f"{name!r} of {node.scope}"
-    for name, array in program.constants.items():
-        if name in readers and _is_scalar(array):
-            x = abs(array.item())
-            is_usual = (
-                _is_known(x)
-                or not _LARGEST_EPSILON < x < _MASKED
-                or readers[name] <= _WITH_SETTINGS
-                or (attends and _is_root(x))
-            )
-            if not (_is_round(x) or (attends and _is_root(x))) or (name in held and not is_usual):
-                found[name] = repr(held.get(name, name))
+    numbers = {k: x.item() for k, x in program.constants.items() if k in readers and _is_scalar(x)}
+    # Between these sizes, and in arithmetic, a number can shape what the model predicts.
+    free = {
+        name
+        for name, x in numbers.items()
+        if name in held and _LARGEST_EPSILON < abs(x) < _MASKED and readers[name] - _WITH_SETTINGS
+    }
+    for name, x in numbers.items():
+        is_usual = _is_known(x) or (attends and _is_root(x))
+        if (name in free and not is_usual) or not (is_usual or _is_round(abs(x))):
+            found[name] = repr(held.get(name, name))
     return found
 
 

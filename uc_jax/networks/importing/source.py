@@ -29,6 +29,8 @@ class Source:
         copies: how many of the model's arrays a weight stands for, where that is not one.
         counted: what the weights are, if they may differ from the model's parameters.
         learnt: the names of single numbers that are no weights, and may have been learnt.
+        arrays: its constants of two or more entries, by name. The function's others come from
+            shapes alone.
         weights: the number of weights.
         listed: turns a batch, in the form that the function takes, into those arrays.
         function: the imported function of a tuple of those, with the source's weights.
@@ -41,6 +43,7 @@ class Source:
     copies: Mapping[str, float] = dataclasses.field(default_factory=dict)
     counted: str = ""
     learnt: tuple[str, ...] = ()
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     weights: int = 0
     listed: Callable[[Any], list[np.ndarray]] = list
     function: Callable[[Any], Any] = np.asarray

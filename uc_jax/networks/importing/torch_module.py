@@ -1,6 +1,7 @@
 """Copies a user's PyTorch module, loads its weights, and finds the logits in its output."""
 
 import copy
+import errno
 import importlib
 import os
 import sys
@@ -180,5 +181,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         shards = safetensors_shards(path) or [path]
         return {name: x for shard in shards for name, x in load(shard).items()}
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        if os.strerror(errno.ENOMEM) in str(error):
+            raise MemoryError(f"no memory for {path}") from error
         raise InputError(f"{path} cannot be read as a safetensors file: {error}") from error
