@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from uc_jax import bounds, networks
+from uc_jax import bounds, networks, pac_bayes
 from uc_jax.measures import Context
 from uc_jax.networks.function import Classifier
 
@@ -128,3 +128,16 @@ def test_no_product_is_left_at_a_lower_precision():
         products = [line for line in lines if "stablehlo.dot_general" in line]
         assert len(products) >= 2
         assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+@pytest.mark.whole
+def test_certify_is_that_of_the_logits():
+    settings = pac_bayes.Settings(steps=20, draws=200, candidates=0)
+    start = [0.02 * kernel[::-1] for kernel in PARAMS]
+    plain, squashed = (
+        pac_bayes.certify(jax.random.key(0), model, start, X, LOGITS.argmax(1), settings)
+        for model in (mlp, lambda p, x: jax.nn.softmax(mlp(p, x)))
+    )
+    for found, expected in zip(squashed.posterior.mean, plain.posterior.mean, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert not np.allclose(plain.posterior.mean[1], start[1], atol=1e-4)

@@ -61,7 +61,7 @@ def _largest_numbers(source: Source, x: Inputs) -> Callable[[np.ndarray], np.nda
     traced = jax.make_jaxpr(lambda row: source.function(tuple(source.listed(as_given(x, row)))))
     program = flatten(traced(x[:1]))
 
-    def largest_integer(row: jax.Array) -> jax.Array:
+    def largest_integer(row: Any) -> jax.Array:
         values, sizes = {0: row[None]} | program.constants, [jnp.float32(0)]
         for operation in program.operations:
             operands = [values[i] for i in operation.inputs]

@@ -51,7 +51,8 @@ def find_parametrisations(classifier: Classifier, example: np.ndarray) -> Parame
     names, trained = list(weights), classifier.trained
     makers = {i: operation for operation in program.operations for i in operation.outputs}
     # The weights that each variable comes from. Those that depend on the input have no entry.
-    sources = {i: {name} for i, name in enumerate(names)} | {i: set() for i in program.constants}
+    sources = {i: {name} for i, name in enumerate(names)}
+    sources |= {i: set[str]() for i in program.constants}
     variables: dict[str, int] = {}
     replaced: set[str] = set()
     plain: set[str] = set()

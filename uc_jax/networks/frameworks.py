@@ -77,14 +77,15 @@ def as_function(
     A module's own weights stand for `params` if that is None. Otherwise each tree may be another
     module, or its arrays by name. `example` is a batch, which PyTorch needs.
     """
+    params, other = unsharded(params), unsharded(other)
     if isinstance(model, nn.Module):
-        return inference_fn(model), *unsharded((params, other))
+        return inference_fn(model), params, other
     if not holds_weights(model):
         if not callable(model):
             raise InputError(
                 f"the model must be a function or a module, not {type(model).__name__}"
             )
-        return model, *unsharded((params, other))
+        return model, params, other
     if is_torch_module(model):
         # A module is imported in float32, whatever it was stored in.
         wide = jax.tree.map(
@@ -95,7 +96,7 @@ def as_function(
     else:
         apply_fn, own = from_module(model)
     first, second = (None if x is None else by_name(own, x) for x in (params, other))
-    return apply_fn, *unsharded((first or own, second))
+    return apply_fn, first or unsharded(own), second
 
 
 def _holding(module: Any, source: Any) -> Any:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+# Each call, and the parameter that holds its jaxpr.
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 _SAME_VALUES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
 
@@ -65,7 +67,7 @@ class _Tail:
 
     def probabilities(self, variable: Any) -> Logits | None:
         name, operands = self._made(variable)
-        if name == "jit":
+        if name in _CALLS:
             return self._inside(variable, is_log=False)
         if name == "logistic":
             return Logits(self._up_to(operands[0]), before_sigmoid=True)
@@ -87,7 +89,7 @@ class _Tail:
 
     def log_softmax(self, variable: Any) -> Logits | None:
         name, operands = self._made(variable)
-        if name == "jit":
+        if name in _CALLS:
             return self._inside(variable, is_log=True)
         if name == "sub" and self._is_of_rows(operands[1], operands[0]):
             return Logits(self._up_to(self._unshifted(variable)))
@@ -153,9 +155,9 @@ class _Tail:
         return lambda *arguments: head(*arguments)[0].reshape(points, -1)
 
     def _inside(self, variable: Any, *, is_log: bool) -> Logits | None:
-        """Goes on in the `jit` that makes the variable."""
+        """Goes on in the call that makes the variable."""
         call = self._maker(variable := self._origin(variable))
-        inner, points = call.params["jaxpr"], self._points
+        inner, points = call.params[_CALLS[call.primitive.name]], self._points
         tail, result = _Tail(inner, points), inner.jaxpr.outvars[call.outvars.index(variable)]
         if not (found := tail.log_softmax(result) if is_log else tail.probabilities(result)):
             return None
@@ -167,8 +169,8 @@ class _Tail:
         return origin if origin.aval == variable.aval else variable
 
 
-def _is(variable: Any, number: float) -> bool:
-    return isinstance(variable, Literal) and not variable.aval.shape and variable.val == number
+def _is(variable: Any, number: Any) -> bool:
+    return isinstance(variable, Literal) and not jnp.ndim(variable.val) and variable.val == number
 
 
 def _reorders(equation: Any) -> bool:

@@ -20,7 +20,7 @@ def resize(
 ) -> Array:
     """Resizes by `scales` or to `sizes`. `options` are the node's attributes."""
     axes = [axis % x.ndim for axis in options.get("axes", range(x.ndim))]
-    lengths = np.float32([x.shape[axis] for axis in axes])
+    lengths = np.array([x.shape[axis] for axis in axes], np.float32)
     # In float32, as ONNX Runtime has it, since the rounding decides which entry is nearest.
     if sizes is None or not len(sizes):
         sizes = lengths * scales

@@ -77,7 +77,7 @@ class Source:
         if not errors.max() <= _TOLERANCE:
             raise InputError(
                 f"the imported model's outputs differ from the source's by {errors.max():.1e}, "
-                f"relative, at {places[errors.argmax()]}: {REMEDY}"
+                f"relative, at {places[int(errors.argmax())]}: {REMEDY}"
             )
 
 
