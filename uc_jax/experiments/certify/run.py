@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from uc_jax.experiments.certify.config import CertifyConfig
-from uc_jax.experiments.certify.drawn import StoredDraw, comparison_digest, describe_point
+from uc_jax.experiments.certify.drawn import StoredDraw
 from uc_jax.experiments.certify.problem import (
     architectures,
     key_of,
@@ -115,8 +115,9 @@ def make_certificate(
         stored.drawn = found.drawn._replace(notes=(*found.drawn.notes, *notes))
         stored.own_network = found.own_network
         stored.drawn_params = found.drawn_network.params
-        point, compared = describe_point(problem.given), comparison_digest(problem.comparison)
-        stored.record = StoredDraw(found.draw, point, compared)
+        stored.record = StoredDraw.of(
+            found.draw, found.drawn_network, problem.comparison, own_model=stored.own_model
+        )
     return stored
 
 
