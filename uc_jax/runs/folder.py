@@ -20,7 +20,6 @@ from uc_jax.data.formats.arrays import read_npz
 from uc_jax.runs.destination import PathLike, output_folder
 from uc_jax.runs.environment import describe_environment
 from uc_jax.runs.files import remove_leftovers
-from uc_jax.runs.outputs import report_owner  # noqa: F401
 from uc_jax.runs.ownership import TakenError, locked, register
 
 FORMAT_VERSION = 1

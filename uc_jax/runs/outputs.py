@@ -89,6 +89,7 @@ _TEX = rb"\\begin\{tabular\}\{\w+\}\n\\toprule\n.*\\end\{tabular\}\n\Z"
 _CLAIM = rb'\[\s*\{\s*"id": %b,\s*"statement": '
 _BOUNDS = {"bounds.csv": b"name,kind,value,note,source,"}
 _SCORES = {"scores.csv": b"measure,kendall_tau,granulated_tau,"}
+_CURVE = {"certificates.csv": b"m,seed,certificate,test_error,"}
 _BENCHMARK = {"benchmark.json": rb'\{\s*"config": \{\s*"parts": .*"measurements": '}
 
 OUTPUTS = {
@@ -139,8 +140,8 @@ OUTPUTS = {
     "certify report": Output(
         _figures("training") | _page("certify"), _page("certify") | _certificate(b"settings")
     ),
-    "curve": _plain({"certificates.csv": b"m,seed,certificate,test_error,"}),
-    "curve figure": Output(_figures("certificate_curve"), {"certificate_curve.pdf": _PDF}),
+    "curve": _plain(_CURVE),
+    "curve figure": Output(_figures("certificate_curve"), {"certificate_curve.pdf": _PDF, **_CURVE}),
     "study": Output(
         {"study.csv": b"[^\n]*,status,[^\n]*test_size,", **_SCORES, "scores.tex": _TEX},
         _runs("study"),

@@ -67,8 +67,10 @@ def estimation_table(config: TheoryConfig) -> pd.DataFrame:
 
 @jit("trials")
 def _batches(keys: jax.Array, trials: int) -> theory.BiasVariance:
-    x = jnp.tile(_TEST_INPUTS, (len(_DEGREES), 1))
-    problem = _fit_every_degree, lambda key, n: jnp.asarray(DESIGN), _noisy_sine, x
+    # JAX remembers its cast of a NumPy array, even when jax_enable_x64 changes.
+    design, test = jnp.array(DESIGN.tolist()), jnp.array(_TEST_INPUTS.tolist())
+    x = jnp.tile(test, (len(_DEGREES), 1))
+    problem = _fit_every_degree, lambda key, n: design, _noisy_sine, x
     return jax.lax.map(
         lambda key: theory.bias_variance(key, *problem, n=len(DESIGN), trials=trials), keys
     )
