@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import datasets
+from sklearn.model_selection import train_test_split
 
 from uc_jax import InputError, data
 from uc_jax.data.column_guards import require_sound_columns
@@ -67,7 +68,8 @@ def test_groups_are_found_in_a_frame(generator, kind):
 def test_a_files_groups_stay_with_its_rows(generator, load, role):
     frame = patients(generator).assign(k=lambda x: x["k"].map("P-{}".format))
     x, y, *_ = load(frame, **{role: ["k"]})
-    for inputs, labels in (x, y), (x[:900], y[:900]), ((x - x.mean(axis=0)) / 2, y):
+    half = train_test_split(x, y, test_size=0.5, random_state=0)[::2]
+    for inputs, labels in (x, y), half, (x.astype(float), y), ((x - x.mean(axis=0)) / 2, y):
         with pytest.raises(InputError, match=r"'k' in .*points.csv groups .* one row for each"):
             require_sound_columns(*checked_points("x", inputs, "y", labels))
     first = ~frame["k"].duplicated().to_numpy()

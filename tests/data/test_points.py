@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from uc_jax import InputError, bounds
+from uc_jax import InputError, bounds, data
 from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
 from uc_jax.data.several import packing_of
 
@@ -28,6 +28,18 @@ def test_a_frames_columns_are_matched_by_name():
     swapped = FRAME[["b", "a"]]
     for frame in swapped, swapped.rename(columns=str.upper), swapped.assign(label=Y, note="x"):
         np.testing.assert_array_equal(checked(frame, FRAME)[:], X)
+
+
+def test_a_files_recipe_does_not_encode_for_inputs_that_were_changed(tmp_path):
+    frame = FRAME.assign(colour=["red", "blue", "red"])
+    frame.assign(label=Y).to_csv(tmp_path / "points.csv", index=False)
+    x = data.load_data(tmp_path / "points.csv", categorical="colour").x
+    dummies = pd.get_dummies(frame, dtype=float)
+    np.testing.assert_array_equal(checked(frame.iloc[:, ::-1], x)[:], dummies)
+    x *= 2
+    np.testing.assert_array_equal(checked(2 * dummies.iloc[:, ::-1], x)[:], x)
+    with pytest.raises(InputError, match="lacks the input column 'colour_blue'"):
+        checked(frame, x)
 
 
 def test_test_points_in_a_frame_are_matched_by_name_too():

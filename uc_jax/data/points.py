@@ -113,8 +113,10 @@ def _kept_places(origin: Origin | None) -> list[str]:
 
 def frame_recipe(x: Inputs) -> Recipe | None:
     """The recipe that puts a frame in the form of the checked inputs `x`, if there is one."""
-    origin = origin_of(x)
-    return origin.recipe if origin and not origin.rescaled else None
+    if not (origin := origin_of(x)) or not origin.changed:
+        return origin.recipe if origin else None
+    # Its one-hot columns may no longer hold 0 and 1.
+    return Recipe(tuple(origin.recipe.encoded)) if origin.recipe.named else None
 
 
 def arranged(name: str, x: Any, like: Inputs) -> Any:

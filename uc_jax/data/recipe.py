@@ -196,13 +196,13 @@ class Origin(NamedTuple):
         recipe: how its columns became the inputs.
         cells: row for row, the columns that the inputs do not hold exactly: the dropped ones, the
             categorical ones and those of large numbers.
-        rescaled: whether arithmetic has changed the inputs since.
+        changed: whether the inputs were copied or computed with since, and so may be other values.
     """
 
     where: str
     recipe: Recipe
     cells: pd.DataFrame | None = None
-    rescaled: bool = False
+    changed: bool = False
 
 
 class TableArray(np.ndarray):
@@ -221,16 +221,22 @@ class TableArray(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         part, origin = np.asarray(self)[index], self.origin
-        if not origin or isinstance(index, tuple) or np.ndim(part) != 2:
+        rows, *rest = index if isinstance(index, tuple) and index else (index,)
+        whole = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+        if not origin or not whole or np.ndim(part) != 2:
             return part
         if origin.cells is not None:
-            origin = origin._replace(cells=origin.cells.iloc[np.arange(len(self))[index]])
+            origin = origin._replace(cells=origin.cells.iloc[np.arange(len(self))[rows]])
         return self.of(part, origin)
+
+    def __array_finalize__(self, source: Any) -> None:
+        if (origin := origin_of(source)) and source.shape == self.shape:
+            self.origin = origin._replace(changed=True)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if self.origin and array.shape == self.shape and array.dtype.kind == "f":
             array = array if array is self else array.view(TableArray)
-            array.origin = self.origin._replace(rescaled=True)
+            array.origin = self.origin._replace(changed=True)
             return array
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
