@@ -19,7 +19,7 @@ from uc_jax.experiments.study.models import BUILT_IN
 from uc_jax.experiments.study.run import Study
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.trained import NetworkFlags
-from uc_jax.figures.page import report_folder
+from uc_jax.runs.destination import Destination
 from uc_jax.study.scoring import formatted
 
 _WITH_TABLE = {"table", "hyperparameters", "gap", "measures", "test_size", "encoding", "out"}
@@ -52,15 +52,17 @@ def define_flags() -> FlagValues:
 
 def run(values: FlagValues) -> None:
     given, typed = flags.build(_Flags, values), {name for name in values if values[name].present}
-    folder = report_folder(values.out, "study")
+    out = flags.destination(values, "study", "study report")
     results: experiments.StudyResults | study.Scores
     if given.table:
         flags.refuse(typed - _WITH_TABLE - {"cores", "compile_cache"}, "with --table")
+        folder = out.folder()
         results = scores = _of_table(given, values)
     else:
         flags.refuse(typed & {"gap"}, "without --table")
         flags.refuse(typed & _READING if not values.checkpoints else set(), "without --checkpoints")
-        if not (found := _of_networks(given, values)) or not found.scores:
+        folder, found = _of_networks(given, values, out)
+        if not found or not found.scores:
             return
         results, scores = found, found.scores
     figures.write_study_report(results, folder)
@@ -70,7 +72,9 @@ def run(values: FlagValues) -> None:
     print("\n".join([*scores.notes, f"The report is {folder / 'report.html'}"]))
 
 
-def _of_networks(given: _Flags, values: FlagValues) -> experiments.StudyResults | None:
+def _of_networks(
+    given: _Flags, values: FlagValues, out: Destination
+) -> tuple[Path, experiments.StudyResults | None]:
     config, batch = flags.build(experiments.StudyConfig, values), flags.build(Batch, values)
     execution, options = flags.build(experiments.Execution, values), batch.options()
     reading = NetworkFlags(**{name: getattr(values, name) for name in _READING & set(values)})
@@ -79,15 +83,16 @@ def _of_networks(given: _Flags, values: FlagValues) -> experiments.StudyResults 
     flags.build(Devices, values).start(batch.connect)
     named = ["uc_jax.measures:ALL" if x.strip().lower() == "all" else x for x in given.measures]
     measures = list(import_measures(named)) or None
-    job = Study(config, values.out, _model(given.model), measures, options["shard"], reading)
+    model, shard = _model(given.model), options["shard"]
+    folder, job = out.open(lambda x: (x, Study(config, x, model, measures, shard, reading)))
     print(f"The hyperparameters are {', '.join(job.hyperparameters)}.\n{job.plan()}", flush=True)
     if given.dry_run:
-        return None
+        return folder, None
     with terminal.show_progress("study") as progress:
         results = job.run(options["distributed"], execution, progress)
     if message := batch.leaves_the_rest():
         print(message)
-    return results
+    return folder, results
 
 
 def _model(name: str) -> Any:

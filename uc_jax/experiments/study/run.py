@@ -30,6 +30,7 @@ from uc_jax.runs.files import inert, write_table
 from uc_jax.runs.finishing import Progress, finish_runs
 from uc_jax.runs.folder import PathLike, Record, open_store
 from uc_jax.runs.hosts import is_first_host
+from uc_jax.runs.ownership import TakenError
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.shares import shard_of
 from uc_jax.study.columns import is_from_tests, outcomes_among
@@ -255,7 +256,7 @@ class Study:
         if isinstance(self._networks, Grid) and all(then[x] == now[x] for x in ("jax", "flax")):
             same = same and self._networks.starts_as_stored(name, record)
         if not same:
-            raise InputError(
+            raise TakenError(
                 f"{self._store.folder} holds another model's results: choose another folder"
             )
 
