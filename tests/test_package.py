@@ -13,11 +13,12 @@ import pytest
 import uc_jax
 
 ROOT = Path(__file__).parents[1]
-# A package imports only from the rows above its own. `theory` needs no Flax.
+# A package imports only from the rows above its own.
 ROWS = [
     ["_checks", "_files", "_jax", "_latex", "_tuples"],
-    ["_kernel", "_options", "study", "theory"],
+    ["_kernel", "_options", "_sharding", "study"],
     ["data", "networks", "flax"],
+    ["theory"],
     ["graph", "surrogate", "training"],
     ["measures"],
     ["bounds"],

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from uc_jax import InputError, bounds
+from uc_jax import InputError, bounds, measures
 from uc_jax.bounds import reference
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.repeats import row_ids
@@ -165,3 +165,41 @@ def test_a_matrix_with_one_counting_column_is_refused_and_a_grid_is_not():
         report(np.c_[X[:, :2], GENERATOR.permutation(500)[:400]], params=MEMORISED[:3])
     grid = np.arange(800).reshape(400, 2)
     assert report(grid, params=np.float32([[1], [1]]))["train_error"].value == np.mean(Y == 0)
+
+
+def test_test_rows_that_are_noisy_copies_give_no_hold_out_bound():
+    noisy = X + np.float32(GENERATOR.normal(0, 0.02, X.shape))
+    found = report(x_test=noisy, y_test=Y)
+    assert np.isnan(found["holdout_certificate"].value)
+    assert "lie nearer" in found["holdout_certificate"].note
+    assert found["test_error"].value == 0
+
+
+def test_test_rows_of_another_law_keep_a_hold_out_bound_for_that_law():
+    found = report(x_test=255 * FRESH, y_test=FRESH_Y)
+    errors = round(400 * found["test_error"].value)
+    assert found["holdout_certificate"].value == binomial_limit(errors, 400)
+    assert "for their law" in found["holdout_certificate"].note
+
+
+def test_augmented_training_rows_keep_their_measures_and_a_clean_hold_out_bound():
+    found = report(np.r_[X, X[:, ::-1]], np.r_[Y, Y], x_test=FRESH, y_test=FRESH_Y)
+    assert found["holdout_certificate"].value >= 0.5
+    assert found["parameter_norm"].value == pytest.approx(np.linalg.norm(MEMORISED))
+    for name in "covering", "pac_bayes", "frobenius", "vc":
+        assert np.isnan(found[f"{name}_certificate"].value)
+        assert "not independent" in found[f"{name}_certificate"].note
+
+
+def test_a_guard_on_the_reference_never_lowers_a_certificate():
+    """It reads the labels, so picking the smaller figure by it would add to δ."""
+    far = 5 * MEMORISED
+    guarded, given = (report(init_params=far, pretrained=vouched) for vouched in (False, True))
+    for name in "covering_certificate", "pac_bayes_certificate":
+        assert "already classify" in guarded[name].note
+        assert guarded[name].log10 == given[name].log10 > report()[name].log10
+
+
+def test_latex_keeps_an_estimates_uncertainty():
+    estimate = measures.Measure("estimate", lambda context: measures.Value(3.0, "", 0.25))
+    assert r"3 ${\pm}$ 0.25" in report(measures=[estimate, "train_error"]).to_latex()

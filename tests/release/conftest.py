@@ -18,7 +18,7 @@ def record():
 
 @pytest.fixture
 def opened(tmp_path, monkeypatch):
-    """Makes a copy of a release's folder the working folder, and gives the original and commands."""
+    """Works in a copy of a release's folder, and gives the original and its commands."""
 
     def open_copy(release):
         monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "copy"))

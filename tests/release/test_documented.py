@@ -1,4 +1,4 @@
-"""A program that follows the last release's docs keeps working, or the changelog says what to do."""
+"""A program that follows the last release's docs keeps working, or has an upgrade step."""
 
 import importlib
 import json

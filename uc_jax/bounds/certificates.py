@@ -1,7 +1,7 @@
 """The certificates of a fixed network, each computed only when it is asked for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from uc_jax.bounds import branched, formulas, reference
 from uc_jax.bounds.augmented import Augmented
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.holdout import HeldOut, hold_out
+from uc_jax.data.independence import NO_EVIDENCE, Evidence, Rows, examine
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import require_fixed_steps, require_two_layers
 from uc_jax.measures import Context, NotApplicable, operators
@@ -21,11 +22,17 @@ from uc_jax.measures.terms import TERMS
 
 
 class Assumptions(NamedTuple):
-    """The failure probability, and what the caller vouches for (docs/guards.md)."""
+    """The failure probability, and what the caller vouches for (docs/guards.md).
+
+    Attributes:
+        examine_inputs: whether to look for dependent rows and for another law among the inputs.
+            A caller that drew them itself, or has only a model's outputs, turns that off.
+    """
 
     delta: float
     natural_repeats: bool = False
     pretrained: bool = False
+    examine_inputs: bool = True
 
 
 class Limit(NamedTuple):
@@ -67,33 +74,47 @@ class Bound:
             _ = context.chain
         if context.rounding:
             raise NotApplicable(f"the function rounds to {context.rounding}: compute in float32")
+        if dependent := context.cached(_evidence, assumed)[0].dependent:
+            raise NotApplicable(dependent)
         repeats = context.cached(type(context).repeats, assumed.natural_repeats)[0]
 
         def curve_of(net: Any, sample: Sample) -> Curve:
             problems = (
                 formulas.Problem.of(net, sample.take(x), assumed.delta) for x in repeats.samples()
             )
-            return max(map(log_sizes, problems), key=lambda curve: curve.log_sizes.min())
+            return _larger(map(log_sizes, problems))
 
         if branches:
             curve, note = _with_branches(context, assumed.pretrained, curve_of)
         else:
             curve, note = self._of_chain(context, assumed.pretrained, curve_of)
         if context.test_inputs is not None:
-            held_out = context.cached(_held_out, assumed)
-            if refuted := held_out.contradiction(np.exp(min(curve.log_sizes.min(), 0))):
-                return _hold_out_bound(context, assumed)._replace(note=refuted)
+            certificate = np.exp(min(curve.log_sizes.min(), 0))
+            limit, refuted = context.cached(_held_out, assumed).settled(certificate)
+            if refuted:
+                return Limit(_flat(limit), refuted)
         return Limit(curve, joined(note, repeats.note("training points")))
 
     def _of_chain(self, context: Context, pretrained: bool, curve_of: _Formula) -> Limit:
-        graph, sample = context.graph, context.sample
+        def curve_from(net: Augmented) -> Curve:
+            if self.log_sizes is formulas.two_layers and net.references is not context.references:
+                return curve_of(net, context.sample_beside(net.references[0]))
+            return curve_of(net, context.sample)
+
         if self.from_reference:
-            net, note = context.cached(_from_trusted_reference, pretrained)
+            nets, note = context.cached(_from_each_reference, pretrained)
         else:
-            net, note = Augmented(context.chain, operators.references(graph, None)), ""
-        if self.log_sizes is formulas.two_layers and net.references is not context.references:
-            sample = context.sample_beside(net.references[0])
-        return Limit(curve_of(net, sample), note)
+            nets, note = [Augmented(context.chain, operators.references(context.graph, None))], ""
+        return Limit(_larger(map(curve_from, nets)), note)
+
+
+def _larger(curves: Iterable[Curve]) -> Curve:
+    return max(curves, key=lambda curve: curve.log_sizes.min())
+
+
+def _flat(limit: float) -> Curve:
+    """The curve of a bound that has no margin."""
+    return Curve(np.zeros(1), np.log([limit]))
 
 
 def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Limit:
@@ -104,46 +125,65 @@ def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Li
     curve = curve_of(branched.network_sizes(graph, spectral, context.references), rounded)
     if curve.log_sizes.min() >= 0:
         return Limit(curve, zero_reference_note(context))
-    references, note = _trusted_references(context, pretrained)
-    return Limit(
-        curve_of(branched.network_sizes(graph, spectral, references), context.sample), note
-    )
+    choices, note = _references(context, pretrained)
+    nets = (branched.network_sizes(graph, spectral, references) for references in choices)
+    return Limit(_larger(curve_of(net, context.sample) for net in nets), note)
 
 
 def _hold_out_bound(context: Context, assumed: Assumptions) -> Limit:
     counted, held_out = TEST_ERROR.compute(context).note, context.cached(_held_out, assumed)
-    return Limit(Curve(np.zeros(1), np.log([held_out.limit])), joined(counted, held_out.note))
+    if held_out.limit is None:
+        raise NotApplicable(context.cached(_evidence, assumed)[1].dependent)
+    return Limit(_flat(held_out.limit), joined(counted, held_out.note))
 
 
 def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
     _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
-    return hold_out(~(context.test_margins > 0), repeats, assumed.delta)
+    _, evidence = context.cached(_evidence, assumed)
+    return hold_out(~(context.test_margins > 0), repeats, assumed.delta, evidence)
 
 
-def _from_trusted_reference(context: Context, pretrained: bool) -> tuple[Augmented, str]:
-    references, note = _trusted_references(context, pretrained)
-    return Augmented(context.chain, references), note
+def _evidence(context: Context, assumed: Assumptions) -> list[Evidence]:
+    """What speaks against the training points, and against any test points."""
+    if not assumed.examine_inputs:
+        return [NO_EVIDENCE] * 2
+    repeats, others = context.cached(type(context).repeats, assumed.natural_repeats), {}
+    if context.test_inputs is not None:
+        others["test points"] = Rows(context.test_inputs, repeats[1], context.y_test)
+    train = Rows(context.inputs, repeats[0], context.y)
+    return examine(train, others, natural_repeats=assumed.natural_repeats)
 
 
-def _trusted_references(context: Context, pretrained: bool) -> tuple[list[Affine], str]:
-    """The layers that a certificate may measure distances from, and a note on them."""
+def _from_each_reference(context: Context, pretrained: bool) -> tuple[list[Augmented], str]:
+    choices, note = _references(context, pretrained)
+    return [Augmented(context.chain, references) for references in choices], note
+
+
+def _references(context: Context, pretrained: bool) -> tuple[list[list[Affine]], str]:
+    """The layers that a certificate may have to measure distances from, and a note on them.
+
+    The tests here read the sample, so they may not pick a reference. If one fires, the certificate
+    is the larger of those from the given reference and from a safe one.
+    """
     zero, given = operators.references(context.graph, None), zero_reference_note(context)
     if context.init_params is None:
-        return context.references, given
+        return [context.references], given
     # An nnx model is trained in place, so weights that were kept as initial may be trained ones.
     initial = context.init_weights
     if all(np.array_equal(array, initial[name]) for name, array in context.weights.items()):
-        return zero, "the reference is zero, as init_params equal params"
+        return [zero, context.references], "the reference is zero, as init_params equal params"
     if pretrained or (start := context.init_classifier) is None:
-        return context.references, given
+        return [context.references], given
     if reference.has_learnt(start, context.inputs, context.y):
-        reason = "init_params already classify these points, or hold features trained on them"
-        return zero, f"the reference is zero: {reason}, so they are not used; {reference.LIFT}"
+        return [zero, context.references], (
+            "init_params already classify these points, or hold features trained on them, so the "
+            f"reference is zero unless they give a larger figure; {reference.LIFT}"
+        )
     if fresh := reference.initial_statistics(start):
-        reason = "the trained running statistics in init_params are not used as a reference"
+        reason = "the trained running statistics in init_params are reset where that gives more"
         layers = operators.references(context.graph, context.graph_of(start.replacing(fresh)))
-        return layers, joined(given, reason, reference.LIFT)
-    return context.references, given
+        return [layers, context.references], joined(given, reason, reference.LIFT)
+    return [context.references], given
 
 
 _PASS = "a forward pass"

@@ -6,35 +6,55 @@ from typing import NamedTuple
 import numpy as np
 
 from uc_jax import theory
+from uc_jax.data.independence import NO_EVIDENCE, Evidence
 from uc_jax.data.repeats import Repeats
+from uc_jax.measures.measure import joined
 
 # The chance that test points of the same law seem to contradict a true certificate.
 _FALSE_ALARM = 1e-6
 
 
 class HeldOut(NamedTuple):
-    """The true error is at most `limit` at δ, and all but surely at least `least`."""
+    """What test points show of the true error.
 
-    limit: float
+    Attributes:
+        limit: the error is at most this, at δ. It is None if the points are not independent.
+        least: the error is all but surely at least this.
+        note: what the guards did.
+        same_law: whether the points pass for draws from the training points' law.
+    """
+
+    limit: float | None
     least: float
     note: str
+    same_law: bool
 
-    def contradiction(self, certificate: float) -> str:
-        """A note, if `certificate` is refuted and `limit` must take its place."""
+    def tighter_than(self, certificate: float) -> bool:
+        """Whether `limit` says more than `certificate` about the same error."""
+        return self.same_law and self.limit is not None and self.limit < certificate
+
+    def settled(self, certificate: float) -> tuple[float, str]:
+        """`certificate` or, if these points refute it, the larger figure for it, with a note."""
         if not certificate < self.least:
-            return ""
-        return (
-            "THE TEST POINTS CONTRADICT THE BOUND, so the hold-out bound is given in its place: "
-            "the training points are not independent, the reference or the prior saw them, or the "
-            "test points have another law, and should be left out"
+            return certificate, ""
+        instead = "1 is" if self.limit is None else "the hold-out bound is"
+        return self.limit or 1.0, (
+            f"THE TEST POINTS CONTRADICT THE BOUND, so {instead} given in its place: the training "
+            "points are not independent, the reference or the prior saw them, or the test points "
+            "have another law, and should be left out"
         )
 
 
-def hold_out(wrong: np.ndarray, repeats: Repeats, delta: float) -> HeldOut:
-    """The exact binomial limit of the points that are `wrong`, safe from their `repeats`."""
-    limit = repeats.largest(lambda errors, n: theory.binomial_upper_bound(errors, n, delta), wrong)
+def hold_out(
+    wrong: np.ndarray, repeats: Repeats, delta: float, evidence: Evidence = NO_EVIDENCE
+) -> HeldOut:
+    """The exact binomial limit of the points that are `wrong`, safe from what the guards found."""
     least = min(
         float(theory.kl_inverse_lower(wrong[rows].mean(), -math.log(_FALSE_ALARM) / len(rows)))
         for rows in repeats.samples()
     )
-    return HeldOut(limit, least, repeats.note("test points"))
+    if evidence.dependent:
+        return HeldOut(None, least, f"there is no hold-out bound: {evidence.dependent}", False)
+    limit = repeats.largest(lambda errors, n: theory.binomial_upper_bound(errors, n, delta), wrong)
+    law = evidence.other_law and f"{evidence.other_law}, so the hold-out bound is for their law"
+    return HeldOut(limit, least, joined(law, repeats.note("test points")), not law)

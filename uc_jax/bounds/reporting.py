@@ -8,17 +8,26 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
+from uc_jax.bounds.chance import baseline_of, diagnose
 from uc_jax.bounds.rows import chosen, tabulate
-from uc_jax.bounds.table import Report
+from uc_jax.bounds.table import WARNING, Report, Row
+from uc_jax.data.column_guards import require_sound_columns
 from uc_jax.data.labels import describe_classes
-from uc_jax.data.points import checked_test_points, describe_point
+from uc_jax.data.points import checked_points, checked_test_points, describe_point
 from uc_jax.measures import DEFAULT, Context, Measure, NotApplicable
 from uc_jax.measures.context import Progress
 from uc_jax.measures.flatness import FLATNESS
-from uc_jax.measures.margins import GAP, TEST_ERROR
+from uc_jax.measures.margins import GAP, TEST_ERROR, TRAIN_ERROR
 from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
+
+_ASSUMED = (
+    "what the data cannot show: the points are independent draws from one law, with no hidden "
+    "groups or noisy copies; the architecture, the initial weights and any scaling were fixed "
+    "without them; no test point helped to train or choose the model; and whatever an option "
+    "vouches for"
+)
 
 
 def report(
@@ -42,6 +51,7 @@ def report(
     statistics: Sequence[str] | None = None,
     measures: Iterable[str | Measure] | None = None,
     progress: Progress | None = None,
+    keep_columns: Sequence[str | int] = (),
 ) -> Report:
     """Computes the measures, terms and certificates of a trained classifier.
 
@@ -49,7 +59,8 @@ def report(
 
     The certificates assume i.i.d. points, and that the architecture, the numbers written in
     `apply_fn`, and `init_params` were all fixed without looking at them. Where the data shows
-    otherwise, they rise to a figure that is still safe, and their notes say why (docs/guards.md).
+    otherwise, they rise to a figure that is still safe or have none, and their notes say why
+    (docs/guards.md).
 
     Args:
         apply_fn: `apply_fn(params, batch)` gives logits in inference mode, as a Flax model's
@@ -80,6 +91,8 @@ def report(
             the certificates too, or your own `measures.Measure` objects. By default it is every
             certificate and `measures.DEFAULT`.
         progress: is called with a stage's name, its steps that are done, and their total.
+        keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
+            to number, sort or group the rows: a frame's names, or a matrix's positions.
 
     Returns:
         The table. A row that does not apply has no value, and its note says why. A measure of
@@ -97,6 +110,7 @@ def report(
     """
     entries = chosen([*(x.name for x in CERTIFICATES), *DEFAULT] if measures is None else measures)
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats, pretrained)
+    x, y = checked_points("x", x, "y", y, keep_columns)
     context = Context(
         apply_fn,
         params,
@@ -114,12 +128,13 @@ def report(
         progress=progress,
     )
     if any(isinstance(entry, Bound) for entry in entries):
-        checked_test_points(
+        test = checked_test_points(
             context.inputs,
             context.test_inputs,
             context.test_labels,
             natural_repeats=natural_repeats,
         )
+        require_sound_columns(x, y, test)
     # Bad input is refused here, and not in the row of whichever measure meets it first.
     _ = context.init_classifier, context.y, context.test_labels is None or context.y_test
     rows, results, curves = tabulate(
@@ -133,9 +148,20 @@ def report(
         }
         rows = [row for row in rows if row.name not in absent]
     margins = context.margins.copy() if curves or context.has_computed("margins") else np.empty(0)
-    return Report(
-        tuple(rows), _facts(context), margins, curves, {x.name: results[x.name] for x in rows}
-    )
+    facts = _facts(context) | reading_aids(context, rows)
+    if error := next((row.value for row in rows if row.name == TRAIN_ERROR.name), 0):
+        warning = diagnose(context.classifier, context.inputs, context.y, context.classes, error)
+        facts |= {WARNING: warning} if warning else {}
+    return Report(tuple(rows), facts, margins, curves, {x.name: results[x.name] for x in rows})
+
+
+def reading_aids(context: Context, rows: Sequence[Row]) -> dict[str, str]:
+    """The facts to read errors and certificates by: a constant's error, and the assumptions."""
+    errors = f"{baseline_of(context.y):.4f} of the points"
+    if context.test_labels is not None and context.test_inputs is not context.inputs:
+        errors += f", and {baseline_of(context.y_test):.4f} of the test points"
+    facts = {"baseline": f"always giving the commonest class errs on {errors}"}
+    return facts | ({"assumed": _ASSUMED} if any(x.kind == "certificate" for x in rows) else {})
 
 
 def _facts(context: Context) -> dict[str, str]:

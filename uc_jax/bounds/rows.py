@@ -57,7 +57,8 @@ def tabulate(
     results: dict[str, Value | NotApplicable] = {}
     curves: dict[str, Curve] = {}
     # A user's measure runs last, so whatever it does to the context cannot reach a certificate.
-    for entry in sorted(entries, key=is_built_in, reverse=True):
+    for done, entry in enumerate(sorted(entries, key=is_built_in, reverse=True)):
+        context.progress(f"measures: {entry.name}", done, len(rows))
         if isinstance(entry, Bound):
             row, results[entry.name], curve = _certificate(entry, context, assumed)
             rows[entry].append(row)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from uc_jax import _latex
+from uc_jax import _checks, _latex
 from uc_jax.bounds.formulas import Curve
 from uc_jax.measures import NotApplicable, Value
 
@@ -20,6 +20,8 @@ MEANINGS = {
     "term": "Terms: leading factors as papers plot them. They bound nothing.",
     "measure": "Measures: numbers read from the network. Logarithms are natural.",
 }
+# The fact that comes first, if a report has it.
+WARNING = "warning"
 LAYER_ROW = re.compile(r"layer([1-9]\d*)_(.+)")
 # With more rows of single layers than this, the terminal leaves them out.
 _MOST_LAYER_ROWS = 48
@@ -61,7 +63,8 @@ class Report:
 
     Attributes:
         rows: certificates, then terms, then measures.
-        facts: what was read, such as the layers and the labels of the logits.
+        facts: what was read, such as the layers and the labels of the logits, with a constant
+            predictor's error and the assumptions. A `warning` leads if the network is at chance.
         margins: each training point's margin. It is empty if no row needed them.
         curves: each margin-based certificate's `margins` γ, and its natural `log_sizes` there.
         results: for each row's name, a `measures.Value`, or a `measures.NotApplicable` with the
@@ -73,6 +76,10 @@ class Report:
     margins: np.ndarray
     curves: Mapping[str, Curve]
     results: Mapping[str, Value | NotApplicable] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        ordered = sorted(self.facts.items(), key=lambda fact: fact[0] != WARNING)
+        _checks.assign(self, facts=dict(ordered))
 
     def __getitem__(self, name: str) -> Row:
         return {row.name: row for row in self.rows}[name]
@@ -97,12 +104,13 @@ class Report:
         return pd.DataFrame(map(_cells, self.rows), columns=columns)
 
     def to_latex(self) -> str:
-        """Gives the printed table as LaTeX, without its notes.
+        """Gives the printed table as LaTeX, with each estimate's ±, and without the notes.
 
         Returns:
             A `tabular` that needs the package booktabs. Its text is escaped.
         """
-        table = self.formatted().drop(columns="note")
+        table, errors = self.formatted().drop(columns="note"), self.to_frame()["uncertainty"]
+        table["value"] += ["" if math.isnan(error) else f" ± {error:.2g}" for error in errors]
         return _latex.tabular(list(table.columns), table.to_numpy().tolist(), "llrrrl")
 
     def __repr__(self) -> str:

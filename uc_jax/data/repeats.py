@@ -16,8 +16,9 @@ from uc_jax.data.inputs import as_inputs, parts
 from uc_jax.data.rounded_copies import merge_rounded_copies
 
 NATURAL_REPEATS_HELP = (
-    "Declares that equal rows are independent draws, as in discrete data. Otherwise a certificate "
-    "counts a held-out row that was also trained on as an error, and gains nothing from duplicates."
+    "Declares that equal rows, and equal runs of values, come from independent draws, as in "
+    "discrete data. Otherwise a certificate counts a held-out row that was also trained on as an "
+    "error, and gains nothing from duplicates."
 )
 LIFT = "--natural_repeats vouches that equal rows are independent draws"
 

@@ -34,6 +34,7 @@ class Certificate(NamedTuple):
         prior_holdout_certificate: that limit for a learnt prior's mean network, on the `n` points.
             It pays for no choice.
         notes: remarks, such as what a guard did.
+        baseline: the error of always giving the commonest class, on the `n` points.
     """
 
     certificate: float
@@ -52,6 +53,7 @@ class Certificate(NamedTuple):
     holdout_certificate: float | None = None
     prior_holdout_certificate: float | None = None
     notes: tuple[str, ...] = ()
+    baseline: float | None = None
 
     def noting(self, *notes: str) -> "Certificate":
         """Adds notes.
@@ -78,6 +80,7 @@ class Certificate(NamedTuple):
             ),
             ("KL", f"{self.kl:.1f} nats"),
             ("charges", describe_charges(self.charges)),
+            *baseline_lines(self.baseline),
             ("test error", describe_test_error(self.test_error)),
         ]
         for limit, about in (
@@ -93,11 +96,17 @@ class Certificate(NamedTuple):
 
 
 def closing_lines(found: Any) -> list[tuple[str, str]]:
-    """The test error, any hold-out bound, and the notes of a fixed network's certificate."""
-    lines = [("test error", describe_test_error(found.test_error))]
+    """The baseline, the test error, any hold-out bound, and the notes of a fixed network."""
+    lines = [*baseline_lines(found.baseline), ("test error", describe_test_error(found.test_error))]
     if (limit := found.holdout_certificate) is not None:
         lines.append(("hold-out bound", f"{rounded_up(limit)} on the test points"))
     return lines + [("note", note) for note in found.notes]
+
+
+def baseline_lines(baseline: float | None) -> list[tuple[str, str]]:
+    if baseline is None:
+        return []
+    return [("baseline", f"{baseline:.4f}: the error of always giving the commonest class")]
 
 
 def finish_certificate(

@@ -15,7 +15,7 @@ from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.disagreement import as_pair
-from uc_jax.pac_bayes.fresh import fresh_weights
+from uc_jax.pac_bayes.fresh import DISCARDED, fresh_weights
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.problem import pose
 from uc_jax.pac_bayes.settings import Settings
@@ -44,6 +44,7 @@ def certify(
     own_network: Any = None,
     unlabelled: Any = None,
     checkpoints: str | os.PathLike[str] | None = None,
+    keep_columns: Sequence[str | int] = (),
 ) -> Certified:
     r"""Trains a Gaussian posterior over a model's weights, and certifies a network drawn from it.
 
@@ -59,7 +60,9 @@ def certify(
     choice of prior that looked at those points, and :math:`\delta_1 = 5\delta/7`.
 
     The points must be i.i.d. The function and `init_params` must not depend on them. Where the
-    data shows otherwise, the certificate rises to a figure that is still safe (docs/guards.md).
+    data shows otherwise, the certificate rises to a figure that is still safe, or is refused. An
+    array that the model or `features` holds, and that gets no posterior, needs
+    `settings.pretrained` (docs/guards.md).
 
     Args:
         key: the random key of the split, the training and the Monte Carlo draws.
@@ -90,6 +93,8 @@ def certify(
         unlabelled: further i.i.d. inputs for that, which neither network has seen.
         checkpoints: a folder in which a long training saves its state, and from which the same
             call resumes. The files stay there.
+        keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
+            to number, sort or group the rows: a frame's names, or a matrix's positions.
 
     Returns:
         The certificates, with the drawn network, the prior and the posterior.
@@ -105,7 +110,7 @@ def certify(
         raise InputError('a split is for a learnt prior: set prior="learnt"')
     if learnt and trained is not None and not split:
         raise InputError("give the split that says which points the trained weights saw")
-    x, y = checked_points("x", x, "y", y)
+    x, y = checked_points("x", x, "y", y, keep_columns)
     if settings.scaling_points > 0 and (learnt or not scale_inputs):
         raise InputError("scaling_points is for scale_inputs under a data-free prior")
     share = settings.prior_share(len(y)) if learnt or scale_inputs else 0
@@ -136,4 +141,5 @@ def certify(
         own_network=own_network,
         unlabelled=unlabelled,
     )
+    problem = problem._replace(notes=[*[DISCARDED] * afresh, *problem.notes])
     return solve(for_rest, problem, settings, progress, Path(checkpoints) if checkpoints else None)

@@ -6,7 +6,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from uc_jax.bounds.chance import baseline_of
 from uc_jax.bounds.holdout import hold_out
+from uc_jax.data.repeats import Repeats
 from uc_jax.networks.function import with_weights
 from uc_jax.pac_bayes import disagreement
 from uc_jax.pac_bayes.certificate import sentences
@@ -77,21 +79,27 @@ def evaluate_drawn(
         )
         found = max(figures, key=lambda figure: figure.certificate)
         repeats = overlap.bound.note("points", "a point that the prior saw")
-        found = found._replace(notes=(*problem.notes, *sentences([repeats])))
+        notes = *problem.notes, *sentences([repeats])
+        found = found._replace(notes=notes, baseline=baseline_of(points.y))
         return _beside_the_test(found, problem, wrong_on_test)
 
-    if not problem.comparison:
+    if not (problem.comparison and overlap.unlabelled):
         return Evaluation(certified(settings.delta), None)
     limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
-    own = _through_disagreement(problem.comparison, network, limit, settings)
+    own = _through_disagreement(problem.comparison, overlap.unlabelled, network, limit, settings)
+    own = own._replace(baseline=baseline_of(points.y), warning=problem.comparison.warning)
     own_wrong = test.y != problem.comparison.on_test if test else None
     return Evaluation(certified(settings.delta), _beside_the_test(own, problem, own_wrong))
 
 
 def _through_disagreement(
-    comparison: Comparison, network: DrawnNetwork, limit: float, settings: Settings
+    comparison: Comparison,
+    repeats: Repeats,
+    network: DrawnNetwork,
+    limit: float,
+    settings: Settings,
 ) -> OwnNetworkCertificate:
-    x, repeats = comparison.unlabelled, comparison.repeats
+    x = comparison.unlabelled
     differ = (indices_of(comparison.classifier, x) != network.mapped(indices_of, x)) | repeats.twins
     figures = (
         disagreement.finish_own_network_certificate(
@@ -110,13 +118,13 @@ def _beside_the_test(
     """Adds the test error and its hold-out bound, which replaces a limit that it refutes."""
     notes: list[str] = []
     if wrong is not None and problem.overlap.test:
-        held_out = hold_out(wrong, problem.overlap.test, found.delta)
-        found = found._replace(test_error=float(wrong.mean()), holdout_certificate=held_out.limit)
-        contradiction = held_out.contradiction(found.certificate)
+        held_out = hold_out(wrong, problem.overlap.test, found.delta, problem.overlap.against_test)
+        limit, contradiction = held_out.settled(found.certificate)
+        found = found._replace(
+            certificate=limit, test_error=float(wrong.mean()), holdout_certificate=held_out.limit
+        )
         notes += [held_out.note, contradiction]
-        if contradiction:
-            found = found._replace(certificate=held_out.limit)
-        elif held_out.limit < found.certificate:
+        if held_out.tighter_than(limit):
             notes.append("the hold-out bound on the test points is tighter, but it needs them")
     if found.certificate >= 1:
         notes.append("the certificate is vacuous")

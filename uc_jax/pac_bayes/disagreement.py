@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uc_jax import _checks, theory
+from uc_jax.bounds.chance import diagnose
 from uc_jax.bounds.table import rounded_up
-from uc_jax.data.inputs import Inputs
-from uc_jax.data.repeats import Repeats, find_repeats, row_ids
+from uc_jax.data import Dataset
+from uc_jax.data.inputs import Inputs, as_inputs
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
@@ -32,6 +33,8 @@ class OwnNetworkCertificate(NamedTuple):
         test_error: its error on the test points, if there are any.
         holdout_certificate: the exact binomial limit from the test points, at `delta`.
         notes: remarks, such as what a guard did.
+        baseline: the error of always giving the commonest class, on the drawn network's points.
+        warning: the likely cause, if it is no better than that on its training points.
     """
 
     certificate: float
@@ -43,6 +46,8 @@ class OwnNetworkCertificate(NamedTuple):
     test_error: float | None = None
     holdout_certificate: float | None = None
     notes: tuple[str, ...] = ()
+    baseline: float | None = None
+    warning: str = ""
 
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
@@ -105,17 +110,15 @@ class Comparison(NamedTuple):
 
     Attributes:
         classifier: the network.
-        classes: its number of classes.
         on_test: the class that it gives each test point.
         unlabelled: the further inputs, as they were given. Only their certificate reads them.
-        repeats: the duplicates among those, and of training points.
+        warning: why it errs on the training points, if it is no better than chance there.
     """
 
     classifier: Classifier
-    classes: int
     on_test: np.ndarray | None
     unlabelled: Inputs
-    repeats: Repeats
+    warning: str
 
 
 def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
@@ -127,17 +130,20 @@ def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
 
 
 def compare(
-    apply_fn: ApplyFn,
-    params: Params,
-    arrays: list[np.ndarray],
+    network: tuple[ApplyFn, Params],
+    points: Dataset,
+    test: Dataset | None,
+    classes: np.ndarray,
     unlabelled: Inputs,
-    natural_repeats: bool,
 ) -> Comparison:
-    """`arrays` are the training inputs, and any test inputs."""
-    probe = np.resize(arrays[0][:BATCH_SIZE], (BATCH_SIZE, *arrays[0].shape[1:]))
-    classifier = Classifier(apply_fn, params, probe)
-    on_test = indices_of(classifier, arrays[1]) if arrays[1:] else None
-    seen, ids = row_ids(arrays[0], unlabelled, natural_repeats=natural_repeats)
-    repeats = find_repeats(ids, np.zeros(len(ids)), seen)
-    classes = max(classifier.outputs, 2)
-    return Comparison(classifier, classes, on_test, unlabelled, repeats)
+    """Runs the caller's network on the training and test points, as they were given."""
+    classifier = Classifier(
+        *network, np.resize(points.x[:BATCH_SIZE], (BATCH_SIZE, *points.x.shape[1:]))
+    )
+    if (count := max(classifier.outputs, 2)) != len(classes):
+        raise _checks.InputError(
+            f"your own network has {count} classes, and the drawn one {len(classes)}"
+        )
+    warning = diagnose(classifier, as_inputs("x", points.x), points.y, classes)
+    on_test = indices_of(classifier, test.x) if test else None
+    return Comparison(classifier, on_test, unlabelled, warning)

@@ -30,6 +30,7 @@ class DrawnCertificate(NamedTuple):
         test_error: its error on the test points, if there are any.
         holdout_certificate: the exact binomial limit from the test points, at `delta`.
         notes: remarks, such as what a guard did.
+        baseline: the error of always giving the commonest class, on the `n` points.
     """
 
     certificate: float
@@ -43,6 +44,7 @@ class DrawnCertificate(NamedTuple):
     test_error: float | None = None
     holdout_certificate: float | None = None
     notes: tuple[str, ...] = ()
+    baseline: float | None = None
 
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""

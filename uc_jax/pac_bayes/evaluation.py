@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from uc_jax.bounds.chance import baseline_of
 from uc_jax.bounds.holdout import hold_out
 from uc_jax.pac_bayes import scales
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate, sentences
@@ -68,6 +69,7 @@ def evaluate_posterior(
         for rows in overlap.bound.samples()
     )
     found = max(figures, key=lambda figure: figure.certificate)
+    found, tighter = found._replace(baseline=baseline_of(points.y)), False
     notes, least = [overlap.bound.note("points", "a point that the prior saw")], 0.0
 
     if learnt:
@@ -80,25 +82,26 @@ def evaluate_posterior(
         draws = min(settings.draws, _TEST_DRAWS)
         test_errors, draws = count_errors(for_test, network, posterior, test, draws)
         wrong = errors_by_point(for_holdout, network, posterior, test, 1)[0] > 0
-        held_out = hold_out(wrong, overlap.test, delta)
-        found = found._replace(test_error=test_errors / draws, holdout_certificate=held_out.limit)
-        least = held_out.least
-        notes += [held_out.note, contradiction := held_out.contradiction(found.certificate)]
+        held_out = hold_out(wrong, overlap.test, delta, overlap.against_test)
+        limit, contradiction = held_out.settled(found.certificate)
+        found = found._replace(
+            certificate=limit, test_error=test_errors / draws, holdout_certificate=held_out.limit
+        )
+        least, tighter = held_out.least, held_out.tighter_than(limit)
+        notes += [held_out.note, contradiction]
         if contradiction:
-            found = found._replace(certificate=held_out.limit, prior_holdout_certificate=None)
+            found = found._replace(prior_holdout_certificate=None)
     return PosteriorEvaluation(
-        found._replace(notes=(*problem.notes, *sentences(notes), *_remarks(found))),
+        found._replace(notes=(*problem.notes, *sentences(notes), *_remarks(found, tighter))),
         errors,
         passes,
         least,
     )
 
 
-def _remarks(found: Certificate) -> list[str]:
-    test, prior = (
-        limit is not None and limit < found.certificate
-        for limit in (found.holdout_certificate, found.prior_holdout_certificate)
-    )
+def _remarks(found: Certificate, test: bool) -> list[str]:
+    """`test` is whether the test points' hold-out bound is tighter."""
+    prior = (found.prior_holdout_certificate or 1) < found.certificate
     remarks = {
         "The certificate is vacuous.": found.certificate >= 1,
         "The hold-out bound on the test points is tighter, but it needs them.": test,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
@@ -71,7 +72,10 @@ def sample_weights(key: jax.Array, gaussian: Gaussian) -> Params:
     keys = jax.tree.unflatten(structure, list(jax.random.split(key, len(leaves))))
 
     def draw(key: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-        return mean + std * jax.random.normal(key, np.shape(mean)) if is_float(mean) else mean
+        if not is_float(mean):
+            return mean
+        noise = jax.random.normal(key, np.shape(mean), np.float32)
+        return mean + std * noise.astype(jnp.result_type(std))
 
     return jax.tree.map(draw, keys, *gaussian)
 

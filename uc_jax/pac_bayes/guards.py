@@ -8,28 +8,83 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax.bounds import reference
 from uc_jax.data import Dataset
+from uc_jax.data.exchangeable import too_near
+from uc_jax.data.independence import NO_EVIDENCE, Evidence, Rows, examine
+from uc_jax.data.inputs import Inputs, as_inputs
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
+from uc_jax.data.sketches import NEIGHBOURS, sketch
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
 
 # Maurer's 2√n is over 5/4 of the exact constant from n = 5, which leaves room for a second prior.
 _FALLBACK_NATS = math.log(5)
+_TEST, _UNLABELLED = "test points", "unlabelled points"
 
 
-class Overlap(NamedTuple):
-    """The repeats among the n points of the `bound`, and among the `test` points."""
+class Findings(NamedTuple):
+    """What the guards found among the points.
+
+    Attributes:
+        bound: the repeats among the n points.
+        test: those among the test points, if there are any.
+        unlabelled: those among the unlabelled points, if there are any.
+        against_test: what else speaks against the test points.
+    """
 
     bound: Repeats
     test: Repeats | None
+    unlabelled: Repeats | None
+    against_test: Evidence
 
 
-def find_overlap(
-    points: Dataset, test: Dataset | None, split: Split, natural_repeats: bool
-) -> Overlap:
-    ids, *test_ids = row_ids(points.x, *(test or ())[:1], natural_repeats=natural_repeats)
+def guard_points(
+    points: Dataset,
+    test: Dataset | None,
+    unlabelled: Inputs | None,
+    split: Split,
+    natural_repeats: bool,
+) -> Findings:
+    """Finds repeated rows, and refuses training or unlabelled points that break the assumptions."""
+    x, others = as_inputs("x", points.x), {}
+    ids, *test_ids = row_ids(x, *(test or ())[:1], natural_repeats=natural_repeats)
+    if test:
+        repeats = find_repeats(test_ids[0], test.y, ids)
+        others[_TEST] = Rows(as_inputs("x_test", test.x), repeats, test.y)
+    if unlabelled is not None:
+        # They are compared apart, so that they have no part in the drawn network's certificate.
+        seen, own_ids = row_ids(x, unlabelled, natural_repeats=natural_repeats)
+        others[_UNLABELLED] = Rows(unlabelled, find_repeats(own_ids, np.zeros(len(own_ids)), seen))
+    train = Rows(x, find_repeats(ids, points.y), points.y)
+    own, *rest = examine(train, others, natural_repeats=natural_repeats)
+    evidence = dict(zip(others, rest, strict=True))
     bound = find_repeats(ids[split.bound], points.y[split.bound], ids[split.prior])
-    return Overlap(bound, find_repeats(test_ids[0], test.y, ids) if test else None)
+    against = evidence.get(_UNLABELLED, NO_EVIDENCE)
+    if against.other_law:
+        raise InputError(
+            f"{against.other_law}: give points from the same source, with the same scaling, order "
+            "of columns and mix of classes"
+        )
+    if dependent := own.dependent or against.dependent:
+        raise InputError(dependent)
+    if len(split.prior) > NEIGHBOURS:
+        _require_apart(points, split, bound)
+    test_repeats, unlabelled_repeats = (
+        others[name].repeats if name in others else None for name in (_TEST, _UNLABELLED)
+    )
+    return Findings(bound, test_repeats, unlabelled_repeats, evidence.get(_TEST, NO_EVIDENCE))
+
+
+def _require_apart(points: Dataset, split: Split, bound: Repeats) -> None:
+    """A caller's split may give the prior some points, and the bound their noisy copies."""
+    (whole,) = sketch([as_inputs("x", points.x)])
+    is_seen, is_fresh = np.zeros((2, len(points.y)), bool)
+    is_seen[split.prior], is_fresh[split.bound] = True, ~bound.twins
+    if too_near(whole.without(~is_seen), whole.without(~is_fresh)):
+        raise InputError(
+            "the split's bound points lie nearer to the prior's points than those lie to each "
+            "other, as noisy copies do: give the rows as they were before that"
+        )
 
 
 def trusted_prior(

@@ -18,7 +18,7 @@ def log_chance_right(key: jax.Array, mean: jax.Array, std: jax.Array, y: jax.Arr
         lead = mean[:, 0] if mean.shape[1] == 1 else mean[:, 1] - mean[:, 0]
         return _log_cdf(jnp.where(y == 1, lead, -lead) / jnp.linalg.norm(std, axis=1))
     own = jax.nn.one_hot(y, mean.shape[1], dtype=bool)
-    noise = jax.random.normal(key, (len(y), 1), mean.dtype)
+    noise = jax.random.normal(key, (len(y), 1), jnp.float32).astype(mean.dtype)
 
     def given(noise: jax.Array) -> jax.Array:
         drawn = jnp.sum(mean + std * noise, axis=1, where=own, keepdims=True)

@@ -10,15 +10,19 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._jax import shareable_copy
 from uc_jax.data import Dataset
+from uc_jax.data.column_guards import require_sound_columns
 from uc_jax.data.inputs import Inputs, in_memory
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
 from uc_jax.data.several import Packed, first_two, for_rows, packing_of
+from uc_jax.measures.imported import require_same_as_source
 from uc_jax.networks.function import ApplyFn
+from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes import transforms
 from uc_jax.pac_bayes.disagreement import Comparison, compare
-from uc_jax.pac_bayes.guards import Overlap, find_overlap, trusted_prior
+from uc_jax.pac_bayes.fixed_arrays import require_untrained_features, require_untrained_model
+from uc_jax.pac_bayes.guards import Findings, guard_points, trusted_prior
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
@@ -40,8 +44,8 @@ class Problem(NamedTuple):
         split: the points that a learnt prior or the scaling sees, and those that the bound is on.
         transform: what is done to the inputs.
         charges: nats for each choice of prior that looked at the points.
-        overlap: the repeated rows.
-        notes: what the guards did to the initial weights.
+        overlap: the repeated rows, and what else the guards found among the points.
+        notes: what the guards did to the initial weights, and what the user vouched for.
         comparison: the caller's own network, and unlabelled points to compare it on.
     """
 
@@ -56,7 +60,7 @@ class Problem(NamedTuple):
     split: Split
     transform: InputTransform
     charges: dict[str, float]
-    overlap: Overlap
+    overlap: Findings
     notes: list[str]
     comparison: Comparison | None
 
@@ -107,7 +111,6 @@ def pose(
     split.require_within(len(y))
     if packing_of(x) and (features or scale_inputs or rotate is not False):
         raise InputError("features, scale_inputs and rotate are for one array of inputs")
-    apply_fn = for_rows(apply_fn, x)
     learnt = settings.prior == "learnt"
     if scale_inputs and trained is not None:
         raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
@@ -117,16 +120,19 @@ def pose(
         raise InputError("own_network and unlabelled must be given together")
     if own_network and not settings.candidates:
         raise InputError("your own network is certified through a drawn one: raise candidates")
-    arrays = [in_memory("x", x), *([in_memory("x_test", given[0])] if given else [])]
-    labels = [y, *(given or ())[1:]]
-    # Scaling and rotation round, so equal rows are sought before them.
-    overlap = find_overlap(*_datasets(arrays, labels), split, settings.natural_repeats)
-
-    comparison = None
+    further = checked_inputs("unlabelled", unlabelled, x) if own_network else None
+    require_sound_columns(x, y, given, further)
+    tested = given[0] if given else None
+    if not features:
+        require_same_as_source(apply_fn, x=x, x_test=tested)
     if own_network:
-        further = checked_inputs("unlabelled", unlabelled, x)
-        own_function = for_rows(own_network[0], x), own_network[1]
-        comparison = compare(*own_function, arrays, further, settings.natural_repeats)
+        require_same_as_source(own_network[0], x=x, x_test=tested, unlabelled=further)
+    if features and not settings.pretrained:
+        require_untrained_features(features)
+    as_given = [in_memory("x", x), *([in_memory("x_test", tested)] if given else [])]
+    arrays, labels = as_given, [y, *(given or ())[1:]]
+    # Scaling and rotation round, so equal rows are sought before them.
+    overlap = guard_points(*_datasets(arrays, labels), further, split, settings.natural_repeats)
 
     transform, charges = InputTransform(features), dict[str, float]()
     if features or scale_inputs or rotate is not False:
@@ -138,16 +144,20 @@ def pose(
         transform = transform._replace(rotation=transforms.rotation_for(arrays[0], rotate))
     # Running statistics come from the same tree as the prior's mean, and stay as they are.
     centre = trained if learnt and trained is not None else init_params
-    network = RandomisedNetwork(apply_fn, centre, arrays[0], statistics)
+    network = RandomisedNetwork(for_rows(apply_fn, x), centre, arrays[0], statistics)
+    if not settings.pretrained:
+        model = network.classifier
+        traced = model.trace(arrays[0][:1])
+        require_untrained_model(traced, model.weights, model.statistics, source_of(apply_fn))
     if rotate is not False:
         transforms.kernel_to_rotate(network)
-    if comparison and comparison.classes != max(network.classifier.outputs, 2):
-        counts = (
-            f"{comparison.classes} classes, and the drawn one {max(network.classifier.outputs, 2)}"
-        )
-        raise InputError(f"your own network has {counts}")
     known = find_classes(labels, network.classifier.outputs, classes, indices_first=indices_first)
-    points, test = _datasets(arrays, [encode_labels(each, known) for each in labels])
+    labels = [encode_labels(each, known) for each in labels]
+    points, test = _datasets(arrays, labels)
+    comparison = None
+    if own_network and further is not None:
+        own_function = for_rows(own_network[0], x), own_network[1]
+        comparison = compare(own_function, *_datasets(as_given, labels), known, further)
 
     own = None if trained is None else network.classifier.having(trained, "trained")
     initial, start = network.classifier.trained, own.trained if own else None

@@ -177,8 +177,9 @@ class RandomisedNetwork:
 
     def _arguments(self, changes: Weights, x: jax.Array) -> dict[int, Any]:
         """The program's first values, for one point."""
-        weights = self.classifier.weights | changes
-        arguments = [*(weights[name] for name in self._names), x[None]]
+        # A posterior is kept in float32, whatever the model's own type is.
+        weights = self.classifier.weights.items()
+        arguments = [*(jnp.asarray(changes.get(name, w), w.dtype) for name, w in weights), x[None]]
         return self._program.constants | dict(enumerate(arguments))
 
     def _weights_of(self, layer: DenseLayer) -> list[str]:
@@ -205,8 +206,13 @@ class RandomisedNetwork:
             equation, inputs, outputs, _ = operation
             results = operation.run(*(values[index] for index in inputs))
             if layer := self._layers.get(outputs[0]):
-                kernel, *bias = (gaussian.std[name] for name in self._weights_of(layer))
-                factors = [kernel if index == layer.kernel else values[index] for index in inputs]
+                dtype = results[0].dtype
+                kernel, *bias = (
+                    jnp.asarray(gaussian.std[z], dtype) for z in self._weights_of(layer)
+                )
+                factors = [
+                    kernel if i == layer.kernel else jnp.asarray(values[i], dtype) for i in inputs
+                ]
                 std = _deviation(equation, factors, bias)
                 if layer.product in noise:
                     mean = results[0].ravel()

@@ -68,6 +68,9 @@ class Certified(WithExtras, _Outcome):
         """Returns all the certificates, led by the one to quote. It prints as text."""
         return summarise(self.certificate, self.drawn, self.own_network)
 
+    def __repr__(self) -> str:
+        return f"{self.summary().headline}\n`summary()` has the parts."
+
 
 def solve(
     key: jax.Array,

@@ -61,5 +61,10 @@ def split_points(key: jax.Array, points: int, prior_fraction: float) -> Split:
     taken = round(points * _checks.real("prior_fraction", prior_fraction, 0, 1, allow_low=True))
     if prior_fraction and not taken:
         raise _checks.InputError("the split leaves no point to train the prior on")
-    order = np.random.default_rng(np.asarray(jax.random.bits(key, (4,)))).permutation(points)
+    return split_by(np.asarray(jax.random.bits(key, (4,), np.uint32)), points, taken)
+
+
+def split_by(seed: np.ndarray, points: int, taken: int) -> Split:
+    """The split that these random words give, with so many points `taken` by the prior."""
+    order = np.random.default_rng(seed).permutation(points)
     return Split(np.sort(order[:taken]), np.sort(order[taken:]))

@@ -1,17 +1,25 @@
 """Which of a run's certificates to quote, and all of them as text."""
 
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uc_jax.bounds.table import rounded_up
-from uc_jax.pac_bayes.certificate import Certificate, as_text
+from uc_jax.pac_bayes.certificate import Certificate, as_text, sentences
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 
+_ASSUMED = (
+    "That assumes what the data cannot show: the points are independent draws from one law, with "
+    "no hidden groups or noisy copies, and nothing but what is charged for was chosen by looking "
+    "at them, in scaling or selecting the inputs or in designing the network. It also assumes "
+    "whatever an option vouches for."
+)
 _SEVERAL = (
     "Each certificate below holds alone at its δ. The least of them holds only at the sum, so the "
     "one above was chosen beforehand."
 )
+# A training error within this share of the baseline's is the same but for noise.
+_NO_BETTER = 0.95
 
 
 class Summary(NamedTuple):
@@ -20,8 +28,9 @@ class Summary(NamedTuple):
     Attributes:
         certificate: the figure to quote. It is the given network's if there is one, or else the
             drawn network's, or else the randomised predictor's. Their sizes play no part.
-        headline: a sentence that says which predictor it covers, and with what probability.
-        caution: why the others may not be picked from, if there are others.
+        headline: which predictor it covers, with what probability, and how it compares with
+            always giving the commonest class.
+        caution: what it assumes, and why any others may not be picked from.
         sections: each certificate's lines, by its title.
     """
 
@@ -61,4 +70,22 @@ def summarise(
         f"The true error of {words} is at most {rounded_up(first.certificate)}, with probability "
         f"{1 - Decimal(repr(first.delta))} over the points and the draws."
     )
-    return Summary(first.certificate, headline, _SEVERAL * (len(present) > 1), sections)
+    warning = sentences([own.warning]) if own else []
+    error = None if own else drawn.train_error if drawn else randomised.empirical_error
+    headline = " ".join([*warning, headline, *_beside_the_baseline(first, error)])
+    caution = " ".join([_ASSUMED, *[_SEVERAL] * (len(present) > 1)])
+    return Summary(first.certificate, headline, caution, sections)
+
+
+def _beside_the_baseline(found: Any, train_error: float | None) -> list[str]:
+    """A folder may hold no baseline."""
+    if found.baseline is None:
+        return []
+    constant = (
+        f"always giving the commonest class, which errs on {found.baseline:.4f} of the points"
+    )
+    if found.certificate < found.baseline:
+        return [f"That beats {constant}."]
+    if train_error is not None and train_error >= _NO_BETTER * found.baseline:
+        return [f"The network is NO BETTER than {constant}."]
+    return [f"The certificate is no better than {constant}."]

@@ -10,10 +10,9 @@ from uc_jax import _checks
 from uc_jax.networks import from_onnx
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn
-from uc_jax.networks.importing.onnx_file import constants_in
 from uc_jax.networks.linen import initialised
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.fresh import fresh_weights, require_untrained
+from uc_jax.pac_bayes.fresh import fresh_weights
 
 
 def architecture(
@@ -25,11 +24,6 @@ def architecture(
     """
     if isinstance(model, str | os.PathLike):
         apply_fn, params = from_onnx(model, example)
-        if not pretrained:
-            # The function's own check cannot tell a file's single numbers from JAX's.
-            require_untrained(
-                {f"{name!r} in {model}": x for name, x in constants_in(model).items()}
-            )
     elif holds_weights(model):
         apply_fn, params, _ = as_function(model, None, None, example)
     else:

@@ -17,7 +17,7 @@ from uc_jax.data.options import DataOptions
 from uc_jax.data.repeats import LIFT, Repeats
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.certify.drawn_checks import check_drawn
-from uc_jax.experiments.certify.problem import problem_of, read_points, settled
+from uc_jax.experiments.certify.problem import Points, key_of, problem_of, read_points, settled
 from uc_jax.experiments.certify.stored import (
     StoredCertificate,
     flat,
@@ -37,6 +37,7 @@ from uc_jax.pac_bayes import (
 from uc_jax.pac_bayes.evaluation import PosteriorEvaluation, evaluate_posterior
 from uc_jax.pac_bayes.monte_carlo import StageProgress, explicit_errors
 from uc_jax.pac_bayes.problem import Problem
+from uc_jax.pac_bayes.split import split_by
 from uc_jax.pac_bayes.transforms import is_orthonormal
 from uc_jax.runs.folder import PathLike
 from uc_jax.runs.keys import host_generator
@@ -137,6 +138,8 @@ def verify_certificate(
     kept: dict[str, Any] = {"classes": stored.classes, "statistics": fixed}
     if rotation is not None and model is None:
         kept["rotate"] = rotation
+    if wide := _split_under_x64(stored, read):
+        kept["split"] = wide
     problem = problem_of(settled(config, read.file, model), read.file, model, own_network, **kept)
     prior, posterior = (_trained_part(x, problem) for x in (stored.prior, stored.posterior))
     split = read.in_file(problem.split)
@@ -166,6 +169,15 @@ def verify_certificate(
     return Verification(stored.certificate, fresh, faults)._replace(
         **(drawn._asdict() if drawn else {})
     )
+
+
+def _split_under_x64(stored: StoredCertificate, read: Points) -> Split | None:
+    """The stored split, if it came from 64-bit random words, as in 0.1.0 under `jax_enable_x64`."""
+    with jax.enable_x64(True):
+        seed = np.asarray(jax.random.bits(key_of(stored.config, "split"), (4,), np.uint64))
+    points = len(read.rows)
+    split = split_by(seed, points, round(points * stored.config.prior_share(points)))
+    return split if np.array_equal(read.in_file(split).prior, stored.split.prior) else None
 
 
 def _explicit_draws(

@@ -1,0 +1,160 @@
+"""Tests that a second set of inputs is exchangeable with the training inputs.
+
+It must have their law, and lie no nearer to them than they lie to each other. Both tests compare
+counts, whose law is hypergeometric if the sets are exchangeable. docs/guards.md has the details.
+"""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from uc_jax.data.sketches import EXCESS, NEIGHBOURS, Sketch, moments, nearest, standardised
+
+FALSE_ALARM = 1e-6
+# Each statistic is cut at these quantiles of the two sets together.
+_LEVELS = np.r_[1 / 256, 1 / 64, 1 / 16, np.arange(1, 8) / 8, 15 / 16, 63 / 64, 255 / 256]
+_MOST_ROWS, _COLUMN_ENTRIES, _FITTING_ROWS = 2**13, 2**19, 2048
+_AXES, _MOST_CLASSES = 8, 32
+# A row is close to the training rows if the nearest is within such a share of the 16th nearest.
+_CLOSE = np.array([1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 7 / 8])
+_PROBES = 1024
+# Equal rows are no farther apart in a sketch, by rounding.
+_EQUAL = 1e-4
+
+
+def other_law(
+    train: Sketch, other: Sketch, y: np.ndarray, y_other: np.ndarray | None = None
+) -> str:
+    """Tests that two sets have one law, with false alarms at `FALSE_ALARM`.
+
+    The statistics are each column, each row's mean and length, its places along the principal axes
+    and the classes' means, its nearest class, and its label. Axes and means come from rows that are
+    left out of their tests.
+
+    Args:
+        train: the training inputs.
+        other: the second set.
+        y: the labels of all the training inputs.
+        y_other: those of the second set, if it has any.
+
+    Returns:
+        The statistic in which they differ most, in words, or "" if none differs significantly.
+    """
+    if len(train.rows) < 3 or not len(other.rows):
+        return ""
+    first, second = (x.values(slice(_MOST_ROWS)) for x in (train, other))
+    few = max(_COLUMN_ENTRIES // first.shape[1], 1024)
+    found = [_best_cut([f"column {x}" for x in train.columns], first[:few], second[:few])]
+
+    scaling = moments(np.concatenate([first[:few], second[:few]]))
+    first, second = (standardised(x, *scaling) for x in (first, second))
+    sizes = (np.c_[x.mean(axis=1), np.einsum("ij,ij->i", x, x)] for x in (first, second))
+    found.append(_best_cut(["the rows' means", "the rows' lengths"], *sizes))
+
+    fitted = min(len(first) // 3 + 1, _FITTING_ROWS)
+    axes, means = _axes_and_means(first[:fitted], y[train.rows[:fitted]])
+    places = [x @ np.c_[axes, means] for x in (first[fitted:], second)]
+    names = ["a principal axis"] * axes.shape[1] + ["the likeness to a class"] * means.shape[1]
+    found.append(_best_cut(names, *places))
+    likeliest = (np.argmax(x[:, axes.shape[1] :] - (means**2).sum(axis=0) / 2, 1) for x in places)
+    found.append(_best_subset("the mix of classes", *likeliest))
+    if y_other is not None:
+        found.append(_best_subset("the classes' shares", y[train.rows], y_other[other.rows]))
+
+    # Each family of statistics has an equal share of the false alarms.
+    log_p, name = min(found)
+    return name if log_p + math.log(len(found)) < math.log(FALSE_ALARM) else ""
+
+
+def too_near(train: Sketch, other: Sketch) -> bool:
+    """Tests whether rows of `other` lie nearer to the training rows than those lie to each other.
+
+    Equal rows do not count: they have a guard of their own.
+
+    Args:
+        train: the training inputs.
+        other: the second set.
+
+    Returns:
+        True if many more of its rows are close to a training row, beyond a chance of `FALSE_ALARM`.
+    """
+    # The independent sample may be that with the equal rows or that without, so both must fail.
+    return _has_close_rows(train.points, other.points) and _has_close_rows(
+        train.distinct().points, other.distinct().points
+    )
+
+
+def _has_close_rows(pool: np.ndarray, other: np.ndarray) -> bool:
+    if len(pool) <= NEIGHBOURS or not len(other):
+        return False
+
+    def close(probes: np.ndarray, itself: int) -> np.ndarray:
+        steps = pool[nearest(probes, pool, NEIGHBOURS + itself)] - probes[:, None]
+        distances = np.sort(np.sqrt(np.einsum("ijk,ijk->ij", steps, steps)))[:, itself:]
+        least, usual = distances[:, :1], distances[:, -1:]
+        return ((least > _EQUAL * usual) & (least <= _CLOSE * usual)).sum(axis=0)
+
+    own, probes = pool[:_PROBES], other[:_PROBES]
+    # A close pair of training rows counts twice if both are probed, so fewer are independent.
+    counted = 1 + len(own) / len(pool)
+    hits, trials = np.ceil(close(own, 1) / counted).astype(int), math.ceil(len(own) / counted)
+    found = close(probes, 0)
+    return any(
+        _log_tail(k, len(probes), k + j, len(probes) + trials) < math.log(FALSE_ALARM / len(_CLOSE))
+        for k, j in zip(found, hits, strict=True)
+        if k * trials > EXCESS * j * len(probes)
+    )
+
+
+def _axes_and_means(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The leading principal axes and the commonest classes' means, as columns."""
+    means = np.array([x[y == label].mean(axis=0) for label in _commonest(y)]).T
+    x = x - x.mean(axis=0)
+    axes = np.random.default_rng(0).standard_normal((x.shape[1], _AXES), np.float32)
+    for _ in range(3):
+        axes = np.linalg.qr(x.T @ (x @ axes))[0]
+    return axes, means
+
+
+def _commonest(y: np.ndarray) -> np.ndarray:
+    labels, counts = np.unique(y, return_counts=True)
+    return labels[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]
+
+
+def _best_subset(name: str, first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
+    """Fisher's exact test of the classes that the second set has more of, by Bonferroni."""
+    classes = _commonest(np.concatenate([first, second]))
+    own, hits = ((x[:, None] == classes).sum(axis=0) for x in (first, second))
+    more = hits * len(first) > own * len(second)
+    counts = hits[more].sum(), len(second), (own + hits)[more].sum(), len(first) + len(second)
+    return _log_tail(*counts) + len(classes) * math.log(2), name
+
+
+def _best_cut(names: list[str], first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
+    """Fisher's exact test of how each cut of each column divides the sets, by Bonferroni."""
+    pooled = np.sort(np.concatenate([first, second]).T.copy(), axis=1)
+    total, drawn = pooled.shape[1], len(second)
+    # The last two cuts would part the sets entirely.
+    ranks = np.r_[(_LEVELS * total).astype(int), drawn - 1, total - drawn - 1]
+    cuts = pooled[:, ranks].T
+    below, hits = (np.array([(x <= cut).sum(axis=0) for cut in cuts]) for x in (first, second))
+    marked = below + hits
+    best = np.unravel_index(_log_chance(hits, drawn, marked, total).argmin(), hits.shape)
+    k, m = hits[best], marked[best]
+    log_p = min(_log_tail(k, drawn, m, total), _log_tail(drawn - k, drawn, total - m, total))
+    return log_p + math.log(2 * hits.size), names[best[1]]
+
+
+def _log_tail(hits: int, drawn: int, marked: int, total: int) -> float:
+    """The log-probability of at least so many marked items among those drawn from the total."""
+    outcomes = np.arange(hits, min(drawn, marked) + 1)
+    return float(special.logsumexp(_log_chance(outcomes, drawn, marked, total)))
+
+
+def _log_chance(hits: np.ndarray, drawn: int, marked: np.ndarray | int, total: int) -> np.ndarray:
+    def log_binomial(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
+        return -np.log1p(n) - special.betaln(n - k + 1, k + 1)
+
+    ways = log_binomial(marked, hits) + log_binomial(total - marked, drawn - hits)
+    return ways - log_binomial(total, drawn)

@@ -1,0 +1,97 @@
+"""What the inputs show about a certificate's assumption: independent draws from one law.
+
+docs/guards.md says what each finding does to a certificate.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from uc_jax.data.exchangeable import other_law, too_near
+from uc_jax.data.inputs import Inputs
+from uc_jax.data.interpolated_rows import is_interpolated
+from uc_jax.data.repeats import Repeats
+from uc_jax.data.shared_values import shares_values
+from uc_jax.data.sketches import Sketch, sketch
+
+_REMEDY = "give the rows as they were before that, or one row from each group"
+
+
+class Rows(NamedTuple):
+    """A set of inputs `x`, with their `repeats` and any labels `y`."""
+
+    x: Inputs
+    repeats: Repeats
+    y: np.ndarray | None = None
+
+
+class Evidence(NamedTuple):
+    """What speaks against a set of points. Each field is a sentence, or empty.
+
+    Attributes:
+        dependent: why they are not independent, of each other or of the training points.
+        other_law: how their law differs from the training points'.
+    """
+
+    dependent: str = ""
+    other_law: str = ""
+
+
+NO_EVIDENCE = Evidence()
+
+
+def examine(
+    train: Rows, others: Mapping[str, Rows], *, natural_repeats: bool = False
+) -> list[Evidence]:
+    """Looks for rows that were made from other rows, and tests further sets against the first.
+
+    Args:
+        train: the training points, with their labels.
+        others: further sets, by what a message calls them, such as "test points".
+        natural_repeats: whether the user vouches for values that recur.
+
+    Returns:
+        The evidence against the training points, and then against each further set.
+    """
+    first, *rest = sketch([train.x, *(rows.x for rows in others.values())])
+    distinct = first.without(train.repeats.copies)
+    found = [Evidence(_derived("training points", distinct, [], natural_repeats))]
+    for (name, rows), own in zip(others.items(), rest, strict=True):
+        law = _other_law(train, first, rows, own)
+        # Twins count as errors already.
+        near = too_near(first, own.without(rows.repeats.twins))
+        if law and not near:
+            # They may be the training rows, standardised anew.
+            alike = sketch([train.x, rows.x], standardise_each=True)
+            near = too_near(alike[0], alike[1].without(rows.repeats.twins))
+        fresh = own.without(rows.repeats.copies | rows.repeats.twins)
+        dependent = _derived(name, fresh, [distinct], natural_repeats)
+        if near and not dependent:
+            dependent = (
+                f"the {name} lie nearer to the training points than those lie to each other, as "
+                "noisy copies do: give points that were drawn on their own"
+            )
+        differs = f"the {name} have another law than the training points (they differ in {law})"
+        found.append(Evidence(dependent, differs if law else ""))
+    return found
+
+
+def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:
+    if not natural_repeats and shares_values(own, others):
+        sign = "hold other points' values in another place, as flips, shifts and windows do"
+    elif is_interpolated(own, others):
+        sign = "lie on the line between two other points, as SMOTE's do"
+    else:
+        return ""
+    return f"many {name} {sign}, so they are not independent: {_REMEDY}"
+
+
+def _other_law(train: Rows, first: Sketch, other: Rows, second: Sketch) -> str:
+    """The independent sample may be that with the copies or that without, so both must fail."""
+    assert train.y is not None
+    found = other_law(first, second, train.y, other.y)
+    if found and (train.repeats.copies.any() or other.repeats.copies.any()):
+        first, second = first.without(train.repeats.copies), second.without(other.repeats.copies)
+        return other_law(first, second, train.y, other.y)
+    return found

@@ -1,0 +1,88 @@
+"""Finds rows that lie on the line between two neighbours, as those of SMOTE and mixup do.
+
+Independent rows in few dimensions do by chance, but then more of them lie just off such a line.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from uc_jax.data.sketches import LEAST_ROWS, LEAST_SHARE, NEIGHBOURS, Sketch, nearest
+
+_PROBES = 256
+# Where a line holds many rows, only a small sample has neighbours off it too.
+_POOLS = 2**17, 1024, 128
+# In radians: how far rounding may bend a line.
+_ANGLES = np.array([1e-5, 1e-4, 1e-3, 1e-2])
+# In fewer columns, or in columns with fewer values, rows line up by themselves.
+_LEAST_COLUMNS, _LEAST_LEVELS = 3, 32
+_MOST_COLUMNS, _REFERENCE_ROWS = 64, 1024
+
+
+def is_interpolated(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
+    """Tests whether rows lie on the line between two of their neighbours.
+
+    Args:
+        own: the rows to judge, without exact copies.
+        others: further sets in which the neighbours may be.
+
+    Returns:
+        True if many rows of a sample do, and more than nearly do.
+    """
+    sets = [x for x in (own, *others) if len(x.rows)]
+    if len(own.rows) < LEAST_ROWS or sum(len(x.rows) for x in sets) <= 2 * NEIGHBOURS:
+        return False
+    reference = np.sort(np.concatenate([x.values(slice(_REFERENCE_ROWS)) for x in sets]).T)
+    levels = 1 + (reference[:, 1:] != reference[:, :-1]).sum(axis=1)
+    # SMOTE rounds an integer column, and picks a category by vote.
+    real = (levels >= _LEAST_LEVELS) & (reference != np.rint(reference)).any(axis=1)
+    real |= levels > reference.shape[1] / 2
+    columns = np.argsort(-levels * real, kind="stable")[: min(real.sum(), _MOST_COLUMNS)]
+    if len(columns) < _LEAST_COLUMNS:
+        return False
+    sets = [x._replace(columns=x.columns[columns], spread=x.spread[columns]) for x in sets]
+    sizes = {min(size, max(len(x.rows) for x in sets)) for size in _POOLS}
+    return any(_on_lines(sets, size, reference[columns]) for size in sorted(sizes))
+
+
+def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
+    """The test within the first `size` rows of each set. `reference` holds sorted columns."""
+    pools = [x.points[:size] for x in sets]
+    probes = sets[0].values(slice(min(size, _PROBES))).astype(float)
+    near = nearest(pools[0][: len(probes)], np.concatenate(pools), NEIGHBOURS + 1)
+    steps, start = np.empty((*near.shape, probes.shape[1])), 0
+    for x, pool in zip(sets, pools, strict=True):
+        if (within := (start <= near) & (near < (end := start + len(pool)))).any():
+            steps[within] = x.values(near[within] - start)
+        start = end
+    steps = (steps - probes[:, None]) / sets[0].spread
+
+    # On a grid, such as rounded measurements lie on, a row's values are other rows' too.
+    counts = (
+        np.searchsorted(column, x, "right") - np.searchsorted(column, x)
+        for column, x in zip(reference, probes.T, strict=True)
+    )
+    rare = np.stack([count <= 1 + reference.shape[1] // 256 for count in counts], axis=1)
+    usable = ((steps != 0) & rare[:, None]).sum(axis=2) >= _LEAST_COLUMNS
+    lengths = np.linalg.norm(steps, axis=2, keepdims=True)
+    units = np.divide(steps, lengths, out=np.zeros_like(steps), where=usable[..., None])
+    cosines = units @ units.transpose(0, 2, 1)
+    # On a smooth curve every neighbour is nearly in line.
+    off_line = ((abs(cosines) < 0.9) & usable[:, None]).sum(axis=2) >= NEIGHBOURS // 4
+    cosines *= off_line[..., None]
+    # Rounding turns a short step far, which would pass for a near miss.
+    long = lengths >= np.median(lengths, axis=1, keepdims=True) / 2
+    return any(map(_has_straight_angles, (cosines, cosines * long * long.transpose(0, 2, 1))))
+
+
+def _has_straight_angles(cosines: np.ndarray) -> bool:
+    """`cosines` are of the angles at each row between two neighbours: (rows, steps, steps).
+
+    Even in a plane, ten times as many angles are straight to within ten times the tolerance.
+    """
+    least = max(LEAST_ROWS, LEAST_SHARE * len(cosines))
+    for angle in _ANGLES:
+        exact, nearly = (cosines <= -np.cos(x) for x in (angle, 10 * angle))
+        if exact.any(axis=(1, 2)).sum() >= least and 2 * exact.sum() >= nearly.sum():
+            return True
+    return False

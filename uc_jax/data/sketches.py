@@ -1,0 +1,141 @@
+"""A small copy of a set of inputs, on which the guards look for neighbours in linear time."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from uc_jax.data.inputs import Inputs
+
+NEIGHBOURS = 16
+# Fewer rows with a sign of dependence, or a smaller share of them, could hardly move a certificate.
+LEAST_ROWS, LEAST_SHARE = 10, 0.02
+# A sign counts if it is this many times as common as its control.
+EXCESS = 4
+_MOST_ROWS, _LEAST_ROWS, _MOST_COLUMNS, _LEAST_DIRECTIONS = 2**17, 256, 1024, 32
+# How many entries are read from a set, held in a sketch, and handled at a time.
+_READ_ENTRIES, _SKETCH_ENTRIES, _BATCH_ENTRIES = 2**28, 2**16, 2**19
+_SCALING_ROWS, _BLOCKS = 512, 128
+# In standard deviations. An outlier's square must fit float32.
+_FARTHEST = 1e9
+
+
+class Sketch(NamedTuple):
+    """Some of a set's rows, with standardised columns, projected on a few random directions.
+
+    Attributes:
+        x: the whole set.
+        rows: the indices of the sketched rows, in random order.
+        points: their projections, of shape (rows, directions).
+        columns: the entries of a flattened row that are used: all, or a random choice of them.
+        spread: those columns' standard deviations.
+    """
+
+    x: Inputs
+    rows: np.ndarray
+    points: np.ndarray
+    columns: np.ndarray
+    spread: np.ndarray
+
+    def values(self, places: slice | np.ndarray) -> np.ndarray:
+        """The `columns` of the rows at these places in the sketch, as they are stored."""
+        return _columns_of(self.x, self.rows[places], self.columns)
+
+    def without(self, left_out: np.ndarray) -> "Sketch":
+        """The sketch of the other rows. `left_out` is a mask over the whole set."""
+        kept = ~left_out[self.rows]
+        return self._replace(rows=self.rows[kept], points=self.points[kept])
+
+    def distinct(self) -> "Sketch":
+        """The sketch with one row for each different point."""
+        whole_rows = np.ascontiguousarray(self.points).view(f"V{4 * self.points.shape[1]}")
+        kept = np.sort(np.unique(whole_rows, return_index=True)[1])
+        return self._replace(rows=self.rows[kept], points=self.points[kept])
+
+
+def sketch(sets: Sequence[Inputs], *, standardise_each: bool = False) -> list[Sketch]:
+    """Sketches sets of inputs of one shape, with the same columns and directions.
+
+    Args:
+        sets: the inputs. The first decides the number of directions.
+        standardise_each: whether each set gets its own means and deviations, and not the pooled.
+
+    Returns:
+        A sketch of each set. Equal sets give equal sketches.
+    """
+    generator, width = np.random.default_rng(0), math.prod(sets[0].shape[1:])
+    columns = np.sort(generator.choice(width, min(width, _MOST_COLUMNS), replace=False))
+    most = int(np.clip(_READ_ENTRIES // width, _LEAST_ROWS, _MOST_ROWS))
+    orders = [generator.choice(len(x), min(len(x), most), replace=False) for x in sets]
+    count = max(_SKETCH_ENTRIES // len(orders[0]), _LEAST_DIRECTIONS)
+    directions = None
+    if len(columns) > 2 * count:
+        directions = generator.standard_normal((len(columns), count), np.float32)
+    few = [
+        _columns_of(x, rows[:_SCALING_ROWS], columns) for x, rows in zip(sets, orders, strict=True)
+    ]
+
+    def sketched(x: Inputs, rows: np.ndarray, own: np.ndarray) -> Sketch:
+        centre, spread = moments(own if standardise_each else np.concatenate(few))
+        ascending, size = np.argsort(rows), max(_BATCH_ENTRIES // width, 1)
+        points = np.empty((len(rows), len(columns) if directions is None else count), np.float32)
+        for start in range(0, len(rows), size):
+            places = ascending[start : start + size]
+            batch = standardised(_columns_of(x, rows[places], columns), centre, spread)
+            points[places] = batch if directions is None else batch @ directions
+        return Sketch(x, rows, points, columns, spread)
+
+    return list(map(sketched, sets, orders, few))
+
+
+def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation. A constant column gets the largest deviation."""
+    spread = values.std(axis=0, dtype=float)
+    return values.mean(axis=0, dtype=float), np.where(spread > 0, spread, spread.max() or 1)
+
+
+def standardised(values: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """(values - centre)/spread in float32, with outliers brought within its range."""
+    with np.errstate(all="ignore"):
+        found = values - centre.astype(values.dtype)
+        found /= np.maximum(spread, np.finfo(values.dtype).tiny).astype(values.dtype)
+    return np.clip(found, -_FARTHEST, _FARTHEST, out=found).astype(np.float32, copy=False)
+
+
+def nearest(probes: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
+    """The indices of each probe's nearest point in the pool, and of `count - 1` that are near.
+
+    A large pool is cut into blocks, of which each gives one candidate. They come in no order.
+    """
+    length = len(pool) // _BLOCKS if len(pool) > 8 * _BLOCKS else 1
+    # The padding is infinitely far.
+    halves = np.einsum("ij,ij->i", pool, pool) / 2
+    padded = np.zeros((-(-len(pool) // length) * length, pool.shape[1] + 1), np.float32)
+    padded[:, -1], padded[: len(pool)] = np.finfo(np.float32).max, np.c_[-pool, halves]
+    found, size = [], max(_BATCH_ENTRIES // len(pool), 64)
+    for start in range(0, len(probes), size):
+        batch = np.pad(probes[start : start + size], [(0, 0), (0, 1)], constant_values=1)
+        scores = batch @ padded.T
+        best = np.arange(0, len(padded), length) + np.zeros((len(batch), 1), int)
+        if length > 1:
+            best += scores.reshape(len(batch), -1, length).argmin(axis=2)
+        kept = np.argpartition(np.take_along_axis(scores, best, 1), count - 1)[:, :count]
+        found.append(np.take_along_axis(best, kept, 1))
+    return np.concatenate(found)
+
+
+def read_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
+    """`x[rows]` as floats. An HDF5 array takes each index once, and in ascending order."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    found = x[distinct]
+    found = found.astype(float if found.dtype.itemsize > 4 else np.float32, copy=False)
+    return found if np.array_equal(distinct, rows) else found[places]
+
+
+def _columns_of(x: Inputs, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    width = math.prod(x.shape[1:])
+    if width == len(columns):
+        return read_rows(x, rows).reshape(len(rows), width)
+    batches = np.array_split(rows, min(-(-len(rows) * width // _BATCH_ENTRIES), len(rows)))
+    return np.concatenate([read_rows(x, part).reshape(-1, width)[:, columns] for part in batches])
