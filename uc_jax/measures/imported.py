@@ -16,7 +16,7 @@ from uc_jax.networks.importing.source import Source, source_of
 
 # The sample has this share of the points, or more if their weights add up to less than `_WORK`.
 _SHARE, _WORK = 1 / 64, 2**26
-_FEWEST, _MOST = 8, 4096
+_FEWEST, _MOST = 8, 512
 # It also has this many of the points with the largest entries, and with the largest integers.
 _EXTREMES = 4
 _BATCH_ENTRIES = 2**22

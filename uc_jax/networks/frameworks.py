@@ -11,7 +11,8 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import separate_sums
-from uc_jax.networks.function import ApplyFn, unsharded, weight_leaves, with_weights
+from uc_jax._sharding import unsharded
+from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.importing import from_torch, is_torch_module
 from uc_jax.networks.importing.torch_module import with_arrays
 from uc_jax.networks.linen import inference_fn

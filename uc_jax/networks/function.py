@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
+from uc_jax._sharding import unsharded
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision, find_logits
 from uc_jax.networks.statistics import find_statistics, is_optimizer_state, path_name
@@ -236,21 +237,6 @@ def _are_probabilities(program: ClosedJaxpr, outputs: np.ndarray, tolerance: flo
 
 def _logarithm(probabilities: jax.Array) -> jax.Array:
     return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
-
-
-def unsharded(tree: Any) -> Any:
-    """The tree, with each array that is laid out on a mesh of devices gathered onto one."""
-
-    def whole(leaf: Any) -> Any:
-        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        if not (is_concrete and isinstance(leaf.sharding, jax.NamedSharding)):
-            return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = np.asarray(jax.random.key_data(leaf))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return jnp.asarray(np.asarray(leaf))
-
-    return jax.tree.map(whole, tree)
 
 
 def is_float(leaf: Any) -> bool:

@@ -1,5 +1,8 @@
 """An imported model is compared with its source on the user's points, on every route."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -50,6 +53,30 @@ def test_a_model_that_needs_doubles_is_refused_on_each_route():
 def test_an_ordinary_double_model_is_taken():
     for x in 3 + OFFSETS, np.float32(3 + OFFSETS):
         assert error_of(threshold(3.0), None, x=x, y=OFFSETS[:, 0] > 0) == 0
+
+
+def test_a_float32_module_that_rejects_doubles_is_given_floats():
+    class Recurrent(nn.GRU):
+        def forward(self, x):
+            return super().forward(x[..., None])[0][:, -1]
+
+    module = Recurrent(1, 2, batch_first=True)
+    y = module(torch.tensor(np.float32(OFFSETS / 50))).argmax(1).numpy()
+    assert error_of(module, None, x=OFFSETS / 50, y=y) == 0
+
+
+@pytest.mark.whole
+def test_the_command_refuses_a_table_that_needs_doubles(tmp_path):
+    torch_file = pytest.importorskip("safetensors.torch")
+    torch_file.save_model(threshold(1.7e9), tmp_path / "w.safetensors")
+    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Linear(1, 2).double()")
+    rows = np.hstack([1.7e9 + 5 * OFFSETS, OFFSETS > 0])
+    np.savetxt(tmp_path / "a.csv", rows, ["%.3f", "%d"], ",", header="level,label", comments="")
+    flags = ["--model=net.py:net", "--params=w.safetensors", "--data=a.csv", "--out=out"]
+    command = [sys.executable, "-m", "uc_jax", "bounds", *flags, "--keep_columns=level"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode
+    assert DIFFERS in done.stderr
 
 
 def test_one_overflow_among_many_points_is_found():

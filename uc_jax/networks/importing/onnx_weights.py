@@ -99,7 +99,10 @@ def count_copies(
     seen: set[bytes] = set()
     for name, array in weights.items():
         if array.min() == array.max():
-            copies[name] = len(uses[name])
+            # An attention mask that hides nothing is no parameter.
+            is_mask = array.ndim == 4 and not array.any() and array.shape[2] == array.shape[3] > 1
+            is_added = all(kind in ("Add", "Attention") for _, kind, _ in uses[name])
+            copies[name] = 0 if is_mask and is_added else len(uses[name])
         elif array.ndim > 1 and _digest(array) in seen:
             copies[name] = 0
         elif array.ndim > 2 and len(array) > 1 and (array == array[:1]).all():
@@ -113,7 +116,7 @@ def count_copies(
     note = "the ONNX file's arrays, which lack any that its exporter folded or dropped"
     if merged := [name for name, count in copies.items() if count > 1]:
         note += f"; counted for each layer that shares them: {describe_statistics(merged)}"
-    if repeated := [name for name, count in copies.items() if count < 1]:
+    if repeated := [name for name, count in copies.items() if count < 1 and weights[name].any()]:
         note += f"; repeated in the file, and counted once: {describe_statistics(repeated)}"
     return copies, note
 

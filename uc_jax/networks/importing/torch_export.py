@@ -95,7 +95,7 @@ def _outputs(
     with _exporting(torch, "the module fails on the points"):
         try:
             return model(*map(torch.tensor, stored)).double().numpy()
-        except (RuntimeError, TypeError):
+        except Exception:
             return model(*map(torch.tensor, cast)).double().numpy()
 
 
