@@ -41,7 +41,7 @@ class Bar:
             console=self._console,
             expand=True,
             transient=True,
-            redirect_stdout=sys.stdout.isatty(),
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
         )
         self._task = self._bar.add_task("starting", total=1)
         self._share, self._stage = 0.0, next(iter(stages))

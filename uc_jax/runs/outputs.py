@@ -141,7 +141,9 @@ OUTPUTS = {
         _figures("training") | _page("certify"), _page("certify") | _certificate(b"settings")
     ),
     "curve": _plain(_CURVE),
-    "curve figure": Output(_figures("certificate_curve"), {"certificate_curve.pdf": _PDF, **_CURVE}),
+    "curve figure": Output(
+        _figures("certificate_curve"), {"certificate_curve.pdf": _PDF, **_CURVE}
+    ),
     "study": Output(
         {"study.csv": b"[^\n]*,status,[^\n]*test_size,", **_SCORES, "scores.tex": _TEX},
         _runs("study"),
