@@ -101,6 +101,13 @@ def test_probabilities_give_the_margins_of_their_logits():
     assert np.isfinite(bounds.report_logits(np.eye(12)[Y], Y[::-1]).margins).all()
 
 
+def test_the_baseline_is_stated_and_training_logits_may_be_larger():
+    alone = bounds.report_logits(logits_test=LOGITS, y_test=Y)
+    assert alone.facts["baseline"].endswith(f"errs on {11 / 12:.4f} of the points")
+    both = bounds.report_logits(LOGITS[::-1] + 9 * np.eye(12)[Y], Y, logits_test=LOGITS, y_test=Y)
+    assert both["holdout_certificate"] == alone["holdout_certificate"]
+
+
 def test_a_left_out_column_that_groups_the_rows_is_refused(tmp_path):
     who = np.arange(240) // 4
     frame = pd.DataFrame(LOGITS[who, :2] + NOISE.T / 9).add_prefix("logit_")

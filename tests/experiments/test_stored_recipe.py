@@ -9,8 +9,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 
 from uc_jax import InputError, data, experiments, pac_bayes
+from uc_jax.experiments.certify.problem import problem_of
+from uc_jax.pac_bayes.fresh import DISCARDED
 
 GENERATOR = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -103,6 +106,13 @@ def test_another_model_is_refused(table, tmp_path, numpy_semantics):
     for activation in "tanh", "gelu", "relu6":
         with pytest.raises(InputError, match="give the same architecture"):
             stored.predict(X, model=Net(activation))
+
+
+def test_a_module_that_holds_weights_is_told_that_they_are_discarded(table, numpy_semantics):
+    config = experiments.CertifyConfig(data=table, features="none", scaling_points=0, **READING)
+    file = data.load_data(table, **READING)
+    assert problem_of(config, file, nnx.Linear(7, 2, rngs=nnx.Rngs(0))).notes[0] == DISCARDED
+    assert DISCARDED not in problem_of(config, file, None).notes
 
 
 def test_the_network_from_python_knows_the_files_columns(table):

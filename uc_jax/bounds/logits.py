@@ -9,6 +9,7 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
+from uc_jax.bounds.reporting import reading_aids
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
 from uc_jax.data.column_guards import training_sample
@@ -96,7 +97,9 @@ def report_logits(
         raise InputError("each array of logits needs its labels")
     if logits is None and logits_test is None:
         raise InputError("give logits, logits_test or both")
-    assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats)
+    # A network's outputs on its training points have another law than on test points.
+    delta = _checks.real("delta", delta, 1e-300, 1)
+    assumed = Assumptions(delta, natural_repeats, examine_inputs=False)
     train, names = _scores("logits", logits, y, classes, [])
     test, _ = _scores("logits_test", logits_test, y_test, classes, names)
     origin = origin_of(logits_test)
@@ -111,11 +114,13 @@ def report_logits(
         checked_test_points(context.inputs, test, y_test, natural_repeats=natural_repeats)
         entries += [TRAIN_ERROR, *[GAP] * (test is not None), *QUANTILES]
     else:
+        context.test_inputs = context.inputs
         entries += [dataclasses.replace(x, name=f"test_{x.name}") for x in QUANTILES]
     rows, results, curves = tabulate(context, entries, assumed)
     facts = {
         "data": f"the outputs on {context.n:,} {'test' if train is None else 'training'} points",
         "labels": describe_classes(context.classes, context.outputs),
+        **reading_aids(context, rows),
     }
     return Report(tuple(rows), facts, context.margins.copy(), curves, results)
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,10 +28,12 @@ from uc_jax.experiments.certify.architecture import architecture
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.config import MAX_WEIGHTS, Run, SweepConfig
 from uc_jax.experiments.sweep.sources import Source
+from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.pac_bayes import Split, split_points
 from uc_jax.pac_bayes.disagreement import as_pair
+from uc_jax.pac_bayes.fresh import DISCARDED
 from uc_jax.pac_bayes.problem import Problem, pose
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.transforms import MAX_ROTATED
@@ -163,8 +166,10 @@ def problem_of(
         or (config.data == SPHERES and not config.unlabelled),
         pretrained=config.pretrained or model is None,
     )
-    given = file._asdict() | options | stored
-    return pose(apply_fn, params, settings=vouched, split=split, **given)
+    given: dict[str, Any] = file._asdict() | {"split": split} | options | stored
+    problem = pose(apply_fn, params, settings=vouched, **given)
+    had_weights = isinstance(model, str | os.PathLike) or holds_weights(model)
+    return problem._replace(notes=[*[DISCARDED] * had_weights, *problem.notes])
 
 
 def _comparing(
