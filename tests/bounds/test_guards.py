@@ -203,3 +203,12 @@ def test_a_guard_on_the_reference_never_lowers_a_certificate():
 def test_latex_keeps_an_estimates_uncertainty():
     estimate = measures.Measure("estimate", lambda context: measures.Value(3.0, "", 0.25))
     assert r"3 ${\pm}$ 0.25" in report(measures=[estimate, "train_error"]).to_latex()
+
+
+def test_weights_written_out_as_numbers_get_no_norm_certificate():
+    def written_out(p, x):
+        return sum(x[:, i : i + 1] * float(w) for i, w in enumerate(MEMORISED[:20, 0])) @ p
+
+    row = report(params=np.float32([[1]]), apply_fn=written_out)["pac_bayes_certificate"]
+    assert np.isnan(row.value)
+    assert "holds 20 numbers" in row.note

@@ -11,7 +11,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.pipeline import make_pipeline
 
 from uc_jax import InputError, data, pac_bayes
-from uc_jax.pac_bayes.fixed_arrays import require_untrained_features
+from uc_jax.bounds.fixed_arrays import require_untrained_features
 
 GENERATOR = np.random.default_rng(0)
 X, FRESH = np.float32(GENERATOR.random((2, 100, 200)))

@@ -8,11 +8,13 @@ import numpy as np
 
 from uc_jax.bounds import branched, formulas, reference
 from uc_jax.bounds.augmented import Augmented
+from uc_jax.bounds.fixed_arrays import numbers_written_out
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.holdout import HeldOut, hold_out
 from uc_jax.data.independence import NO_EVIDENCE, Evidence, Rows, examine
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import require_fixed_steps, require_two_layers
+from uc_jax.graph.program import flatten
 from uc_jax.measures import Context, NotApplicable, operators
 from uc_jax.measures.margins import TEST_ERROR
 from uc_jax.measures.measure import joined
@@ -74,6 +76,11 @@ class Bound:
             _ = context.chain
         if context.rounding:
             raise NotApplicable(f"the function rounds to {context.rounding}: compute in float32")
+        if not assumed.pretrained and (count := context.cached(_numbers_written_out)):
+            raise NotApplicable(
+                f"the function holds {count:,} numbers that no norm counts, and that may have been "
+                f"trained: make them weights, or {reference.LIFT}"
+            )
         if dependent := context.cached(_evidence, assumed)[0].dependent:
             raise NotApplicable(dependent)
         repeats = context.cached(type(context).repeats, assumed.natural_repeats)[0]
@@ -141,6 +148,11 @@ def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
     _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
     _, evidence = context.cached(_evidence, assumed)
     return hold_out(~(context.test_margins > 0), repeats, assumed.delta, evidence)
+
+
+def _numbers_written_out(context: Context) -> int:
+    program = flatten(context.classifier.trace(context.inputs[:1]))
+    return numbers_written_out(program.constants.values())
 
 
 def _evidence(context: Context, assumed: Assumptions) -> list[Evidence]:

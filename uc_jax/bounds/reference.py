@@ -14,8 +14,9 @@ from uc_jax.graph.program import flatten
 from uc_jax.networks.function import Classifier
 
 PRETRAINED_HELP = (
-    "Vouches that the initial weights were trained on other data only. Without it, a certificate "
-    "does not use ones that already classify the points, or trained running statistics."
+    "Vouches that the initial weights, and any array that the model holds besides, never saw these "
+    "points. Without it, a certificate does not use ones that already classify the points or "
+    "trained running statistics, and certify refuses an array that it cannot draw afresh."
 )
 LIFT = "--pretrained vouches that they never saw these points"
 # Standard errors from chance. What stays under this is less than a certificate's own slack.

@@ -76,7 +76,7 @@ def _batches(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
 
 def _runs(codes: np.ndarray, rare: np.ndarray, are_tokens: bool) -> list[_Marks]:
     """Runs of mostly rare values along each axis, and the same with the middle value moved."""
-    cells = np.arange(codes[0].size).reshape(codes.shape[1:])
+    cells: np.ndarray = np.arange(codes[0].size).reshape(codes.shape[1:])
     # A choice by hash keeps the same runs in every row.
     kept = np.uint64(2**64 // max(cells.size // _RUNS_PER_ROW, 1) - 1)
     empty = _Marks(np.empty(0, np.uint64), np.empty(0, int), np.empty(0, int))

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax.bounds.fixed_arrays import is_table, require_untrained_model
 from uc_jax.data.several import for_one_example
 from uc_jax.graph.initial import draw_weights
 from uc_jax.networks.function import ApplyFn, of_weights, trace, weight_leaves, with_weights
 from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import find_statistics
-from uc_jax.pac_bayes.fixed_arrays import is_table, require_untrained_model
 
 DISCARDED = (
     "The model's own weights were discarded, and only its architecture was kept. To certify them, "

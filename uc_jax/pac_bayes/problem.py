@@ -9,6 +9,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import shareable_copy
+from uc_jax.bounds.fixed_arrays import require_untrained_features, require_untrained_model
 from uc_jax.data import Dataset
 from uc_jax.data.column_guards import require_sound_columns
 from uc_jax.data.inputs import Inputs, in_memory
@@ -21,7 +22,6 @@ from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes import transforms
 from uc_jax.pac_bayes.disagreement import Comparison, compare
-from uc_jax.pac_bayes.fixed_arrays import require_untrained_features, require_untrained_model
 from uc_jax.pac_bayes.guards import Findings, guard_points, trusted_prior
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings

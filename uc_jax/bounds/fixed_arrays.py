@@ -7,10 +7,11 @@ plainly written by hand, or the user must vouch for it.
 import functools
 import inspect
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 from scipy import sparse
@@ -25,8 +26,8 @@ from uc_jax.networks.statistics import is_optimizer_state
 _LONGEST_SHAPE = 8
 # The numbers in the usual approximations of GELU.
 _ACTIVATIONS = math.sqrt(2 / math.pi), 0.044715, 1.702
-# More different single numbers than this, unless they are round, are an array written out.
-_MOST_NUMBERS = 16
+# More different single numbers than this, or more that are not round, are an array written out.
+_MOST_NUMBERS, _MOST_UNEVEN = 128, 16
 # How far into a function's closure arrays are sought: a pipeline's step's attribute is at 5.
 _DEPTH = 6
 
@@ -61,8 +62,7 @@ def require_untrained_model(
         raise _refusal("what the model's callback holds")
     inner = (_constants_within(operation.params) for operation in program.operations)
     constants = [*program.constants.values(), *(x for each in inner for x in each)]
-    is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
-    _require_plain("the model's", [x for x in constants if not is_key(jax.typeof(x).dtype)])
+    _require_plain("the model's", [x for x in constants if not _is_key(x)])
 
 
 def require_untrained_features(features: Any) -> None:
@@ -70,9 +70,21 @@ def require_untrained_features(features: Any) -> None:
     _require_plain("the features'", list(_held_by(features, _DEPTH, set())))
 
 
+def numbers_written_out(constants: Iterable[Any]) -> int:
+    """How many different single numbers there are, if they are too many to be chosen by hand."""
+    single = (np.asarray(x) for x in constants if not np.ndim(x) and not _is_key(x))
+    numbers = {float(x) for x in single if jnp.issubdtype(x.dtype, jnp.floating)}
+    uneven = sum(not _is_written_by_hand(np.array(x)) for x in numbers)
+    return len(numbers) if uneven > _MOST_UNEVEN or len(numbers) > _MOST_NUMBERS else 0
+
+
 def is_table(array: Any) -> bool:
     """Whether it is more than a vector."""
     return array.size > max(array.shape, default=1)
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _require_plain(owner: str, constants: list[Any]) -> None:
@@ -80,9 +92,8 @@ def _require_plain(owner: str, constants: list[Any]) -> None:
     _require_by_hand(
         {f"{owner} {x.dtype} constant of shape {x.shape}": x for x in arrays if x.ndim}
     )
-    numbers = {x.item() for x in arrays if not x.ndim and not _is_written_by_hand(x)}
-    if len(numbers) > _MOST_NUMBERS:
-        raise _refusal(f"{owner} list of {len(numbers):,} numbers")
+    if count := numbers_written_out(arrays):
+        raise _refusal(f"{owner} list of {count:,} numbers")
 
 
 def _require_by_hand(arrays: Mapping[str, np.ndarray]) -> None:
