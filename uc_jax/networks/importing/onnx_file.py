@@ -79,12 +79,6 @@ def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyF
     return checking.checked(program, params, rows, expected, fixed, source)
 
 
-def constants_in(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays of a file, by name, that `from_onnx` keeps in the function and not in `params`."""
-    onnx = checking.require("onnx")
-    return dict(_translated(onnx, _load(onnx, path))[0].constants)
-
-
 @contextlib.contextmanager
 def _running(path: Any, inputs: str) -> Iterator[None]:
     try:

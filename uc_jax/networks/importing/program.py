@@ -177,6 +177,10 @@ def _evaluate(node: Node, values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(node.outputs, str):
                 return {node.outputs: result if node.dtype is None else cast(result, node.dtype)}
             return dict(zip(node.outputs, result, strict=True))
-    except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError) as error:
+    except OverflowError as error:
+        raise InputError(
+            f"{node.kind} (at {node.scope}) needs 64-bit integers: set JAX_ENABLE_X64=1"
+        ) from error
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
         reason = error if isinstance(error, InputError) else _checks.first_line(error)
         raise InputError(f"{node.kind} (at {node.scope}) cannot be computed: {reason}") from error
