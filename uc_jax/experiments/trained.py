@@ -120,6 +120,11 @@ def load_network(
 def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:
     """The function and weights for batches like `example`, with their reshaping and scaling."""
     stored = given.stored_run()
+    if stored and stored.is_on_a_file and given.input_scale == 1:
+        raise InputError(
+            f"{given.params} takes inputs that its sweep scaled, and not a file's own: "
+            "give it to bounds, or certify the file with no --params"
+        )
     network = load_network(given, stored, given.prepared(example), None)
     return after(given.prepared, network.apply_fn), network.params
 
