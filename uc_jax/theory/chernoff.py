@@ -231,8 +231,9 @@ def _centred(log_mgf: LogMgf, lam: jax.Array) -> tuple[jax.Array, jax.Array]:
     rounding = 4 * jnp.finfo(lam.dtype).eps
     mean = jax.grad(log_mgf)(jnp.zeros_like(lam))
     value, slope = jax.value_and_grad(log_mgf)(lam)
-    curvature = _WEIGHTS * jax.vmap(jax.grad(jax.grad(log_mgf)))(lam * _NODES)
-    integral = lam * (lam * jnp.sum(curvature * (1 - _NODES)))
+    nodes, weights = _NODES.astype(lam.dtype), _WEIGHTS.astype(lam.dtype)
+    curvature = weights * jax.vmap(jax.grad(jax.grad(log_mgf)))(lam * nodes)
+    integral = lam * (lam * jnp.sum(curvature * (1 - nodes)))
     difference = value - lam * mean
     agrees = abs(integral - difference) < rounding * (1 + abs(value))
     # Round the slope up, so that it can reach a bounded variable's largest possible deviation.
