@@ -9,6 +9,7 @@ import pytest
 
 from uc_jax import InputError, experiments
 from uc_jax.experiments import StudyConfig, SweepConfig, run_study
+from uc_jax.experiments.sweep import sources
 
 GENERATOR = np.random.default_rng(0)
 X = GENERATOR.normal(0, 7, size=(200, 3))
@@ -135,3 +136,32 @@ def test_dates_names_and_outcomes_are_no_hyperparameters_of_checkpoints(checkpoi
     found = run_study(config, tmp_path / "out", model="mlp", measures=["parameter_norm"])
     assert (found.hyperparameters, found.table["rule"].nunique()) == (["rule"], 2)
     assert "made, tag, top1" in found.scores.notes[0]
+
+
+def dependent_rows(kind):
+    """Rows with coin labels that a network can learn, since they come from a few originals."""
+    generator = np.random.default_rng(0)
+    origin = np.arange(900) % 30
+    x, y = generator.normal(size=(30, 12))[origin], origin % 2
+    if kind == "patient_id":
+        noisy = pd.DataFrame(x + generator.normal(0, 0.1, x.shape)).add_prefix("f")
+        return noisy.assign(patient_id=origin, label=y), {"drop_columns": ("patient_id",)}
+    shares, others = generator.random((900, 1)) * (np.arange(900) >= 30)[:, None], np.roll(x, 2, 0)
+    return pd.DataFrame(x + shares * (others - x)).add_prefix("f").assign(label=y), {}
+
+
+@pytest.mark.parametrize("kind", ["patient_id", "SMOTE"])
+def test_a_sweep_on_dependent_rows_has_terms_but_no_certificates(kind, tmp_path, monkeypatch):
+    table, reading = dependent_rows(kind)
+    table.to_csv(tmp_path / "x.csv", index=False)
+    grid = {"sizes": (700,), "stopping": ("validation",), "seeds": 1, "width": 32, "max_epochs": 9}
+    config = SweepConfig(data=tmp_path / "x.csv", **grid, **reading)
+    with monkeypatch.context() as unguarded:
+        unguarded.setattr(sources, "_dependence", lambda *_: "")
+        stored = experiments.run_sweep(config, tmp_path / "resumed").table
+    assert stored["checkpoint_certificate"][0] < 0.5
+    for name in "resumed", "fresh":
+        found = experiments.run_sweep(config, tmp_path / name).table
+        assert found.filter(like="certificate").isna().all(axis=None)
+        assert found["covering_fixed"][0] == stored["covering_fixed"][0]
+        assert kind in found["note"][0]

@@ -107,12 +107,14 @@ def measure_network(
     training, validation = sample.split(result.n_train)
     context = RunContext(source, result.params, initial, training)
     entries: list[Entry] = [
-        *_BOUNDS,
+        *([] if source.dependent else _BOUNDS),
         *_MEASURES,
         *_run_measures(source, training, test),
     ]
-    # The initial weights come from a seed.
-    assumed = Assumptions(config.delta, natural_repeats=not source.guarded, pretrained=True)
+    # The initial weights come from a seed, and the source has examined its points.
+    assumed = Assumptions(
+        config.delta, natural_repeats=not source.guarded, pretrained=True, examine_inputs=False
+    )
     measured = {}
     for found in tabulate(context, entries, assumed)[0]:
         measured[found.name] = found.value
@@ -128,8 +130,10 @@ def measure_network(
         )
         wrong = ~(context.margins_on(validation) > 0)
         measured["validation_error"] = float(wrong.mean())
-        measured["checkpoint_certificate"] = twins.largest(limit, wrong)
+        if not source.dependent:
+            measured["checkpoint_certificate"] = twins.largest(limit, wrong)
     notes = {
+        f"no certificates: {source.dependent}": source.dependent,
         "the rule had not stopped at the epoch limit": result.status == "epoch_limit",
         "no checkpoint certificate: no points were held out": not held_out,
         "no terms at the median margin: it is not positive": measured["median_margin"] <= 0,

@@ -1,5 +1,6 @@
 """Runs the network experiment over its grid."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,6 +102,8 @@ def run_sweep(
     runs = {run.name: run for run in source.config.runs()}
     costs = shard_of({name: expected_cost(run) for name, run in runs.items()}, shard)
     store = source.store(out)
+    if source.dependent:
+        logging.getLogger(__name__).warning("the runs get no certificates: %s", source.dependent)
     train = Trainer(source, store, execution or Execution())
 
     def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:

@@ -10,10 +10,13 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._options import assumed_settings, run_settings
-from uc_jax.data import Dataset, load_data, sample_spheres, swap_spheres
+from uc_jax.data import DataFile, Dataset, load_data, sample_spheres, swap_spheres
+from uc_jax.data.column_guards import require_sound_columns
+from uc_jax.data.independence import Rows, examine
+from uc_jax.data.inputs import as_inputs
 from uc_jax.data.labels import encode_labels, find_classes, with_noise
 from uc_jax.data.points import held_out_count, refuse_a_second_test_set
-from uc_jax.data.repeats import row_ids
+from uc_jax.data.repeats import find_repeats, row_ids
 from uc_jax.data.several import require_one_array
 from uc_jax.experiments.sweep.config import Run, SweepConfig
 from uc_jax.runs.folder import PathLike, Store, open_store
@@ -29,6 +32,7 @@ class Source(NamedTuple):
     Attributes:
         order: the classes, if they are not in sorted order.
         repeats: whether the file holds some input more than once.
+        dependent: what shows that its rows are not independent, so that runs get no certificate.
     """
 
     config: SweepConfig
@@ -38,6 +42,7 @@ class Source(NamedTuple):
     digest: str = ""
     order: tuple[str, ...] = ()
     repeats: bool = False
+    dependent: str = ""
 
     @property
     def guarded(self) -> bool:
@@ -121,6 +126,7 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
             x.reshape(len(x), -1).astype(np.float32, copy=False), encode_labels(y, classes)
         )
 
+    dependent = _dependence(file, encode_labels(file.y, classes), config.natural_repeats)
     # A file may be sorted by label, so every split is by a permutation.
     generator = host_generator(identity_key("sweep", config.root_seed, "split"))
     pool = flat(file.x, file.y)
@@ -143,4 +149,15 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
         np.divide(part.x, length, out=part.x)
     fitted = dataclasses.replace(config, input_dims=pool.x.shape[1:], test_size=len(test.y))
     repeats = len(np.unique(row_ids(pool.x)[0])) < len(pool.y)
-    return Source(fitted, len(classes), pool, test, digest, order, repeats)
+    return Source(fitted, len(classes), pool, test, digest, order, repeats, dependent)
+
+
+def _dependence(file: DataFile, y: np.ndarray, natural_repeats: bool) -> str:
+    """The guards see the whole file, since a run's few rows may hide what they have in common."""
+    try:
+        require_sound_columns(file.x, file.y, (file.x_test, file.y_test))
+    except _checks.InputError as refusal:
+        return str(refusal)
+    x = as_inputs("x", file.x)
+    repeats = find_repeats(row_ids(x, natural_repeats=natural_repeats)[0], y)
+    return examine(Rows(x, repeats, y), {}, natural_repeats=natural_repeats)[0].dependent

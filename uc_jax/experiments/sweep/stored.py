@@ -12,6 +12,7 @@ from flax import traverse_util
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax._options import assumed_settings, require_known
+from uc_jax.bounds.certificates import CERTIFICATES
 from uc_jax.data import Dataset
 from uc_jax.experiments.sweep.config import AXES, Run, SweepConfig
 from uc_jax.experiments.sweep.measurements import measure_network
@@ -23,7 +24,7 @@ from uc_jax.training import TrainResult
 
 # The one seed that records its test error during training.
 CURVE_SEED = 0
-_GUARDED = "guarded"
+_GUARDED, _DEPENDENT = "guarded", "dependent"
 _SHARED_DIM = 128
 
 
@@ -68,24 +69,7 @@ class StoredRun(NamedTuple):
         Raises:
             InputError: if the files do not hold the sweep's points.
         """
-        if bool(data) != self.is_on_a_file:
-            raise InputError(
-                "this run's points came from the spheres: leave out --data"
-                if data
-                else "this run's points came from a file: name it with --data"
-            )
-        settings = dict(self.settings)
-        digest, order = settings.pop("data_digest"), tuple(settings["classes"])
-        require_known(SweepConfig, settings, "this run")
-        run = Run.of(*(self.row[field] for field in AXES))
-        settings |= reading | {"classes": reading.get("classes") or order}
-        settings |= {"input_dims": (run.input_dim,), "sizes": (run.m,), "stopping": (run.stopping,)}
-        config = SweepConfig(**settings | {"data": data, "test_data": test_data})
-        source = open_source(config, digest)
-        if source.order != order:
-            raise InputError("this run had another order of classes: leave out --classes")
-        sample, test = source.draw(run)
-        return sample.split(self.row["n_train"])[0], test
+        return redrawn(self, data, test_data, reading)[:2]
 
 
 def load_run(path: PathLike) -> StoredRun:
@@ -116,19 +100,21 @@ def completed(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def guard_mark(source: Source) -> dict[str, np.ndarray]:
-    """The array that tells a stored run whose certificates allow for repeats."""
-    return {_GUARDED: np.array(True)} if source.guarded else {}
+    """The arrays that say that a run's certificates allow for repeats, or are withheld."""
+    marks = {_GUARDED: source.guarded, _DEPENDENT: source.dependent}
+    return {name: np.array(True) for name, applies in marks.items() if applies}
 
 
 def with_current_guard(source: Source, run: Run, store: Store, record: Record) -> Record:
-    """A stored run, measured and saved again if `natural_repeats` was otherwise when it ran."""
-    if (_GUARDED in record.arrays) == source.guarded:
+    """A stored run, measured and saved again if the guards found otherwise when it ran."""
+    marks = record.arrays.keys() & {_GUARDED, _DEPENDENT}
+    if marks == guard_mark(source).keys():
         return record
     stored = load_run(store.path(run.name))
     fields = {name: stored.row[name] for name in ("status", "n_train", "epochs", "best_epoch")}
     result = TrainResult(stored.params, history=stored.history, **fields)
     row = run._asdict() | measure_network(source, result, stored.init_params, *source.draw(run))
-    arrays = {name: array for name, array in record.arrays.items() if name != _GUARDED}
+    arrays = {name: array for name, array in record.arrays.items() if name not in marks}
     record = Record(row, arrays | guard_mark(source))
     store.save(run.name, record, stored.environment)
     return record
@@ -138,6 +124,33 @@ def history_of(record: Record) -> pd.DataFrame:
     history = pd.DataFrame(traverse_util.unflatten_dict(record.arrays, sep="/")["history"])
     history.insert(0, "epoch", history.index + 1)
     return history
+
+
+def redrawn(
+    stored: StoredRun, data: PathLike, test_data: PathLike, reading: dict[str, Any]
+) -> tuple[Dataset, Dataset, dict[str, str]]:
+    """A run's `points`, and the reason for each certificate that they cannot give."""
+    if bool(data) != stored.is_on_a_file:
+        raise InputError(
+            "this run's points came from the spheres: leave out --data"
+            if data
+            else "this run's points came from a file: name it with --data"
+        )
+    settings = dict(stored.settings)
+    digest, order = settings.pop("data_digest"), tuple(settings["classes"])
+    require_known(SweepConfig, settings, "this run")
+    run = Run.of(*(stored.row[field] for field in AXES))
+    settings |= reading | {"classes": reading.get("classes") or order}
+    settings |= {"input_dims": (run.input_dim,), "sizes": (run.m,), "stopping": (run.stopping,)}
+    config = SweepConfig(**settings | {"data": data, "test_data": test_data})
+    source = open_source(config, digest)
+    if source.order != order:
+        raise InputError("this run had another order of classes: leave out --classes")
+    sample, test = source.draw(run)
+    withheld = {bound.name: source.dependent for bound in CERTIFICATES if source.dependent}
+    if data and not withheld:
+        withheld["holdout_certificate"] = "the test points set the scale of the run's inputs"
+    return sample.split(stored.row["n_train"])[0], test, withheld
 
 
 def stored_inputs(stored: StoredRun) -> tuple[Dataset, Dataset]:
