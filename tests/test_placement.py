@@ -10,7 +10,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from uc_jax import bounds, data, networks, theory, training
+from uc_jax import bounds, data, networks, surrogate, theory, training
 
 KEY = jax.random.key(0)
 SAMPLE = data.sample_spheres(KEY, 64, 4, radii=(1, 3))
@@ -69,6 +69,16 @@ def test_sharded_arrays_give_what_whole_ones_give(job):
         sharded = jax.device_put((PARAMS, SAMPLE), NamedSharding(mesh, PartitionSpec("data")))
         with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
             assert_close(job(*sharded), expected, 1e-5)
+
+
+def test_a_simulation_runs_under_a_mesh():
+    def errors():
+        setting = surrogate.Setting(m=10, noise_dim=100, k1=2.0, k2_squared=9)
+        return surrogate.simulate(KEY, setting, trials=4)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        found = errors()
+    assert_close(found, errors(), 1e-5)
 
 
 @pytest.mark.usefixtures("numpy_semantics")

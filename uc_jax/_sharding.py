@@ -46,6 +46,6 @@ def _whole(leaf: Any) -> Any:
         mesh = jax.typeof(leaf).sharding.mesh
         return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec()))
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        words = np.asarray(jax.random.key_data(leaf))
+        words: Any = np.asarray(jax.random.key_data(leaf))
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
     return np.asarray(leaf)

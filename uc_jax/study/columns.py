@@ -124,7 +124,7 @@ def hyperparameters_among(table: pd.DataFrame, names: list[str]) -> list[str]:
         return names
     # In a grid that is mostly complete, a column with a value for each row is no axis.
     axes = repeating + [name for name in table if is_seed(name) and counts[name] < len(table)]
-    is_grid = not table.duplicated(axes).any() and math.prod(map(counts.get, axes)) <= 2 * len(
+    is_grid = not table.duplicated(axes).any() and math.prod(counts[x] for x in axes) <= 2 * len(
         table
     )
     return [x for x in names if counts[x] < len(table) or not (is_grid or _is_text(table[x]))]

@@ -16,6 +16,7 @@ import pandas as pd
 _EVIDENCE = 15
 # An order with no exception counts once it has this many distinct values, or pairs of seeds.
 _LEAST_ORDERED = 20
+# Rounding moves a value by at most half a step.
 _HALF = 0.501
 _MOST_ROWS, _FIRST_ROWS = 2000, 16
 _DATE = (
@@ -162,4 +163,5 @@ def _restates(column: _Rounded, outcome: _Rounded, setting: np.ndarray) -> bool:
 def _told_apart(values: np.ndarray, setting: np.ndarray) -> int:
     """The number of distinct values or, if that is more, of pairs of seeds with unequal ones."""
     ties = np.unique(np.c_[setting, values], axis=0, return_counts=True)[1]
-    return max(len(np.unique(values)), (np.sum(np.bincount(setting) ** 2) - np.sum(ties**2)) // 2)
+    pairs = int(np.sum(np.bincount(setting) ** 2) - np.sum(ties**2)) // 2
+    return max(len(np.unique(values)), pairs)

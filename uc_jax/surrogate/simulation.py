@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from uc_jax import _checks, _jax
 from uc_jax._jax import jit
+from uc_jax._sharding import on_one_device
 from uc_jax.surrogate import native
 from uc_jax.surrogate.direct import choose_tiling, direct_trial
 from uc_jax.surrogate.exact import exact_trial
@@ -56,6 +57,7 @@ def choose_sampler(setting: Setting, sampler: str = "auto") -> str:
     return sampler
 
 
+@on_one_device
 def simulate(
     key: jax.Array, setting: Setting, *, trials: int, sampler: str = "auto", delta: float = 0.05
 ) -> Trials:

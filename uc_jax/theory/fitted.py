@@ -120,11 +120,13 @@ def _fit_all(
     def moving(params: Any) -> Any:
         """The tree with None for each array that is not trained."""
         own = zip(jax.tree.leaves(params), moves, strict=True)
-        return structure.unflatten(leaf if it_moves else None for leaf, it_moves in own)
+        return jax.tree.unflatten(structure, [x if it_moves else None for x, it_moves in own])
 
     def whole(params: Any) -> Any:
         moved, own = iter(jax.tree.leaves(params)), zip(leaves, moves, strict=True)
-        return structure.unflatten(next(moved) if it_moves else leaf for leaf, it_moves in own)
+        return jax.tree.unflatten(
+            structure, [next(moved) if it_moves else x for x, it_moves in own]
+        )
 
     def score(params: Any, batch: jax.Array) -> jax.Array:
         logits = apply_fn(whole(params), batch).reshape(len(batch), -1).astype(float)

@@ -66,7 +66,7 @@ def rounded_like(original: Any, tree: Any) -> Any:
         return leaf.astype(like.dtype) if is_half else leaf
 
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(map(narrow, jax.tree.leaves(original), leaves))
+    return jax.tree.unflatten(structure, map(narrow, jax.tree.leaves(original), leaves))
 
 
 def each_example(read: Loss, logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -122,9 +122,7 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
         refuse_a_second_test_set(file.y_test)
 
     def flat(x: np.ndarray, y: np.ndarray) -> Dataset:
-        return Dataset(
-            x.reshape(len(x), -1).astype(np.float32, copy=False), encode_labels(y, classes)
-        )
+        return Dataset(np.asarray(x, np.float32).reshape(len(x), -1), encode_labels(y, classes))
 
     dependent = _dependence(file, encode_labels(file.y, classes), config.natural_repeats)
     # A file may be sorted by label, so every split is by a permutation.

@@ -142,8 +142,8 @@ def redrawn(
     run = Run.of(*(stored.row[field] for field in AXES))
     settings |= reading | {"classes": reading.get("classes") or order}
     settings |= {"input_dims": (run.input_dim,), "sizes": (run.m,), "stopping": (run.stopping,)}
-    config = SweepConfig(**settings | {"data": data, "test_data": test_data})
-    source = open_source(config, digest)
+    settings |= {"data": data, "test_data": test_data}
+    source = open_source(SweepConfig(**settings), digest)
     if source.order != order:
         raise InputError("this run had another order of classes: leave out --classes")
     sample, test = source.draw(run)
