@@ -10,6 +10,7 @@ from absl.flags import FlagValues
 
 from uc_jax import InputError, _checks, bounds, data, experiments, figures
 from uc_jax._options import names_option, option, text_option
+from uc_jax.bounds.certificates import CERTIFICATES
 from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.bounds.rows import chosen
 from uc_jax.cli import flags, terminal
@@ -22,8 +23,9 @@ from uc_jax.data.points import checked_points
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
 from uc_jax.experiments.importing import import_measures
-from uc_jax.experiments.sweep.stored import stored_inputs
+from uc_jax.experiments.sweep.stored import redrawn
 from uc_jax.experiments.trained import NetworkFlags, load_network
+from uc_jax.measures import DEFAULT
 from uc_jax.networks.statistics import STATISTICS_HELP
 
 _WITH_LOGITS = {
@@ -39,7 +41,9 @@ _WITH_LOGITS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Flags(DataOptions, NetworkFlags):
-    data: str = text_option(f"The training points. {DATA_HELP} A sweep's run knows its own.")
+    data: str = text_option(
+        f"The training points. {DATA_HELP} A sweep's run draws its own from them."
+    )
     test_data: str = text_option(TEST_DATA_HELP)
     logits: str = text_option(
         "In place of a model: a data file of its outputs on the training points, with their labels."
@@ -85,10 +89,17 @@ def _of_network(given: _Flags) -> bounds.Report:
         # A misspelt name is refused before the files are read.
         chosen(wanted)
     stored = given.stored_run()
-    points = _data(given, stored)
+    is_own = bool(stored and (stored.is_on_a_file or not given.data))
+    points, withheld = _data(given, stored if is_own else None)
+    entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
+    if asked := [x.name for x in entries if x.name in withheld]:
+        if wanted:
+            raise InputError(f"this run has no {asked[0]}, so leave it out: {withheld[asked[0]]}")
+        wanted = [x.name for x in entries if x.name not in withheld]
     x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
-    inputs, _ = checked_points("x", x, "y", points.y)
+    # The columns of a run's points were judged in their file, by their names.
+    inputs, _ = checked_points("x", x, "y", points.y, range(x.shape[1]) if withheld else ())
     network = load_network(given, stored, first_two(inputs), statistics)
     labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
     with terminal.Bar({"measures": 1}) as progress:
@@ -101,9 +112,7 @@ def _of_network(given: _Flags) -> bounds.Report:
             given.delta,
             x_test=x_test,
             y_test=points.y_test,
-            classes=list(
-                find_classes(labels, network.outputs, listed, indices_first=not given.data)
-            ),
+            classes=None if is_own else list(find_classes(labels, network.outputs, listed)),
             margin=given.margin or None,
             margin_quantile=given.margin_quantile,
             flatness=given.flatness,
@@ -121,6 +130,7 @@ def _of_network(given: _Flags) -> bounds.Report:
         for x in jax.tree.leaves(points.x)
     )
     facts = {"weights": given.params or "the model's own", "model": network.description}
+    facts |= {"left out": f"{', '.join(asked)}: {withheld[asked[0]]}"} if asked else {}
     return dataclasses.replace(found, facts={**facts, **found.facts, "inputs": ", ".join(ranges)})
 
 
@@ -143,15 +153,21 @@ def _of_logits(given: _Flags) -> bounds.Report:
     )
 
 
-def _data(given: _Flags, stored: experiments.StoredRun | None) -> data.DataFile:
-    if given.data:
-        points = data.load_data(given.data, test_path=given.test_data, **given.reading())
-    elif stored and not given.test_data:
-        training, test = stored_inputs(stored)
+def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFile, dict[str, str]]:
+    """A file's points, or a run's own with the reason for each certificate that it cannot have."""
+    withheld: dict[str, str] = {}
+    if run:
+        if run.is_on_a_file and given.input_scale != 1:
+            raise InputError("a sweep's run has its own scale: leave out --input_scale")
+        reading = given.reading() | {"natural_repeats": given.natural_repeats}
+        training, test, withheld = redrawn(run, given.data, given.test_data, reading)
         points = data.DataFile(*training, *test)
+    elif given.data:
+        points = data.load_data(given.data, test_path=given.test_data, **given.reading())
     else:
         raise InputError("name the training points with --data")
-    return points._replace(x=given.reshaped(points.x), x_test=given.reshaped(points.x_test))
+    x, x_test = given.reshaped(points.x), given.reshaped(points.x_test)
+    return points._replace(x=x, x_test=x_test), withheld
 
 
 def _scaled(x: np.ndarray | None, given: _Flags) -> Any:
