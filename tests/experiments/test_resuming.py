@@ -78,7 +78,8 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
     )
     (tmp_path / "runs/sweep" / damaged.name).unlink(missing_ok=True)
     damaged.write_bytes(b"PK")
-    os.utime(leftover := Path(shutil.copy(damaged, tmp_path / "runs/sweep/.a.partial")), (0, 0))
+    leftover = tmp_path / f"runs/sweep/.a.npz.{'0' * 32}.partial"
+    os.utime(shutil.copy(damaged, leftover), (0, 0))
 
     first_seen, see = {}, trainee.RunInProgress.see
 

@@ -83,7 +83,7 @@ def build(config: type[Config], values: flags.FlagValues) -> Config:
 
 def destination(values: flags.FlagValues, *outputs: str) -> Destination:
     """Where `--out` sends these `runs.outputs.OUTPUTS`. If it was typed, it is checked at once."""
-    texts = tuple(values[x].value for x in values if isinstance(values[x].value, str))
+    texts = tuple(x for name in values if isinstance(x := values[name].value, str))
     if not values["out"].present:
         say_once = functools.cache(functools.partial(print, flush=True))
         return Destination(values.out, outputs, texts, say_once)
