@@ -34,10 +34,10 @@ NAVIGATION = {
     "The bounds": ["measures", "graphs", "certificates", "theory"],
     "The paper's experiments": ["findings", "surrogate", "network", "results", "performance"],
     "Reference": ["api", "reference/index"],
-    "Development": ["architecture", "contributing"],
+    "Development": ["architecture", "contributing", "changelog"],
 }
 # Files in the repository's root, and the pages that include them.
-INCLUDED = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+INCLUDED = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 
 project = "uc_jax"
 author = "The uc_jax developers"

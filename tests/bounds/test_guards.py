@@ -211,4 +211,4 @@ def test_weights_written_out_as_numbers_get_no_norm_certificate():
 
     row = report(params=np.float32([[1]]), apply_fn=written_out)["pac_bayes_certificate"]
     assert np.isnan(row.value)
-    assert "holds 20 numbers" in row.note
+    assert "numbers that no norm counts" in row.note

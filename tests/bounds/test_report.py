@@ -305,7 +305,8 @@ def test_integers_past_32_bits_give_the_result_of_floats(dtype):
     x = 2**31 + 2**24 * np.arange(-100, 100)[:, None]
     params = [(np.ones((1, 1), np.float32), np.float32([2**23 - 2**31]))]
     with jax.numpy_dtype_promotion("standard"):
-        assert report(params, x.astype(dtype), x[:, 0] >= 2**31)["train_error"].value == 0
+        found = report(params, x.astype(dtype), x[:, 0] >= 2**31, keep_columns=[0])
+    assert found["train_error"].value == 0
 
 
 class Tensor:

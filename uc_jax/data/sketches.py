@@ -130,6 +130,8 @@ def read_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
     distinct, places = np.unique(rows, return_inverse=True)
     found = x[distinct]
     found = found.astype(float if found.dtype.itemsize > 4 else np.float32, copy=False)
+    # A NaN is refused elsewhere, by its place.
+    found = found if np.isfinite(found).all() else np.nan_to_num(found, posinf=0, neginf=0)
     return found if np.array_equal(distinct, rows) else found[places]
 
 
