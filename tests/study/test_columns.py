@@ -113,6 +113,11 @@ def test_hyperparameters_are_not_taken_for_dates(values):
     assert not is_date(pd.Series(values))
 
 
+def test_a_spreadsheets_dates_are_known_by_their_name():
+    table = made()[0].assign(run_date=45_311.0 + np.arange(24), update_norm=np.arange(24) % 5)
+    assert ranked(table)[0] == ["good", "update_norm"]
+
+
 def test_a_job_number_is_no_axis_of_a_grid_but_a_drawn_rate_is_one():
     table = made()[0].assign(job=np.arange(24) * 7 + 48211)
     assert hyperparameters_among(table, [*AXES, "job"]) == AXES

@@ -6,6 +6,7 @@ test asks for more agreement than a few rows, or coarse values, can give.
 """
 
 import math
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ class _Rounded(NamedTuple):
 
 def is_date(column: pd.Series) -> bool:
     """Whether a column holds dates or times: as such, as text, as 20240131, or as Unix times."""
+    # A spreadsheet's count of days looks like any other number.
+    if re.search(r"(?i)(?<![a-z])(date|datetime|timestamp)(?![a-z])", str(column.name)):
+        return True
     if (cells := column.dropna()).empty or cells.dtype.kind in "bM":
         return cells.dtype.kind == "M"
     if cells.dtype.kind not in "iuf":
