@@ -7,7 +7,7 @@ import optax
 import pandas as pd
 import pytest
 
-from uc_jax import InputError, experiments
+from uc_jax import InputError, cli, experiments
 from uc_jax.experiments import StudyConfig, SweepConfig, run_study
 from uc_jax.experiments.sweep import sources
 
@@ -165,3 +165,21 @@ def test_a_sweep_on_dependent_rows_has_terms_but_no_certificates(kind, tmp_path,
         assert found.filter(like="certificate").isna().all(axis=None)
         assert found["covering_fixed"][0] == stored["covering_fixed"][0]
         assert kind in found["note"][0]
+
+
+@pytest.mark.whole
+def test_the_commands_take_a_run_on_a_file_with_its_own_points_or_not_at_all(
+    folder, tmp_path, capsys
+):
+    path = folder / "runs/sweep/d3_validation_m100_seed0.npz"
+    run = [f"--params={path}", f"--out={tmp_path}", "--label_column=kind"]
+    own, other = (f"{folder / name}" for name in ("x.csv", "other.csv"))
+    assert cli.main(["bounds", *run, f"--data={other}"]) == 2
+    np.save(folder / "more.npy", np.random.default_rng(1).normal(0, 7, size=(200, 3)))
+    assert cli.main(["certify", *run, f"--data={own}", f"--unlabelled={folder}/more.npy"]) == 2
+    assert "that its sweep scaled" in capsys.readouterr().err
+    assert cli.main(["bounds", *run, f"--data={own}", "--noflatness"]) == 0
+    table, row = pd.read_csv(tmp_path / "bounds.csv", index_col=0), experiments.load_run(path).row
+    assert table["value"]["margin_q50"] == pytest.approx(row["median_margin"])
+    assert table["value"]["test_error"] == row["test_error"]
+    assert "holdout_certificate" not in table.index

@@ -153,10 +153,6 @@ def redrawn(
     return sample.split(stored.row["n_train"])[0], test, withheld
 
 
-def stored_inputs(stored: StoredRun) -> tuple[Dataset, Dataset]:
-    return stored.points()
-
-
 def draw_inputs(source: Source, run: Run) -> tuple[Params, Dataset, Dataset]:
     """The initial weights, which serve every m of a seed, the sample and the test set."""
     model, dim = source.config.model(source.classes), run.input_dim
