@@ -10,7 +10,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from uc_jax import bounds, data, networks, surrogate, theory, training
+from uc_jax import bounds, data, networks, pac_bayes, surrogate, theory, training
 
 KEY = jax.random.key(0)
 SAMPLE = data.sample_spheres(KEY, 64, 4, radii=(1, 3))
@@ -46,6 +46,14 @@ JOBS = {
     "gradient": lambda params, points: jax.jit(jax.grad(penalty))(params),
     "term": lambda params, points: bounds.pac_bayes_term(
         params, INITIAL, margin=1, n=64, apply_fn=MLP.apply, example=points.x
+    ),
+    "report": lambda params, points: [
+        row.value for row in bounds.report(MLP.apply, params, *points, INITIAL).rows
+    ],
+    "certify": lambda params, points: (
+        pac_bayes.certify(
+            KEY, MLP.apply, params, *points, pac_bayes.Settings(steps=5, draws=640, candidates=1)
+        ).drawn.certificate
     ),
     "evaluate": lambda params, points: training.evaluate(MLP, params, points),
     "train": trained,

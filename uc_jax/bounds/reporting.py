@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._sharding import on_one_device
 from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
 from uc_jax.bounds.chance import baseline_of, diagnose
 from uc_jax.bounds.rows import chosen, tabulate
@@ -30,6 +31,7 @@ _ASSUMED = (
 )
 
 
+@on_one_device
 def report(
     apply_fn: ApplyFn,
     params: Params,

@@ -88,10 +88,11 @@ def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool
 
 
 def _other_law(train: Rows, first: Sketch, other: Rows, second: Sketch) -> str:
-    """The independent sample may be that with the copies or that without, so both must fail."""
+    """Repeated rows have guards of their own, so the laws must differ without them too."""
     assert train.y is not None
     found = other_law(first, second, train.y, other.y)
-    if found and (train.repeats.copies.any() or other.repeats.copies.any()):
-        first, second = first.without(train.repeats.copies), second.without(other.repeats.copies)
+    repeated = other.repeats.copies | other.repeats.twins
+    if found and (train.repeats.copies.any() or repeated.any()):
+        first, second = first.without(train.repeats.copies), second.without(repeated)
         return other_law(first, second, train.y, other.y)
     return found

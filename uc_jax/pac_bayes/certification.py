@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._sharding import on_one_device
 from uc_jax.data.points import checked_points
 from uc_jax.data.several import first_two
 from uc_jax.networks.frameworks import as_function, holds_weights
@@ -23,6 +24,7 @@ from uc_jax.pac_bayes.solving import Certified, solve
 from uc_jax.pac_bayes.split import Split, split_points
 
 
+@on_one_device
 def certify(
     key: jax.Array,
     apply_fn: ApplyFn,

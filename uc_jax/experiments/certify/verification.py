@@ -11,6 +11,7 @@ import numpy as np
 
 from uc_jax import theory
 from uc_jax._checks import InputError
+from uc_jax._sharding import on_one_device
 from uc_jax._tuples import WithExtras
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.options import DataOptions
@@ -72,6 +73,7 @@ class Verification(WithExtras, _Verdict):
     own_network: OwnNetworkCertificate | None = None
 
 
+@on_one_device
 def verify_certificate(
     key: jax.Array,
     folder: PathLike,
