@@ -15,6 +15,7 @@ LOGITS = GENERATOR.normal(size=(240, 12)) + 2 * np.eye(12)[Y]
 ANIMALS = np.array(["Cat", "dog", "Sea lion"])
 THREE, Y3 = LOGITS[Y < 3, :3], Y[Y < 3]
 EXTRAS = {"epoch": 9, "pred": THREE.argmax(axis=1), "confidence": THREE.max(axis=1), "target": Y3}
+EXTRAS |= {"file": [f"{k}.png" for k in range(60)], "id": np.arange(60), "loss": np.nan}
 
 
 @pytest.fixture(params=["file", "frame"])
@@ -92,7 +93,7 @@ def test_boolean_labels_go_by_name(report):
 
 def test_other_names_go_by_position(report):
     frame = pd.DataFrame(NOISE.T, columns=["score_neg", "score_pos"])
-    assert_margins(report(frame, COINS), NOISE.T, COINS)
+    assert_margins(report(frame.assign(split="test"), COINS), NOISE.T, COINS)
     assert report(pd.DataFrame({"score": COINS - NOISE[0]}), COINS)["test_error"].value == 0
 
 
@@ -108,10 +109,23 @@ def test_the_baseline_is_stated_and_training_logits_may_be_larger():
     assert both["holdout_certificate"] == alone["holdout_certificate"]
 
 
-def test_a_left_out_column_that_groups_the_rows_is_refused(tmp_path):
-    who = np.arange(240) // 4
-    frame = pd.DataFrame(LOGITS[who, :2] + NOISE.T / 9).add_prefix("logit_")
-    frame.assign(who=who, label=NOISE[0, who] > 0.5).to_csv(tmp_path / "logits.csv", index=False)
-    x, y, *_ = load_logits(tmp_path / "logits.csv", DataOptions())
+WHO = np.arange(240) // 4
+VISITS = pd.DataFrame(LOGITS[WHO, :2] + NOISE.T / 9).add_prefix("logit_").assign(who=WHO)
+ILL = NOISE[0, WHO] > 0.5
+
+
+def test_a_left_out_column_that_groups_the_rows_is_refused(report):
     with pytest.raises(InputError, match=r"'who' in .* groups the rows"):
-        bounds.report_logits(logits_test=x, y_test=y)
+        report(VISITS, ILL)
+
+
+def test_test_rows_must_be_of_other_groups_than_the_training_rows():
+    def bound(train, test, **options):
+        given = {"logits_test": VISITS[test], "y_test": ILL[test], **options}
+        return bounds.report_logits(VISITS[train], ILL[train], **given)["holdout_certificate"].value
+
+    first = np.arange(240) % 4 == 0
+    with pytest.raises(InputError, match=r"'who' in logits and logits_test groups the rows"):
+        bound(~first, first)
+    assert bound(~first, first, keep_columns="who") > 0.5
+    assert bound(WHO < 30, first & (WHO >= 30)) > 0.5

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
@@ -13,14 +14,16 @@ from uc_jax.bounds.reporting import reading_aids
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
 from uc_jax.data.column_guards import training_sample
-from uc_jax.data.formats.columns import column_key
+from uc_jax.data.formats.columns import as_numbers, column_key
 from uc_jax.data.groups import require_no_groups
 from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
 from uc_jax.data.labels import describe_classes, flat_labels
+from uc_jax.data.options import DataOptions, listed_names
 from uc_jax.data.points import checked_test_points
-from uc_jax.data.recipe import origin_of
+from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
-from uc_jax.data.scores import are_probabilities, require_no_labels, score_columns
+from uc_jax.data.sampled_columns import Sample
+from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
 from uc_jax.measures import Context
 from uc_jax.measures.context import once
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
@@ -62,6 +65,7 @@ def report_logits(
     y_test: Any = None,
     classes: Sequence[Any] | None = None,
     natural_repeats: bool = False,
+    keep_columns: Sequence[str] = (),
 ) -> Report:
     """Computes the errors, the margins and the hold-out certificate from a model's outputs.
 
@@ -79,6 +83,7 @@ def report_logits(
         classes: the label of each logit, where the labels do not tell.
         natural_repeats: vouches that equal rows come from independent draws, as a decision tree's
             outputs do. Without it they count as repeated points (docs/guards.md).
+        keep_columns: a frame's other columns that seem to group the rows, and do not.
 
     Returns:
         The table. Its margins are the training points'. Without those they are the test points',
@@ -100,13 +105,12 @@ def report_logits(
     # A network's outputs on its training points have another law than on test points.
     delta = _checks.real("delta", delta, 1e-300, 1)
     assumed = Assumptions(delta, natural_repeats, examine_inputs=False)
-    train, names = _scores("logits", logits, y, classes, [])
-    test, _ = _scores("logits_test", logits_test, y_test, classes, names)
-    origin = origin_of(logits_test)
-    if origin and (sample := training_sample("", logits_test, flat_labels("y_test", y_test))):
-        require_no_groups(sample, among=origin.recipe.dropped)
+    train, names, seen = _scores("logits", logits, y, classes, [], ())
+    test, _, held_out = _scores("logits_test", logits_test, y_test, classes, names, keep_columns)
     if train is not None and test is not None and train.shape[1:] != test.shape[1:]:
         raise InputError(f"logits has {train.shape[1]} columns, but logits_test {test.shape[1]}")
+    if held_out:
+        _require_new_groups(held_out, seen)
     kind, points = (_TestOutputs, (test, y_test)) if train is None else (_Outputs, (train, y))
     context = kind(lambda _, x: x, {}, *points, x_test=test, y_test=y_test, classes=classes)
     entries: list[Entry] = [HOLD_OUT, *[TEST_ERROR] * (test is not None)]
@@ -126,29 +130,74 @@ def report_logits(
 
 
 def _scores(
-    name: str, logits: Any, y: Any, classes: Sequence[Any] | None, known: list[str]
-) -> tuple[Any, list[str]]:
-    """One column for each class, and any names that they have. Those `known` keep their order."""
+    name: str,
+    logits: Any,
+    y: Any,
+    classes: Sequence[Any] | None,
+    known: list[str],
+    keep: Sequence[str],
+) -> tuple[Any, list[str], Sample | None]:
+    """One column for each class, any names that they have, and a sample with the other columns.
+
+    Those `known` keep their order.
+    """
     if logits is None:
-        return None, []
+        return None, [], None
     if np.ndim(logits) not in (1, 2):
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(logits))}")
-    array, labels = to_numpy(logits), flat_labels(f"the labels of {name}", y)
-    array = array[:, None] if array.ndim == 1 else array
-    origin, given = origin_of(logits), list(getattr(logits, "columns", ()))
+    labels = flat_labels(f"the labels of {name}", y)
     # A file's columns were picked as it was read.
-    keys = origin.recipe.inputs if origin and origin.recipe.named else list(map(column_key, given))
-    places = list(range(array.shape[1]))
-    if known and set(known) <= set(keys) and (len(known) == len(keys) or given):
-        places = [keys.index(key) for key in known]
-    elif given:
-        places = score_columns(name, given, array, labels, classes)
-    array = as_inputs(name, array[:, places]).source
+    if hasattr(logits, "columns"):
+        logits = _of_frame(name, logits, labels, classes, known, keep)
+    array, origin = to_numpy(logits), origin_of(logits)
+    array = array[:, None] if array.ndim == 1 else array
+    keys = origin.recipe.inputs if origin and origin.recipe.named else []
+    if known and set(known) == set(keys):
+        array, keys = array[:, [keys.index(key) for key in known]], known
+    array = as_inputs(name, array).source
     # A log-probability may be minus infinity.
     array = np.maximum(array, -1e30, dtype=float) if array.dtype.kind == "f" else array
-    if len(array) == len(labels):
-        require_no_labels(name, array, labels)
-    return array, [keys[place] for place in places if len(set(keys)) == len(keys) > 0]
+    if len(array) != len(labels):
+        return array, keys, None
+    require_no_labels(name, array, labels)
+    return array, keys, origin and training_sample(name, TableArray.of(array, origin), labels)
+
+
+def _of_frame(
+    name: str,
+    frame: Any,
+    y: np.ndarray,
+    classes: Sequence[Any] | None,
+    known: list[str],
+    keep: Sequence[str],
+) -> TableArray:
+    keys = list(map(column_key, frame.columns))
+    # Letter case counts only where it tells the columns apart.
+    keys = keys if len(set(keys)) == len(keys) else list(map(str, frame.columns))
+    table = as_pandas(frame).set_axis(keys, axis=1).reset_index(drop=True)
+    recipe = Recipe.of(name, keys, DataOptions(keep_columns=listed_names(keep)))
+    if known and set(known) <= set(keys):
+        recipe = dataclasses.replace(recipe, dropped=tuple(recipe.without(known)))
+    else:
+        recipe = score_recipe(name, recipe, table, y, classes)
+    scores = as_numbers(name, table[recipe.inputs]).to_numpy(float)
+    return TableArray.of(scores, Origin(name, recipe, table[list(recipe.dropped)]))
+
+
+def _require_new_groups(test: Sample, train: Sample | None) -> None:
+    """Refuses test rows that a left-out column groups with each other, or with training rows."""
+    require_no_groups(test, among=test.origin.recipe.dropped)
+    if not train or train.y is None or test.y is None:
+        return
+    origin = test.origin._replace(where=f"{train.origin.where} and {test.origin.where}")
+    places, first, second = np.intersect1d(train.places, test.places, return_indices=True)
+    for name in test.cells.columns.intersection(train.cells.columns):
+        # Training rows may have groups of their own.
+        shared = train.cells[name].astype(str).isin(test.cells[name].astype(str)).to_numpy()
+        numbers = np.vstack([train.numbers[shared][:, first], test.numbers[:, second]])
+        cells = pd.concat([train.cells.loc[shared, [name]], test.cells[[name]]])
+        y = np.append(train.y[shared], test.y)
+        require_no_groups(Sample(origin, numbers, places, cells, y), among=[name])
 
 
 def _margins(name: str, inputs: Any, y: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ from uc_jax.data.labels import (
 from uc_jax.data.options import DataOptions
 from uc_jax.data.order import require_no_order_column
 from uc_jax.data.recipe import Origin, Recipe, TableArray, fitting, origin_of
-from uc_jax.data.scores import score_columns
+from uc_jax.data.scores import score_recipe
 
 _LOG = logging.getLogger(__name__)
 _ARRAYS = ("x", "y", "x_test", "y_test")
@@ -123,21 +123,7 @@ def load_data(
 
 def load_logits(path: str | Path, options: DataOptions) -> DataFile:
     """Like `load_data`, for a model's outputs. An npz file may name them `logits` and `labels`."""
-    file = _load(path, None, options, _LOGITS | _LABELS)
-    if not (origin := origin_of(file.x)) or not origin.recipe.named or origin.cells is None:
-        return file
-    table = pd.DataFrame(np.asarray(file.x), columns=origin.recipe.encoded)
-    exact = table.columns.intersection(origin.cells.columns)
-    table[exact] = origin.cells[exact]
-    places = score_columns(
-        str(path), list(table), table.to_numpy(), file.y, options.classes or None
-    )
-    names = list(table.columns[places])
-    others = [name for name in table if name not in names]
-    dropped = (*origin.recipe.dropped, *others)
-    recipe = Recipe((*names, *dropped), dropped=dropped, kept=origin.recipe.kept)
-    cells = pd.concat([origin.cells.drop(columns=exact), table[others]], axis=1)
-    return file._replace(x=TableArray.of(file.x[:, places], Origin(str(path), recipe, cells)))
+    return _load(path, None, options, _LOGITS | _LABELS)
 
 
 def _load(
@@ -185,7 +171,8 @@ def _read(
 ) -> dict[str, Any]:
     """Reads a file into a dict with keys from `_ARRAYS`. `like` is the training file's recipe."""
     if tables.is_table(path):
-        return dict(zip("xy", read_labelled_table(path, options, like), strict=True))
+        x, y = read_labelled_table(path, options, like, logits=bool(aliases))
+        return {"x": x, "y": y}
     arrays = read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, aliases)
     for name in arrays.keys() & {"x", "x_test"}:
         if aliases and np.ndim(arrays[name]) == 1:
@@ -194,12 +181,18 @@ def _read(
 
 
 def read_labelled_table(
-    path: Path, options: DataOptions, like: Recipe | None = None, *, quiet: bool = False
+    path: Path,
+    options: DataOptions,
+    like: Recipe | None = None,
+    *,
+    quiet: bool = False,
+    logits: bool = False,
 ) -> tuple[TableArray, np.ndarray]:
-    """A table's inputs and labels, by the recipe `like` or else by its own."""
+    """A table's inputs or `logits`, and its labels, by the recipe `like` or else by its own."""
     if like and (like.named or like.label is None):
         options = _for_second_table(path, options, like)
     table = tables.read_table(path, options)
+    options = tables.without_index(table, options)
     label = columns.find_roles(path, list(table.columns), options).label
     table = columns.without_row_names(path, table, quiet=quiet)
     columns.require_distinct_names(path, table.loc[:, table.columns == label])
@@ -209,11 +202,14 @@ def read_labelled_table(
     if options.header and not label.isdigit():
         columns.refuse_a_header_of_data(path, table, labels, label)
     if like is None:
-        like = Recipe.of(path, names, options, label).fitted(path, table)
+        like = Recipe.of(path, names, options, label)
+        if logits and like.named:
+            like = score_recipe(str(path), like, table, labels, options.classes or None)
+        like = like.fitted(path, table)
     elif like.named:
         like.warn_of_others(path, table)
     elif like.label is None:
-        table = like.by_position(path, table)
+        table = like.by_position(path, table.drop(columns=list(table.attrs.get("index", ()))))
     else:
         fitting(path, [list(like.names)], table.shape[1] + 1)
     x = like.encode(path, table)

@@ -170,8 +170,11 @@ class Recipe:
         else:
             wanted = list(self.names)
         known = {key(name): name for name in wanted}
-        table = frame if isinstance(frame, pd.DataFrame) else _as_pandas(frame)
-        table = table.set_axis([known.get(x, x) for x in keys], axis=1).reset_index(drop=True)
+        table = (
+            as_pandas(frame)
+            .set_axis([known.get(x, x) for x in keys], axis=1)
+            .reset_index(drop=True)
+        )
         if self.categories and wanted != self.encoded:
             return self.encode(where, table)
         return columns.as_numbers(where, Recipe(tuple(self.encoded))._input_columns(where, table))
@@ -211,37 +214,83 @@ class TableArray(np.ndarray):
     So `certify(key, model, params, *load_data(path)[:2])` sees the file's columns.
     """
 
-    origin: Origin | None = None
+    _origin: Origin | None = None
+    # The table's row for each of its own, and a copy of a few inputs by which to recognise them.
+    _rows: np.ndarray
+    _marks: dict[int, np.ndarray]
 
     @classmethod
     def of(cls, x: np.ndarray, origin: Origin) -> Self:
+        """The inputs `x`, which are row for row those of `origin`."""
         array = x.view(cls)
-        array.origin = origin
+        variety = (np.diff(np.sort(x[:: 1 + len(x) // 256], axis=0), axis=0) != 0).sum(axis=0)
+        places = [] if origin.cells is None else variety.argsort()[-3:].tolist()
+        array._origin, array._rows = origin, np.arange(len(x))
+        array._marks = {place: x[:, place].copy() for place in places}
         return array
 
+    @property
+    def origin(self) -> Origin | None:
+        """With the cells of the rows that it holds now: NumPy can move them without a word."""
+        if not (origin := self._origin) or origin.cells is None:
+            return origin
+        x = np.asarray(self)
+        if (rows := _rows_of(x, self._marks, self._rows)) is None:
+            return origin._replace(cells=None, changed=True)
+        cells, places = origin.cells.iloc[rows], pd.Index(origin.recipe.numeric)
+        rewritten = [
+            name
+            for name in places.intersection(cells.columns)
+            if not np.array_equal(cells[name].to_numpy(np.float32), x[:, places.get_loc(name)])
+        ]
+        same = all(np.array_equal(x[:, place], mark[rows]) for place, mark in self._marks.items())
+        changed = origin.changed or bool(rewritten) or not same
+        return origin._replace(cells=cells.drop(columns=rewritten), changed=changed)
+
     def __getitem__(self, index: Any) -> Any:
-        part, origin = np.asarray(self)[index], self.origin
+        part = np.asarray(self)[index]
         rows, *rest = index if isinstance(index, tuple) and index else (index,)
         whole = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
-        if not origin or not whole or np.ndim(part) != 2:
+        if not self._origin or not whole or np.ndim(part) != 2 or part.shape[1] != self.shape[1]:
             return part
-        if origin.cells is not None:
-            origin = origin._replace(cells=origin.cells.iloc[np.arange(len(self))[rows]])
-        return self.of(part, origin)
+        part = part.view(TableArray)
+        vars(part).update(vars(self), _rows=self._rows[rows])
+        return part
 
     def __array_finalize__(self, source: Any) -> None:
-        if (origin := origin_of(source)) and source.shape == self.shape:
-            self.origin = origin._replace(changed=True)
+        if isinstance(source, TableArray) and source._origin and source.shape == self.shape:
+            vars(self).update(vars(source), _origin=source._origin._replace(changed=True))
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if self.origin and array.shape == self.shape and array.dtype.kind == "f":
+        if self._origin and array.shape == self.shape and array.dtype.kind == "f":
             array = array if array is self else array.view(TableArray)
-            array.origin = self.origin._replace(changed=True)
+            array.__array_finalize__(self)
             return array
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+def _rows_of(x: np.ndarray, marks: dict[int, np.ndarray], rows: np.ndarray) -> np.ndarray | None:
+    """The table's row for each row of `x`, if it can be told. They are likely to be `rows`."""
+
+    def is_in_step(now: np.ndarray, before: np.ndarray) -> bool:
+        if np.array_equal(now, before):
+            return True
+        # Scaling keeps a column's order.
+        now = now[before.argsort()]
+        return bool((now[1:] >= now[:-1]).all() and now[-1] > now[0])
+
+    if 2 * sum(is_in_step(x[:, place], mark[rows]) for place, mark in marks.items()) > len(marks):
+        return rows
+    if (table := pd.MultiIndex.from_arrays(list(marks.values()))).has_duplicates:
+        return None
+    found = table.get_indexer(pd.MultiIndex.from_arrays([x[:, place] for place in marks]))
+    return found if (found >= 0).all() else None
 
 
 def origin_of(x: Any) -> Origin | None:
@@ -261,7 +310,9 @@ def fitting(where: Where, choices: list[list[str]], least: int, most: int = 0) -
     )
 
 
-def _as_pandas(frame: Any) -> pd.DataFrame:
+def as_pandas(frame: Any) -> pd.DataFrame:
+    if isinstance(frame, pd.DataFrame):
+        return frame
     return pd.DataFrame({name: to_numpy(frame[name]) for name in frame.columns})
 
 

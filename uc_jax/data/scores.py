@@ -1,14 +1,18 @@
 """Finds the columns of a table of logits that hold one score for each class."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from uc_jax._checks import InputError
-from uc_jax.data.formats.columns import column_key
+from uc_jax.data.formats.columns import column_key, require_distinct_names
+from uc_jax.data.labels import flat_labels
+from uc_jax.data.recipe import Recipe
 
 _LOG = logging.getLogger(__name__)
 # In order of preference, if a table has several kinds.
@@ -24,28 +28,49 @@ _WORD = r"\d+|[^\W\d_]+"
 _Affixes = tuple[str, str]
 
 
-def score_columns(
-    where: str, names: Sequence[Any], x: np.ndarray, y: np.ndarray, classes: Sequence[Any] | None
-) -> list[int]:
+def score_recipe(
+    where: str, recipe: Recipe, table: pd.DataFrame, y: Any, classes: Sequence[Any] | None
+) -> Recipe:
     """Picks the logits among a table's columns.
 
     Columns whose names differ only in a class or a number, as `prob_cat` and `prob_dog` do, are
-    matched by it, and any others are left out. Without such names, all columns are taken in their
-    order, if none is plainly something else.
+    matched by it, and any others are left out. Without such names, all columns that hold numbers
+    are taken in their order, if none is plainly something else.
 
     Args:
         where: what messages call the table.
-        names: the name of each column.
-        x: the columns, of shape (points, len(names)). They need not all hold numbers.
-        y: the labels, from `flat_labels`.
+        recipe: what the user's options say of its columns.
+        table: the columns, under the recipe's names.
+        y: the labels.
         classes: the label of each logit, if the user listed them.
 
     Returns:
-        The position of each class's column.
+        The recipe whose inputs are the scores in the classes' order, with all others dropped.
 
     Raises:
         InputError: if it is not plain which columns are the scores.
     """
+    require_distinct_names(where, table := table[recipe.numeric])
+    numbers = table.apply(lambda x: x if x.dtype.kind in "biuf" else _as_numbers(x))
+    if (numbers := numbers.dropna(axis=1, how="all")).empty:
+        raise InputError(f"{where} has no column of numbers")
+    names, y = list(numbers), flat_labels(f"the labels of {where}", y)
+    scores = [names[i] for i in _score_columns(where, names, numbers.to_numpy(), y, classes)]
+    if left := recipe.without([*recipe.ignored, *scores]):
+        listed = ", ".join(map(repr, left[:30]))
+        _LOG.warning("Left out %s of %s, as no class's score.", listed, where)
+    order, dropped = (*scores, *recipe.without(scores)), (*recipe.dropped, *left)
+    return dataclasses.replace(recipe, names=order, categories={}, dropped=dropped)
+
+
+def _as_numbers(column: pd.Series) -> pd.Series:
+    return pd.to_numeric(column.astype(str), errors="coerce")
+
+
+def _score_columns(
+    where: str, names: Sequence[str], x: np.ndarray, y: np.ndarray, classes: Sequence[Any] | None
+) -> list[int]:
+    """The position of each class's column."""
     keys = list(map(column_key, names))
     labels = [column_key(label) for label in (np.unique(y) if classes is None else classes)]
     labels = list(dict.fromkeys(labels))
@@ -71,8 +96,6 @@ def score_columns(
             f"{where} has two sets of scores, with {first!r} and with {second!r}: leave one out, "
             "as --drop_columns does"
         )
-    if left := [repr(name) for index, name in enumerate(names) if index not in found[best]]:
-        _LOG.warning("Left out %s of %s, as no class's score.", ", ".join(left[:30]), where)
     return found[best]
 
 

@@ -79,9 +79,10 @@ def _by_name(path: Path, options: DataOptions, known: Recipe | None) -> tuple[pd
         return layouts.with_any_header(path, lines, [label, *categorical, *dropped])
 
     if tables.is_parquet(path):
-        table = tables.read_parquet(path, options)
+        table = tables.read_parquet(path, options, index=True)
+        index = list(table.attrs["index"])
     else:
-        layout = tables.find_layout(path, options, find)
+        index, layout = [], tables.find_layout(path, options, find)
         others = set(layout.names) - set(known.inputs) if known and has_names else ()
         text = [label, *categorical, *dropped, *others]
         table = tables.read_rows(path, options, layout, text, ragged=True)
@@ -89,11 +90,11 @@ def _by_name(path: Path, options: DataOptions, known: Recipe | None) -> tuple[pd
     if known and has_names:
         return table, known
     if known:
-        return known.by_position(path, table.drop(columns=label, errors="ignore")), known
+        return known.by_position(path, table.drop(columns=[label, *index], errors="ignore")), known
     for name in sorted(set(dropped) - set(table)):
         _LOG.warning("%s has no column %r to leave out.", path, name)
     present = dataclasses.replace(options, drop_columns=tuple(x for x in dropped if x in table))
-    return table, Recipe.of(path, table.columns, present, label)
+    return table, Recipe.of(path, table.columns, tables.without_index(table, present), label)
 
 
 def _by_position(

@@ -1,6 +1,7 @@
 """Reads a text or Parquet table into a frame. `columns` then says what each column is."""
 
 import csv
+import dataclasses
 import functools
 import lzma
 import re
@@ -17,7 +18,7 @@ from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.data.formats import arrays, layouts
 from uc_jax.data.formats.arrays import check_bytes, reading
-from uc_jax.data.formats.columns import column_key, find_roles
+from uc_jax.data.formats.columns import column_key, find_roles, is_saved_index
 from uc_jax.data.formats.layouts import Layout
 from uc_jax.data.options import DataOptions
 
@@ -43,7 +44,7 @@ def is_table_name(path: Path) -> bool:
 def read_table(path: Path, options: DataOptions) -> pd.DataFrame:
     """A labelled table. A text table's labels and categories are text."""
     if is_parquet(path):
-        return read_parquet(path, options)
+        return read_parquet(path, options, index=options.header)
     layout = find_layout(path, options, functools.partial(_labelled_layout, path, options))
     roles = find_roles(path, layout.names, options)
     return read_rows(path, options, layout, [roles.label, *roles.categorical, *roles.dropped])
@@ -56,7 +57,10 @@ def read_names(path: Path, options: DataOptions) -> list[str]:
     return find_layout(path, options, functools.partial(_labelled_layout, path, options)).names
 
 
-def read_parquet(path: Path, options: DataOptions, *, rows: bool = True) -> pd.DataFrame:
+def read_parquet(
+    path: Path, options: DataOptions, *, rows: bool = True, index: bool = False
+) -> pd.DataFrame:
+    """With `index`, its levels that may group the rows become columns: see `without_index`."""
     # Arrow takes a while to import.
     from pyarrow import ArrowException, parquet
 
@@ -67,7 +71,20 @@ def read_parquet(path: Path, options: DataOptions, *, rows: bool = True) -> pd.D
             pd.read_parquet(file) if rows else parquet.read_schema(file).empty_table().to_pandas()
         )
     names = table.columns if options.header else range(table.shape[1])
-    return table.reset_index(drop=True).set_axis([column_key(name) for name in names], axis=1)
+    levels = map(table.index.get_level_values, range(table.index.nlevels) if index else ())
+    found = {column_key(x.name or "index"): x for x in levels if x.name or not x.is_unique}
+    table = table.reset_index(drop=True).set_axis([column_key(name) for name in names], axis=1)
+    more = {k: x.to_numpy() for k, x in found.items() if k not in table and not is_saved_index(k)}
+    table = pd.concat([table, pd.DataFrame(more)], axis=1) if more else table
+    table.attrs = {"index": tuple(more)}
+    return table
+
+
+def without_index(table: pd.DataFrame, options: DataOptions) -> DataOptions:
+    """The options under which the columns that were a stored frame's index are dropped."""
+    used = map(column_key, (options.label_column, *options.categorical, *options.drop_columns))
+    index = sorted(set(table.attrs.get("index", ())) - set(used))
+    return dataclasses.replace(options, drop_columns=(*options.drop_columns, *index))
 
 
 def find_layout(path: Path, options: DataOptions, find: Callable[[list[str]], Layout]) -> Layout:
