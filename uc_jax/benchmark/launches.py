@@ -39,7 +39,7 @@ def count_launches(config: SweepConfig) -> Launches | None:
     count = lane_count(config, run.input_dim, H100_BYTES)
     one = entry_of(own, config.sizes[-1], padded_dim(run.input_dim)).arrays
     arguments = *jax.eval_shape(lambda: empty_lanes(one, count)), np.zeros(count, np.int32)
-    on_gpu = jax.sharding.SingleDeviceSharding(device)
+    on_gpu = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_gpu), arguments
     )
