@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from uc_jax import bounds, networks
+from uc_jax.experiments.trained import NetworkFlags, load_network
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -33,11 +34,12 @@ def parametrised(seed):
     from torch.nn.utils import parametrizations, parametrize, prune
 
     torch.manual_seed(seed)
-    layers = [nn.Linear(4, 4) for _ in range(5)] + [nn.BatchNorm1d(4)]
+    layers = [nn.Linear(4, 4) for _ in range(4)] + [nn.Linear(4, 6), nn.BatchNorm1d(6)]
     prune.l1_unstructured(prune.l1_unstructured(layers[0], "weight", 0.5), "bias", 0.5)
     parametrizations.weight_norm(layers[1]).parametrizations.weight.original0.data *= 3
     parametrizations.spectral_norm(layers[2])
     parametrize.register_parametrization(layers[3], "weight", Upper())
+    parametrizations.orthogonal(layers[4])
     layers[5].running_var.fill_(9)
     module = nn.Sequential(*layers).eval()
     return module, [x.detach().numpy() for layer in layers for x in (layer.weight, layer.bias)]
@@ -50,6 +52,18 @@ def test_norms_are_of_the_weights_that_pytorch_uses():
     assert found["parameter_norm"].value == pytest.approx(length(used), rel=1e-5)
     moves = map(np.subtract, used, start)
     assert found["parameter_distance"].value == pytest.approx(length(moves), rel=1e-5)
+
+
+def test_the_distance_of_a_pruned_layer_from_its_weights_before_pruning(tmp_path):
+    from safetensors.torch import save_model
+    from torch.nn.utils import prune
+
+    initial = nn.Linear(4, 2)
+    module = prune.l1_unstructured(copy.deepcopy(initial), "weight", 0.5)
+    expected = length([(module.weight - initial.weight).detach().numpy()])
+    save_model(initial, tmp_path / "initial.safetensors")
+    for start in initial, networks.importing.load_state(module, tmp_path / "initial.safetensors"):
+        assert report(module, None, start)["parameter_distance"].value == pytest.approx(expected)
 
 
 def test_flaxs_weight_norm():
@@ -99,3 +113,21 @@ def test_an_export_that_merged_equal_arrays_and_stored_tied_ones_twice(tmp_path,
     weights = [x.detach().numpy() for x in module.parameters()]
     assert found["parameter_count"].value == sum(x.size for x in weights)
     assert found["parameter_norm"].value == pytest.approx(length(weights), rel=1e-5)
+
+
+def test_initial_weights_from_an_export_that_merged_and_dropped_arrays(tmp_path):
+    onnx = pytest.importorskip("onnx")
+
+    def save(name, nodes, **arrays):
+        header = '<ir_version: 10, opset_import: ["": 18]> net (float[N,4] x) => (float[N,4] y)'
+        model = onnx.parser.parse_model(f"{header} {{ {nodes} }}")
+        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays.values(), arrays))
+        onnx.save(model, tmp_path / name)
+        return str(tmp_path / name)
+
+    a, b, bias, start = X[:4], X[4:8], X[8], X[9:13]
+    trained = save("a.onnx", "h = Gemm(x, a, bias) y = MatMul(h, b)", a=a, b=b, bias=bias)
+    initial = save("b.onnx", "c = Identity(b) h = Gemm(x, b) y = MatMul(h, c)", b=start)
+    network = load_network(NetworkFlags(model=trained, init_params=initial), None, X[:2], None)
+    found = report(*network[:3])["parameter_distance"].value
+    assert found == pytest.approx(length([a - start, b - start, bias]))

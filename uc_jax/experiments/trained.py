@@ -20,6 +20,7 @@ from uc_jax.experiments.sweep.stored import StoredRun, load_run
 from uc_jax.networks.frameworks import as_function, by_name, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, is_float
 from uc_jax.networks.importing import is_torch_module, load_state
+from uc_jax.networks.importing.onnx_weights import in_places_of
 from uc_jax.networks.importing.source import after
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.plain import ACTIVATIONS
@@ -155,7 +156,8 @@ def _with_own_weights(
 
     def load(path: str) -> Any:
         if path.lower().endswith(".onnx"):
-            return networks.from_onnx(existing(path), example)[1]
+            other = networks.from_onnx(existing(path), example)
+            return in_places_of(imported, other) if imported else other[1]
         if is_torch_module(model) and not (given.subtree or path.lower().endswith(".npz")):
             return load_state(model, existing(path))
         if path.lower().endswith(".eqx") and (equinox := sys.modules.get("equinox")):
@@ -166,9 +168,10 @@ def _with_own_weights(
     if isinstance(model, Path) and given.params.lower().endswith(".onnx"):
         # Its constants belong with its weights, and it is what the import is checked against.
         model, given = existing(given.params), dataclasses.replace(given, params="")
+    imported = networks.from_onnx(model, example) if isinstance(model, Path) else None
     trained, initial = (load(path) if path else None for path in (given.params, given.init_params))
-    if isinstance(model, Path):
-        apply_fn, own = networks.from_onnx(model, example)
+    if imported:
+        apply_fn, own = imported
         trained, initial = (None if x is None else by_name(own, x) for x in (trained, initial))
         return apply_fn, trained or own, initial
     # The import is then checked with the weights that are measured.

@@ -12,7 +12,7 @@ from uc_jax.graph.program import Operation, Program, flatten
 from uc_jax.graph.rules import UNCHANGED
 from uc_jax.networks.function import MOVES, Classifier
 
-_MOVES = {*MOVES, *UNCHANGED, "concatenate", "convert_element_type", "split"}
+_MOVES = {*MOVES, *UNCHANGED, "concatenate", "convert_element_type", "gather", "split"}
 _LAYERS = ("conv_general_dilated", "dot_general", "gather")
 
 

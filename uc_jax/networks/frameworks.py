@@ -18,7 +18,7 @@ from uc_jax.networks.importing.torch_module import with_arrays
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics, framework_marks, path_name, without_box
-from uc_jax.networks.weight_files import renamed
+from uc_jax.networks.weight_files import renamed, unpruned
 
 _COLLECTION = re.compile(r"^(params|batch_stats)\.")
 
@@ -127,6 +127,7 @@ def by_name(like: Params, source: Any) -> Params:
     if not given.keys() >= set(wanted.values()):
         wanted = {path: _COLLECTION.sub("", name) for path, name in wanted.items()}
         given = renamed(given, list(wanted.values()))
+    given = unpruned(given, set(wanted.values()), np.ones_like)
     if missing := [name for name in wanted.values() if name not in given]:
         raise InputError(
             f"the weights lack {describe_statistics(missing)}, "

@@ -47,6 +47,7 @@ class Classifier:
         apply: the uncompiled function from a list of those leaves and a batch to the logits.
         batch_size: the most points that `logits` takes.
         outputs: the number of logits.
+        ends_in_probabilities: whether a last softmax or sigmoid was taken off.
         programs: further compiled functions of `apply`, which its copies share, and which are
             freed with the last of them.
         rounding: the name of the dtype that the model computes in, if coarser than float32.
@@ -65,6 +66,7 @@ class Classifier:
         self.apply = of_weights(apply_fn, params)
         program = self.trace(probe)
         found = find_logits(program)
+        self.ends_in_probabilities = found is not None
         if found or at_full_precision(program) is not program:
             self.apply = _rewritten(self.apply)
             program = self.trace(probe)

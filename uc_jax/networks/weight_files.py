@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,17 @@ def renamed(arrays: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any
     found = {plain.get(_WRAPPERS.sub("", name), name): x for name, x in arrays.items()}
     # A model may have a layer that is called `module`.
     return found if len(plain) == len(wanted) and len(found) == len(arrays) else dict(arrays)
+
+
+def unpruned(
+    arrays: Mapping[str, Any], wanted: Collection[str], ones_like: Callable[[Any], Any]
+) -> dict[str, Any]:
+    """Gives weights from before `torch.nn.utils.prune` the `wanted` names, with masks of ones."""
+    found = dict(arrays)
+    for name in arrays:
+        if name not in wanted and f"{name}_mask" in wanted and f"{name}_orig" not in arrays:
+            found |= {f"{name}_mask": ones_like(arrays[name]), f"{name}_orig": found.pop(name)}
+    return found
 
 
 def safetensors_shards(path: Path) -> list[Path]:

@@ -26,12 +26,12 @@ def threshold(at):
 
 
 class Hashing(nn.Module):
-    def __init__(self):
+    def __init__(self, mix=lambda a, b: a * b * 1000003 // 7):
         super().__init__()
-        self.table = nn.Embedding(97, 2)
+        self.table, self.mix = nn.Embedding(97, 2), mix
 
     def forward(self, ids):
-        return self.table((ids[:, 0] * ids[:, 1] * 1000003) % 97)
+        return self.table(self.mix(ids[:, 0], ids[:, 1]) % 97)
 
 
 def error_of(*model, x, y, **more):
@@ -45,6 +45,8 @@ def test_a_model_that_needs_doubles_is_refused_on_each_route():
     for model in (apply_fn, params), (jax.jit(apply_fn), params), (threshold(1.7e9), None), blank:
         with pytest.raises(InputError, match=DIFFERS):
             error_of(*model, x=x, y=y)
+    with pytest.raises(InputError, match=DIFFERS):
+        apply_fn(params, x)
     # A table is in float32 once it is read.
     with pytest.raises(InputError, match=DIFFERS):
         error_of(apply_fn, params, x=np.float32(x), y=y)
@@ -93,6 +95,23 @@ def test_one_overflow_among_many_points_is_found():
         Context(*model, rare, y)
     with pytest.raises(InputError, match="point 12345 of x_test:"):
         Context(*model, ids, y, x_test=rare, y_test=y)
+    with pytest.raises(InputError, match="point 5:"):
+        model[0](model[1], rare[12_340:12_350])
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda a, b: a * 1000003 + b,
+        lambda a, b: (a * b * 31 - b * 2654435761) % (2**31 - 1) * 1000003 % 100_003,
+    ],
+)
+def test_a_polynomial_hash_is_exact_past_32_bits(mix):
+    module, ids = Hashing(mix), np.random.default_rng(0).integers(-(10**6), 10**6, size=(200, 2))
+    apply_fn, params = networks.from_torch(module, ids[:2] % 9)
+    np.testing.assert_array_equal(
+        jax.jit(apply_fn)(params, ids), module(torch.tensor(ids)).detach()
+    )
 
 
 def test_an_onnx_file_in_doubles_with_several_inputs(tmp_path):

@@ -143,6 +143,10 @@ def verify_certificate(
     if wide := _split_under_x64(stored, read):
         kept["split"] = wide
     problem = problem_of(settled(config, read.file, model), read.file, model, own_network, **kept)
+    is_first_release = stored.environment.get("uc_jax") == "0.1.0"
+    if is_first_release and problem.network.classifier.ends_in_probabilities:
+        # That version saw no last layer behind a softmax, and its charges and draws follow that.
+        problem.network.last = []
     prior, posterior = (_trained_part(x, problem) for x in (stored.prior, stored.posterior))
     split = read.in_file(problem.split)
     del read

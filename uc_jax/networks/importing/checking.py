@@ -14,7 +14,8 @@ from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.program import Program, arrange, in_order, read_as_sizes
-from uc_jax.networks.importing.source import REMEDY, Source
+from uc_jax.networks.importing.remainders import hashes_integers, with_exact_remainders
+from uc_jax.networks.importing.source import REMEDY, Source, source_of
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
@@ -94,7 +95,7 @@ def checked(
         for collection, arrays in params.items()
         if arrays or collection == "params"
     }
-    failures = []
+    failures, program = [], with_exact_remainders(program)
     for run in _candidates(program, fixed):
         apply_fn = _as_apply_fn(program, run)
         compiled = jit()(apply_fn)
@@ -119,8 +120,15 @@ def checked(
 
 
 def _as_apply_fn(program: Program, run: Run) -> ApplyFn:
+    hashes = hashes_integers(program)
+
     def apply_fn(params: Params, x: Any) -> jax.Array:
-        return run(params, arrange(program.inputs, x))
+        output, source = run(params, arrange(program.inputs, x)), source_of(apply_fn)
+        # Outside jit the points can be seen, and 32 bits may be too few for them.
+        if source and (source.is_double or hashes) and not isinstance(output, jax.core.Tracer):
+            arrays = tuple(map(np.asarray, in_order(program.inputs, x)))
+            source.require_same(arrays, arrays, [f"point {i}" for i in range(len(output))])
+        return output
 
     return apply_fn
 

@@ -16,6 +16,7 @@ from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.onnx_operations import BEFORE_OPSET_13, OPERATIONS
 from uc_jax.networks.importing.onnx_weights import (
     count_copies,
+    readers_of,
     with_weights,
     without_fitted_attributes,
 )
@@ -115,7 +116,8 @@ def _translated(onnx: Any, model: Any) -> tuple[Program, Params, int | None, dic
         if entry.key == "pkg.torch.onnx.name_scopes"
     }
     copies, counted = count_copies(program, params["params"], modules)
-    facts = {"learnt": tuple(learnt.values()), "copies": copies, "counted": counted}
+    facts: dict[str, Any] = {"learnt": tuple(learnt.values()), "copies": copies, "counted": counted}
+    facts["readers"] = readers_of(program)
     program = program._replace(learnt=frozenset(learnt.keys() & program.constants.keys()))
     sizes = [value.type.tensor_type.shape.dim[0].dim_value for value in declared]
     return program, params, max([0, *sizes]) or None, facts

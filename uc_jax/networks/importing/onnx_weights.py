@@ -6,14 +6,19 @@ The format marks none of them, so each is judged by what reads it.
 import collections
 import hashlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from uc_jax.networks import function
+from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.program import Input, Node, Program, Value, read_as_sizes
+from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "ai.onnx.ml.LinearClassifier"}
+_WITH_BIAS = {"Conv", "ConvTranspose", "Gemm"}
 _MOVES = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _FIRST_STATISTIC = {"BatchNormalization": 3, "ai.onnx.ml.Scaler": 1}
 # Attention masks hold minus infinity, or the lowest float.
@@ -74,6 +79,44 @@ def without_fitted_attributes(node: Node) -> tuple[Node, dict[str, np.ndarray]]:
     return node._replace(args=[*node.args, *map(Value, named)], options=kept), named
 
 
+def readers_of(program: Program) -> list[tuple[str, str]]:
+    """In order, each place at which an operation reads a weight, and that weight's path.
+
+    The places are the same in any export of one model, whichever equal arrays were merged. A
+    bias that a layer lacks has the path "", since an exporter drops one of zeros.
+    """
+    paths, found = {x: "/".join(path) for x, path in program.weights.items()}, []
+    for node in program.nodes:
+        for place, x in enumerate(node.args):
+            if isinstance(x, Value) and x.name in paths:
+                if node.kind == "Identity":
+                    paths[node.writes[0]] = paths[x.name]
+                elif node.kind not in ("Shape", "Size"):
+                    found.append((f"{node.kind} {place}", paths[x.name]))
+        if node.kind in _WITH_BIAS and len(node.args) == 2:
+            found.append((f"{node.kind} 2", ""))
+    return found
+
+
+def in_places_of(like: tuple[ApplyFn, Params], other: tuple[ApplyFn, Params]) -> Params:
+    """The weights of the `other` export of a model, as a tree for the first, by what reads them.
+
+    If the two graphs differ, or the first merged arrays that differ, the other's tree is returned.
+    """
+    ours, theirs = (source.readers if (source := source_of(f)) else () for f, _ in (like, other))
+    if [place for place, _ in ours] != [place for place, _ in theirs]:
+        return other[1]
+    own, given = (function.weight_leaves(params) for _, params in (like, other))
+    found: dict[str, Any] = {}
+    for (_, name), (_, twin) in zip(ours, theirs, strict=True):
+        if name:
+            array = given[twin] if twin else np.zeros_like(own[name])
+            is_same = np.array_equal(found.setdefault(name, array), array)
+            if array.shape != own[name].shape or not is_same:
+                return other[1]
+    return function.with_weights(like[1], found) if found.keys() == own.keys() else other[1]
+
+
 def count_copies(
     program: Program, weights: Mapping[str, np.ndarray], modules: Mapping[str, str]
 ) -> tuple[dict[str, float], str]:
@@ -113,7 +156,10 @@ def count_copies(
             copies[name] = 0.5 if len(array) == 2 and not array.sum(axis=0).any() else 1
         seen |= {_digest(array), _digest(array.T)}
     copies = {name: count for name, count in copies.items() if count != 1}
-    note = "the ONNX file's arrays, which lack any that its exporter folded or dropped"
+    note = "the ONNX file's arrays, without single numbers and any that were folded or dropped"
+    readers = collections.Counter(path.removeprefix("params/") for _, path in readers_of(program))
+    if tied := [name for name in weights if readers[name] > 1 and name not in copies]:
+        note += f"; read in several places, and counted once: {describe_statistics(tied)}"
     if merged := [name for name, count in copies.items() if count > 1]:
         note += f"; counted for each layer that shares them: {describe_statistics(merged)}"
     if repeated := [name for name, count in copies.items() if count < 1 and weights[name].any()]:

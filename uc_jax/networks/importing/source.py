@@ -27,6 +27,7 @@ class Source:
         is_double: whether any of those types is float64.
         frozen: the names of the weights that it marks as not trained.
         copies: how many of the model's arrays a weight stands for, where that is not one.
+        readers: each place at which an operation reads a weight, and that weight's path.
         counted: what the weights are, if they may differ from the model's parameters.
         learnt: the names of single numbers that are no weights, and may have been learnt.
         arrays: its constants of two or more entries, by name. The function's others come from
@@ -41,6 +42,7 @@ class Source:
     is_double: bool
     frozen: frozenset[str] = frozenset()
     copies: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    readers: Sequence[tuple[str, str]] = ()
     counted: str = ""
     learnt: tuple[str, ...] = ()
     arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -57,6 +59,8 @@ class Source:
             read: the same batch as the imported function is given it.
             places: what the message calls each point.
         """
+        if not places:
+            return
         arrays, starts = self.listed(stored), range(0, len(places), _BATCH)
         if self.is_double:
             arrays = [_unrounded(x) if x.dtype == np.float32 else x for x in arrays]

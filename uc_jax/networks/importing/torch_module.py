@@ -14,7 +14,7 @@ import safetensors
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.networks.statistics import describe_statistics as _some
-from uc_jax.networks.weight_files import renamed, safetensors_shards
+from uc_jax.networks.weight_files import renamed, safetensors_shards, unpruned
 
 _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 
@@ -41,6 +41,7 @@ def load_state(module: Any, path: str | os.PathLike[str]) -> Any:
     loaded, stored = copied(module), _read(Path(path))
     state = loaded.state_dict(keep_vars=True)
     stored = renamed(stored, state)
+    stored = unpruned(stored, state, sys.modules["torch"].ones_like)
     if stored.keys() - state.keys():
         stored = _from_saved_names(loaded, stored)
     first_name = {id(state[name]): name for name in reversed(stored) if name in state}

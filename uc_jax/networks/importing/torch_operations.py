@@ -105,6 +105,15 @@ def _index_put(x: Array, indices: list[Array], values: Array, accumulate: bool =
     return place.add(values) if accumulate else place.set(values)
 
 
+def _householder_product(a: Array, tau: Array) -> Array:
+    """That of an orthogonal parametrisation. JAX's own has no derivative."""
+    product = jnp.eye(*a.shape, dtype=a.dtype)
+    vectors = jnp.tril(a, -1) + product
+    for i in reversed(range(len(tau))):
+        product -= tau[i] * jnp.outer(vectors[:, i], vectors[:, i] @ product)
+    return product
+
+
 _AS_IN_NUMPY = """abs ceil cos exp expm1 floor log log1p log2 maximum minimum sign sin sqrt tanh
     isinf isnan logical_and logical_not logical_or bitwise_and bitwise_not bitwise_or
     matmul reciprocal remainder tril triu where"""
@@ -172,6 +181,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mean": _reduction(ops.mean),
     "var.correction": _variance,
     "linalg_vector_norm": _norm,
+    "linalg_householder_product": _householder_product,
+    "linalg_matrix_exp": jax.scipy.linalg.expm,
     "max.default": xp.max,
     "min.default": xp.min,
     "max.dim": _extreme("max"),
@@ -198,6 +209,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index_select": lambda x, dim, index: xp.take(x, index, axis=dim),
     "gather": ops.gather,
+    "diagonal": xp.diagonal,
     "flip": lambda x, dims: xp.flip(x, tuple(dims)),
     "roll": lambda x, shifts, dims=(): xp.roll(x, tuple(shifts), tuple(dims) or None),
     "repeat": xp.tile,

@@ -1,0 +1,81 @@
+"""Computes a hash such as `(a * 1000003 + b) % 97` exactly, though JAX's integers have 32 bits.
+
+Each sum and product under the remainder is taken modulo the same number, so none overflows.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from uc_jax.networks.importing.operations import Array, cast
+from uc_jax.networks.importing.program import Node, Program, Value, needed
+
+
+def hashes_integers(program: Program) -> bool:
+    """Whether it takes integers, and some remainder."""
+    kinds = {_kind(node) for node in program.nodes}
+    takes_integers = any(np.dtype(spec.dtype).kind in "iu" for spec in program.inputs)
+    return takes_integers and not kinds.isdisjoint({"mod", "remainder"})
+
+
+def with_exact_remainders(program: Program) -> Program:
+    """Rewrites each remainder of a sum or a product of 64-bit integers by a constant."""
+    makers = {name: node for node in program.nodes for name in node.writes}
+    nodes, made = [], set[str]()
+
+    def residue(x: Any, modulus: int, like: Node) -> Value:
+        name = f"{x} modulo {modulus}"
+        if name not in made:
+            maker = makers.get(x.name) if isinstance(x, Value) else None
+            if maker and (step := _STEPS.get(_name(maker))):
+                args = [residue(part, modulus, like) for part in maker.args]
+            else:
+                step, args = _reduce, [x]
+            made.add(name)
+            function = functools.partial(step, modulus)
+            nodes.append(Node(like.kind, like.scope, function, args, {}, name))
+        return Value(name)
+
+    for node in program.nodes:
+        if _name(node) in ("mod", "remainder"):
+            x, by = node.args
+            by = np.asarray(program.constants.get(by.name, 0) if isinstance(by, Value) else by)
+            maker = makers.get(x.name) if isinstance(x, Value) else None
+            fits = by.shape == () and by.dtype == np.int64 and 1 < by < 2**31
+            if fits and maker and _name(maker) in _STEPS:
+                args = [residue(x, int(by), node), np.int64]
+                node = node._replace(function=cast, args=args, options={})
+        nodes.append(node)
+    return program._replace(nodes=needed(nodes, program.output)) if made else program
+
+
+def _kind(node: Node) -> str:
+    return node.kind.lower().removeprefix("aten.").partition(".")[0]
+
+
+def _name(node: Node) -> str:
+    """The operation, in either framework, if it has two operands, no option and no other type."""
+    is_long = node.dtype is None or node.dtype == np.int64
+    is_plain = len(node.args) == 2 and node.options in ({}, {"fmod": 0})
+    return _kind(node) if is_long and is_plain else ""
+
+
+def _reduce(modulus: int, x: Array) -> Array:
+    return cast(cast(x, np.int64) % modulus, np.uint32)
+
+
+def _product(modulus: int, a: Array, b: Array) -> Array:
+    """Horner's rule on the digits of `b`, which are short enough for 32 bits to hold each step."""
+    width, total = 32 - modulus.bit_length(), a * 0
+    for shift in reversed(range(0, modulus.bit_length(), width)):
+        digit = (b >> shift) % 2**width
+        total = ((total << width) % modulus + a * digit % modulus) % modulus
+    return total
+
+
+_STEPS = {
+    "add": lambda modulus, a, b: (a + b) % modulus,
+    "sub": lambda modulus, a, b: (a + modulus - b) % modulus,
+    "mul": _product,
+}
