@@ -37,7 +37,11 @@ NAVIGATION = {
     "Development": ["architecture", "contributing", "changelog"],
 }
 # Files in the repository's root, and the pages that include them.
-INCLUDED = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
+INCLUDED = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+}
 
 project = "uc_jax"
 author = "The uc_jax developers"

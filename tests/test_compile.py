@@ -68,4 +68,5 @@ def test_only_the_benchmark_uses_jax_jit_itself():
             r"^(?!.*>>>).*(@jax\.jit|jax\.jit(\(|, static))", source.read_text(), re.MULTILINE
         )
     }
-    assert users == {"_jax.py", "benchmark/launches.py", "benchmark/training.py"}
+    # `roots` only traces a call, to put it into another program.
+    assert users == {"_jax.py", "benchmark/launches.py", "benchmark/training.py", "graph/roots.py"}

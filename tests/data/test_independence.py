@@ -36,6 +36,8 @@ def spheres(g, n, d):
 
 ORDINARY = {
     **{f"spheres in {d}": lambda g, d=d: spheres(g, 1500, d) for d in (1, 2, 3, 4, 30)},
+    "wide spheres": lambda g: np.float32(spheres(g, 2400, 1000)),
+    "embedded tokens": lambda g: g.normal(size=(200, 16))[g.integers(200, size=(600, 12))],
     "a grid": lambda g: np.round(2 * g.normal(size=(3000, 4)) + 3 * g.normal(size=(3000, 1)), 1),
     "powers of one number": lambda g: g.uniform(-1, 1, (1500, 1)) ** np.arange(1, 8),
     "a line": lambda g: g.normal(size=(600, 1)) * g.normal(size=20),
@@ -116,9 +118,9 @@ def smote(g, x, count):
 @pytest.mark.parametrize(
     ("rows", "columns", "made"), [(50, 20, 950), (50, 4, 950), (8, 20, 2000), (1000, 30, 200)]
 )
-@pytest.mark.parametrize("decimals", [3, 10])
+@pytest.mark.parametrize("decimals", [2, 3, 10])
 def test_smote(g, rows, columns, made, decimals):
-    x = smote(g, g.normal(size=(rows, columns)), made).round(decimals)
+    x = smote(g, g.normal(size=(rows, columns)), made).round(decimals + (columns == 4))
     # Categories beside them are copied, and not interpolated.
     x = np.c_[x, g.integers(3, size=len(x))] if columns == 20 else x
     for vouched in False, True:
@@ -155,6 +157,18 @@ def test_noisy_copies_of_training_rows(g, columns, copied, fresh, noise):
         x[:copied] + g.normal(0, noise, (copied, columns)), g.normal(size=(fresh, columns))
     ]
     assert "lie nearer" in evidence(x, other=other)[1].dependent
+
+
+def test_noisy_copies_where_some_training_rows_have_them_too(g):
+    x = g.normal(size=(300, 100))
+    noisy = x + g.normal(0, 0.02, (2, *x.shape))
+    assert "lie nearer" in evidence(np.r_[x, noisy[0, :60]], other=noisy[1])[1].dependent
+
+
+def test_one_rescaled_column_among_thousands(g):
+    x, other = np.float32(g.normal(size=(2, 200, 3000)))
+    other[:, 1234] += 3
+    assert "column 1234" in evidence(x, other=other)[1].other_law
 
 
 def test_training_rows_that_were_standardised_anew(g):
@@ -210,7 +224,10 @@ def test_false_alarms_are_no_commoner_than_stated(g, monkeypatch):
         x = np.c_[g.normal(size=(200, 2)), g.integers(3, size=200)]
         cut = g.integers(30, 190)
         sets = sketch([as_inputs("x", x[:cut]), as_inputs("x", x[cut:])])
-        alarms += bool(exchangeable.other_law(*sets, x[:cut, 2])), exchangeable.too_near(*sets)
+        alarms += (
+            bool(exchangeable.other_law(*sets, x[:cut, 2])),
+            exchangeable.too_near(*sets, np.zeros(200, bool)),
+        )
     assert (alarms <= 10).all()
 
 

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from uc_jax import InputError, bounds, networks, pac_bayes
-from uc_jax.pac_bayes import fresh
+from uc_jax.bounds import fixed_arrays
 
 GENERATOR = np.random.default_rng(0)
 X, Y = np.float32(GENERATOR.normal(size=(16, 4))), np.arange(16) % 2
@@ -192,7 +192,7 @@ def test_fresh_weights_owe_nothing_to_the_trained_ones():
     ],
 )
 def test_which_constants_are_taken_for_untrained(array, fixed):
-    assert fresh.is_written_by_hand(np.asarray(array)) == fixed
+    assert fixed_arrays._is_written_by_hand(np.asarray(array)) == fixed
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 
 from uc_jax import InputError, data, pac_bayes
 from uc_jax.bounds.fixed_arrays import require_untrained_features
@@ -91,10 +92,20 @@ def projected(x, matrix=W):
     return x @ matrix
 
 
+class Projecting:
+    def __call__(self, x):
+        return x @ W
+
+
 @pytest.mark.parametrize(
     "features",
     [
         lambda x: x @ W,
+        lambda x: np.stack([row @ W for row in x]),
+        lambda x: x @ np.load("fitted.npy"),
+        jax.jit(projected),
+        Projecting(),
+        DecisionTreeClassifier().fit(X, Y).predict_proba,
         projected,
         lambda x: projected(x),
         functools.partial(np.dot, b=W),
@@ -107,7 +118,17 @@ def test_features_that_hold_an_array_are_refused(features):
 
 
 @pytest.mark.parametrize(
-    "features", [data.scattering_features, np.log1p, jnp.tanh, lambda x: np.c_[x, x**2] / 255]
+    "features",
+    [
+        data.scattering_features,
+        np.log1p,
+        jnp.tanh,
+        lambda x: np.c_[x, x**2] / 255,
+        *(
+            lambda x, fixed=fixed: x * fixed
+            for fixed in (np.float32([0.485, 0.456, 0.406]), np.linspace(-2, 2, 50), np.eye(50))
+        ),
+    ],
 )
 def test_fixed_features_pass(features):
     assert require_untrained_features(features) is None

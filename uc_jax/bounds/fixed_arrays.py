@@ -4,8 +4,6 @@ They are part of the prior, for free. No test can show that one never saw the po
 plainly written by hand, or the user must vouch for it.
 """
 
-import functools
-import inspect
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
-from scipy import sparse
 
 from uc_jax._checks import InputError
+from uc_jax.bounds.closures import UNKNOWN, held_by
 from uc_jax.data.inputs import to_numpy
 from uc_jax.graph.program import flatten
 from uc_jax.networks.importing.source import Source
@@ -28,8 +26,6 @@ _LONGEST_SHAPE = 8
 _ACTIVATIONS = math.sqrt(2 / math.pi), 0.044715, 1.702
 # More different single numbers than this, or more that are not round, are an array written out.
 _MOST_NUMBERS, _MOST_UNEVEN = 128, 16
-# How far into a function's closure arrays are sought: a pipeline's step's attribute is at 5.
-_DEPTH = 6
 
 
 def require_untrained_model(
@@ -67,7 +63,10 @@ def require_untrained_model(
 
 def require_untrained_features(features: Any) -> None:
     """The same for a function of the inputs: the arrays that it closes over, or its object has."""
-    _require_plain("the features'", list(_held_by(features, _DEPTH, set())))
+    held = list(held_by(features))
+    if any(x is UNKNOWN for x in held):
+        raise _refusal("what the features' function reads or holds")
+    _require_plain("the features'", held)
 
 
 def numbers_written_out(constants: Iterable[Any]) -> int:
@@ -119,55 +118,31 @@ def _constants_within(params: Mapping[str, Any]) -> Iterator[Any]:
             yield from _constants_within(equation.params)
 
 
-def _held_by(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """The arrays and floats that a function or an object refers to."""
-    if isinstance(value, float | np.floating) or sparse.issparse(value):
-        yield value
-    elif hasattr(value, "shape") and not isinstance(value, type) and not inspect.ismodule(value):
-        yield from [value] * (to_numpy(value).dtype.kind in "biuf")
-    elif depth and id(value) not in seen:
-        seen.add(id(value))
-        for part in _parts_of(value):
-            yield from _held_by(part, depth - 1, seen)
-
-
-def _parts_of(value: Any) -> list[Any]:
-    if isinstance(value, Mapping | list | tuple):
-        return list(value.values() if isinstance(value, Mapping) else value)
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__self__, value.__func__]
-    if inspect.isfunction(value := inspect.unwrap(value)):
-        names = inspect.getclosurevars(value)
-        # A library's own tables have not seen the user's points.
-        is_library = "site-packages" in value.__code__.co_filename or value.__module__.startswith(
-            "uc_jax."
-        )
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [
-            *names.nonlocals.values(),
-            *([] if is_library else [*names.globals.values(), *defaults]),
-        ]
-    is_code = isinstance(value, type) or inspect.ismodule(value)
-    return [] if is_code else list(getattr(value, "__dict__", {}).values())
-
-
 def _is_written_by_hand(array: np.ndarray) -> bool:
-    """Whether it is a shape, a count of positions, a mask, or a round number."""
+    """Whether it is a shape, a range, a mask, the identity, or a few round numbers."""
     values = array.ravel().astype(float)
+    is_short = not is_table(array) and array.size <= _LONGEST_SHAPE
+    is_plain = _is_triangle(array) or (
+        array.ndim == 2 and np.array_equal(array, np.eye(*array.shape))
+    )
     if array.dtype.kind in "biu":
-        is_shape = array.ndim < 2 and array.size <= _LONGEST_SHAPE and array.itemsize >= 4
-        return (
-            is_shape or array.size < 2 or set(np.diff(values)) in ({0}, {1}) or _is_triangle(array)
-        )
-    distinct = np.unique(values[(abs(values) < 1e30) & (values != 0)])
-    if len(distinct) > 1 or not (len(np.unique(values)) <= 1 or _is_triangle(array)):
+        is_shape = is_short and array.ndim < 2 and array.itemsize >= 4
+        return is_shape or array.size < 2 or set(np.diff(values)) in ({0}, {1}) or is_plain
+    finite = values[abs(values) < 1e30]
+    if is_short or is_plain or len(np.unique(values)) <= 1:
+        return all(map(_is_round, np.unique(abs(finite[finite != 0]))))
+    if len(finite) < len(values):
         return False
-    # A trained float32 passes about once in 200 times.
-    forms = (x**power for x in abs(distinct) for power in (1, -1, 2, -2))
+    even = np.linspace(values[0], values[-1], len(values))
+    is_range = np.allclose(values, even, rtol=0, atol=1e-6 * abs(values).max())
+    return is_range and all(_is_round(abs(x)) for x in values[[0, -1]] if x)
+
+
+def _is_round(number: float) -> bool:
+    """A trained float32 passes about once in 200 times."""
+    forms = (number**power for power in (1, -1, 2, -2)) if number > 1e-100 else ()
     is_round = any(math.isclose(x, float(f"{x:.3g}"), rel_tol=3e-7) for x in forms)
-    return is_round or all(np.isclose(x, _ACTIVATIONS, 3e-7, 0).any() for x in abs(distinct))
+    return is_round or bool(np.isclose(number, _ACTIVATIONS, 3e-7, 0).any())
 
 
 def _is_triangle(array: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from uc_jax.data.sketches import EXCESS, NEIGHBOURS, Sketch, moments, nearest, s
 FALSE_ALARM = 1e-6
 # Each statistic is cut at these quantiles of the two sets together.
 _LEVELS = np.r_[1 / 256, 1 / 64, 1 / 16, np.arange(1, 8) / 8, 15 / 16, 63 / 64, 255 / 256]
-_MOST_ROWS, _COLUMN_ENTRIES, _FITTING_ROWS = 2**13, 2**19, 2048
+_MOST_ROWS, _FITTING_ROWS, _ENTRIES, _COLUMN_ENTRIES = 2**13, 2048, 2**23, 2**20
 _AXES, _MOST_CLASSES = 8, 32
 # A row is close to the training rows if the nearest is within such a share of the 16th nearest.
 _CLOSE = np.array([1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 7 / 8])
@@ -29,8 +29,8 @@ def other_law(
     """Tests that two sets have one law, with false alarms at `FALSE_ALARM`.
 
     The statistics are each column, each row's mean and length, its places along the principal axes
-    and the classes' means, its nearest class, and its label. Axes and means come from rows that are
-    left out of their tests.
+    and the classes' means, its nearest class, and its label. Scales, axes and means come from rows
+    that are left out of their tests.
 
     Args:
         train: the training inputs.
@@ -43,18 +43,19 @@ def other_law(
     """
     if len(train.rows) < 3 or not len(other.rows):
         return ""
-    first, second = (x.values(slice(_MOST_ROWS)) for x in (train, other))
-    few = max(_COLUMN_ENTRIES // first.shape[1], 1024)
+    most = min(_MOST_ROWS, _ENTRIES // len(train.columns))
+    first, second = (x.values(slice(most)) for x in (train, other))
+    few = max(_COLUMN_ENTRIES // first.shape[1], 512)
     found = [_best_cut([f"column {x}" for x in train.columns], first[:few], second[:few])]
 
-    scaling = moments(np.concatenate([first[:few], second[:few]]))
+    fitted = min(len(first) // 3 + 1, _FITTING_ROWS)
+    scaling = moments(first[:fitted])
     first, second = (standardised(x, *scaling) for x in (first, second))
+    axes, means = _axes_and_means(first[:fitted], y[train.rows[:fitted]])
+    first = first[fitted:]
     sizes = (np.c_[x.mean(axis=1), np.einsum("ij,ij->i", x, x)] for x in (first, second))
     found.append(_best_cut(["the rows' means", "the rows' lengths"], *sizes))
-
-    fitted = min(len(first) // 3 + 1, _FITTING_ROWS)
-    axes, means = _axes_and_means(first[:fitted], y[train.rows[:fitted]])
-    places = [x @ np.c_[axes, means] for x in (first[fitted:], second)]
+    places = [x @ np.c_[axes, means] for x in (first, second)]
     names = ["a principal axis"] * axes.shape[1] + ["the likeness to a class"] * means.shape[1]
     found.append(_best_cut(names, *places))
     likeliest = (np.argmax(x[:, axes.shape[1] :] - (means**2).sum(axis=0) / 2, 1) for x in places)
@@ -67,43 +68,47 @@ def other_law(
     return name if log_p + math.log(len(found)) < math.log(FALSE_ALARM) else ""
 
 
-def too_near(train: Sketch, other: Sketch) -> bool:
+def too_near(train: Sketch, other: Sketch, twins: np.ndarray) -> bool:
     """Tests whether rows of `other` lie nearer to the training rows than those lie to each other.
-
-    Equal rows do not count: they have a guard of their own.
 
     Args:
         train: the training inputs.
         other: the second set.
+        twins: a mask of its rows that equal a training row. They have a guard of their own.
 
     Returns:
         True if many more of its rows are close to a training row, beyond a chance of `FALSE_ALARM`.
     """
     # The independent sample may be that with the equal rows or that without, so both must fail.
-    return _has_close_rows(train.points, other.points) and _has_close_rows(
-        train.distinct().points, other.distinct().points
+    return _has_close_rows(train.points, other, twins) and _has_close_rows(
+        train.distinct().points, other.distinct(), twins
     )
 
 
-def _has_close_rows(pool: np.ndarray, other: np.ndarray) -> bool:
-    if len(pool) <= NEIGHBOURS or not len(other):
+def _has_close_rows(pool: np.ndarray, other: Sketch, twins: np.ndarray) -> bool:
+    if len(pool) <= NEIGHBOURS or not len(other.rows):
         return False
 
     def close(probes: np.ndarray, itself: int) -> np.ndarray:
         steps = pool[nearest(probes, pool, NEIGHBOURS + itself)] - probes[:, None]
         distances = np.sort(np.sqrt(np.einsum("ijk,ijk->ij", steps, steps)))[:, itself:]
         least, usual = distances[:, :1], distances[:, -1:]
-        return ((least > _EQUAL * usual) & (least <= _CLOSE * usual)).sum(axis=0)
+        return (least > _EQUAL * usual) & (least <= _CLOSE * usual)
 
-    own, probes = pool[:_PROBES], other[:_PROBES]
+    own, probes = pool[:_PROBES], other.points[:_PROBES]
     # A close pair of training rows counts twice if both are probed, so fewer are independent.
     counted = 1 + len(own) / len(pool)
-    hits, trials = np.ceil(close(own, 1) / counted).astype(int), math.ceil(len(own) / counted)
-    found = close(probes, 0)
+    hits, trials = (
+        np.ceil(close(own, 1).sum(axis=0) / counted).astype(int),
+        math.ceil(len(own) / counted),
+    )
+    found = close(probes, 0)[~twins[other.rows[:_PROBES]]].sum(axis=0)
     return any(
         _log_tail(k, len(probes), k + j, len(probes) + trials) < math.log(FALSE_ALARM / len(_CLOSE))
         for k, j in zip(found, hits, strict=True)
-        if k * trials > EXCESS * j * len(probes)
+        # Another mix of classes changes how often rows are close, but less than this.
+        if k * (trials - j) > EXCESS * j * (len(probes) - k)
+        and 2 * k * trials > 3 * j * len(probes)
     )
 
 

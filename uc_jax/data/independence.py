@@ -15,7 +15,7 @@ from uc_jax.data.repeats import Repeats
 from uc_jax.data.shared_values import shares_values
 from uc_jax.data.sketches import Sketch, sketch
 
-_REMEDY = "give the rows as they were before that, or one row from each group"
+_REMEDY = "so they are not independent: give the rows as they were, or one from each group"
 
 
 class Rows(NamedTuple):
@@ -59,12 +59,11 @@ def examine(
     found = [Evidence(_derived("training points", distinct, [], natural_repeats))]
     for (name, rows), own in zip(others.items(), rest, strict=True):
         law = _other_law(train, first, rows, own)
-        # Twins count as errors already.
-        near = too_near(first, own.without(rows.repeats.twins))
+        near = too_near(first, own, rows.repeats.twins)
         if law and not near:
             # They may be the training rows, standardised anew.
             alike = sketch([train.x, rows.x], standardise_each=True)
-            near = too_near(alike[0], alike[1].without(rows.repeats.twins))
+            near = too_near(alike[0], alike[1], rows.repeats.twins)
         fresh = own.without(rows.repeats.copies | rows.repeats.twins)
         dependent = _derived(name, fresh, [distinct], natural_repeats)
         if near and not dependent:
@@ -79,12 +78,13 @@ def examine(
 
 def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:
     if not natural_repeats and shares_values(own, others):
-        sign = "hold other points' values in another place, as flips, shifts and windows do"
-    elif is_interpolated(own, others):
-        sign = "lie on the line between two other points, as SMOTE's do"
-    else:
-        return ""
-    return f"many {name} {sign}, so they are not independent: {_REMEDY}"
+        return (
+            f"many {name} hold other points' values in another place, as flips, shifts and windows "
+            f"do, {_REMEDY}. If the values recur in independent draws, give --natural_repeats"
+        )
+    if is_interpolated(own, others):
+        return f"many {name} lie on the line between two other points, as SMOTE's do, {_REMEDY}"
+    return ""
 
 
 def _other_law(train: Rows, first: Sketch, other: Rows, second: Sketch) -> str:

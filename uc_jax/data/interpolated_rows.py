@@ -12,8 +12,10 @@ from uc_jax.data.sketches import LEAST_ROWS, LEAST_SHARE, NEIGHBOURS, Sketch, ne
 _PROBES = 256
 # Where a line holds many rows, only a small sample has neighbours off it too.
 _POOLS = 2**17, 1024, 128
-# In radians: how far rounding may bend a line.
-_ANGLES = np.array([1e-5, 1e-4, 1e-3, 1e-2])
+# How far rounding may move a row off its line, as a share of the columns' deviations.
+_TOLERANCES = 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 6e-3, 1e-2, 2e-2
+# In those tolerances: how far off a near miss may be, and how far away a neighbour must be.
+_NEAR_MISS, _LEAST_STEP = 6, 8
 # In fewer columns, or in columns with fewer values, rows line up by themselves.
 _LEAST_COLUMNS, _LEAST_LEVELS = 3, 32
 _MOST_COLUMNS, _REFERENCE_ROWS = 64, 1024
@@ -64,25 +66,28 @@ def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
     )
     rare = np.stack([count <= 1 + reference.shape[1] // 256 for count in counts], axis=1)
     usable = ((steps != 0) & rare[:, None]).sum(axis=2) >= _LEAST_COLUMNS
-    lengths = np.linalg.norm(steps, axis=2, keepdims=True)
-    units = np.divide(steps, lengths, out=np.zeros_like(steps), where=usable[..., None])
-    cosines = units @ units.transpose(0, 2, 1)
-    # On a smooth curve every neighbour is nearly in line.
-    off_line = ((abs(cosines) < 0.9) & usable[:, None]).sum(axis=2) >= NEIGHBOURS // 4
-    cosines *= off_line[..., None]
-    # Rounding turns a short step far, which would pass for a near miss.
-    long = lengths >= np.median(lengths, axis=1, keepdims=True) / 2
-    return any(map(_has_straight_angles, (cosines, cosines * long * long.transpose(0, 2, 1))))
+    return _has_straight_triples(steps * usable[..., None])
 
 
-def _has_straight_angles(cosines: np.ndarray) -> bool:
-    """`cosines` are of the angles at each row between two neighbours: (rows, steps, steps).
+def _has_straight_triples(steps: np.ndarray) -> bool:
+    """`steps` lead from each row to its neighbours, and have shape (rows, neighbours, columns).
 
-    Even in a plane, ten times as many angles are straight to within ten times the tolerance.
+    Even in a plane, the number of triples that are straight grows with the tolerance.
     """
-    least = max(LEAST_ROWS, LEAST_SHARE * len(cosines))
-    for angle in _ANGLES:
-        exact, nearly = (cosines <= -np.cos(x) for x in (angle, 10 * angle))
-        if exact.any(axis=(1, 2)).sum() >= least and 2 * exact.sum() >= nearly.sum():
+    products = steps @ steps.transpose(0, 2, 1) / steps.shape[2]
+    squares = np.einsum("ijj->ij", products)
+    both, span = squares[:, :, None] * squares[:, None], squares[:, :, None] + squares[:, None]
+    # A row's squared distance from the line through two neighbours on its opposite sides.
+    heights = np.full(products.shape, np.inf)
+    np.divide(both - products**2, span - 2 * products, out=heights, where=products < 0)
+    aside = products**2 < 0.8 * both
+    for tolerance in _TOLERANCES:
+        far = squares >= (_LEAST_STEP * tolerance) ** 2
+        pairs = far[:, :, None] & far[:, None]
+        # On a smooth curve every neighbour is nearly in line.
+        pairs &= (aside & pairs).sum(axis=2, keepdims=True) >= NEIGHBOURS // 4
+        exact, nearly = (pairs & (heights <= (x * tolerance) ** 2) for x in (1, _NEAR_MISS))
+        many = exact.any(axis=(1, 2)).sum() >= max(LEAST_ROWS, LEAST_SHARE * len(steps))
+        if many and 2 * exact.sum() >= nearly.sum():
             return True
     return False

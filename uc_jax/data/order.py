@@ -14,7 +14,8 @@ from uc_jax._checks import InputError
 from uc_jax.data.sampled_columns import Columns, Sample, pooled, unlike_chance
 
 _CLOCK = re.compile(
-    r"(.*[ _.-])?(date|time|datetime|timestamp|ts|record|serial)([ _.-].*)?|.*ed_at"
+    r"(.*[ _.-])?(date|day|week|month|year|time|datetime|timestamp|ts|record|serial)([ _.-].*)?"
+    r"|.*ed_?at|.*(date|timestamp)"
 )
 _LEAST_VALUES = 20
 # An age or a percentage has no more values than this.
@@ -47,14 +48,21 @@ def _is_order(table: Columns, index: int, y: np.ndarray, in_runs: np.ndarray) ->
     order = np.lexsort((y, column))
     values, labels = column[order], y[order]
     distinct, changes = len(np.unique(values)), np.sum(labels[1:] != labels[:-1])
-    if distinct < _LEAST_VALUES or 3 * changes > unlike_chance(y) * distinct:
-        return False
     low, high = values[0], values[-1]
     # Dates and times lie far from 0: 20240131, or seconds or days since some year.
-    if _CLOCK.fullmatch(table.names[index].lower()) or low > max(10**4, 4 * (high - low)):
-        return True
+    is_far, is_named = (
+        low > max(10**4, 4 * (high - low)),
+        _CLOCK.fullmatch(table.names[index].lower()),
+    )
     # Two classes may meet within one value, and a few sorted files may have been joined.
     most = (3 if distinct < len(y) else 1) * y.max() + min(distinct // 200, 4 * y.max())
+    if (is_far or is_named) and changes <= most and distinct > 2 * (y.max() + 1):
+        return True
+    if distinct < _LEAST_VALUES or 3 * changes > unlike_chance(y) * distinct:
+        return False
+    # A response time is named as a clock is, and thins out.
+    if is_far or (is_named and _ticks_evenly(values, labels)):
+        return True
     size, steps = max(-low, high), np.diff(column)
     if changes > most or distinct <= min(_FEW_VALUES, 0.9 * len(y)):
         return False

@@ -62,8 +62,16 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
     rare = (np.bincount(codes.ravel()) <= _COMMON * codes.size)[codes]
     are_tokens = len(shape) == 1 and bool((levels == np.rint(levels)).all())
     codes = codes.astype(np.uint64)
-    for exact, moved in _runs(codes, rare, are_tokens), _multisets(codes, are_tokens):
-        found, by_chance = (_sharing(x, exact, len(codes))[:judged].sum() for x in (exact, moved))
+    # A sequence of embeddings shares values along one axis, and a shifted image along each.
+    for families in _runs(codes, rare, are_tokens), [_multisets(codes, are_tokens)]:
+        families = [(exact, moved) for exact, moved in families if len(exact.hashes)]
+        if not families:
+            continue
+        table = _Marks(*map(np.concatenate, zip(*(x for x, _ in families), strict=True)))
+        found, by_chance = (
+            _sharing(marks, table, len(codes))[:judged].sum()
+            for marks in zip(*families, strict=True)
+        )
         if found >= max(least, EXCESS * (by_chance + 1)):
             return True
     return False
@@ -74,13 +82,11 @@ def _batches(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def _runs(codes: np.ndarray, rare: np.ndarray, are_tokens: bool) -> list[_Marks]:
-    """Runs of mostly rare values along each axis, and the same with the middle value moved."""
+def _runs(codes: np.ndarray, rare: np.ndarray, are_tokens: bool) -> Iterator[list[_Marks]]:
+    """For each long axis: runs of mostly rare values, and the same with the middle value moved."""
     cells: np.ndarray = np.arange(codes[0].size).reshape(codes.shape[1:])
     # A choice by hash keeps the same runs in every row.
     kept = np.uint64(2**64 // max(cells.size // _RUNS_PER_ROW, 1) - 1)
-    empty = _Marks(np.empty(0, np.uint64), np.empty(0, int), np.empty(0, int))
-    found = [empty], [empty]
     for axis, side in enumerate(cells.shape):
         length = min(max(side // 2, _SHORTEST_RUN), _LONGEST_RUN)
         length = _RUN_OF_TOKENS if are_tokens else length
@@ -93,13 +99,14 @@ def _runs(codes: np.ndarray, rare: np.ndarray, are_tokens: bool) -> list[_Marks]
         )
         orders = _WEIGHTS[:length], _WEIGHTS[:length][::-1]
         sums = [np.einsum("...i,i->...", runs, weights) for weights in orders]
-        for move, marks in enumerate(found):
+        marks = []
+        for move in 0, 1:
             # The lesser of the two directions is the same for a flipped run.
             both = (x + np.uint64(move) * w[length // 2] for x, w in zip(sums, orders, strict=True))
             hashes = np.minimum(*both) * _WEIGHTS[0]
             rows, *start = where = np.nonzero((hashes <= kept) & (changes >= 0.7 * len(steps)))
             marks.append(_Marks(hashes[where], rows, cells[*start] * cells.ndim + axis))
-    return [_Marks(*map(np.concatenate, zip(*marks, strict=True))) for marks in found]
+        yield marks
 
 
 def _multisets(codes: np.ndarray, are_tokens: bool) -> list[_Marks]:
@@ -112,17 +119,18 @@ def _multisets(codes: np.ndarray, are_tokens: bool) -> list[_Marks]:
     return [_Marks(x, rows, places) for x in (hashes, hashes + weights[-1])]
 
 
-def _sharing(asked: _Marks, table: _Marks, count: int) -> np.ndarray:
-    """Whether a quarter of each row's marks stand in the table, in other rows and places."""
-    if not len(table.hashes):
-        return np.zeros(count, bool)
+def _sharing(families: Sequence[_Marks], table: _Marks, count: int) -> np.ndarray:
+    """Whether a quarter of a row's marks, of each family, stand in other rows and places."""
     order = np.argsort(table.hashes)
     hashes, starts, sizes = np.unique(table.hashes[order], return_index=True, return_counts=True)
-    group = np.minimum(np.searchsorted(hashes, asked.hashes), len(hashes) - 1)
-    # What most rows have is part of the data's form.
-    shared = (hashes[group] == asked.hashes) & (sizes[group] <= count / 2)
-    for own, column in zip(asked[1:], table[1:], strict=True):
-        ends = (end.reduceat(column[order], starts)[group] for end in (np.minimum, np.maximum))
-        shared &= np.logical_or(*(end != own for end in ends))
-    hits, marks = (np.bincount(x, minlength=count) for x in (asked.rows[shared], asked.rows))
-    return (hits > 0) & (4 * hits >= marks)
+    ends = [[x.reduceat(z[order], starts) for x in (np.minimum, np.maximum)] for z in table[1:]]
+    some, enough = np.zeros(count, bool), np.ones(count, bool)
+    for asked in families:
+        group = np.minimum(np.searchsorted(hashes, asked.hashes), len(hashes) - 1)
+        # What most rows have is part of the data's form.
+        shared = (hashes[group] == asked.hashes) & (sizes[group] <= count / 2)
+        for own, (low, high) in zip(asked[1:], ends, strict=True):
+            shared &= (low[group] != own) | (high[group] != own)
+        hits, marks = (np.bincount(x, minlength=count) for x in (asked.rows[shared], asked.rows))
+        some, enough = some | (hits > 0), enough & (4 * hits >= marks)
+    return some & enough

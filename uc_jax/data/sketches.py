@@ -13,7 +13,7 @@ NEIGHBOURS = 16
 LEAST_ROWS, LEAST_SHARE = 10, 0.02
 # A sign counts if it is this many times as common as its control.
 EXCESS = 4
-_MOST_ROWS, _LEAST_ROWS, _MOST_COLUMNS, _LEAST_DIRECTIONS = 2**17, 256, 1024, 32
+_MOST_ROWS, _LEAST_ROWS, _MOST_COLUMNS, _LEAST_DIRECTIONS = 2**17, 256, 4096, 32
 # How many entries are read from a set, held in a sketch, and handled at a time.
 _READ_ENTRIES, _SKETCH_ENTRIES, _BATCH_ENTRIES = 2**28, 2**16, 2**19
 _SCALING_ROWS, _BLOCKS = 512, 128

@@ -78,9 +78,9 @@ def guard_points(
 def _require_apart(points: Dataset, split: Split, bound: Repeats) -> None:
     """A caller's split may give the prior some points, and the bound their noisy copies."""
     (whole,) = sketch([as_inputs("x", points.x)])
-    is_seen, is_fresh = np.zeros((2, len(points.y)), bool)
-    is_seen[split.prior], is_fresh[split.bound] = True, ~bound.twins
-    if too_near(whole.without(~is_seen), whole.without(~is_fresh)):
+    is_seen, is_bound, twins = np.zeros((3, len(points.y)), bool)
+    is_seen[split.prior], is_bound[split.bound], twins[split.bound] = True, True, bound.twins
+    if too_near(whole.without(~is_seen), whole.without(~is_bound), twins):
         raise InputError(
             "the split's bound points lie nearer to the prior's points than those lie to each "
             "other, as noisy copies do: give the rows as they were before that"
