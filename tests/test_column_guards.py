@@ -55,3 +55,12 @@ def test_a_kept_column_is_stored_for_verification(tmp_path):
     assert not experiments.verify_certificate(jax.random.key(0), out, path).faults
     with pytest.raises(InputError, match=r"'v' in .* sorts the rows"):
         experiments.verify_certificate(jax.random.key(0), out, path, changes={"keep_columns": "id"})
+
+
+def test_a_group_among_several_inputs():
+    x = {"x": np.float32(X), "patient": WHO**2}
+    given = lambda w, x: x["x"] @ w, W[:3], x, GROUPED["label"]
+    with pytest.raises(InputError, match=r"'patient' in x groups the rows"):
+        bounds.report(*given)
+    found = bounds.report(*given, measures=["holdout_certificate"], keep_columns=["patient"])
+    assert "needs test data" in found["holdout_certificate"].note

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import spatial, stats
+from scipy import ndimage, spatial, stats
 from sklearn import datasets
 
 from uc_jax.data import exchangeable
@@ -55,6 +55,9 @@ ORDINARY = {
     "tiny": lambda g: np.float32(1e-30 * g.normal(size=(300, 20))),
     "constant": lambda g: np.ones((100, 5)),
     "three rows": lambda g: g.normal(size=(3, 5)),
+    "coarse smooth images": lambda g: np.round(
+        4 * ndimage.gaussian_filter(g.normal(size=(1500, 20, 20)), (0, 2, 2)), 1
+    ),
     "digits as images": lambda g: datasets.load_digits().images / 16,
 }
 

@@ -1,5 +1,7 @@
 """The guards that look at a table's columns before a certificate counts its rows as independent."""
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,8 @@ def require_sound_columns(
     """Refuses points with a column that groups the rows, or that sorts them by label.
 
     Args:
-        x: the training inputs, from `checked_points` or `load_data`. Only a matrix has columns.
+        x: the training inputs, from `checked_points` or `load_data`. A matrix has columns, and so
+            have several inputs side by side.
         y: their labels.
         test: the test inputs and their labels, in the same form.
         unlabelled: further inputs that the certificate counts.
@@ -46,12 +49,25 @@ def require_sound_columns(
 def training_sample(where: str, x: Any, y: np.ndarray) -> Sample | None:
     """A sample of the columns of `x`, or None if it has none, or too few rows to judge."""
     stored = _stored(x)
-    if isinstance(stored, Packed | dict) or len(stored.shape) != 2 or len(y) < _LEAST_ROWS:
+    if isinstance(stored, dict) or len(stored.shape) != 2 or len(y) < _LEAST_ROWS:
         return None
-    origin = origin_of(x) or Origin(where, Recipe(tuple(map(str, range(stored.shape[1]))), False))
+    origin = origin_of(x) or Origin(where, plain_recipe(stored))
     sample = sample_of(stored, origin, y)
     # A NaN is refused elsewhere, by its place.
     return sample if np.isfinite(sample.numbers).all() else None
+
+
+def plain_recipe(x: Any) -> Recipe:
+    """That of a matrix, or of several inputs side by side, whose columns take their names."""
+    if not isinstance(x, Packed):
+        return Recipe(tuple(map(str, range(x.shape[1]))), False)
+    parts = zip(
+        x.packing.names or itertools.count(), map(math.prod, x.packing.shapes), strict=False
+    )
+    names = [
+        [f"{name}[{i}]" for i in range(size)] if size > 1 else [str(name)] for name, size in parts
+    ]
+    return Recipe(tuple(itertools.chain(*names)))
 
 
 def _stored(x: Any) -> Any:

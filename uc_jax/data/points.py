@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data.column_guards import plain_recipe
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
 from uc_jax.data.inputs import Inputs, as_inputs, batches
@@ -76,8 +77,10 @@ def _as_inputs(name: str, x: Any) -> Inputs:
 def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
     """What is known of the columns of `x`, with those in `keep` as kept."""
     origin, names = origin_of(x), tuple(getattr(given, "columns", ()))
+    if not origin and keep and packing_of(x):
+        origin = Origin(name, plain_recipe(x.source))
     if not origin and (names or keep):
-        if len(x.shape) != 2 or packing_of(x):
+        if len(x.shape) != 2:
             raise InputError(f"keep_columns is for a table, and {name} has no columns")
         named = any(isinstance(column, str) for column in names)
         own = tuple(map(str, names if named else range(x.shape[1])))

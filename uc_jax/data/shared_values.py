@@ -23,6 +23,8 @@ _SHORTEST_RUN, _LONGEST_RUN, _RUN_OF_TOKENS = 3, 8, 32
 _COMMON = 1 / 16
 # About so many runs along each axis are kept from a wide row.
 _RUNS_PER_ROW = 24
+# A row has the sign if this share of its runs stand elsewhere.
+_SHARE = 1 / 4
 _WEIGHTS = np.random.PCG64(0).random_raw(_RUN_OF_TOKENS) | np.uint64(1)
 
 
@@ -68,10 +70,10 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
         if not families:
             continue
         table = _Marks(*map(np.concatenate, zip(*(x for x, _ in families), strict=True)))
-        found, by_chance = (
-            _sharing(marks, table, len(codes))[:judged].sum()
-            for marks in zip(*families, strict=True)
-        )
+        exact, moved = zip(*families, strict=True)
+        found = _sharing(exact, table, len(codes), _SHARE)[:judged].sum()
+        # Near misses are rarer than matches even by chance, so fewer of them are asked for.
+        by_chance = _sharing(moved, table, len(codes), _SHARE / EXCESS)[:judged].sum()
         if found >= max(least, EXCESS * (by_chance + 1)):
             return True
     return False
@@ -119,8 +121,8 @@ def _multisets(codes: np.ndarray, are_tokens: bool) -> list[_Marks]:
     return [_Marks(x, rows, places) for x in (hashes, hashes + weights[-1])]
 
 
-def _sharing(families: Sequence[_Marks], table: _Marks, count: int) -> np.ndarray:
-    """Whether a quarter of a row's marks, of each family, stand in other rows and places."""
+def _sharing(families: Sequence[_Marks], table: _Marks, count: int, share: float) -> np.ndarray:
+    """Whether this share of a row's marks, of each family, stand in other rows and places."""
     order = np.argsort(table.hashes)
     hashes, starts, sizes = np.unique(table.hashes[order], return_index=True, return_counts=True)
     ends = [[x.reduceat(z[order], starts) for x in (np.minimum, np.maximum)] for z in table[1:]]
@@ -132,5 +134,5 @@ def _sharing(families: Sequence[_Marks], table: _Marks, count: int) -> np.ndarra
         for own, (low, high) in zip(asked[1:], ends, strict=True):
             shared &= (low[group] != own) | (high[group] != own)
         hits, marks = (np.bincount(x, minlength=count) for x in (asked.rows[shared], asked.rows))
-        some, enough = some | (hits > 0), enough & (4 * hits >= marks)
+        some, enough = some | (hits > 0), enough & (hits >= share * marks)
     return some & enough
