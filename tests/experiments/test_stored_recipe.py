@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from flax import nnx
 
@@ -65,6 +66,7 @@ def frames(table):
     # pandas reads the zone 07 as the number 7.
     yield pd.read_csv(table).assign(colour=FRAME["colour"].str.upper())
     yield DUMMIES[DUMMIES.columns[::-1]]
+    yield pyarrow.table(FRAME[FRAME.columns[::-1]])
     yield X
 
 

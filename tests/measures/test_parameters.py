@@ -66,6 +66,12 @@ def test_the_distance_of_a_pruned_layer_from_its_weights_before_pruning(tmp_path
         assert report(module, None, start)["parameter_distance"].value == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("kind", ["cayley", "matrix_exp"])
+def test_an_orthogonal_kernel_has_the_norm_of_the_identity(kind):
+    module = nn.utils.parametrizations.orthogonal(nn.Linear(4, 4, bias=False), orthogonal_map=kind)
+    assert report(module, None)["parameter_norm"].value == pytest.approx(2, rel=1e-5)
+
+
 def test_flaxs_weight_norm():
     model = flax.linen.WeightNorm(flax.linen.Dense(3))
     params = jax.tree.map(lambda x: 2 * x, model.init(jax.random.key(0), X))

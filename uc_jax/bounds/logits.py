@@ -20,7 +20,7 @@ from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
 from uc_jax.data.labels import describe_classes, flat_labels
 from uc_jax.data.options import DataOptions, listed_names
 from uc_jax.data.points import checked_test_points
-from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of
+from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of, with_named_columns
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.sampled_columns import Sample
 from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
@@ -148,7 +148,7 @@ def _scores(
     labels = flat_labels(f"the labels of {name}", y)
     # A file's columns were picked as it was read.
     if hasattr(logits, "columns"):
-        logits = _of_frame(name, logits, labels, classes, known, keep)
+        logits = _of_frame(name, with_named_columns(logits), labels, classes, known, keep)
     array, origin = to_numpy(logits), origin_of(logits)
     array = array[:, None] if array.ndim == 1 else array
     keys = origin.recipe.inputs if origin and origin.recipe.named else []

@@ -149,6 +149,7 @@ class Recipe:
         Returns:
             A frame or an array whose columns are the inputs.
         """
+        frame = with_named_columns(frame)
         own = list(map(str, frame.columns))
         if self.named:
             if not any(isinstance(x, str) for x in frame.columns) and not {*self.inputs} <= {*own}:
@@ -308,6 +309,11 @@ def fitting(where: Where, choices: list[list[str]], least: int, most: int = 0) -
     raise InputError(
         f"a point of {where} has {least} columns, but to match the training file it needs {widths}"
     )
+
+
+def with_named_columns(frame: Any) -> Any:
+    """A frame whose `columns` are names. Those of an Arrow table are its arrays."""
+    return frame.to_pandas() if hasattr(frame, "column_names") else frame
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:

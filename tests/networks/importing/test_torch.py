@@ -253,7 +253,7 @@ def counting(self, x):
         (Net(lambda _, x: x.sum(0, keepdim=True)), "its first axis must be the batch"),
         (Net(lambda _, x: x / 0), "a NaN or an infinity"),
         (nn.Linear(5, 2), "the module fails on 3 examples like those given: RuntimeError"),
-        (Net(lambda _, x: x.long() * 2654435761 % 97), "needs 64-bit integers"),
+        (Net(lambda _, x: x.long() * 2654435761 // 97), "needs 64-bit integers"),
         (nn.LazyLinear(2), "lazy layers"),
         (len, "must be a torch.nn.Module"),
     ],

@@ -182,6 +182,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "var.correction": _variance,
     "linalg_vector_norm": _norm,
     "linalg_householder_product": _householder_product,
+    "linalg_solve": jnp.linalg.solve,
     "linalg_matrix_exp": jax.scipy.linalg.expm,
     "max.default": xp.max,
     "min.default": xp.min,
