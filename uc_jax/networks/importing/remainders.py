@@ -28,12 +28,12 @@ def with_exact_remainders(program: Program) -> Program:
         name = f"{x} modulo {modulus}"
         if name not in made:
             maker = makers.get(x.name) if isinstance(x, Value) else None
-            if maker and (step := _STEPS.get(_name(maker))):
+            if maker and _name(maker) in _STEPS:
+                function = functools.partial(_STEPS[_name(maker)], modulus)
                 args = [residue(part, modulus, like) for part in maker.args]
             else:
-                step, args = _reduce, [x]
+                function, args = functools.partial(_reduce, modulus), [x]
             made.add(name)
-            function = functools.partial(step, modulus)
             nodes.append(Node(like.kind, like.scope, function, args, {}, name))
         return Value(name)
 

@@ -107,7 +107,7 @@ def _index_put(x: Array, indices: list[Array], values: Array, accumulate: bool =
 
 def _householder_product(a: Array, tau: Array) -> Array:
     """That of an orthogonal parametrisation. JAX's own has no derivative."""
-    product = jnp.eye(*a.shape, dtype=a.dtype)
+    product = jnp.eye(len(a), a.shape[1], dtype=a.dtype)
     vectors = jnp.tril(a, -1) + product
     for i in reversed(range(len(tau))):
         product -= tau[i] * jnp.outer(vectors[:, i], vectors[:, i] @ product)
