@@ -199,7 +199,7 @@ def test_which_constants_are_taken_for_untrained(array, fixed):
     "held",
     [
         lambda w: nnx.Variable(np.int8(100 * w)),
-        lambda w: nnx.Variable(w > 0),
+        lambda w: nnx.Variable(w < 0),
         nnx.Variable,
         lambda w: nnx.static(lambda: w),
     ],
