@@ -183,12 +183,15 @@ def test_test_rows_of_another_law_keep_a_hold_out_bound_for_that_law():
 
 
 def test_augmented_training_rows_keep_their_measures_and_a_clean_hold_out_bound():
-    found = report(np.r_[X, X[:, ::-1]], np.r_[Y, Y], x_test=FRESH, y_test=FRESH_Y)
-    assert found["holdout_certificate"].value >= 0.5
-    assert found["parameter_norm"].value == pytest.approx(np.linalg.norm(MEMORISED))
-    for name in "covering", "pac_bayes", "frobenius", "vc":
-        assert np.isnan(found[f"{name}_certificate"].value)
-        assert "not independent" in found[f"{name}_certificate"].note
+    x, x_test = np.float32(GENERATOR.normal(size=(2, 2000, 10)))
+    x, w = np.r_[x, x[:, ::-1]], np.ones((10, 1), np.float32)
+    test = {"x_test": x_test, "y_test": x_test.sum(axis=1) > 0}
+    found = report(x, x.sum(axis=1) > 0, w, **test)
+    assert found["holdout_certificate"].value == binomial_limit(0, 2000)
+    assert found["parameter_norm"].value == pytest.approx(10**0.5)
+    assert "not independent" in found["vc_certificate"].note
+    certificates = found.to_frame().query("kind == 'certificate'")["value"][1:]
+    assert not (certificates < 1).any()
 
 
 def test_a_guard_on_the_reference_never_lowers_a_certificate():

@@ -7,7 +7,7 @@ from scipy import ndimage, spatial, stats
 from sklearn import datasets
 
 from uc_jax.data import exchangeable
-from uc_jax.data.independence import NO_EVIDENCE, Rows, examine
+from uc_jax.data.independence import NO_EVIDENCE, Evidence, Examination, Rows
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.repeats import find_repeats, row_ids
 from uc_jax.data.sketches import nearest, sketch
@@ -21,7 +21,8 @@ def evidence(x, y=None, other=None, y_other=None, **options):
     if more:
         repeats = find_repeats(more[0], np.zeros(len(other)), ids)
         further["test points"] = Rows(sets[1], repeats, y_other)
-    return examine(Rows(sets[0], find_repeats(ids, y), y), further, **options)
+    found = Examination(Rows(sets[0], find_repeats(ids, y), y), further, **options)
+    return [Evidence(found.dependence), *map(found.against, further)]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from uc_jax.bounds.augmented import Augmented
 from uc_jax.bounds.fixed_arrays import numbers_written_out
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.holdout import HeldOut, hold_out
-from uc_jax.data.independence import NO_EVIDENCE, Evidence, Rows, examine
+from uc_jax.data.independence import NO_EVIDENCE, Examination, Rows
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import require_fixed_steps, require_two_layers
 from uc_jax.graph.program import flatten
@@ -21,6 +21,8 @@ from uc_jax.measures.measure import joined
 from uc_jax.measures.norms import LIPSCHITZ, SVD, all_spectral, zero_reference_note
 from uc_jax.measures.sample import Sample
 from uc_jax.measures.terms import TERMS
+
+_TEST = "test points"
 
 
 class Assumptions(NamedTuple):
@@ -81,8 +83,6 @@ class Bound:
                 f"the function holds {count:,} numbers that no norm counts, and that may have been "
                 f"trained: make them weights, or {reference.LIFT}"
             )
-        if dependent := context.cached(_evidence, assumed)[0].dependent:
-            raise NotApplicable(dependent)
         repeats = context.cached(type(context).repeats, assumed.natural_repeats)[0]
 
         def curve_of(net: Any, sample: Sample) -> Curve:
@@ -95,8 +95,12 @@ class Bound:
             curve, note = _with_branches(context, assumed.pretrained, curve_of)
         else:
             curve, note = self._of_chain(context, assumed.pretrained, curve_of)
-        if context.test_inputs is not None:
-            certificate = np.exp(min(curve.log_sizes.min(), 0))
+        certificate = np.exp(min(curve.log_sizes.min(), 0))
+        # A vacuous figure is true whatever the points are.
+        examination = certificate < 1 and context.cached(_examination, assumed)
+        if examination and examination.dependence:
+            raise NotApplicable(examination.dependence)
+        if certificate < 1 and context.test_inputs is not None:
             limit, refuted = context.cached(_held_out, assumed).settled(certificate)
             if refuted:
                 return Limit(_flat(limit), refuted)
@@ -140,13 +144,14 @@ def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Li
 def _hold_out_bound(context: Context, assumed: Assumptions) -> Limit:
     counted, held_out = TEST_ERROR.compute(context).note, context.cached(_held_out, assumed)
     if held_out.limit is None:
-        raise NotApplicable(context.cached(_evidence, assumed)[1].dependent)
+        raise NotApplicable(held_out.note)
     return Limit(_flat(held_out.limit), joined(counted, held_out.note))
 
 
 def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
     _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
-    _, evidence = context.cached(_evidence, assumed)
+    examination = context.cached(_examination, assumed)
+    evidence = examination.against(_TEST) if examination else NO_EVIDENCE
     return hold_out(~(context.test_margins > 0), repeats, assumed.delta, evidence)
 
 
@@ -155,15 +160,14 @@ def _numbers_written_out(context: Context) -> int:
     return numbers_written_out(program.constants.values())
 
 
-def _evidence(context: Context, assumed: Assumptions) -> list[Evidence]:
-    """What speaks against the training points, and against any test points."""
+def _examination(context: Context, assumed: Assumptions) -> Examination | None:
     if not assumed.examine_inputs:
-        return [NO_EVIDENCE] * 2
+        return None
     repeats, others = context.cached(type(context).repeats, assumed.natural_repeats), {}
     if context.test_inputs is not None:
-        others["test points"] = Rows(context.test_inputs, repeats[1], context.y_test)
+        others[_TEST] = Rows(context.test_inputs, repeats[1], context.y_test)
     train = Rows(context.inputs, repeats[0], context.y)
-    return examine(train, others, natural_repeats=assumed.natural_repeats)
+    return Examination(train, others, natural_repeats=assumed.natural_repeats)
 
 
 def _from_each_reference(context: Context, pretrained: bool) -> tuple[list[Augmented], str]:

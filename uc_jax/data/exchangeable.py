@@ -5,16 +5,25 @@ counts, whose law is hypergeometric if the sets are exchangeable. docs/guards.md
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import special
 
-from uc_jax.data.sketches import EXCESS, NEIGHBOURS, Sketch, moments, nearest, standardised
+from uc_jax.data.sketches import (
+    EXCESS,
+    LEAST_ROWS,
+    NEIGHBOURS,
+    Sketch,
+    moments,
+    nearest,
+    standardised,
+)
 
 FALSE_ALARM = 1e-6
 # Each statistic is cut at these quantiles of the two sets together.
 _LEVELS = np.r_[1 / 256, 1 / 64, 1 / 16, np.arange(1, 8) / 8, 15 / 16, 63 / 64, 255 / 256]
-_MOST_ROWS, _FITTING_ROWS, _ENTRIES, _COLUMN_ENTRIES = 2**13, 2048, 2**23, 2**20
+_MOST_ROWS, _FITTING_ROWS, _ENTRIES, _COLUMN_ENTRIES = 2**13, 1024, 2**22, 2**19
 _AXES, _MOST_CLASSES = 8, 32
 # A row is close to the training rows if the nearest is within such a share of the 16th nearest.
 _CLOSE = np.array([1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 7 / 8])
@@ -95,20 +104,26 @@ def _has_close_rows(pool: np.ndarray, other: Sketch, twins: np.ndarray) -> bool:
         least, usual = distances[:, :1], distances[:, -1:]
         return (least > _EQUAL * usual) & (least <= _CLOSE * usual)
 
-    own, probes = pool[:_PROBES], other.points[:_PROBES]
-    # A close pair of training rows counts twice if both are probed, so fewer are independent.
-    counted = 1 + len(own) / len(pool)
-    hits, trials = (
-        np.ceil(close(own, 1).sum(axis=0) / counted).astype(int),
-        math.ceil(len(own) / counted),
-    )
-    found = close(probes, 0)[~twins[other.rows[:_PROBES]]].sum(axis=0)
+    found = close(other.points[:_PROBES], 0)[~twins[other.rows[:_PROBES]]].sum(axis=0)
+    probes = min(len(other.rows), _PROBES)
+
+    def excesses(count: int, factor: float) -> Iterator[tuple[int, int, int]]:
+        """The close rows of each set, and the training rows probed, where the odds differ so."""
+        # A close pair of training rows counts twice if both are probed, so fewer are independent.
+        own = pool[:count]
+        counted = 1 + len(own) / len(pool)
+        trials = math.ceil(len(own) / counted)
+        for k, j in zip(found, np.ceil(close(own, 1).sum(axis=0) / counted), strict=True):
+            # Another mix of classes changes how often rows are close, but less than this.
+            if k * (trials - j) > factor * j * (probes - k) and 2 * k * trials > 3 * j * probes:
+                yield k, int(j), trials
+
+    # A first look at a few training rows clears most data.
+    if not any(k >= LEAST_ROWS for k, _, _ in excesses(_PROBES // 8, 1)):
+        return False
     return any(
-        _log_tail(k, len(probes), k + j, len(probes) + trials) < math.log(FALSE_ALARM / len(_CLOSE))
-        for k, j in zip(found, hits, strict=True)
-        # Another mix of classes changes how often rows are close, but less than this.
-        if k * (trials - j) > EXCESS * j * (len(probes) - k)
-        and 2 * k * trials > 3 * j * len(probes)
+        _log_tail(k, probes, k + j, probes + trials) < math.log(FALSE_ALARM / len(_CLOSE))
+        for k, j, trials in excesses(_PROBES, EXCESS)
     )
 
 

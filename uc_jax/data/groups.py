@@ -107,7 +107,9 @@ def _ties_agree(values: np.ndarray, y: np.ndarray) -> np.ndarray:
     far = 2 * _PAIRS_A_GROUP
     tied[:, far - 1 :] &= ordered[:, far:] != ordered[:, :-far]
     unlike = (tied & (labels[:, 1:] != labels[:, :-1])).sum(axis=1)
-    return unlike < 0.97 * unlike_chance(y) * tied.sum(axis=1)
+    # Only a code of whole numbers may group the rows without all but fixing the label.
+    share = np.where(_are_whole(values), 0.97, 0.5)
+    return unlike < share * unlike_chance(y) * tied.sum(axis=1)
 
 
 def _groups_rows(table: Columns, index: int, fresh: np.ndarray, *, is_input: bool) -> bool:

@@ -3,6 +3,7 @@
 docs/guards.md says what each finding does to a certificate.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,39 +42,48 @@ class Evidence(NamedTuple):
 NO_EVIDENCE = Evidence()
 
 
-def examine(
-    train: Rows, others: Mapping[str, Rows], *, natural_repeats: bool = False
-) -> list[Evidence]:
-    """Looks for rows that were made from other rows, and tests further sets against the first.
+class Examination:
+    """Looks at training points, and at further sets beside them. Each look is made on request.
 
     Args:
         train: the training points, with their labels.
         others: further sets, by what a message calls them, such as "test points".
         natural_repeats: whether the user vouches for values that recur.
-
-    Returns:
-        The evidence against the training points, and then against each further set.
     """
-    first, *rest = sketch([train.x, *(rows.x for rows in others.values())])
-    distinct = first.without(train.repeats.copies)
-    found = [Evidence(_derived("training points", distinct, [], natural_repeats))]
-    for (name, rows), own in zip(others.items(), rest, strict=True):
-        law = _other_law(train, first, rows, own)
-        near = too_near(first, own, rows.repeats.twins)
+
+    def __init__(
+        self, train: Rows, others: Mapping[str, Rows], *, natural_repeats: bool = False
+    ) -> None:
+        self._train, self._others, self._vouched = train, others, natural_repeats
+        self._first, *rest = sketch([train.x, *(rows.x for rows in others.values())])
+        self._distinct = self._first.without(train.repeats.copies)
+        self._sketches = dict(zip(others, rest, strict=True))
+
+    @functools.cached_property
+    def dependence(self) -> str:
+        """Why the training points are not independent, or "" if nothing shows that."""
+        return _derived("training points", self._distinct, [], self._vouched)
+
+    def against(self, name: str) -> Evidence:
+        """What speaks against the further set of this name. One that was not given has none."""
+        if not (rows := self._others.get(name)):
+            return NO_EVIDENCE
+        own, twins = self._sketches[name], rows.repeats.twins
+        law = _other_law(self._train, self._first, rows, own)
+        near = too_near(self._first, own, twins)
         if law and not near:
             # They may be the training rows, standardised anew.
-            alike = sketch([train.x, rows.x], standardise_each=True)
-            near = too_near(alike[0], alike[1], rows.repeats.twins)
-        fresh = own.without(rows.repeats.copies | rows.repeats.twins)
-        dependent = _derived(name, fresh, [distinct], natural_repeats)
+            first, second = sketch([self._train.x, rows.x], standardise_each=True)
+            near = too_near(first, second, twins)
+        fresh = own.without(rows.repeats.copies | twins)
+        dependent = _derived(name, fresh, [self._distinct], self._vouched)
         if near and not dependent:
             dependent = (
                 f"the {name} lie nearer to the training points than those lie to each other, as "
                 "noisy copies do: give points that were drawn on their own"
             )
         differs = f"the {name} have another law than the training points (they differ in {law})"
-        found.append(Evidence(dependent, differs if law else ""))
-    return found
+        return Evidence(dependent, differs if law else "")
 
 
 def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:

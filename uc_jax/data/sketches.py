@@ -1,5 +1,6 @@
 """A small copy of a set of inputs, on which the guards look for neighbours in linear time."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,10 +16,10 @@ LEAST_ROWS, LEAST_SHARE = 10, 0.02
 EXCESS = 4
 _MOST_ROWS, _LEAST_ROWS, _MOST_COLUMNS, _LEAST_DIRECTIONS = 2**17, 256, 4096, 32
 # How many entries are read from a set, held in a sketch, and handled at a time.
-_READ_ENTRIES, _SKETCH_ENTRIES, _BATCH_ENTRIES = 2**28, 2**16, 2**19
+_READ_ENTRIES, _SKETCH_ENTRIES, _BATCH_ENTRIES = 2**28, 2**16, 2**21
 _SCALING_ROWS, _BLOCKS = 512, 128
 # In standard deviations. An outlier's square must fit float32.
-_FARTHEST = 1e9
+_FARTHEST, _FAR_CENTRE = 1e9, 10
 
 
 class Sketch(NamedTuple):
@@ -80,10 +81,19 @@ def sketch(sets: Sequence[Inputs], *, standardise_each: bool = False) -> list[Sk
         centre, spread = moments(own if standardise_each else np.concatenate(few))
         ascending, size = np.argsort(rows), max(_BATCH_ENTRIES // width, 1)
         points = np.empty((len(rows), len(columns) if directions is None else count), np.float32)
-        for start in range(0, len(rows), size):
-            places = ascending[start : start + size]
-            batch = standardised(_columns_of(x, rows[places], columns), centre, spread)
-            points[places] = batch if directions is None else batch @ directions
+        # Unless it would cost digits, the product does the standardising too.
+        folds = directions is not None and (abs(centre) < _FAR_CENTRE * spread).all()
+        with np.errstate(all="ignore"):
+            scaled = np.float32(directions / spread[:, None]) if folds else None
+            for start in range(0, len(rows), size):
+                places = ascending[start : start + size]
+                batch = _columns_of(x, rows[places], columns)
+                if scaled is not None:
+                    points[places] = batch @ scaled - centre @ scaled
+                else:
+                    batch = standardised(batch, centre, spread)
+                    points[places] = batch if directions is None else batch @ directions
+        np.clip(np.nan_to_num(points, copy=False), -_FARTHEST, _FARTHEST, out=points)
         return Sketch(x, rows, points, columns, spread)
 
     return list(map(sketched, sets, orders, few))
@@ -108,27 +118,25 @@ def nearest(probes: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
 
     A large pool is cut into blocks, of which each gives one candidate. They come in no order.
     """
-    length = len(pool) // _BLOCKS if len(pool) > 8 * _BLOCKS else 1
-    # The padding is infinitely far.
-    halves = np.einsum("ij,ij->i", pool, pool) / 2
-    padded = np.zeros((-(-len(pool) // length) * length, pool.shape[1] + 1), np.float32)
-    padded[:, -1], padded[: len(pool)] = np.finfo(np.float32).max, np.c_[-pool, halves]
-    found, size = [], max(_BATCH_ENTRIES // len(pool), 64)
-    for start in range(0, len(probes), size):
-        batch = np.pad(probes[start : start + size], [(0, 0), (0, 1)], constant_values=1)
-        scores = batch @ padded.T
-        best = np.arange(0, len(padded), length) + np.zeros((len(batch), 1), int)
-        if length > 1:
-            best += scores.reshape(len(batch), -1, length).argmin(axis=2)
-        kept = np.argpartition(np.take_along_axis(scores, best, 1), count - 1)[:, :count]
-        found.append(np.take_along_axis(best, kept, 1))
-    return np.concatenate(found)
+    # Half the squared distance, less what is the same for every point, is one product.
+    pool = np.c_[-pool, np.einsum("ij,ij->i", pool, pool) / 2]
+    probes = np.pad(probes, [(0, 0), (0, 1)], constant_values=1)
+    if len(pool) <= 8 * _BLOCKS:
+        return np.argpartition(probes @ pool.T, count - 1)[:, :count]
+    best, scores = (np.empty((len(probes), _BLOCKS), dtype) for dtype in (int, np.float32))
+    ends, each = np.linspace(0, len(pool), _BLOCKS + 1).astype(int), np.arange(len(probes))
+    for block, (start, end) in enumerate(itertools.pairwise(ends)):
+        found = probes @ pool[start:end].T
+        places = found.argmin(axis=1)
+        best[:, block], scores[:, block] = start + places, found[each, places]
+    return np.take_along_axis(best, np.argpartition(scores, count - 1)[:, :count], 1)
 
 
 def read_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
     """`x[rows]` as floats. An HDF5 array takes each index once, and in ascending order."""
     distinct, places = np.unique(rows, return_inverse=True)
-    found = x[distinct]
+    is_run = distinct[-1] - distinct[0] + 1 == len(distinct)
+    found = x[distinct[0] : distinct[-1] + 1] if is_run else x[distinct]
     found = found.astype(float if found.dtype.itemsize > 4 else np.float32, copy=False)
     # A NaN is refused elsewhere, by its place.
     found = found if np.isfinite(found).all() else np.nan_to_num(found, posinf=0, neginf=0)

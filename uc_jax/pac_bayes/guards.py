@@ -9,7 +9,7 @@ from uc_jax._checks import InputError
 from uc_jax.bounds import reference
 from uc_jax.data import Dataset
 from uc_jax.data.exchangeable import too_near
-from uc_jax.data.independence import NO_EVIDENCE, Evidence, Rows, examine
+from uc_jax.data.independence import Evidence, Examination, Rows
 from uc_jax.data.inputs import Inputs, as_inputs
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.sketches import NEIGHBOURS, sketch
@@ -56,23 +56,24 @@ def guard_points(
         seen, own_ids = row_ids(x, unlabelled, natural_repeats=natural_repeats)
         others[_UNLABELLED] = Rows(unlabelled, find_repeats(own_ids, np.zeros(len(own_ids)), seen))
     train = Rows(x, find_repeats(ids, points.y), points.y)
-    own, *rest = examine(train, others, natural_repeats=natural_repeats)
-    evidence = dict(zip(others, rest, strict=True))
+    examination = Examination(train, others, natural_repeats=natural_repeats)
+    if examination.dependence:
+        raise InputError(examination.dependence)
     bound = find_repeats(ids[split.bound], points.y[split.bound], ids[split.prior])
-    against = evidence.get(_UNLABELLED, NO_EVIDENCE)
+    against = examination.against(_UNLABELLED)
     if against.other_law:
         raise InputError(
             f"{against.other_law}: give points from the same source, with the same scaling, order "
             "of columns and mix of classes"
         )
-    if dependent := own.dependent or against.dependent:
-        raise InputError(dependent)
+    if against.dependent:
+        raise InputError(against.dependent)
     if len(split.prior) > NEIGHBOURS:
         _require_apart(points, split, bound)
     test_repeats, unlabelled_repeats = (
         others[name].repeats if name in others else None for name in (_TEST, _UNLABELLED)
     )
-    return Findings(bound, test_repeats, unlabelled_repeats, evidence.get(_TEST, NO_EVIDENCE))
+    return Findings(bound, test_repeats, unlabelled_repeats, examination.against(_TEST))
 
 
 def _require_apart(points: Dataset, split: Split, bound: Repeats) -> None:

@@ -12,7 +12,7 @@ from uc_jax import _checks
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.data import DataFile, Dataset, load_data, sample_spheres, swap_spheres
 from uc_jax.data.column_guards import require_sound_columns
-from uc_jax.data.independence import Rows, examine
+from uc_jax.data.independence import Examination, Rows
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.labels import encode_labels, find_classes, with_noise
 from uc_jax.data.points import held_out_count, refuse_a_second_test_set
@@ -158,4 +158,4 @@ def _dependence(file: DataFile, y: np.ndarray, natural_repeats: bool) -> str:
         return str(refusal)
     x = as_inputs("x", file.x)
     repeats = find_repeats(row_ids(x, natural_repeats=natural_repeats)[0], y)
-    return examine(Rows(x, repeats, y), {}, natural_repeats=natural_repeats)[0].dependent
+    return Examination(Rows(x, repeats, y), {}, natural_repeats=natural_repeats).dependence
