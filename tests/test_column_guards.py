@@ -64,3 +64,13 @@ def test_a_group_among_several_inputs():
         bounds.report(*given)
     found = bounds.report(*given, measures=["holdout_certificate"], keep_columns=["patient"])
     assert "needs test data" in found["holdout_certificate"].note
+
+
+@pytest.mark.parametrize("patient", [WHO**2, np.char.add("P", WHO.astype(str))])
+def test_an_array_of_groups_beside_images(tmp_path, patient):
+    x, y = np.float32(X.reshape(-1, 1, 3)), GROUPED["label"]
+    np.savez(path := tmp_path / "images.npz", x=x, y=y, Patient=patient, site=np.arange(240) % 3)
+    with pytest.raises(InputError, match=r"'patient' in .*images.npz groups the rows"):
+        experiments.run_certify(experiments.CertifyConfig(data=path), tmp_path / "out")
+    config = experiments.CertifyConfig(data=path, keep_columns="Patient", hidden=0, **QUICK)
+    assert experiments.run_certify(config, tmp_path / "out").certificate.n == 240

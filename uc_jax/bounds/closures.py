@@ -65,7 +65,7 @@ def _parts_of(value: Any) -> list[Any]:
 
 def _named_in(function: types.FunctionType) -> list[Any]:
     """Its defaults, the globals that its code names, and what it takes from the user's modules."""
-    codes, instructions = [function.__code__], []
+    codes, instructions = [function.__code__], list[dis.Instruction]()
     for code in codes:
         codes += [x for x in code.co_consts if inspect.iscode(x)]
         instructions += dis.get_instructions(code)

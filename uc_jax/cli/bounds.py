@@ -22,6 +22,7 @@ from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, DataOptions
 from uc_jax.data.points import checked_points
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
+from uc_jax.data.side_arrays import require_no_group_array
 from uc_jax.experiments.importing import import_measures
 from uc_jax.experiments.sweep.stored import redrawn
 from uc_jax.experiments.trained import NetworkFlags, load_network
@@ -92,6 +93,8 @@ def _of_network(given: _Flags) -> bounds.Report:
     is_own = bool(stored and (stored.is_on_a_file or not given.data))
     points, withheld = _data(given, stored if is_own else None)
     entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
+    if not is_own and any(x in CERTIFICATES for x in entries):
+        require_no_group_array(given.data, points, given.keep_columns)
     if asked := [x.name for x in entries if x.name in withheld]:
         if wanted:
             raise InputError(f"this run has no {asked[0]}, so leave it out: {withheld[asked[0]]}")

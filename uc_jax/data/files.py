@@ -115,6 +115,10 @@ def load_data(
         "keep_columns": keep_columns,
     }
     options = DataOptions(encoding=encoding, header=header, **given)
+    if options.keep_columns:
+        others = other_arrays(existing(path))
+        kept = tuple(name for name in options.keep_columns if array_name(name) not in others)
+        options = dataclasses.replace(options, keep_columns=kept)
     file = _load(path, test_path, options, {})
     if sample := training_sample(str(path), file.x, file.y):
         require_no_order_column(sample)
@@ -229,7 +233,7 @@ def _for_second_table(path: Path, options: DataOptions, like: Recipe) -> DataOpt
 
 def is_idx_folder(path: Path, inputs: Sequence[str] = ("x",)) -> bool:
     """Any folder is taken for one, unless it has an npy file of `inputs`."""
-    return path.is_dir() and not any(_array_name(x.stem) in inputs for x in path.glob("*.npy"))
+    return path.is_dir() and not any(array_name(x.stem) in inputs for x in path.glob("*.npy"))
 
 
 def read_arrays(
@@ -247,7 +251,7 @@ def read_arrays(
 
     def role(name: str) -> tuple[str, ...]:
         first, slash, part = name.partition("/")
-        first = aliases.get(first.lower()) or _array_name(first)
+        first = aliases.get(first.lower()) or array_name(first)
         return (first, part) if slash else (first,)
 
     def is_wanted(name: str) -> bool:
@@ -265,7 +269,14 @@ def read_arrays(
     return several | {first: array for (first, *part), array in roles.items() if not part}
 
 
-def _array_name(name: str) -> str:
+def other_arrays(path: Path) -> set[str]:
+    """The names of the arrays in an npz file or a folder that are neither inputs nor labels."""
+    if tables.is_table(path) or is_idx_folder(path):
+        return set()
+    return {name for name in read_arrays(path, {}, ()) if name not in _ARRAYS and "/" not in name}
+
+
+def array_name(name: str) -> str:
     """Normalises an npz key: `X_train` and MedMNIST's `train_images` both become `x`."""
     name = name.lower()
     if not (match := re.fullmatch(r"(train|test)_(x|y|images|labels)", name)):

@@ -16,7 +16,7 @@ from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
 from uc_jax.data.options import listed_names
-from uc_jax.data.recipe import Origin, Recipe, origin_of
+from uc_jax.data.recipe import Origin, Recipe, origin_of, with_named_columns
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of
 
@@ -45,6 +45,7 @@ def checked_points(
     Returns:
         The inputs, which pass a second check at no cost if they have columns, and the labels.
     """
+    x = with_named_columns(x) if hasattr(x, "columns") else x
     is_checked = bool(origin_of(x) or origin_of(getattr(x, "source", None)))
     inputs, labels = _paired(name, x, label_name, y)
     if origin := _origin(name, x, inputs, listed_names(keep_columns)):

@@ -66,7 +66,7 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
     codes = codes.astype(np.uint64)
     # A sequence of embeddings shares values along one axis, and a shifted image along each.
     for families in _runs(codes, rare, are_tokens), [_multisets(codes, are_tokens)]:
-        families = [(exact, moved) for exact, moved in families if len(exact.hashes)]
+        families = [marks for marks in families if len(marks[0].hashes)]
         if not families:
             continue
         table = _Marks(*map(np.concatenate, zip(*(x for x, _ in families), strict=True)))

@@ -22,6 +22,7 @@ from uc_jax.data.images import is_image
 from uc_jax.data.labels import find_classes
 from uc_jax.data.points import checked_points, held_out_count, refuse_a_second_test_set
 from uc_jax.data.several import first_two, for_rows, require_one_array
+from uc_jax.data.side_arrays import require_no_group_array
 from uc_jax.data.unlabelled import read_unlabelled
 from uc_jax.data.unlabelled_tables import TrainingFile
 from uc_jax.experiments.certify.architecture import architecture
@@ -87,6 +88,7 @@ def read_points(config: CertifyConfig) -> Points:
         sample, test = Source(grid).draw(Run.of(config.input_dim, "margin", config.m, config.seed))
         return Points(DataFile(*sample, *test), "", np.arange(config.m))
     file = load_data(config.data, test_path=config.test_data, **config.reading())
+    require_no_group_array(config.data, file, config.keep_columns)
     x, y, digest = file.x, file.y, DataFile(file.x, file.y).digest()
     if not config.test_fraction:
         return Points(file, digest, np.arange(len(y)))

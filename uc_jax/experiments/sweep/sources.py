@@ -18,6 +18,7 @@ from uc_jax.data.labels import encode_labels, find_classes, with_noise
 from uc_jax.data.points import held_out_count, refuse_a_second_test_set
 from uc_jax.data.repeats import find_repeats, row_ids
 from uc_jax.data.several import require_one_array
+from uc_jax.data.side_arrays import require_no_group_array
 from uc_jax.experiments.sweep.config import Run, SweepConfig
 from uc_jax.runs.folder import PathLike, Store, open_store
 from uc_jax.runs.keys import host_generator, identity_key
@@ -124,7 +125,7 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
     def flat(x: np.ndarray, y: np.ndarray) -> Dataset:
         return Dataset(np.asarray(x, np.float32).reshape(len(x), -1), encode_labels(y, classes))
 
-    dependent = _dependence(file, encode_labels(file.y, classes), config.natural_repeats)
+    dependent = _dependence(config, file, encode_labels(file.y, classes))
     # A file may be sorted by label, so every split is by a permutation.
     generator = host_generator(identity_key("sweep", config.root_seed, "split"))
     pool = flat(file.x, file.y)
@@ -150,12 +151,13 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
     return Source(fitted, len(classes), pool, test, digest, order, repeats, dependent)
 
 
-def _dependence(file: DataFile, y: np.ndarray, natural_repeats: bool) -> str:
+def _dependence(config: SweepConfig, file: DataFile, y: np.ndarray) -> str:
     """The guards see the whole file, since a run's few rows may hide what they have in common."""
     try:
         require_sound_columns(file.x, file.y, (file.x_test, file.y_test))
+        require_no_group_array(config.data, file, config.keep_columns)
     except _checks.InputError as refusal:
         return str(refusal)
-    x = as_inputs("x", file.x)
+    x, natural_repeats = as_inputs("x", file.x), config.natural_repeats
     repeats = find_repeats(row_ids(x, natural_repeats=natural_repeats)[0], y)
     return Examination(Rows(x, repeats, y), {}, natural_repeats=natural_repeats).dependence
