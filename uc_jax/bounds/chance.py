@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import optimize
 
 from uc_jax.data.inputs import Inputs
 from uc_jax.networks.function import Classifier
@@ -80,6 +79,11 @@ def _other_order(said: np.ndarray, y: np.ndarray, classes: np.ndarray, target: f
     # A class that does not occur keeps its place.
     counts = np.eye(len(classes)) / 2
     np.add.at(counts, (said[::2], y[::2]), 1)
+    if (counts.argmax(axis=1) == np.arange(len(classes))).all():
+        return ""
+    # It takes a while to import.
+    from scipy import optimize
+
     order = optimize.linear_sum_assignment(counts, maximize=True)[1]
     if (found := np.mean(order[said[1::2]] != y[1::2])) > target:
         return ""

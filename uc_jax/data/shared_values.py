@@ -25,7 +25,7 @@ _COMMON = 1 / 16
 _RUNS_PER_ROW = 24
 # A row has the sign if this share of its runs stand elsewhere.
 _SHARE = 1 / 4
-_WEIGHTS = np.random.PCG64(0).random_raw(_RUN_OF_TOKENS) | np.uint64(1)
+_WEIGHTS = np.random.PCG64(0).random_raw(_RUN_OF_TOKENS).astype(np.uint32) | 1
 
 
 class _Marks(NamedTuple):
@@ -63,7 +63,7 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
     codes = codes.reshape(values.shape)
     rare = (np.bincount(codes.ravel()) <= _COMMON * codes.size)[codes]
     are_tokens = len(shape) == 1 and bool((levels == np.rint(levels)).all())
-    codes = codes.astype(np.uint64)
+    codes = codes.astype(np.uint32)
     # A sequence of embeddings shares values along one axis, and a shifted image along each.
     for families in _runs(codes, rare, are_tokens), [_multisets(codes, are_tokens)]:
         families = [marks for marks in families if len(marks[0].hashes)]
@@ -88,25 +88,25 @@ def _runs(codes: np.ndarray, rare: np.ndarray, are_tokens: bool) -> Iterator[lis
     """For each long axis: runs of mostly rare values, and the same with the middle value moved."""
     cells: np.ndarray = np.arange(codes[0].size).reshape(codes.shape[1:])
     # A choice by hash keeps the same runs in every row.
-    kept = np.uint64(2**64 // max(cells.size // _RUNS_PER_ROW, 1) - 1)
+    kept = np.uint32(2**32 // max(cells.size // _RUNS_PER_ROW, 1) - 1)
     for axis, side in enumerate(cells.shape):
         length = min(max(side // 2, _SHORTEST_RUN), _LONGEST_RUN)
         length = _RUN_OF_TOKENS if are_tokens else length
         if side < length + 2:
             continue
-        runs, telling = (sliding_window_view(x, length, axis + 1) for x in (codes, rare))
-        steps = range(1, length)
-        changes = sum(
-            (telling[..., i] & (runs[..., i] != runs[..., i - 1])).view("u1") for i in steps
+        changes = rare & (np.diff(codes, axis=axis + 1, prepend=np.uint32(0)) != 0)
+        runs, telling = (
+            sliding_window_view(x, length, axis + 1) for x in (codes, changes.view("u1"))
         )
+        is_telling = sum(telling[..., i] for i in range(1, length)) >= math.ceil(0.7 * (length - 1))
         orders = _WEIGHTS[:length], _WEIGHTS[:length][::-1]
-        sums = [np.einsum("...i,i->...", runs, weights) for weights in orders]
+        sums = [sum(runs[..., i] * w for i, w in enumerate(weights)) for weights in orders]
         marks = []
         for move in 0, 1:
             # The lesser of the two directions is the same for a flipped run.
-            both = (x + np.uint64(move) * w[length // 2] for x, w in zip(sums, orders, strict=True))
+            both = (x + np.uint32(move) * w[length // 2] for x, w in zip(sums, orders, strict=True))
             hashes = np.minimum(*both) * _WEIGHTS[0]
-            rows, *start = where = np.nonzero((hashes <= kept) & (changes >= 0.7 * len(steps)))
+            rows, *start = where = np.nonzero((hashes <= kept) & is_telling)
             marks.append(_Marks(hashes[where], rows, cells[*start] * cells.ndim + axis))
         yield marks
 
