@@ -62,8 +62,8 @@ def evaluate_drawn(
     problem: Problem, law: Law, network: DrawnNetwork, log_ratio: float, settings: Settings
 ) -> Evaluation:
     """Counts the errors of the function that the user gets, and certifies it."""
-    points, test, overlap = problem.bound_points(), problem.test, problem.overlap
-    wrong = (indices_of(network.classifier, points.x) != points.y) | overlap.bound.twins
+    points, test, findings = problem.bound_points(), problem.test, problem.findings
+    wrong = (indices_of(network.classifier, points.x) != points.y) | findings.bound.twins
     wrong_on_test = test and indices_of(network.classifier, test.x) != test.y
     candidates, charges = (
         math.prod(law.counts(settings.candidates)),
@@ -75,18 +75,18 @@ def evaluate_drawn(
             finish_drawn_certificate(
                 int(wrong[rows].sum()), len(rows), log_ratio, candidates, delta, charges
             )
-            for rows in overlap.bound.samples()
+            for rows in findings.bound.samples()
         )
         found = max(figures, key=lambda figure: figure.certificate)
-        repeats = overlap.bound.note("points", "a point that the prior saw")
+        repeats = findings.bound.note("points", "a point that the prior saw")
         notes = *problem.notes, *sentences([repeats])
         found = found._replace(notes=notes, baseline=baseline_of(points.y))
         return _beside_the_test(found, problem, wrong_on_test)
 
-    if not (problem.comparison and overlap.unlabelled):
+    if not (problem.comparison and findings.unlabelled):
         return Evaluation(certified(settings.delta), None)
     limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
-    own = _through_disagreement(problem.comparison, overlap.unlabelled, network, limit, settings)
+    own = _through_disagreement(problem.comparison, findings.unlabelled, network, limit, settings)
     own = own._replace(baseline=baseline_of(points.y), warning=problem.comparison.warning)
     own_wrong = test.y != problem.comparison.on_test if test else None
     return Evaluation(certified(settings.delta), _beside_the_test(own, problem, own_wrong))
@@ -117,8 +117,10 @@ def _beside_the_test(
 ) -> Deterministic:
     """Adds the test error and its hold-out bound, which replaces a limit that it refutes."""
     notes: list[str] = []
-    if wrong is not None and problem.overlap.test:
-        held_out = hold_out(wrong, problem.overlap.test, found.delta, problem.overlap.against_test)
+    if wrong is not None and problem.findings.test:
+        held_out = hold_out(
+            wrong, problem.findings.test, found.delta, problem.findings.against_test
+        )
         limit, contradiction = held_out.settled(found.certificate)
         found = found._replace(
             certificate=limit, test_error=float(wrong.mean()), holdout_certificate=held_out.limit

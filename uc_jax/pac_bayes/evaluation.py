@@ -51,11 +51,11 @@ def evaluate_posterior(
     progress: StageProgress | None,
 ) -> PosteriorEvaluation:
     """Counts the posterior's errors, and certifies it. `key` must have had no part in training."""
-    network, points, test, overlap = (
+    network, points, test, findings = (
         problem.network,
         problem.bound_points(),
         problem.test,
-        problem.overlap,
+        problem.findings,
     )
     for_bound, for_test, for_holdout = jax.random.split(key, 3)
     learnt, delta = settings.prior == "learnt", settings.delta
@@ -63,26 +63,26 @@ def evaluate_posterior(
     errors, passes = errors_by_point(
         for_bound, network, posterior, points, settings.draws, progress
     )
-    counted = np.where(overlap.bound.twins, passes, errors)
+    counted = np.where(findings.bound.twins, passes, errors)
     figures = (
         finish_certificate(int(counted[rows].sum()), passes * len(rows), kl, len(rows), delta, paid)
-        for rows in overlap.bound.samples()
+        for rows in findings.bound.samples()
     )
     found = max(figures, key=lambda figure: figure.certificate)
     found, tighter = found._replace(baseline=baseline_of(points.y)), False
-    notes, least = [overlap.bound.note("points", "a point that the prior saw")], 0.0
+    notes, least = [findings.bound.note("points", "a point that the prior saw")], 0.0
 
     if learnt:
         fixed = Gaussian(prior.mean, jax.tree.map(np.zeros_like, prior.mean))
         wrong = errors_by_point(for_holdout, network, fixed, points, 1)[0] > 0
         found = found._replace(
-            prior_holdout_certificate=hold_out(wrong, overlap.bound, delta).limit
+            prior_holdout_certificate=hold_out(wrong, findings.bound, delta).limit
         )
-    if test and overlap.test:
+    if test and findings.test:
         draws = min(settings.draws, _TEST_DRAWS)
         test_errors, draws = count_errors(for_test, network, posterior, test, draws)
         wrong = errors_by_point(for_holdout, network, posterior, test, 1)[0] > 0
-        held_out = hold_out(wrong, overlap.test, delta, overlap.against_test)
+        held_out = hold_out(wrong, findings.test, delta, findings.against_test)
         limit, contradiction = held_out.settled(found.certificate)
         found = found._replace(
             certificate=limit, test_error=test_errors / draws, holdout_certificate=held_out.limit

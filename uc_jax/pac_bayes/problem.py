@@ -44,7 +44,7 @@ class Problem(NamedTuple):
         split: the points that a learnt prior or the scaling sees, and those that the bound is on.
         transform: what is done to the inputs.
         charges: nats for each choice of prior that looked at the points.
-        overlap: the repeated rows, and what else the guards found among the points.
+        findings: the repeated rows, and what else the guards found among the points.
         notes: what the guards did to the initial weights, and what the user vouched for.
         comparison: the caller's own network, and unlabelled points to compare it on.
     """
@@ -60,7 +60,7 @@ class Problem(NamedTuple):
     split: Split
     transform: InputTransform
     charges: dict[str, float]
-    overlap: Findings
+    findings: Findings
     notes: list[str]
     comparison: Comparison | None
 
@@ -132,7 +132,7 @@ def pose(
     as_given = [in_memory("x", x), *([in_memory("x_test", tested)] if given else [])]
     arrays, labels = as_given, [y, *(given or ())[1:]]
     # Scaling and rotation round, so equal rows are sought before them.
-    overlap = guard_points(*_datasets(arrays, labels), further, split, settings.natural_repeats)
+    findings = guard_points(*_datasets(arrays, labels), further, split, settings.natural_repeats)
 
     transform, charges = InputTransform(features), dict[str, float]()
     if features or scale_inputs or rotate is not False:
@@ -186,7 +186,7 @@ def pose(
         split,
         transform,
         charges,
-        overlap,
+        findings,
         notes,
         comparison,
     )

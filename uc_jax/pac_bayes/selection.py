@@ -33,7 +33,7 @@ def pick(
 ) -> Draw:
     """The candidate with the least bound, given the nats of all its `charges`."""
     network, points = problem.network, problem.bound_points()
-    n, (bodies, heads) = len(problem.overlap.bound.samples()[-1]), law.counts(settings.candidates)
+    n, (bodies, heads) = len(problem.findings.bound.samples()[-1]), law.counts(settings.candidates)
     overhead = charges + math.log(bodies * heads * 2 * math.sqrt(n) / settings.delta)
     errors, ratios = np.zeros((2, bodies))
     for index in range(bodies * (bodies > 1)):

@@ -102,7 +102,7 @@ def train(
         seen = problem.points.take(split.prior)
         mean = train_prior(for_prior, network, mean, seen, settings, progress, checkpoints)
         del seen
-    points, n = problem.bound_points(), len(problem.overlap.bound.samples()[-1])
+    points, n = problem.bound_points(), len(problem.findings.bound.samples()[-1])
     overhead = math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
     overhead += sum(fixed_charges(problem, settings).values())
     return train_posterior(

@@ -157,7 +157,7 @@ def verify_certificate(
     checks |= _prior_checks(stored, problem, prior, split)
 
     for_counts, for_explicit = jax.random.split(key)
-    repeats, n = problem.overlap.bound, len(problem.split.bound)
+    repeats, n = problem.findings.bound, len(problem.split.bound)
     found = evaluate_posterior(for_counts, problem, prior, posterior, config, progress)
     fresh = found.certificate
     # A release that counted a few natural repeats as independent is held to its own rule.
