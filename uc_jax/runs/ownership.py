@@ -35,16 +35,27 @@ def is_ours(path: Path) -> bool:
 
 def require_replaceable(folder: Path, outputs: list[str]) -> None:
     """Refuses a folder in which a name of these `OUTPUTS` is a user's, or another command's."""
-    # Another job may be replacing a file. A check writes nothing, so it creates no lock.
-    with locked(folder) if (folder / LOCK).exists() else contextlib.nullcontext():
-        record = _record_of(folder)
-        for path, start in (found for x in outputs for found in OUTPUTS[x].found_in(folder)):
-            _require_recorded(path, record)
-            # Several commands write these two names.
-            if path.name in (REPORT, CLAIMS) and not starts_as(path, start):
-                owner = report_owner(folder)
-                command = f"uc-jax {owner}" if owner else "another command"
-                raise TakenError(f"{path} is from {command}: choose another folder")
+    # A check writes nothing, so it creates no lock.
+    if not (folder / LOCK).exists():
+        try:
+            return _check(folder, outputs)
+        except (TakenError, FileNotFoundError):
+            # Another job may have begun to write since.
+            if not (folder / LOCK).exists():
+                raise
+    with locked(folder):
+        return _check(folder, outputs)
+
+
+def _check(folder: Path, outputs: list[str]) -> None:
+    record = _record_of(folder)
+    for path, start in (found for x in outputs for found in OUTPUTS[x].found_in(folder)):
+        _require_recorded(path, record)
+        # Several commands write these two names.
+        if path.name in (REPORT, CLAIMS) and not starts_as(path, start):
+            owner = report_owner(folder)
+            command = f"uc-jax {owner}" if owner else "another command"
+            raise TakenError(f"{path} is from {command}: choose another folder")
 
 
 def register(folder: Path, sources: Mapping[str, Path]) -> None:
