@@ -55,6 +55,8 @@ def written_out(p, x):
 HIDDEN = {
     "closure": (lambda p, x: (x @ W) @ p, HEAD),
     "closure in jit": (jax.jit(lambda p, x: (x @ jnp.asarray(W)) @ p), HEAD),
+    "closure before ones of its shape": (lambda p, x: (x @ W + x @ np.ones_like(W)) @ p, HEAD),
+    "closure after ones of its shape": (lambda p, x: (x @ np.ones_like(W) + x @ W) @ p, HEAD),
     "closure in a branch": (in_a_branch, HEAD),
     "callback": (through_a_callback, HEAD),
     "numbers": (written_out, HEAD),
@@ -107,6 +109,8 @@ class Projecting:
         Projecting(),
         DecisionTreeClassifier().fit(X, Y).predict_proba,
         projected,
+        lambda x, first=W, second=0 * W: x @ first + x @ second,
+        lambda x, first=0 * W, second=W: x @ first + x @ second,
         lambda x: projected(x),
         functools.partial(np.dot, b=W),
         make_pipeline(LinearDiscriminantAnalysis()).fit(X, Y).transform,

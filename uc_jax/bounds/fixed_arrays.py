@@ -52,7 +52,8 @@ def require_untrained_model(
     if source:
         for name in source.learnt:
             raise _refusal(f"the number {name}")
-        _require_by_hand({f"the model's array {name}": x for name, x in source.arrays.items()})
+        for name, array in source.arrays.items():
+            _require_by_hand(f"the model's array {name}", array)
         return
     if any("callback" in operation.name for operation in program.operations):
         raise _refusal("what the model's callback holds")
@@ -88,17 +89,16 @@ def _is_key(x: Any) -> bool:
 
 def _require_plain(owner: str, constants: list[Any]) -> None:
     arrays = list(map(to_numpy, constants))
-    _require_by_hand(
-        {f"{owner} {x.dtype} constant of shape {x.shape}": x for x in arrays if x.ndim}
-    )
+    for array in arrays:
+        if array.ndim:
+            _require_by_hand(f"{owner} {array.dtype} constant of shape {array.shape}", array)
     if count := numbers_written_out(arrays):
         raise _refusal(f"{owner} list of {count:,} numbers")
 
 
-def _require_by_hand(arrays: Mapping[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        if not _is_written_by_hand(array):
-            raise _refusal(name)
+def _require_by_hand(name: str, array: np.ndarray) -> None:
+    if not _is_written_by_hand(array):
+        raise _refusal(name)
 
 
 def _refusal(what: str) -> InputError:
