@@ -48,28 +48,24 @@ def diagnose(
     rows = np.random.default_rng(0).choice(len(y), count, replace=False)
     # An HDF5 array takes its indices in ascending order.
     batch, labels, counted = x[np.sort(rows)][rows.argsort().argsort()], y[rows], len(y)
+    said = classifier.predicted(batch)
     if error is None:
-        error, counted = float(np.mean(_said(classifier, batch) != labels)), count
+        error, counted = float(np.mean(said != labels)), count
     spread = math.sqrt(baseline * (1 - baseline))
     at_chance = error >= max(baseline - _SIGNIFICANT * spread / math.sqrt(counted), baseline * 0.75)
     # What a mended slip must reach.
     target = min(error / 2, min(error, baseline) - _SIGNIFICANT * spread / math.sqrt(count))
     cause = ""
     if count >= _LEAST_POINTS:
-        cause = _other_order(_said(classifier, batch), labels, classes, target)
+        cause = _other_order(said, labels, classes, target)
         for slip, mended in _slips(batch) if error > baseline / 2 and not cause else ():
-            if (found := np.mean(_said(classifier, mended) != labels)) <= target:
+            if (found := np.mean(classifier.predicted(mended) != labels)) <= target:
                 cause = f"it would be about {found:.2f} with {slip}"
                 break
     if at_chance:
         start = f"THE TRAINING ERROR OF {error:.2f} IS NO BETTER THAN CHANCE"
         return f"{start}, as a constant's is {baseline:.2f}: {cause or _CAUSES}"
     return cause and f"THE TRAINING ERROR OF {error:.2f} LOOKS LIKE A SLIP: {cause}"
-
-
-def _said(classifier: Classifier, batch: np.ndarray) -> np.ndarray:
-    logits = classifier.logits(batch)
-    return (logits[:, 0] > 0).astype(int) if logits.shape[1] == 1 else logits.argmax(axis=1)
 
 
 def _other_order(said: np.ndarray, y: np.ndarray, classes: np.ndarray, target: float) -> str:

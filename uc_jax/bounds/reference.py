@@ -124,8 +124,8 @@ def _probe(features: np.ndarray, y: np.ndarray) -> float:
 
 def _agreement(classifier: Classifier, x: Inputs, y: np.ndarray) -> tuple[float, float]:
     """Cohen's κ of the predictions and the labels, and √n times its deviation by chance."""
-    logits = map(classifier.logits, batches("x", x, classifier.batch_size))
-    said = np.concatenate([z[:, 0] > 0 if z.shape[1] == 1 else z.argmax(axis=1) for z in logits])
+    parts = batches("x", x, classifier.batch_size)
+    said = np.concatenate([classifier.predicted(part) for part in parts])
     return _kappa(said, y, max(classifier.outputs, 2))
 
 

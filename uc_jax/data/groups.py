@@ -44,7 +44,7 @@ def require_no_groups(sample: Sample, among: Collection[str] | None = None) -> N
     """Refuses a labelled table in which a column, of all or of those `among`, groups the rows."""
     if name := _group_column([sample], among):
         raise InputError(
-            f"{_called(sample, name)} in {sample.origin.where} groups the rows, as a patient's "
+            f"{sample.called(name)} in {sample.origin.where} groups the rows, as a patient's "
             "number does, and a certificate needs independent rows: give one row for each group, "
             "or list the column in --keep_columns if it is a real input or category"
         )
@@ -54,14 +54,10 @@ def require_no_shared_groups(training: Sample, other: Sample) -> None:
     """Refuses test or unlabelled rows that belong to the training rows' groups."""
     if name := _group_column([training, other]):
         raise InputError(
-            f"by {_called(training, name)}, rows of {other.origin.where} are of the same groups as "
+            f"by {training.called(name)}, rows of {other.origin.where} are of the same groups as "
             "each other or as training rows, and a certificate needs independent rows: give one "
             "row for each new group, or list the column in --keep_columns if it is a real input"
         )
-
-
-def _called(sample: Sample, name: str) -> str:
-    return repr(name) if sample.origin.recipe.named else f"column {name}"
 
 
 def _group_column(samples: Sequence[Sample], among: Collection[str] | None = None) -> str | None:

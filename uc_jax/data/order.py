@@ -36,7 +36,7 @@ def require_no_order_column(sample: Sample) -> None:
         name = table.names[index]
         if name not in (*recipe.kept, *recipe.dropped) and _is_order(table, index, y, in_runs):
             raise InputError(
-                f"{repr(name) if recipe.named else f'column {name}'} in {sample.origin.where} "
+                f"{sample.called(name)} in {sample.origin.where} "
                 "sorts the rows by label, as a time or a record's number would, and gives the "
                 "label away: leave it out, as --drop_columns does, or list it in --keep_columns "
                 "if it is a real input"

@@ -30,6 +30,10 @@ class Sample(NamedTuple):
     cells: pd.DataFrame
     y: np.ndarray | None
 
+    def called(self, column: str) -> str:
+        """What a message calls a column: its name, or its number if the table has no header."""
+        return repr(column) if self.origin.recipe.named else f"column {column}"
+
 
 class Columns(NamedTuple):
     """The columns of one or more samples. Text stands as its rank in sorted order.

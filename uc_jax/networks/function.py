@@ -144,6 +144,11 @@ class Classifier:
         result = self._compiled(list(self.weights.values()), padded)
         return np.asarray(result, np.float64).reshape(size, -1)[: len(x)]
 
+    def predicted(self, x: np.ndarray) -> np.ndarray:
+        """The class indices that `logits` give. A single logit decides by its sign."""
+        logits = self.logits(x)
+        return (logits[:, 0] > 0).astype(int) if logits.shape[1] == 1 else logits.argmax(axis=1)
+
     def _end_with(self, last: Callable[[jax.Array], jax.Array], probe: np.ndarray) -> np.ndarray:
         """Applies `last` to the function's outputs from here on. Returns the probe's logits."""
         apply = self.apply

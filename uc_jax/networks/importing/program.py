@@ -44,6 +44,11 @@ class Node(NamedTuple):
     dtype: Any = None
 
     @property
+    def operation(self) -> str:
+        """The kind in either framework's terms: `aten.add.Tensor` and `Add` are both "add"."""
+        return self.kind.lower().removeprefix("aten.").partition(".")[0]
+
+    @property
     def reads(self) -> set[str]:
         return {x.name for x in jax.tree.leaves((self.args, self.options)) if isinstance(x, Value)}
 

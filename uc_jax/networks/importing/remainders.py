@@ -14,7 +14,7 @@ from uc_jax.networks.importing.program import Node, Program, Value, needed
 
 def hashes_integers(program: Program) -> bool:
     """Whether it takes integers, and some remainder."""
-    kinds = {_kind(node) for node in program.nodes}
+    kinds = {node.operation for node in program.nodes}
     takes_integers = any(np.dtype(spec.dtype).kind in "iu" for spec in program.inputs)
     return takes_integers and not kinds.isdisjoint({"mod", "remainder"})
 
@@ -50,15 +50,11 @@ def with_exact_remainders(program: Program) -> Program:
     return program._replace(nodes=needed(nodes, program.output)) if made else program
 
 
-def _kind(node: Node) -> str:
-    return node.kind.lower().removeprefix("aten.").partition(".")[0]
-
-
 def _name(node: Node) -> str:
     """The operation, in either framework, if it has two operands, no option and no other type."""
     is_long = node.dtype is None or node.dtype == np.int64
     is_plain = len(node.args) == 2 and node.options in ({}, {"fmod": 0})
-    return _kind(node) if is_long and is_plain else ""
+    return node.operation if is_long and is_plain else ""
 
 
 def _reduce(modulus: int, x: Array) -> Array:

@@ -38,13 +38,13 @@ def learnt_scalars(program: Program, held: Mapping[str, str]) -> dict[str, str]:
     Returns:
         What to call each in a message, by its name in the program.
     """
-    kinds = [node.kind.lower().removeprefix("aten.").partition(".")[0] for node in program.nodes]
+    kinds = [node.operation for node in program.nodes]
     attends = any(x in _ATTENTION and _PRODUCTS & set(kinds[i:]) for i, x in enumerate(kinds))
     readers: dict[str, set[str]] = {}
     found = {}
-    for node, kind in zip(program.nodes, kinds, strict=True):
+    for node in program.nodes:
         for name in node.reads:
-            readers.setdefault(name, set()).add(kind)
+            readers.setdefault(name, set()).add(node.operation)
         for name, x in node.options.items():
             number = x.item() if _is_scalar(x) else x
             if isinstance(number, float) and not _is_round(abs(number)):
