@@ -13,6 +13,7 @@ __all__ = [
     "data",
     "experiments",
     "figures",
+    "losses",
     "measures",
     "networks",
     "pac_bayes",

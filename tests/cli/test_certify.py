@@ -17,7 +17,7 @@ from uc_jax import cli, experiments, pac_bayes
 from uc_jax.experiments.certify import problem
 from uc_jax.experiments.certify.stored import save_certificate
 from uc_jax.pac_bayes import randomised, transforms
-from uc_jax.runs import ownership
+from uc_jax.storage import ownership
 
 pytestmark = pytest.mark.whole
 

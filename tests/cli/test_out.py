@@ -10,7 +10,7 @@ import pytest
 
 from uc_jax import InputError, cli, experiments, figures
 from uc_jax.cli import certify
-from uc_jax.runs.ownership import RECORD
+from uc_jax.storage.ownership import RECORD
 
 SMALL = {"steps": 20, "batch_size": 8, "draws": 500, "candidates": 2, "hidden": 0}
 CERTIFY = " ".join(["certify", *(f"--{name}={value}" for name, value in SMALL.items())])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from uc_jax import InputError
-from uc_jax.runs.files import atomic_write
 from uc_jax.runs.folder import DamagedRunError, Record, open_store, read_run_file
+from uc_jax.storage.files import atomic_write
 
 RECORD = Record({"error": 0.25}, {"weights": np.arange(1000.0)})
 

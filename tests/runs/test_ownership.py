@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from uc_jax import InputError
 from uc_jax.figures.drawing import save_figures
-from uc_jax.runs.destination import Destination, output_folder
-from uc_jax.runs.files import atomic_files, write_text
 from uc_jax.runs.folder import open_store
-from uc_jax.runs.ownership import RECORD
+from uc_jax.storage.destination import Destination, output_folder
+from uc_jax.storage.files import atomic_files, write_text
+from uc_jax.storage.ownership import RECORD
 
 RELEASED = Path(__file__).parents[1] / "release" / "2d1485c"
 

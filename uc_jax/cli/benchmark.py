@@ -13,7 +13,7 @@ from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
 from uc_jax.figures.page import write_page
 from uc_jax.runs import describe_environment
-from uc_jax.runs.files import write_json
+from uc_jax.storage.files import write_json
 
 
 def define_flags() -> FlagValues:

@@ -9,6 +9,7 @@ from typing import Any
 from absl.flags import FlagValues
 
 from uc_jax import experiments, figures
+from uc_jax._keys import identity_key
 from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
@@ -21,8 +22,7 @@ from uc_jax.experiments.importing import import_model
 from uc_jax.experiments.trained import NetworkFlags, load_own_network
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pac_bayes.summary import summarise
-from uc_jax.runs.destination import Destination
-from uc_jax.runs.keys import identity_key
+from uc_jax.storage.destination import Destination
 
 _OWN = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"} | {"drawn_model"}
 _WITH_VERIFY = {

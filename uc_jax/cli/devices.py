@@ -12,7 +12,7 @@ import jax
 from uc_jax import InputError, _checks
 from uc_jax._options import option, text_option
 from uc_jax.cli.cache import use_cache
-from uc_jax.runs.environment import usable_cores
+from uc_jax.storage.environment import usable_cores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

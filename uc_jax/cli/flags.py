@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from absl import flags
 
 from uc_jax import InputError
-from uc_jax.runs.destination import Destination
+from uc_jax.storage.destination import Destination
 
 Config = TypeVar("Config")
 
@@ -82,7 +82,7 @@ def build(config: type[Config], values: flags.FlagValues) -> Config:
 
 
 def destination(values: flags.FlagValues, *outputs: str) -> Destination:
-    """Where `--out` sends these `runs.outputs.OUTPUTS`. If it was typed, it is checked at once."""
+    """Where `--out` sends these `storage.outputs.OUTPUTS`. If it was typed, it is checked at once."""
     texts = tuple(x for name in values if isinstance(x := values[name].value, str))
     if not values["out"].present:
         say_once = functools.cache(functools.partial(print, flush=True))

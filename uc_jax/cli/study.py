@@ -19,7 +19,7 @@ from uc_jax.experiments.study.models import BUILT_IN
 from uc_jax.experiments.study.run import Study
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.trained import NetworkFlags
-from uc_jax.runs.destination import Destination
+from uc_jax.storage.destination import Destination
 from uc_jax.study.scoring import formatted
 
 _WITH_TABLE = {"table", "hyperparameters", "gap", "measures", "test_size", "encoding", "out"}

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from uc_jax.figures.style import paper_style
-from uc_jax.runs.files import output_file
+from uc_jax.storage.files import output_file
 
 # Figures and their names. Each is made when it is asked for, in the style that is then in force.
 Figures = Iterator[tuple[str, Figure]]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from uc_jax.experiments import SweepConfig
-from uc_jax.runs.destination import PathLike, output_folder
+from uc_jax.storage.destination import PathLike, output_folder
 
 
 def sweep_figures_folder(config: SweepConfig, out: PathLike) -> Path:

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from uc_jax.experiments.intervals import Interval
-from uc_jax.runs.destination import PathLike, output_folder
-from uc_jax.runs.files import write_text
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.files import write_text
 
 
 def report_folder(out: PathLike, command: str) -> Path:

@@ -2,5 +2,10 @@
 
 import lazy_loader
 
-# The names are listed in `__init__.pyi`, and each loads on first use.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from uc_jax.storage.environment import describe_environment
+from uc_jax.storage.formats import FORMAT_VERSION
+
+__all__ = ["FORMAT_VERSION", "describe_environment", "load_weights"]
+
+# Reading weights needs Flax, which most commands do not.
+__getattr__, _, _ = lazy_loader.attach(__name__, submod_attrs={"weights": ["load_weights"]})

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from uc_jax.runs.environment import usable_cores
+from uc_jax.storage.environment import usable_cores
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

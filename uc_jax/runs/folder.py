@@ -1,6 +1,6 @@
 """The results folder: a manifest of settings, and one file for each finished run.
 
-docs/results.md describes the format. Raise `FORMAT_VERSION` if a release could misread a change.
+docs/results.md describes the format.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._files import atomic_write
 from uc_jax.data.formats.arrays import read_npz
-from uc_jax.runs.destination import PathLike, output_folder
-from uc_jax.runs.environment import describe_environment
-from uc_jax.runs.files import remove_leftovers
-from uc_jax.runs.ownership import TakenError, locked, register
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.environment import describe_environment
+from uc_jax.storage.files import remove_leftovers
+from uc_jax.storage.formats import FORMAT_VERSION, require_readable
+from uc_jax.storage.ownership import TakenError, locked, register
 
-FORMAT_VERSION = 1
 MANIFEST = "uc_jax.json"
 
 RunSettings = Mapping[str, Any]
@@ -196,11 +196,3 @@ def _read_manifest(path: Path) -> dict[str, RunSettings]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         advice = "move it away, and it will be written again"
         raise TakenError(f"{path} is damaged, or not from uc-jax: {advice}") from error
-
-
-def require_readable(path: PathLike, version: Any) -> None:
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {version!r}, and this version reads format {FORMAT_VERSION}: "
-            "upgrade uc_jax"
-        )

@@ -16,11 +16,11 @@ from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
 from uc_jax.experiments.sweep.sources import Source
 from uc_jax.pac_bayes.solving import check_step
-from uc_jax.runs.destination import PathLike, output_folder
-from uc_jax.runs.files import latest, write_table
 from uc_jax.runs.finishing import Progress
-from uc_jax.runs.ownership import TakenError
 from uc_jax.runs.pool import map_on_devices
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.files import latest, write_table
+from uc_jax.storage.ownership import TakenError
 
 _COLUMNS = ("certificate", "test_error", "empirical_error", "kl", "n", "delta")
 

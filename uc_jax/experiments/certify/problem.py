@@ -15,6 +15,7 @@ import numpy as np
 from flax import traverse_util
 
 from uc_jax import _checks
+from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import DataFile, load_data, scattering_features
 from uc_jax.data.files import recipe_of
 from uc_jax.data.formats.arrays import existing
@@ -38,7 +39,6 @@ from uc_jax.pac_bayes.fresh import DISCARDED
 from uc_jax.pac_bayes.problem import Problem, pose
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.transforms import MAX_ROTATED
-from uc_jax.runs.keys import host_generator, identity_key
 
 
 class Points(NamedTuple):

@@ -25,9 +25,9 @@ from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import Trained
 from uc_jax.pac_bayes.solving import check_step, finish, train
 from uc_jax.runs import describe_environment
-from uc_jax.runs.destination import Destination, PathLike, output_folder
-from uc_jax.runs.files import latest, require_own_pending
-from uc_jax.runs.ownership import TakenError, is_ours, locked
+from uc_jax.storage.destination import Destination, PathLike, output_folder
+from uc_jax.storage.files import latest, require_own_pending
+from uc_jax.storage.ownership import TakenError, is_ours, locked
 
 CERTIFICATE = "certificate", "drawn network"
 _CHECKPOINTS = "checkpoints"

@@ -43,9 +43,10 @@ from uc_jax.pac_bayes import (
 from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.summary import Summary, summarise
-from uc_jax.runs.files import atomic_files, latest, write_json, write_table
-from uc_jax.runs.folder import FORMAT_VERSION, PathLike, require_readable
-from uc_jax.runs.outputs import report_owner
+from uc_jax.storage.destination import PathLike
+from uc_jax.storage.files import atomic_files, latest, write_json, write_table
+from uc_jax.storage.formats import FORMAT_VERSION, require_readable
+from uc_jax.storage.outputs import report_owner
 
 SUMMARY = "certificate.json"
 _KIND = "a certificate's folder"

@@ -11,6 +11,7 @@ import numpy as np
 
 from uc_jax import theory
 from uc_jax._checks import InputError
+from uc_jax._keys import host_generator
 from uc_jax._sharding import on_one_device
 from uc_jax._tuples import WithExtras
 from uc_jax.data.formats.arrays import existing
@@ -41,7 +42,6 @@ from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.split import split_by
 from uc_jax.pac_bayes.transforms import is_orthonormal
 from uc_jax.runs.folder import PathLike
-from uc_jax.runs.keys import host_generator
 
 # The chance that fresh draws alone seem to contradict the stored count.
 _FALSE_ALARM = 1e-6

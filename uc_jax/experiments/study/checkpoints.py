@@ -15,6 +15,7 @@ from typing import Any
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._files import digest_of
+from uc_jax._keys import identity_key
 from uc_jax.data import DataFile, load_data
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.columns import column_key
@@ -37,7 +38,6 @@ from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.function import weight_leaves
 from uc_jax.networks.weight_files import safetensors_shards
 from uc_jax.runs.folder import Record, Store
-from uc_jax.runs.keys import identity_key
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.weights import is_run_file
 from uc_jax.study.columns import hyperparameters_among, is_bookkeeping, is_seed

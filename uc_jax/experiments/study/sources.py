@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import Dataset, load_data, sample_spheres
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, find_classes, with_noise
@@ -15,7 +16,6 @@ from uc_jax.data.spheres import check_size
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.study.config import USUAL_SIZE, StudyConfig
 from uc_jax.runs.grid import Hyperparameters
-from uc_jax.runs.keys import host_generator, identity_key
 
 # Further apart than the paper's, so that small networks fit them in seconds.
 RADII = (1.0, 1.3)

@@ -10,7 +10,7 @@ from uc_jax.data.formats import layouts, tables
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.columns import column_key, require_distinct_names
 from uc_jax.data.options import DataOptions
-from uc_jax.runs.files import inert, write_table, write_text
+from uc_jax.storage.files import inert, write_table, write_text
 from uc_jax.study import Scores, to_latex
 from uc_jax.study.columns import composed
 

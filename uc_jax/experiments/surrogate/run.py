@@ -8,15 +8,15 @@ import jax
 import numpy as np
 import pandas as pd
 
+from uc_jax._keys import identity_key
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.experiments.surrogate.config import SurrogateConfig
-from uc_jax.runs.files import write_table
 from uc_jax.runs.finishing import Progress, finish_runs
 from uc_jax.runs.folder import PathLike, Record, Store, open_store
 from uc_jax.runs.hosts import is_first_host
-from uc_jax.runs.keys import identity_key
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.shares import shard_of
+from uc_jax.storage.files import write_table
 from uc_jax.surrogate import Setting, Trials, choose_sampler, exact_laws, gap_bounds, simulate
 
 

@@ -14,11 +14,11 @@ from uc_jax.experiments.sweep.measurements import MEASURED
 from uc_jax.experiments.sweep.sources import open_source
 from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, with_current_guard
 from uc_jax.experiments.sweep.strategies import Execution, Trainer, expected_cost
-from uc_jax.runs.files import write_table
 from uc_jax.runs.finishing import Progress, finish_runs
 from uc_jax.runs.folder import PathLike, Record, read_run_file
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.shares import shard_of
+from uc_jax.storage.files import write_table
 
 
 class SweepResults(NamedTuple):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._keys import host_generator, identity_key
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.data import DataFile, Dataset, load_data, sample_spheres, swap_spheres
 from uc_jax.data.column_guards import require_sound_columns
@@ -21,7 +22,6 @@ from uc_jax.data.several import require_one_array
 from uc_jax.data.side_arrays import require_no_group_array
 from uc_jax.experiments.sweep.config import Run, SweepConfig
 from uc_jax.runs.folder import PathLike, Store, open_store
-from uc_jax.runs.keys import host_generator, identity_key
 
 # A test set serves every m and rule of its seed, and is kept if it has at most this many entries.
 _KEPT_ENTRIES = 2**20

@@ -7,9 +7,9 @@ import pandas as pd
 from scipy import stats
 
 from uc_jax import theory
+from uc_jax._keys import identity_key
 from uc_jax.experiments.theory import laws
 from uc_jax.experiments.theory.config import TheoryConfig
-from uc_jax.runs.keys import identity_key
 
 # The Monte Carlo estimate needs the table of all n + 1 thresholds.
 _MAX_TABLE_POINTS = 3000

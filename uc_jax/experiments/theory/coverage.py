@@ -9,11 +9,11 @@ import pandas as pd
 
 from uc_jax import theory
 from uc_jax._jax import jit
+from uc_jax._keys import identity_key
 from uc_jax.experiments.intervals import share_interval
 from uc_jax.experiments.theory import laws
 from uc_jax.experiments.theory.complexities import threshold_gaps, threshold_radii
 from uc_jax.experiments.theory.config import TheoryConfig
-from uc_jax.runs.keys import identity_key
 
 # A bound's name, the problem, and whether it failed in each trial.
 Outcomes = Iterator[tuple[str, str, np.ndarray]]

@@ -9,9 +9,9 @@ from uc_jax.experiments.theory.config import TheoryConfig
 from uc_jax.experiments.theory.coverage import coverage_table
 from uc_jax.experiments.theory.tails import tail_table
 from uc_jax.experiments.theory.tradeoffs import bias_variance_table, estimation_table
-from uc_jax.runs.destination import PathLike, output_folder
-from uc_jax.runs.files import write_table
 from uc_jax.runs.finishing import Progress
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.files import write_table
 
 
 class TheoryResults(NamedTuple):

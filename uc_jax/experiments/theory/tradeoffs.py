@@ -10,10 +10,10 @@ import pandas as pd
 
 from uc_jax import theory
 from uc_jax._jax import jit
+from uc_jax._keys import identity_key
 from uc_jax.experiments.intervals import mean_interval
 from uc_jax.experiments.theory.config import TheoryConfig
 from uc_jax.experiments.theory.laws import in_chunks
-from uc_jax.runs.keys import identity_key
 
 # The inputs are fixed, so that a least-squares fit has an exact bias and variance.
 DESIGN, NOISE_STD = np.linspace(-1, 1, 25), 0.4

@@ -9,8 +9,8 @@ from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.margins import certificates, margins
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.runs import describe_environment
-from uc_jax.runs.files import inert, write_table, write_text
 from uc_jax.runs.folder import PathLike
+from uc_jax.storage.files import inert, write_table, write_text
 
 
 def write_bounds_report(report: Report, out: PathLike) -> Path:

@@ -13,7 +13,7 @@ from uc_jax.experiments.certify.run import require_same_data
 from uc_jax.figures.drawing import drawn, save_figures
 from uc_jax.figures.pac_bayes import certificate_curve, training
 from uc_jax.figures.page import report_folder, write_page
-from uc_jax.runs.destination import PathLike, output_folder
+from uc_jax.storage.destination import PathLike, output_folder
 
 
 def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:

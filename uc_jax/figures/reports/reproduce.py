@@ -16,8 +16,8 @@ from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.reports.surrogate import draw_surrogate
 from uc_jax.figures.reports.sweep import draw_sweep
 from uc_jax.runs import FORMAT_VERSION
-from uc_jax.runs.destination import PathLike
-from uc_jax.runs.files import write_json
+from uc_jax.storage.destination import PathLike
+from uc_jax.storage.files import write_json
 
 
 def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike) -> list[Claim]:

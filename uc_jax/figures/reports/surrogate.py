@@ -8,7 +8,7 @@ from uc_jax.experiments import (
 from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.gap import uniform_gap
 from uc_jax.figures.surrogate import figure1, figure2, figure3
-from uc_jax.runs.destination import PathLike, output_folder
+from uc_jax.storage.destination import PathLike, output_folder
 
 
 def draw_surrogate(results: SurrogateResults, out: PathLike) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.sweep import figure4
 from uc_jax.figures.sweep_certificates import sweep_certificates
-from uc_jax.runs.destination import PathLike
+from uc_jax.storage.destination import PathLike
 
 
 def draw_sweep(results: SweepResults, out: PathLike) -> dict[str, Path]:

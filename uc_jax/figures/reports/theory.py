@@ -14,8 +14,8 @@ from uc_jax.figures.classical import chain, coverage, tails, tradeoffs
 from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.page import write_page
 from uc_jax.runs import describe_environment
-from uc_jax.runs.destination import PathLike, output_folder
-from uc_jax.runs.files import write_json
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.files import write_json
 
 
 def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:

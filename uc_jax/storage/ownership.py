@@ -13,7 +13,7 @@ import filelock
 
 from uc_jax._checks import InputError
 from uc_jax._files import atomic_write
-from uc_jax.runs.outputs import CLAIMS, OUTPUTS, REPORT, report_owner, starts_as
+from uc_jax.storage.outputs import CLAIMS, OUTPUTS, REPORT, report_owner, starts_as
 
 RECORD, LOCK = ".uc_jax.files.json", ".uc_jax.lock"
 

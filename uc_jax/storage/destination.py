@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from uc_jax._checks import InputError
-from uc_jax.runs.outputs import OUTPUTS
-from uc_jax.runs.ownership import TakenError, require_replaceable
+from uc_jax.storage.outputs import OUTPUTS
+from uc_jax.storage.ownership import TakenError, require_replaceable
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import IO, Any
 import pandas as pd
 
 from uc_jax._files import atomic_write
-from uc_jax.runs.ownership import LOCK, RECORD, TakenError, is_ours, locked, register
+from uc_jax.storage.ownership import LOCK, RECORD, TakenError, is_ours, locked, register
 
 _PENDING = ".pending"
 _LEFTOVER, _LEFTOVER_SECONDS = r"(\..+)?\.[0-9a-f]{32}\.partial", 3600

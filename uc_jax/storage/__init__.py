@@ -1,0 +1,1 @@
+"""Files that are written atomically, and that replace only what the package itself wrote."""
