@@ -79,6 +79,16 @@ def separate_sums() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def float64() -> Iterator[None]:
+    """Lets JAX compute in float64: on the default device, or on the host's CPU beside a TPU."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(True))
+        if jax.default_backend() == "tpu":
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        yield
+
+
 def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
     """Computes an array once. Left alone, XLA repeats a random generator inside each consumer.
 
