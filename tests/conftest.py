@@ -55,6 +55,7 @@ def as_flags():
         f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         for config in configs
         for name, value in vars(config).items()
+        if value is not None
     ]
 
 

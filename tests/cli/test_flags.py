@@ -1,9 +1,11 @@
+import dataclasses
 import importlib
 from pathlib import Path
 
 import pytest
 
 from uc_jax import cli, experiments
+from uc_jax._options import option
 from uc_jax.cli import flags
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -126,3 +128,15 @@ def test_a_preset_means_the_same_to_each_command(name):
     for command in "surrogate", "sweep":
         part = parsed(command, preset).flag_values_dict()
         assert all(whole[flag] == part[flag] for flag in whole.keys() & part.keys())
+
+
+def test_an_optional_field_is_none_unless_its_flag_is_given():
+    @dataclasses.dataclass
+    class Config:
+        bits: float | None = option(None, "Bits.")
+        points: int | None = option(None, "Points.")
+
+    values = flags.define(Config)
+    assert flags.build(Config, values) == Config(None, None)
+    assert flags.parse(values, ["--bits=0", "--points=200"])
+    assert flags.build(Config, values) == Config(0, 200)

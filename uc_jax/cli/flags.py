@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import inspect
 import re
+import types
+import typing
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -22,11 +24,11 @@ _OUT_HELP = (
 
 
 class _Parser(flags.ArgumentParser):
-    """Reads a value of the default's type. A tuple is typed with commas, and an int may be 1e5."""
+    """Reads a value of a field's type. A tuple is typed with commas, and an int may be 1e5."""
 
-    def __init__(self, default: Any) -> None:
-        self._many = isinstance(default, tuple)
-        self._kind = type(default[0] if self._many else default)
+    def __init__(self, kind: Any) -> None:
+        self._many = typing.get_origin(kind) is tuple
+        self._kind = typing.get_args(kind)[0] if self._many else kind
 
     def parse(self, argument: Any) -> Any:
         if not isinstance(argument, str):
@@ -59,15 +61,22 @@ def define(*configs: Any, out: str = "results", without: Sequence[str] = ()) -> 
         name, default, help = field.name, field.default, field.metadata["help"]
         if name in values or name in without:
             continue
-        if isinstance(default, bool):
+        kind = _without_none(field.type)
+        if kind is bool:
             flags.DEFINE_bool(name, default, help, flag_values=values)
-        elif isinstance(default, str) and "verbatim" in field.metadata:
+        elif kind is str and "verbatim" in field.metadata:
             flags.DEFINE_string(name, default, help, flag_values=values)
         elif "verbatim" in field.metadata:
             flags.DEFINE_list(name, [], help, flag_values=values)
         else:
-            flags.DEFINE(_Parser(default), name, default, help, values, _Serializer())
+            flags.DEFINE(_Parser(kind), name, default, help, values, _Serializer())
     return values
+
+
+def _without_none(annotation: Any) -> Any:
+    """`float` for `float | None`. Such a field stays None unless its flag is given."""
+    is_union = isinstance(annotation, types.UnionType)
+    return typing.get_args(annotation)[0] if is_union else annotation
 
 
 def _own_first(config: Any) -> list[dataclasses.Field[Any]]:
@@ -82,7 +91,7 @@ def build(config: type[Config], values: flags.FlagValues) -> Config:
 
 
 def destination(values: flags.FlagValues, *outputs: str) -> Destination:
-    """Where `--out` sends these `storage.outputs.OUTPUTS`. If it was typed, it is checked at once."""
+    """Where these `storage.outputs.OUTPUTS` go. A folder that was typed is checked at once."""
     texts = tuple(x for name in values if isinstance(x := values[name].value, str))
     if not values["out"].present:
         say_once = functools.cache(functools.partial(print, flush=True))
@@ -140,6 +149,8 @@ def describe(values: flags.FlagValues) -> str:
 
 
 def _usage(flag: flags.Flag) -> str:
+    if flag.default is None:
+        return f"--{flag.name}" + "=" * (not flag.boolean)
     if not flag.boolean:
         return flag.serialize()
     default = f"on by default: --no{flag.name} turns it off" if flag.default else "off by default"
