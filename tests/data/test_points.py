@@ -1,12 +1,14 @@
 """Test points, and inputs with no labels, are checked against the training inputs."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
 from uc_jax import InputError, bounds, data
-from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
+from uc_jax.data.points import as_points, as_test_points, checked_inputs
 from uc_jax.data.several import packing_of
 
 X, Y = np.float32([[1.5, 2], [-3, 4.25], [0, 7]]), np.array([0, 1, 0])
@@ -14,7 +16,29 @@ FRAME, MASK = pd.DataFrame(X, columns=["a", "b"]), np.array([1, 0, 1])
 
 
 def checked(x, like=X):
-    return checked_inputs("more", x, checked_points("x", like, "y", Y)[0])
+    return checked_inputs("more", x, as_points(like, Y).x)
+
+
+def test_checked_points_pass_again_as_they_are():
+    points = as_points(FRAME, Y)
+    assert as_points(points) is points
+    assert as_test_points(points, points) is points
+    assert as_points(points, keep_columns="B").recipe.kept == ("b",)
+    with pytest.raises(InputError, match="x holds its own labels"):
+        as_points(points, Y)
+
+
+@pytest.mark.parametrize("x", [X, jnp.asarray(X), FRAME.set_axis([7, 7, 8]), {"a": X, "b": MASK}])
+@pytest.mark.parametrize("rows", [np.array([2, 0]), slice(1, None)])
+def test_taking_rows_keeps_targets_groups_and_columns_in_step(x, rows):
+    points = dataclasses.replace(as_points(x, Y), groups=np.array([7, 7, 8]))
+    part = points.take(rows)
+    np.testing.assert_array_equal(part.x[:], points.x[:][rows], strict=True)
+    assert (len(part), part.y.tolist()) == (2, Y[rows].tolist())
+    assert (part.recipe, packing_of(part.x)) == (points.recipe, packing_of(points.x))
+    assert part.groups.tolist() == points.groups[rows].tolist()
+    if part.recipe:
+        assert part.x.origin.cells["index"].tolist() == part.groups.tolist()
 
 
 @pytest.mark.parametrize("like", [X, FRAME])
@@ -44,8 +68,7 @@ def test_a_files_recipe_does_not_encode_for_inputs_that_were_changed(tmp_path):
 
 def test_test_points_in_a_frame_are_matched_by_name_too():
     def read(frame):
-        like, _ = checked_points("x", FRAME, "y", Y)
-        return checked_test_points(like, frame, Y, natural_repeats=True)[0][:]
+        return as_test_points(as_points(FRAME, Y), frame, Y).x[:]
 
     swapped = FRAME[["b", "a"]]
     by_position = FRAME.set_axis(["c", "d"], axis=1), FRAME.set_axis(["a", "c"], axis=1), X
@@ -59,7 +82,7 @@ def test_test_points_in_a_frame_are_matched_by_name_too():
 
 @pytest.mark.parametrize("several", [(X, MASK), {"tokens": X, "mask": MASK}])
 def test_several_inputs_are_packed_as_the_training_inputs_are(several):
-    like, _ = checked_points("x", several, "y", Y)
+    like = as_points(several, Y).x
     for given in several, like, iter([several]), iter([(several, Y)]):
         found = checked_inputs("more", given, like)
         assert packing_of(found) == packing_of(like)

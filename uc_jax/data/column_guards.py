@@ -1,7 +1,5 @@
 """The guards that look at a table's columns before a certificate counts its rows as independent."""
 
-import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -9,11 +7,18 @@ import numpy as np
 from uc_jax.data.groups import require_no_groups, require_no_shared_groups
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.order import require_no_order_column
-from uc_jax.data.recipe import Origin, Recipe, origin_of
+from uc_jax.data.points import Points
+from uc_jax.data.recipe import Origin, origin_of, plain_recipe
 from uc_jax.data.sampled_columns import Sample, sample_of
-from uc_jax.data.several import Packed
 
 _LEAST_ROWS = 20
+
+
+def guard_columns(
+    points: Points, test: Points | None = None, unlabelled: Inputs | None = None
+) -> None:
+    """Refuses points with a column that groups the rows, or that sorts them by label."""
+    require_sound_columns(points.x, points.y, (test.x, test.y) if test else None, unlabelled)
 
 
 def require_sound_columns(
@@ -55,19 +60,6 @@ def training_sample(where: str, x: Any, y: np.ndarray) -> Sample | None:
     sample = sample_of(stored, origin, y)
     # A NaN is refused elsewhere, by its place.
     return sample if np.isfinite(sample.numbers).all() else None
-
-
-def plain_recipe(x: Any) -> Recipe:
-    """That of a matrix, or of several inputs side by side, whose columns take their names."""
-    if not isinstance(x, Packed):
-        return Recipe(tuple(map(str, range(x.shape[1]))), False)
-    parts = zip(
-        x.packing.names or itertools.count(), map(math.prod, x.packing.shapes), strict=False
-    )
-    names = [
-        [f"{name}[{i}]" for i in range(size)] if size > 1 else [str(name)] for name, size in parts
-    ]
-    return Recipe(tuple(itertools.chain(*names)))
 
 
 def _stored(x: Any) -> Any:

@@ -14,7 +14,7 @@ from uc_jax.data.inputs import Inputs
 from uc_jax.data.interpolated_rows import is_interpolated
 from uc_jax.data.repeats import Repeats
 from uc_jax.data.shared_values import shares_values
-from uc_jax.data.sketches import Sketch, sketch
+from uc_jax.data.sketches import NEIGHBOURS, Sketch, sketch
 
 _REMEDY = "so they are not independent: give the rows as they were, or one from each group"
 
@@ -84,6 +84,23 @@ class Examination:
             )
         differs = f"the {name} have another law than the training points (they differ in {law})"
         return Evidence(dependent, differs if law else "")
+
+    def is_split_too_near(self, prior: np.ndarray, bound: np.ndarray, twins: np.ndarray) -> bool:
+        """Tests whether a split of the training points puts noisy copies on its two sides.
+
+        Args:
+            prior: the indices of the rows that a prior is trained on.
+            bound: the indices of the rows that the bound is computed on.
+            twins: for each of `bound`, whether it equals one of the prior's rows.
+
+        Returns:
+            True if the `bound` rows lie nearer to the `prior` rows than those lie to each other.
+        """
+        in_prior, in_bound, is_twin = np.zeros((3, len(self._train.x)), bool)
+        in_prior[prior], in_bound[bound], is_twin[bound] = True, True, twins
+        return len(prior) > NEIGHBOURS and too_near(
+            self._first.without(~in_prior), self._first.without(~in_bound), is_twin
+        )
 
 
 def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:

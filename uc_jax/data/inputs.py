@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from uc_jax._checks import InputError
+
+if TYPE_CHECKING:
+    from uc_jax.data.recipe import Origin
 
 _BATCH_ENTRIES = 2**22
 
@@ -23,11 +26,13 @@ class Inputs:
         source: an array-like of shape (points, ...) that can be indexed by row.
         dtype: the dtype that rows are cast to.
         scale: a factor applied after the cast.
+        origin: what is known of the columns, if the inputs came from a table or a frame.
     """
 
     source: Any
     dtype: np.dtype
     scale: float = 1.0
+    origin: "Origin | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Checks the arrays of points that a caller passes."""
+"""`Points`, and the checks that turn a caller's arrays, frames or loaders into them."""
 
 import dataclasses
 import math
@@ -9,69 +9,114 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
-from uc_jax.data.column_guards import plain_recipe
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
 from uc_jax.data.options import listed_names
-from uc_jax.data.recipe import Origin, Recipe, origin_of, with_named_columns
+from uc_jax.data.recipe import Origin, Recipe, origin_of, plain_recipe, with_named_columns
 from uc_jax.data.repeats import LIFT
-from uc_jax.data.several import Packed, is_several, packing_of
+from uc_jax.data.several import Packed, is_several, packing_of, take_rows
 
 _CHECKED_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TableInputs(Inputs):
-    """Checked inputs that came from a table, or whose columns the user has said something of."""
+class Points:
+    """Labelled points that have been checked. `as_points` makes them.
 
-    origin: Origin | None = None
+    Attributes:
+        x: the inputs, read a batch at a time. `x.origin` holds what is known of their columns.
+        y: the targets as given, of shape (points,). Labels need not be class indices.
+        groups: each point's group, of shape (points,), or None if the points are independent.
+    """
+
+    x: Inputs
+    y: np.ndarray
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe that puts a frame in the form of `x`, if `x` came from a table."""
+        return frame_recipe(self.x)
+
+    def take(self, rows: slice | np.ndarray) -> "Points":
+        """The points in these rows, in that order. An index array makes a copy."""
+        groups = None if self.groups is None else self.groups[rows]
+        return Points(take_rows(self.x, rows), self.y[rows], groups)
+
+
+def as_points(
+    x: Any,
+    y: Any = None,
+    *,
+    keep_columns: Sequence[str | int] = (),
+    names: tuple[str, str] = ("x", "y"),
+) -> Points:
+    """Checks inputs and labels against each other, and refuses a column that numbers the rows.
+
+    Args:
+        x: an array or a frame, or a dict or tuple of arrays. With no `y`, a loader of batches, or
+            `Points`, which are not checked again.
+        y: a label for each point.
+        keep_columns: the names of columns that no guard is to refuse, or else their positions.
+        names: what error messages call `x` and `y`.
+
+    Returns:
+        The checked points.
+    """
+    name, keep = names[0], listed_names(keep_columns)
+    x = with_named_columns(x) if hasattr(x, "columns") else x
+    points = _paired(x, y, names)
+    # Inputs that have an origin were checked when they got it.
+    is_checked = points is x or points.x.origin is not None
+    if (origin := _origin(name, x, points.x, keep)) is not points.x.origin:
+        points = dataclasses.replace(points, x=dataclasses.replace(points.x, origin=origin))
+    if isinstance(source := points.x.source, np.ndarray) and not is_checked:
+        if origin:
+            require_no_identifier(source, origin)
+        require_no_counting_column(name, source, _kept_places(origin))
+    return points
 
 
 def checked_points(
     name: str, x: Any, label_name: str, y: Any, keep_columns: Sequence[str | int] = ()
 ) -> tuple[Inputs, np.ndarray]:
-    """Checks inputs and labels against each other, and refuses a column that numbers the rows.
-
-    Args:
-        name: what error messages call `x`.
-        x: an array or a frame, a dict or tuple of arrays or, with no `y`, a loader of batches.
-        label_name: what they call `y`.
-        y: a label for each point.
-        keep_columns: the names of columns that no guard is to refuse, or else their positions.
-
-    Returns:
-        The inputs, which pass a second check at no cost if they have columns, and the labels.
-    """
-    x = with_named_columns(x) if hasattr(x, "columns") else x
-    is_checked = bool(origin_of(x) or origin_of(getattr(x, "source", None)))
-    inputs, labels = _paired(name, x, label_name, y)
-    if origin := _origin(name, x, inputs, listed_names(keep_columns)):
-        inputs = TableInputs(inputs.source, inputs.dtype, inputs.scale, origin)
-    if isinstance(inputs.source, np.ndarray) and not is_checked:
-        if origin:
-            require_no_identifier(inputs.source, origin)
-        require_no_counting_column(name, inputs.source, _kept_places(origin))
-    return inputs, labels
+    points = as_points(x, y, keep_columns=keep_columns, names=(name, label_name))
+    return points.x, points.y
 
 
-def _paired(name: str, x: Any, label_name: str, y: Any) -> tuple[Inputs, np.ndarray]:
+def checked_test_points(
+    x: Inputs, x_test: Any, y_test: Any, *, natural_repeats: bool
+) -> tuple[Inputs, np.ndarray] | None:
+    test = as_test_points(Points(x, np.empty(0)), x_test, y_test, natural_repeats=natural_repeats)
+    return (test.x, test.y) if test else None
+
+
+def _paired(x: Any, y: Any, names: tuple[str, str]) -> Points:
+    name, label_name = names
+    if isinstance(x, Points):
+        if y is not None:
+            raise InputError(f"{name} holds its own labels: leave out {label_name}")
+        return x
     if y is None and is_loader(x):
         x, y = read_loader(name, x)
     labels = flat_labels(label_name, y)
     x = _as_inputs(name, Packed(name, x) if is_several(x, len(labels)) else x)
     if len(labels) != len(x):
         raise InputError(f"{name} has {len(x):,} points, but {label_name} has {len(labels):,}")
-    return x, labels
+    return Points(x, labels)
 
 
 def _as_inputs(name: str, x: Any) -> Inputs:
     """Like `as_inputs`, and it keeps the origin of an array from `load_data`."""
     x = as_inputs(name, x)
     if origin := origin_of(x.source):
-        return TableInputs(np.asarray(x.source), x.dtype, x.scale, origin)
+        return Inputs(np.asarray(x.source), x.dtype, x.scale, origin)
     return x
 
 
@@ -137,10 +182,10 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
 
     Args:
         name: what error messages call `x`.
-        x: one point or more, in any form that `checked_points` takes. A loader's batches may have
+        x: one point or more, in any form that `as_points` takes. A loader's batches may have
             labels, which are ignored. If the training inputs came from a table, a frame is
             read by its recipe.
-        like: the training inputs, as `checked_points` returned them.
+        like: the checked training inputs, or some rows of them.
 
     Returns:
         The inputs, packed as `like` is if there are several.
@@ -190,27 +235,37 @@ def _require_alike(name: str, x: Inputs, like: Inputs) -> None:
         raise InputError(f"x and {name} must have the same dtypes")
 
 
-def checked_test_points(
-    x: Inputs, x_test: Any, y_test: Any, *, natural_repeats: bool
-) -> tuple[Inputs, np.ndarray] | None:
-    """Checks an optional test set, and refuses one that is evidently the training set `x`."""
+def as_test_points(
+    train: Points, x_test: Any, y_test: Any = None, *, natural_repeats: bool = False
+) -> Points | None:
+    """Checks an optional test set, and refuses one that is evidently the training set.
+
+    Args:
+        train: the training points. If they came from a table, a frame is read by its recipe.
+        x_test: the test inputs, in any form that `as_points` takes, or None.
+        y_test: their labels.
+        natural_repeats: vouches that equal rows are independent draws.
+
+    Returns:
+        The checked test points, or None if there are none.
+    """
     if x_test is None and y_test is None:
         return None
-    if x_test is None or (y_test is None and not is_loader(x_test)):
+    if x_test is None or (y_test is None and not (isinstance(x_test, Points) or is_loader(x_test))):
         raise InputError("x_test and y_test must be given together")
-    recipe = frame_recipe(x)
-    if recipe and hasattr(x_test, "columns") and not _has_other_names(x_test, recipe):
+    x = train.x
+    if hasattr(x_test, "columns") and train.recipe and not _has_other_names(x_test, train.recipe):
         x_test = arranged("x_test", x_test, x)
-    x_test, y_test = _paired("x_test", x_test, "y_test", y_test)
-    _require_alike("x_test", x_test, x)
-    count = min(len(x), len(x_test), 1000)
+    test = _paired(x_test, y_test, ("x_test", "y_test"))
+    _require_alike("x_test", test.x, x)
+    count = min(len(x), len(test), 1000)
     # The same rows in the same order are the training set, passed twice.
-    same = (np.array_equal(x[ends], x_test[ends]) for ends in (slice(count), slice(-count, None)))
+    same = (np.array_equal(x[ends], test.x[ends]) for ends in (slice(count), slice(-count, None)))
     if not natural_repeats and count >= 20 and any(same):
         raise InputError(
             f"x_test repeats points of x, and a hold-out bound needs ones never trained on: {LIFT}"
         )
-    return x_test, y_test
+    return test
 
 
 def describe_point(x: Inputs) -> str:

@@ -1,7 +1,9 @@
 """How a table's columns become inputs. Every further table is read by the training table's rule."""
 
 import dataclasses
+import itertools
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +17,7 @@ from uc_jax.data.formats.columns import Where, column_key
 from uc_jax.data.inputs import to_numpy
 from uc_jax.data.labels import clean_text
 from uc_jax.data.options import DataOptions
+from uc_jax.data.several import Packed
 
 _LOG = logging.getLogger(__name__)
 # Whole numbers up to this are exact in float32.
@@ -292,6 +295,19 @@ def _rows_of(x: np.ndarray, marks: dict[int, np.ndarray], rows: np.ndarray) -> n
         return None
     found = table.get_indexer(pd.MultiIndex.from_arrays([x[:, place] for place in marks]))
     return found if (found >= 0).all() else None
+
+
+def plain_recipe(x: Any) -> Recipe:
+    """That of a matrix, or of several inputs side by side, whose columns take their names."""
+    if not isinstance(x, Packed):
+        return Recipe(tuple(map(str, range(x.shape[1]))), False)
+    parts = zip(
+        x.packing.names or itertools.count(), map(math.prod, x.packing.shapes), strict=False
+    )
+    names = [
+        [f"{name}[{i}]" for i in range(size)] if size > 1 else [str(name)] for name, size in parts
+    ]
+    return Recipe(tuple(itertools.chain(*names)))
 
 
 def origin_of(x: Any) -> Origin | None:

@@ -3,6 +3,7 @@
 Everything that handles points then sees one row for each, and the model gets its parts back.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -129,6 +130,17 @@ def as_stored(x: Inputs, rows: np.ndarray) -> Any:
     kind, size = x.source.dtype.kind, x.source.dtype.itemsize
     wide = np.dtype(float if kind == "f" or x.scale != 1 else f"{kind}8") if size >= 8 else x.dtype
     return Inputs(x.source, wide, x.scale)[rows]
+
+
+def take_rows(x: Inputs, rows: slice | np.ndarray) -> Inputs:
+    """These rows of `x`, with what is known of their columns. An index array makes a copy."""
+    if isinstance(x.source, Packed):
+        source = Packed("x", x.source.as_stored(np.arange(len(x))[rows]))
+    else:
+        source = x.source[rows]
+    if (origin := x.origin) and origin.cells is not None:
+        origin = origin._replace(cells=origin.cells.iloc[rows])
+    return dataclasses.replace(x, source=source, origin=origin)
 
 
 def first_two(x: Inputs) -> Any:
