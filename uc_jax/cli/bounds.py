@@ -23,11 +23,11 @@ from uc_jax.data.points import checked_points
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
 from uc_jax.data.side_arrays import require_no_group_array
-from uc_jax.experiments.importing import import_measures
 from uc_jax.experiments.sweep.stored import redrawn
-from uc_jax.experiments.trained import NetworkFlags, load_network
 from uc_jax.measures import DEFAULT
 from uc_jax.networks.statistics import STATISTICS_HELP
+from uc_jax.runs.trained import NetworkFlags, load_network
+from uc_jax.runs.user_code import import_measures
 
 _WITH_LOGITS = {
     "logits",
@@ -89,7 +89,8 @@ def _of_network(given: _Flags) -> bounds.Report:
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
         chosen(wanted)
-    stored = given.stored_run()
+    given.check()
+    stored = experiments.load_run(given.params) if given.is_run else None
     is_own = bool(stored and (stored.is_on_a_file or not given.data))
     points, withheld = _data(given, stored if is_own else None)
     entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
@@ -103,7 +104,7 @@ def _of_network(given: _Flags) -> bounds.Report:
     statistics = () if given.statistics == ("none",) else given.statistics or None
     # The columns of a run's points were judged in their file, by their names.
     inputs, _ = checked_points("x", x, "y", points.y, range(x.shape[1]) if withheld else ())
-    network = load_network(given, stored, first_two(inputs), statistics)
+    network = load_network(given, first_two(inputs), statistics)
     labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
     with terminal.Bar({"measures": 1}) as progress:
         found = bounds.report(

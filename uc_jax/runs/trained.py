@@ -1,0 +1,213 @@
+"""Loads a user's trained network from its architecture (`--model` or `--mlp`) and weights files."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from uc_jax import InputError, _checks, networks
+from uc_jax._options import option, text_option
+from uc_jax.data.formats.arrays import existing, reading
+from uc_jax.data.points import checked_points
+from uc_jax.data.several import for_rows
+from uc_jax.networks.frameworks import as_function, by_name, holds_weights
+from uc_jax.networks.function import ApplyFn, Classifier, is_float
+from uc_jax.networks.importing import is_torch_module, load_state
+from uc_jax.networks.importing.onnx_weights import in_places_of
+from uc_jax.networks.importing.source import after
+from uc_jax.networks.mlp import Params
+from uc_jax.networks.plain import ACTIVATIONS
+from uc_jax.runs.checkpoints import without_extras
+from uc_jax.runs.folder import read_run_file
+from uc_jax.runs.user_code import import_model, is_linen
+from uc_jax.runs.weights import is_run_file, load_variables, load_weights
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkFlags:
+    """Where a trained network's architecture and weights are, and how it takes its inputs."""
+
+    params: str = text_option(
+        "The trained weights: msgpack, Orbax, npz, safetensors, .eqx, or a run file of the sweep. "
+        "Not needed for an ONNX file, or a module that holds its weights."
+    )
+    init_params: str = text_option(
+        "The weights at initialisation. Without them, distances are measured from zero."
+    )
+    subtree: str = text_option("Where the weights are within those files, such as state/params.")
+    model: str = text_option(
+        "The network: file.onnx, file.py:name or module:name. The name is of a function from "
+        "(params, x) to logits, or of a linen, nnx, Equinox or PyTorch module."
+    )
+    mlp: str = option(
+        "", f"Use in place of --model for a plain MLP. Its activation: {', '.join(ACTIVATIONS)}."
+    )
+    mlp_layout: str = option(
+        "auto",
+        "The axes of the MLP's matrices: in_out or out_in. auto takes in_out for arrays named "
+        "kernel, out_in for those named weight, and otherwise goes by the shapes.",
+    )
+    input_shape: tuple[int, ...] = option(
+        (0,), "The shape to give each input, such as 28,28,1. 0 keeps the file's."
+    )
+    input_scale: float = option(
+        1.0, "A factor to multiply the inputs by. IDX images are read into [0, 1] already."
+    )
+
+    def reshaped(self, x: Any) -> Any:
+        """Reshapes a batch to `input_shape`. A dict of inputs cannot be reshaped or scaled."""
+        shape = [_checks.whole("input_shape", size, 0, 2**31) for size in self.input_shape]
+        _checks.real("input_scale", self.input_scale, 0)
+        if isinstance(x, dict) and (shape != [0] or self.input_scale != 1):
+            raise InputError("--input_shape and --input_scale are for one array of inputs")
+        if shape == [0] or x is None:
+            return x
+        if math.prod(shape) != math.prod(x.shape[1:]):
+            raise InputError(f"a point of shape {x.shape[1:]} cannot have shape {tuple(shape)}")
+        return x.reshape(len(x), *shape)
+
+    def prepared(self, x: Any) -> Any:
+        """Reshapes a batch to `input_shape`, and multiplies it by `input_scale`."""
+        x = self.reshaped(x)
+        return x if self.input_scale == 1 else x.astype("float32") * np.float32(self.input_scale)
+
+    @property
+    def is_run(self) -> bool:
+        """Whether `params` is a run file of the sweep."""
+        return bool(self.params) and is_run_file(self.params)
+
+    def check(self) -> None:
+        """Refuses a missing weights file, and flags that name no architecture or two."""
+        is_run = self.is_run
+        if self.model and self.mlp:
+            raise InputError("give --model or --mlp, not both")
+        if self.params.lower().endswith(".onnx") and not self.model:
+            raise InputError(f"{self.params} is a whole model: give it as --model")
+        if not (self.model or self.mlp or is_run):
+            raise InputError(
+                "a weights file does not state its architecture: "
+                "give --model=module:function, or --mlp=relu for a plain MLP"
+            )
+        if self.init_params and is_run_file(self.init_params):
+            raise InputError("a run file holds its own initial weights: leave out --init_params")
+
+
+class Network(NamedTuple):
+    """A loaded network, with its description for reports and its number of logits."""
+
+    apply_fn: ApplyFn
+    params: Params
+    init_params: Params | None
+    description: str
+    outputs: int
+
+
+def load_network(
+    given: NetworkFlags, example: Any, statistics: Sequence[str] | None = None, model: Any = None
+) -> Network:
+    """Loads the network that the flags name, and checks that it runs.
+
+    Args:
+        given: the architecture and the weights files.
+        example: two inputs, already reshaped and scaled.
+        statistics: the names of the arrays that are running statistics, as in `bounds.report`.
+        model: the architecture, if `given.model` is empty.
+    """
+    given.check()
+    model, description = import_model(given.model) if given.model else model, given.model
+    if isinstance(model, Path) or holds_weights(model):
+        apply_fn, params, initial = _with_own_weights(model, given, example)
+    else:
+        params, initial = _trees(model, given)
+        if model is None:
+            apply_fn, description = networks.plain_mlp(
+                params, given.mlp or "relu", given.mlp_layout
+            )
+        else:
+            function = model if is_linen(model) else getattr(model, "apply", model)
+            apply_fn = as_function(function, params, initial, example)[0]
+    rows, _ = checked_points("x", example, "y", [0, 0])
+    classifier = Classifier(for_rows(apply_fn, rows), params, rows[:], statistics)
+    if is_linen(model):
+        used = classifier.weights.keys() - classifier.unused(rows[:])
+        params, initial = (_without_idle_collections(x, used) for x in (params, initial))
+    return Network(apply_fn, params, initial, description, classifier.outputs)
+
+
+def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:
+    """Loads the network as a function that reshapes and scales raw inputs like `example`."""
+    from_file = given.is_run and read_run_file(given.params)[0]["settings"].get("data_digest")
+    if from_file and given.input_scale == 1:
+        raise InputError(
+            f"{given.params} takes inputs that its sweep scaled, and not a file's own: "
+            "give it to bounds, or certify the file with no --params"
+        )
+    network = load_network(given, given.prepared(example))
+    return after(given.prepared, network.apply_fn), network.params
+
+
+def _trees(model: Any, given: NetworkFlags) -> tuple[Params, Params | None]:
+    """The trained and the initial weights of a function or a linen module."""
+
+    def load(path: str) -> Params:
+        if is_linen(model):
+            return load_variables(path, given.subtree)
+        tree = load_weights(path, given.subtree)
+        # A function of the user's own may look anywhere in the tree.
+        return without_extras(tree) if model is None else tree
+
+    if not given.params:
+        raise InputError("name the weights with --params")
+    if given.init_params:
+        return load(given.params), load(given.init_params)
+    if given.is_run and not given.subtree:
+        arrays = traverse_util.unflatten_dict(read_run_file(given.params)[1].arrays, sep="/")
+        return load(given.params), {"params": arrays["initial"]}
+    return load(given.params), None
+
+
+def _with_own_weights(
+    model: Any, given: NetworkFlags, example: Any
+) -> tuple[ApplyFn, Params, Params | None]:
+    """Loads an ONNX file or a module that holds weights. `given.params` overrides those."""
+
+    def load(path: str) -> Any:
+        if path.lower().endswith(".onnx"):
+            other = networks.from_onnx(existing(path), example)
+            return in_places_of(imported, other) if imported else other[1]
+        if is_torch_module(model) and not (given.subtree or path.lower().endswith(".npz")):
+            return load_state(model, existing(path))
+        if path.lower().endswith(".eqx") and (equinox := sys.modules.get("equinox")):
+            with reading(file := existing(path), "this model's leaves", RuntimeError):
+                return equinox.tree_deserialise_leaves(file, model)
+        return without_extras(load_weights(path, given.subtree))
+
+    if isinstance(model, Path) and given.params.lower().endswith(".onnx"):
+        # An ONNX file's constants go with its weights, so it replaces the whole model.
+        model, given = existing(given.params), dataclasses.replace(given, params="")
+    imported = networks.from_onnx(model, example) if isinstance(model, Path) else None
+    trained, initial = (load(path) if path else None for path in (given.params, given.init_params))
+    if imported:
+        apply_fn, own = imported
+        trained, initial = (None if x is None else by_name(own, x) for x in (trained, initial))
+        return apply_fn, trained or own, initial
+    # The import is then checked with the weights that are measured.
+    if holds_weights(trained):
+        model, trained = trained, None
+    return as_function(model, trained, initial, example)
+
+
+def _without_idle_collections(variables: Params, used: set[str]) -> Params:
+    """Drops collections that the module never reads, such as a checkpoint's history of losses."""
+    kept = {"params", *(name.partition("/")[0] for name in used)}
+    return variables and {
+        name: part
+        for name, part in variables.items()
+        if name in kept or not any(map(is_float, jax.tree.leaves(part)))
+    }

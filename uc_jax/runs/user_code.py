@@ -1,0 +1,93 @@
+"""Imports a user's models and measures, by `file.py:name` or `module:name`."""
+
+import inspect
+import operator
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from flax import linen
+
+from uc_jax import InputError
+from uc_jax._checks import first_line
+from uc_jax.data.formats.arrays import existing
+from uc_jax.measures import Measure
+from uc_jax.networks.frameworks import holds_weights
+
+
+def import_model(name: str) -> Any:
+    """Imports a function or a module of any framework. An ONNX file gives its `Path`.
+
+    A class or function that needs no argument is called, and must give a module.
+    """
+    if name.lower().endswith(".onnx"):
+        return existing(name)
+    found = import_named(name)
+    if not _is_module(found) and _needs_no_argument(found):
+        try:
+            built = found()
+        except Exception as error:
+            # A function of (params, x) may have defaults for both.
+            if isinstance(found, type) or len(inspect.signature(found).parameters) < 2:
+                raise InputError(f"{name}() fails with {first_line(error)}") from error
+            return found
+        found = built if _is_module(built) else found
+    if not _is_module(found) and (isinstance(found, type) or not callable(found)):
+        raise InputError(
+            f"{name} must be a function of (params, x), or a module's instance, "
+            "or build one with no argument"
+        )
+    return found
+
+
+def _is_module(found: Any) -> bool:
+    return isinstance(found, linen.Module) or holds_weights(found)
+
+
+def _needs_no_argument(found: Any) -> bool:
+    try:
+        parameters = inspect.signature(found).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    # A function of `*args` is a wrapper of the model, and a class of them may be a bare module.
+    return all(
+        x.default is not x.empty
+        or (isinstance(found, type) and x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+        for x in parameters
+    )
+
+
+def import_measures(names: Iterable[str]) -> Iterator[str | Measure]:
+    """Built-in names as they are, and the `Measure` objects at each `file.py:name`."""
+    for name in names:
+        found = import_named(name) if ":" in name else name
+        yield from found if isinstance(found, tuple | list) else [found]
+
+
+def is_linen(model: Any) -> bool:
+    """Whether it is a linen module or its `apply`, perhaps with some keywords set."""
+    return isinstance(getattr(getattr(model, "func", model), "__self__", model), linen.Module)
+
+
+def import_named(name: str) -> Any:
+    """Imports the object at `module:name` or `file.py:name`."""
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        raise InputError(f"model must be module:function, file.py:name or file.onnx, not {name!r}")
+    path = Path(source).expanduser()
+    # An installed command, unlike `python -m`, does not look in the working folder.
+    sys.path.insert(0, str(path.resolve().parent if path.suffix == ".py" else Path.cwd()))
+    try:
+        if path.suffix == ".py":
+            found = operator.attrgetter(attribute)(
+                types.SimpleNamespace(**runpy.run_path(str(path)))
+            )
+        else:
+            found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    return found
