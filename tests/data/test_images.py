@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy import signal
@@ -35,3 +36,12 @@ def test_channels_may_come_first(channels):
     assert images.is_image((channels, 9, 12))
     first = data.scattering_features(x.transpose(0, 3, 1, 2))
     np.testing.assert_array_equal(first, data.scattering_features(x))
+
+
+def test_images_on_the_device_stay_there_and_get_the_same_features():
+    x = GENERATOR.random((700, 9, 12, 2), np.float32)
+    on_device = jax.device_put(x)
+    with jax.transfer_guard_device_to_host("disallow"):
+        features = images.scattering_on_device(on_device)
+    assert isinstance(features, jax.Array)
+    np.testing.assert_array_equal(features, data.scattering_features(x))

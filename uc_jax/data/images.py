@@ -57,22 +57,37 @@ def scattering_features(images: np.ndarray) -> np.ndarray:
         >>> scattering_features(np.zeros((2, 28, 28))).shape
         (2, 1617)
     """
-    images = to_numpy(images)
+    return np.array(scattering_on_device(images))
+
+
+def scattering_on_device(images: Any) -> jax.Array:
+    """`scattering_features` as a JAX array. It does not wait for the device.
+
+    Images that are on the device stay there. Batches have one size for each shape of image, so one
+    compiled program serves any number of them, and rounds them all alike.
+    """
+    images = images if isinstance(images, jax.Array) else to_numpy(images)
     if not is_image(images.shape[1:]):
         raise _checks.InputError(
             f"scattering needs nearly square images of {MIN_SIDE} to {MAX_SIDE} pixels a side, "
             f"with at most {MAX_CHANNELS} channels, not shape {images.shape[1:]}"
         )
-    images = np.moveaxis(images, 1, 3) if _has_channels_first(images.shape[1:]) else images
+    images = images.transpose(0, 2, 3, 1) if _has_channels_first(images.shape[1:]) else images
     images = images.reshape(*images.shape[:3], -1)
     shape = len(images), _FEATURES * images.shape[3]
     _checks.at_most("the features' size in bytes", 4 * math.prod(shape), MAX_BYTES)
-    features, size = np.empty(shape, np.float32), max(_BATCH_PIXELS // images[0].size, 1)
+    features = jnp.zeros(shape, jnp.float32)
+    size = max(_BATCH_PIXELS // math.prod(images.shape[1:]), 1)
     for start in range(0, len(images), size):
-        batch = np.resize(images[start : start + size], (size, *images.shape[1:]))
-        found = _scatter(batch.astype(np.float32))
-        features[start : start + size] = np.asarray(found)[: len(images) - start]
+        rows = np.arange(start, start + size, dtype=np.int32)
+        batch = images[rows % len(images)].astype(np.float32)
+        features = _with_rows(features, rows, _scatter(batch))
     return features
+
+
+@jit(donate="features")
+def _with_rows(features: jax.Array, rows: Any, values: jax.Array) -> jax.Array:
+    return features.at[rows].set(values, mode="drop", indices_are_sorted=True, unique_indices=True)
 
 
 @jit()
