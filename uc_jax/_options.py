@@ -8,7 +8,7 @@ from uc_jax import _checks
 
 T = TypeVar("T")
 
-ROOT_SEED_HELP = "Enters every random key: change it for an independent replication."
+ROOT_SEED_HELP = "The seed of all random draws. Change it for an independent replication."
 DELTA_HELP = "The failure probability δ of certificates and of the uniform-convergence gap."
 MAX_SEED = 2**63 - 1
 _MAX_AXIS = 1000
@@ -18,8 +18,12 @@ def option(default: T, help: str, *, grid: bool = False, before: T | None = None
     """A config field.
 
     Args:
-        grid: whether it only picks runs or judges them, so that no folder is tied to it.
-        before: the value that reproduces releases without this field, if the default does not.
+        default: its value unless one is given.
+        help: what `--help` says of its flag.
+        grid: whether it only selects or judges runs, and changes no run's result. Such a field
+            may differ between jobs that share a results folder.
+        before: the value to assume for results that were stored before the field existed, if that
+            is not the default.
     """
     metadata = {"help": help, "grid": grid} | ({} if before is None else {"before": before})
     return dataclasses.field(default=default, metadata=metadata)
@@ -37,7 +41,7 @@ def names_option(help: str, *, grid: bool = False) -> tuple[str, ...]:
 
 
 def run_settings(config: Any) -> dict[str, Any]:
-    """The fields that a results folder is tied to."""
+    """The fields that determine a run's result. All runs in a results folder share them."""
     return {field.name: getattr(config, field.name) for field in _tied_fields(config)}
 
 

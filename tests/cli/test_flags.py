@@ -1,12 +1,14 @@
 import dataclasses
 import importlib
+import re
 from pathlib import Path
 
 import pytest
 
 from uc_jax import cli, experiments
 from uc_jax._options import option
-from uc_jax.cli import flags
+from uc_jax.cli import flags, usage
+from uc_jax.cli.dispatch import COMMANDS
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -140,3 +142,15 @@ def test_an_optional_field_is_none_unless_its_flag_is_given():
     assert flags.build(Config, values) == Config(None, None)
     assert flags.parse(values, ["--bits=0", "--points=200"])
     assert flags.build(Config, values) == Config(0, 200)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_every_flag_under_exactly_one_heading(command, capsys):
+    values = parsed(command)
+    sections = usage.sections(command, values)
+    assert not sections.get(usage.UNLISTED), "give these flags a heading in cli/usage.py"
+    assert sorted(name for names in sections.values() for name in names) == sorted(values)
+    assert len(sections["Main flags"]) <= 6
+    assert cli.main([command, "--help"]) == 0
+    shown = re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert shown == [name for names in sections.values() for name in names]

@@ -61,23 +61,16 @@ def test_a_lack_of_memory_gets_one_line(error, monkeypatch, tmp_path, capsys):
     assert line.startswith("uc-jax theory: out of memory")
 
 
-@pytest.mark.parametrize("cut", ["entry", "time"])
-def test_a_cache_entry_that_a_kill_cut_short_is_dropped(tmp_path, cut):
+@pytest.mark.parametrize("given", ["", "mine"])
+def test_compiled_programs_are_kept_in_the_cache(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", "home")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     script = """if True:
-        import os, sys, jax
-        from uc_jax.cli.cache import use_cache
-        jax.config.update("jax_enable_compilation_cache", True)
+        import sys, jax
+        from uc_jax.cli.devices import use_cache
         use_cache(sys.argv[1])
-        for name in sys.argv[2:]:
-            jax.jit(getattr(jax.lax, name))(1.0)"""
-    python(script, tmp_path, "sin")
-    (entry,), (time,) = tmp_path.glob("*-cache"), tmp_path.glob("*-atime")
-    size = entry.stat().st_size
-    if cut == "entry":
-        entry.write_bytes(entry.read_bytes()[: size // 2])
-    else:
-        time.unlink()
-    done = python(script, tmp_path, "cos", "sin")
+        jax.jit(jax.lax.sin)(1.0)"""
+    done = python(script, given)
     assert (done.returncode, done.stderr) == (0, "")
-    assert len(list(tmp_path.glob("*-cache"))) == 2
-    assert entry.stat().st_size > 0.9 * size
+    assert len(list((tmp_path / (given or "home/uc_jax")).glob("jit_sin-*-cache"))) == 1

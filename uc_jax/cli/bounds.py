@@ -29,40 +29,33 @@ from uc_jax.networks.statistics import STATISTICS_HELP
 from uc_jax.runs.trained import NetworkFlags, load_network
 from uc_jax.runs.user_code import import_measures
 
-_WITH_LOGITS = {
-    "logits",
-    "test_logits",
-    "delta",
-    "natural_repeats",
-    "out",
-    "cores",
-    "compile_cache",
-}
+_WITH_LOGITS = {"logits", "test_logits", "delta", "natural_repeats", *flags.EVERY_MODE}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Flags(DataOptions, NetworkFlags):
     data: str = text_option(
-        f"The training points. {DATA_HELP} A sweep's run draws its own from them."
+        f"The points that the network was trained on. {DATA_HELP} For a run of the sweep, give the "
+        "sweep's own --data, if it had any."
     )
     test_data: str = text_option(TEST_DATA_HELP)
     logits: str = text_option(
-        "In place of a model: a data file of its outputs on the training points, with their labels."
+        "A data file of a model's logits on its training points, with their labels."
     )
-    test_logits: str = text_option("The same for test points, which give the hold-out certificate.")
+    test_logits: str = text_option("The same on test points, which gives the hold-out certificate.")
     measures: tuple[str, ...] = names_option(
-        "Computes only these: names of measures, terms or certificates, or file.py:name for your "
-        "own measures.Measure or a list of them."
+        "The measures, terms or certificates to compute, by name, in place of the default set. "
+        "file.py:name adds your own measures.Measure, or a list of them."
     )
     natural_repeats: bool = option(False, NATURAL_REPEATS_HELP)
     pretrained: bool = option(False, PRETRAINED_HELP)
     statistics: tuple[str, ...] = names_option(STATISTICS_HELP)
     delta: float = option(0.05, "The probability with which each certificate may be false.")
-    margin: float = option(0.0, "The γ of the terms. 0 takes it from --margin_quantile.")
-    margin_quantile: float = option(0.5, "The quantile of the training margins that is γ.")
-    flatness: bool = option(True, "Whether to search for the two flatness measures.")
-    batch_size: int = option(512, "The most points at a time. It changes memory, and no result.")
-    root_seed: int = option(0, "The seed of the flatness measures' noise.")
+    margin: float = option(0.0, "The margin γ of the terms. 0 takes it from --margin_quantile.")
+    margin_quantile: float = option(0.5, "Sets γ to this quantile of the training margins.")
+    flatness: bool = option(True, "Computes the two flatness measures, which need a search.")
+    batch_size: int = option(512, "How many points to evaluate at once. Lower it to save memory.")
+    root_seed: int = option(0, "The random seed, for the measures that draw noise.")
 
 
 def define_flags() -> FlagValues:
@@ -72,9 +65,8 @@ def define_flags() -> FlagValues:
 def run(values: FlagValues) -> None:
     given = flags.build(_Flags, values)
     if from_logits := bool(given.logits or given.test_logits):
-        allowed = _WITH_LOGITS | given.reading().keys()
-        if others := {name for name in values if values[name].present} - allowed:
-            raise InputError(f"--{min(others)} has no meaning with a file of logits")
+        others = flags.typed(values) - _WITH_LOGITS - given.reading().keys()
+        flags.refuse(others, "with a file of logits")
     elif not (given.params or given.model):
         raise InputError("name the weights with --params")
     folder = flags.destination(values, "bounds report").folder()
@@ -91,10 +83,10 @@ def _of_network(given: _Flags) -> bounds.Report:
         chosen(wanted)
     given.check()
     stored = experiments.load_run(given.params) if given.is_run else None
-    is_own = bool(stored and (stored.is_on_a_file or not given.data))
-    points, withheld = _data(given, stored if is_own else None)
+    on_runs_points = bool(stored and (stored.is_on_a_file or not given.data))
+    points, withheld = _data(given, stored if on_runs_points else None)
     entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
-    if not is_own and any(x in CERTIFICATES for x in entries):
+    if not on_runs_points and any(x in CERTIFICATES for x in entries):
         require_no_group_array(given.data, points, given.keep_columns)
     if asked := [x.name for x in entries if x.name in withheld]:
         if wanted:
@@ -102,7 +94,7 @@ def _of_network(given: _Flags) -> bounds.Report:
         wanted = [x.name for x in entries if x.name not in withheld]
     x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
-    # The columns of a run's points were judged in their file, by their names.
+    # A run's columns were checked when the sweep read their file.
     inputs, _ = checked_points("x", x, "y", points.y, range(x.shape[1]) if withheld else ())
     network = load_network(given, first_two(inputs), statistics)
     labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
@@ -116,7 +108,7 @@ def _of_network(given: _Flags) -> bounds.Report:
             given.delta,
             x_test=x_test,
             y_test=points.y_test,
-            classes=None if is_own else list(find_classes(labels, network.outputs, listed)),
+            classes=None if on_runs_points else list(find_classes(labels, network.outputs, listed)),
             margin=given.margin or None,
             margin_quantile=given.margin_quantile,
             flatness=given.flatness,
@@ -158,7 +150,7 @@ def _of_logits(given: _Flags) -> bounds.Report:
 
 
 def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFile, dict[str, str]]:
-    """A file's points, or a run's own with the reason for each certificate that it cannot have."""
+    """The points of `--data` or of a run, and the certificates that they rule out, with why."""
     withheld: dict[str, str] = {}
     if run:
         if run.is_on_a_file and given.input_scale != 1:
@@ -175,6 +167,6 @@ def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFi
 
 
 def _scaled(x: np.ndarray | None, given: _Flags) -> Any:
-    """A batch is scaled as it is read, so bytes are never all held as floats."""
+    """Scales each batch as it is read, so that a file of bytes is never all held as floats."""
     scale = given.input_scale
     return x if x is None or scale == 1 else Inputs(x, np.dtype(np.float32), scale)

@@ -5,13 +5,14 @@ import dataclasses
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import jax
 
 from uc_jax import InputError, _checks
 from uc_jax._options import option, text_option
-from uc_jax.cli.cache import use_cache
 from uc_jax.storage.environment import usable_cores
 
 
@@ -43,8 +44,24 @@ class Devices:
             print(f"warning: {warning}", file=sys.stderr)
 
 
+def use_cache(given: str) -> None:
+    """Sets JAX's compilation cache to a folder, to `none`, or with "" to the default."""
+    if given == "none":
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif given or not jax.config.values["jax_compilation_cache_dir"]:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "uc_jax"
+        # A batch job's home may be read-only, and the job needs no cache.
+        with contextlib.suppress(*() if given else (OSError, RuntimeError)):
+            folder = Path(given or default).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            jax.config.update("jax_compilation_cache_max_size", 2**30)
+
+
 def idle_gpus(environment: Mapping[str, str], seen: int) -> str:
-    """A warning if Slurm gave this node more GPUs than its tasks see, each as many as this one."""
+    """A warning if Slurm gave this node GPUs that no task uses. This task sees `seen` GPUs."""
     given = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
     # 2(x3),1 stands for 2, 2, 2, 1. Outside srun there is one process.
     counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))

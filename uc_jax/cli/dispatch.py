@@ -1,7 +1,8 @@
-"""Picks the command, and turns a refusal into one line and an exit status."""
+"""Runs a command, and turns an error or a signal into one line and an exit status."""
 
 import contextlib
 import importlib
+import logging
 import os
 import re
 import signal
@@ -9,23 +10,23 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
 
 import uc_jax
 from uc_jax._checks import first_line
-from uc_jax.cli import streams
 
 COMMANDS = {
+    "bounds": "Computes the measures, terms and certificates of your trained network.",
+    "certify": "Trains a network on your data, with a PAC-Bayes limit on its true error.",
+    "study": "Trains a grid of networks, and ranks the measures that predict generalization.",
     "reproduce": "Runs the paper's experiments, and reports which claims the numbers support.",
     "surrogate": "Simulates the surrogate linear model: Figures 1 to 3 and the uniform gap.",
-    "sweep": "Trains the ReLU network over sample sizes, dimensions and rules: Figure 4.",
-    "theory": "Sets the classical bounds against exact tails and simulated failure rates.",
-    "bounds": "Gives measures, terms and certificates of your own network and data.",
-    "certify": "Trains a PAC-Bayes posterior, and gives a certificate that is not vacuous.",
-    "study": "Trains a grid of networks, and ranks the measures that predict generalization.",
+    "sweep": "Trains the paper's ReLU network at each sample size and dimension: Figure 4.",
+    "theory": "Checks the classical bounds against exact tails and simulated failure rates.",
     "benchmark": "Measures the speed of the fast paths against plain baselines.",
 }
-# What an interrupted command leaves.
-_LEFT = {
+# How to resume an interrupted command.
+_RESUMING = {
     **dict.fromkeys(
         ("reproduce", "surrogate", "sweep", "study"),
         "finished runs are saved, and the same command goes on",
@@ -33,12 +34,18 @@ _LEFT = {
     "certify": "the same command goes on from its checkpoint, and saved certificates are whole",
 }
 _SHOW_CURSOR = "\x1b[?25h\n"
+_SPELT = {"γ": "gamma", "δ": "delta", "σ": "sigma", "ε": "epsilon", "√": "sqrt", "−": "-"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs `uc-jax` with these arguments, or the process's own, and returns its exit status."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    with _stopping_on_signals(name), streams.tolerant_streams(), streams.saying_what_is_read():
+    with (
+        _stopping_on_signals(name),
+        contextlib.redirect_stdout(sys.stdout and _Output(sys.stdout)),
+        contextlib.redirect_stderr(sys.stderr and _Output(sys.stderr)),
+        _printing_the_data_log(),
+    ):
         return _run(name, rest)
 
 
@@ -58,13 +65,14 @@ def _run(name: str, rest: Sequence[str]) -> int:
     program = f"uc-jax {name}"
     try:
         # JAX loads only now, so that the lines above answer at once.
-        flags = importlib.import_module("uc_jax.cli.flags")
+        from uc_jax.cli import flags, usage
+
         command = importlib.import_module(f"uc_jax.cli.{name}")
         values = command.define_flags()
         if flags.parse(values, rest):
             return command.run(values) or 0
         print(f"usage: {program} [--flag=value ...]\n\n{COMMANDS[name]}\n")
-        print(flags.describe(values))
+        print(usage.describe(name, values))
     except uc_jax.InputError as error:
         return _refuse(program, str(error), 2)
     except OSError as error:
@@ -80,12 +88,62 @@ def _run(name: str, rest: Sequence[str]) -> int:
     return 0
 
 
+class _Output:
+    """A stream that a job outlives: it takes any character, and its reader may close the pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = self._stream.encoding or "utf-8"
+        lacking = {ord(x): word for x, word in _SPELT.items() if not x.encode(encoding, "ignore")}
+        encoded = text.translate(lacking).encode(encoding, "backslashreplace")
+        try:
+            self._stream.write(encoded.decode(encoding))
+            self._stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
+@contextlib.contextmanager
+def _printing_the_data_log() -> Iterator[None]:
+    """Prints what the data readers log: the rows, columns and classes, and what was left out."""
+    logger, handler = logging.getLogger("uc_jax.data"), logging.StreamHandler(sys.stdout)
+    said: set[str] = set()
+
+    # A command may read its data twice.
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    handler.addFilter(is_new)
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
 @contextlib.contextmanager
 def _stopping_on_signals(name: str) -> Iterator[None]:
-    """Exits from the handler: a KeyboardInterrupt is lost if it lands in a collector's callback."""
+    """Exits at SIGINT or SIGTERM, with a line on how to resume.
+
+    The handler exits by itself, because Python discards a KeyboardInterrupt that is raised inside
+    a callback of the garbage collector, and JAX installs one.
+    """
 
     def stop(number: int, frame: object) -> None:
-        left = _LEFT.get(name, "run the command again from its start")
+        left = _RESUMING.get(name, "run the command again from its start")
         try:
             # The interrupted code may be inside a print, or may have hidden the cursor.
             start = _SHOW_CURSOR if os.isatty(2) else ""
@@ -111,5 +169,5 @@ def _refuse(program: str, message: str, status: int) -> int:
 
 
 def _has_other_hosts() -> bool:
-    """A normal exit would wait for them. Silence stops them, and they say why."""
+    """A normal exit would wait for them. After `os._exit` they miss a heartbeat, and stop."""
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import re
 import types
 import typing
@@ -16,10 +15,12 @@ from uc_jax.storage.destination import Destination
 
 Config = TypeVar("Config")
 
+# The flags that apply whatever a command is asked to do.
+EVERY_MODE = {"out", "cores", "compile_cache"}
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 _OUT_HELP = (
-    "The folder to write to. It is refused if your own files, or other results, would be replaced. "
-    "If the default is so taken, the command uses {0}-2, {0}-3 and so on."
+    "The folder to write to. A command never replaces your own files, or other results: it refuses "
+    "a folder that you name, and moves from the default to {0}-2, {0}-3 and so on."
 )
 
 
@@ -54,10 +55,10 @@ class _Serializer(flags.ArgumentSerializer):
 
 
 def define(*configs: Any, out: str = "results", without: Sequence[str] = ()) -> flags.FlagValues:
-    """`--out`, and a flag for each field. A name that two configs share sets both."""
+    """Defines `--out`, and a flag for each field. Configs that share a name share its flag."""
     values = flags.FlagValues()
     flags.DEFINE_string("out", out, _OUT_HELP.format(out), flag_values=values)
-    for field in (field for config in configs for field in _own_first(config)):
+    for field in (field for config in configs for field in dataclasses.fields(config)):
         name, default, help = field.name, field.default, field.metadata["help"]
         if name in values or name in without:
             continue
@@ -79,13 +80,8 @@ def _without_none(annotation: Any) -> Any:
     return typing.get_args(annotation)[0] if is_union else annotation
 
 
-def _own_first(config: Any) -> list[dataclasses.Field[Any]]:
-    """A config's own fields, such as `data`, and then those that it inherits."""
-    own = inspect.get_annotations(config)
-    return sorted(dataclasses.fields(config), key=lambda field: field.name not in own)
-
-
 def build(config: type[Config], values: flags.FlagValues) -> Config:
+    """The config with each field set from its flag."""
     fields = dataclasses.fields(config)  # type: ignore[arg-type]
     return config(**{field.name: values[field.name].value for field in fields})
 
@@ -94,11 +90,16 @@ def destination(values: flags.FlagValues, *outputs: str) -> Destination:
     """Where these `storage.outputs.OUTPUTS` go. A folder that was typed is checked at once."""
     texts = tuple(x for name in values if isinstance(x := values[name].value, str))
     if not values["out"].present:
-        say_once = functools.cache(functools.partial(print, flush=True))
-        return Destination(values.out, outputs, texts, say_once)
-    typed = Destination(values.out, outputs, texts)
-    typed.folder()
-    return typed
+        # Caching `print` says each reason for a move only once.
+        return Destination(values.out, outputs, texts, functools.cache(print))
+    named = Destination(values.out, outputs, texts)
+    named.folder()
+    return named
+
+
+def typed(values: flags.FlagValues) -> set[str]:
+    """The names of the flags that the user gave."""
+    return {name for name in values if values[name].present}
 
 
 def refuse(names: set[str], reason: str) -> None:
@@ -114,7 +115,8 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> bool:
     try:
         expanded = values.read_flags_from_files(list(arguments), force_gnu=True)
         for argument in expanded:
-            _check_flagfile_habits(argument, typed=argument in arguments)
+            if argument not in arguments:
+                _check_flagfile_line(argument)
         _, *stray = values(["uc-jax", *expanded])
     except flags.Error as error:
         raise InputError(str(error).removeprefix("ERROR:: ")) from error
@@ -127,10 +129,8 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> bool:
     return True
 
 
-def _check_flagfile_habits(argument: str, *, typed: bool) -> None:
-    """absl takes a flagfile's line whole, so a comment or quotes would join the value."""
-    if typed:
-        return
+def _check_flagfile_line(argument: str) -> None:
+    """absl takes a flagfile's line whole, so a comment or quotes would become part of the value."""
     if argument.startswith("\ufeff"):
         raise InputError("a flagfile starts with a byte-order mark: save it as UTF-8 without one")
     if re.search(r"""\s#|\s--|=['"]|\s=|^--\w+\s""", argument):
@@ -138,20 +138,3 @@ def _check_flagfile_habits(argument: str, *, typed: bool) -> None:
             f"cannot read the flagfile line {argument!r}: write one --name=value a line, "
             "with no quotes, and comments on lines of their own"
         )
-
-
-def describe(values: flags.FlagValues) -> str:
-    """Each flag with its default, above its help."""
-    entries = [(_usage(values[name]), values[name].help) for name in values]
-    entries.append(("--flagfile=PATH", "Reads flags from a file. The last value wins."))
-    wrap = " " * 6
-    return "\n".join(f"  {usage}\n{flags.text_wrap(help, indent=wrap)}" for usage, help in entries)
-
-
-def _usage(flag: flags.Flag) -> str:
-    if flag.default is None:
-        return f"--{flag.name}" + "=" * (not flag.boolean)
-    if not flag.boolean:
-        return flag.serialize()
-    default = f"on by default: --no{flag.name} turns it off" if flag.default else "off by default"
-    return f"--{flag.name} ({default})"

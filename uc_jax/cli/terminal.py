@@ -22,7 +22,7 @@ _LOG_EVERY_SECONDS = 10
 
 
 class Bar:
-    """One bar for a whole command, which never goes back. A batch job's log gets lines instead.
+    """A progress bar for a whole command. If standard error is a file, it logs lines instead.
 
     Args:
         stages: the name of each stage, in their order, with its rough share of the time.
@@ -35,7 +35,7 @@ class Bar:
             "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
         )
         columns = bars.BarColumn(12), bars.TaskProgressColumn(), bars.TimeElapsedColumn(), text
-        # Results that are printed meanwhile must reach a file that they are sent to.
+        # Rich would send standard output to the bar's stream, even if the user redirected it.
         self._bar = bars.Progress(
             *columns,
             console=self._console,
@@ -57,9 +57,10 @@ class Bar:
             self._bar.stop()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        """Takes a stage's name, perhaps with a colon and figures, and its steps that are done.
+        """Reports that `done` of `total` steps of a stage are done. The bar never moves back.
 
-        A name that is not among the stages is a loop within the current one, and moves no bar.
+        `stage` may end in a colon and details, as in "posterior: KL 310". A name that is not one
+        of the stages is shown as a loop within the current stage, and does not move the bar.
         """
         name, names = stage.partition(":")[0], list(self._stages)
         if is_stage := name in names:

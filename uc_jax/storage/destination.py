@@ -1,4 +1,4 @@
-"""Settles a job's folder before any work: it is writable, and the job would destroy nothing."""
+"""Chooses a job's folder before any work: a writable one, where the job would destroy nothing."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,8 @@ class Destination:
         out: the folder.
         outputs: the keys of `OUTPUTS` that the job writes.
         inputs: the files that it reads.
-        on_move: is told why another folder is used. If it is None, a taken `out` is refused.
+        on_move: called with a message if `out` is taken and another folder is used. If it is None,
+            a taken `out` is refused.
     """
 
     out: PathLike

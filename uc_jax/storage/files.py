@@ -66,7 +66,7 @@ def latest(folder: Path, name: str) -> Path:
 
 
 def require_own_pending(folder: Path, summary: str) -> None:
-    """Refuses a user's `.pending`. That of `atomic_files` is empty, or holds `summary`."""
+    """Refuses a `.pending` that `atomic_files` did not leave. Its own is empty or has `summary`."""
     pending = folder / _PENDING
     is_own = pending.is_dir() and ((pending / summary).exists() or not any(pending.iterdir()))
     if os.path.lexists(pending) and not is_own:
@@ -83,7 +83,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def output_file(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """`atomic_write` of a file that the folder records, and that may not replace a user's."""
+    """Like `atomic_write`, but adds the file to the folder's record, and replaces no user's."""
 
     def move(partial: Path, path: Path) -> None:
         with locked(path.parent):

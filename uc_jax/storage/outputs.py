@@ -1,7 +1,8 @@
 """The files that the package writes, in the groups that one function writes together.
 
-A folder may lack its record of files: version 0.1 kept none, and `cp *` leaves it behind. There a
-file is known by how it starts, and only beside a witness that its group was written.
+A folder's record (see `ownership`) says which files are the package's. Version 0.1 kept no record,
+and `cp *` does not copy it. Without one, a file counts as the package's if its first bytes match a
+pattern here, and the folder also holds a "witness": a file that only that group would write.
 """
 
 import re
@@ -17,15 +18,15 @@ class Output(NamedTuple):
     """A group of files.
 
     Attributes:
-        files: for a regular expression of names, one that matches the start of their contents.
-        witnesses: the same for globs. A file that matches one shows that the group was written.
+        files: maps a regular expression of file names to one of their first bytes.
+        witnesses: the same, by glob. A file that matches one shows that the group was written.
     """
 
     files: Mapping[str, bytes]
     witnesses: Mapping[str, bytes]
 
     def found_in(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
-        """Whatever has one of the group's names, with how the group's own file starts."""
+        """Each existing path with one of the group's names, and the pattern of its first bytes."""
         # Some file systems ignore the case of a name.
         names = {path.name.lower() for path in folder.iterdir()} if folder.is_dir() else set()
         for pattern, start in self.files.items():
