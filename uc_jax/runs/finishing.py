@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from uc_jax._files import atomic_write
-from uc_jax.runs.folder import Record, Store
+from uc_jax.runs.folder import Record, RunFile, Store
 from uc_jax.runs.hosts import Hosts
 from uc_jax.runs.pool import merged
 from uc_jax.runs.shares import balanced
@@ -31,7 +31,7 @@ class Finished(NamedTuple):
 def finish_runs(
     store: Store,
     costs: Mapping[str, float],
-    compute: Callable[[list[str]], Iterable[str]],
+    compute: Callable[[list[str]], Iterable[RunFile | str]],
     summarise: Callable[[str, Record], Any],
     progress: Progress | None,
     distributed: bool = False,
@@ -39,13 +39,12 @@ def finish_runs(
 ) -> Finished:
     """Computes the runs that are missing from a store, and summarises all of them.
 
-    Only summaries stay in memory. They are always made from the saved file, so a resumed job gives
-    the same table as an uninterrupted one.
+    Only summaries stay in memory.
 
     Args:
         store: where the runs are saved.
         costs: each run's relative cost, by name, for balancing the hosts' loads.
-        compute: takes the names of the missing runs, saves each to `store`, and yields its name.
+        compute: takes the names of the missing runs, and yields `store.save(...)` of each.
         summarise: maps a run's name and its saved record to whatever should be kept.
         progress: a progress callback, or None.
         distributed: whether to divide the runs among the hosts of `jax.distributed`.
@@ -56,53 +55,58 @@ def finish_runs(
     """
     finished = Finished({}, [])
 
-    def collect(name: str) -> bool:
-        if (found := store.load(name)) is None or not is_whole(found[1]):
-            return False
-        header, record = found
-        finished.summaries[name] = summarise(name, record)
+    def collect(header: dict[str, Any], record: Record) -> None:
+        finished.summaries[header["name"]] = summarise(header["name"], record)
         if header["environment"] not in finished.environments:
             finished.environments.append(header["environment"])
-        return True
+
+    def computed(names: list[str]) -> Iterator[RunFile]:
+        return (store.read(x) if isinstance(x, str) else x for x in compute(names))
 
     hosts = Hosts({"settings": store.settings, "runs": list(costs)}) if distributed else None
     store.claim()
-    missing = [name for name in costs if not collect(name)]
+    for found in map(store.load, costs):
+        if found and is_whole(found[1]):
+            collect(*found)
+    missing = [name for name in costs if name not in finished.summaries]
     if hosts:
         # Divide all runs, not just the missing ones, so that a restarted host gets the same share.
         wanted, shares = set(hosts.from_first(missing)), balanced(costs, hosts.count)
         shares = [[name for name in share if name in wanted] for share in shares]
         missing = [name for name in shares[hosts.index] if name not in finished.summaries]
         total = len(finished.summaries) + len(missing) if hosts.index else len(costs)
-        arriving = _among_hosts(hosts, store, shares, missing, compute(missing))
+        arriving = _among_hosts(hosts, store, shares, missing, computed(missing))
     else:
-        total, arriving = len(costs), iter(compute(missing))
+        total, arriving = len(costs), computed(missing)
 
     tell = progress or (lambda done, total: None)
     tell(len(finished.summaries), total)
-    for name in arriving:
-        if not collect(name):
-            raise OSError(f"the run {name} cannot be read back from {store.directory}")
+    for header, record in arriving:
+        collect(header, record)
         tell(len(finished.summaries), total)
     return finished
 
 
 def _among_hosts(
-    hosts: Hosts, store: Store, shares: list[list[str]], missing: list[str], computed: Iterable[str]
-) -> Iterator[str]:
+    hosts: Hosts,
+    store: Store,
+    shares: list[list[str]],
+    missing: list[str],
+    computed: Iterable[RunFile],
+) -> Iterator[RunFile]:
     """Yields runs as they finish. Other hosts send their files to host 0, which stores them."""
 
-    def received(host: int) -> Iterator[str]:
+    def received(host: int) -> Iterator[RunFile]:
         for name, content in hosts.receive(host, len(shares[host])):
             with atomic_write(store.path(name)) as file:
                 file.write(content)
-            yield name
+            yield store.read(name)
 
     if hosts.index == 0:
         yield from merged([computed, *map(received, range(1, hosts.count))])
     else:
-        stored = sorted(set(shares[hosts.index]) - set(missing))
-        for number, name in enumerate(merged([stored, computed])):
-            hosts.send(number, name, store.path(name).read_bytes())
-            yield name
+        stored = map(store.read, sorted(set(shares[hosts.index]) - set(missing)))
+        for number, (header, record) in enumerate(merged([stored, computed])):
+            hosts.send(number, header["name"], store.path(header["name"]).read_bytes())
+            yield header, record
     hosts.wait_for_all("finished")

@@ -1,6 +1,6 @@
 """The results folder: a manifest of settings, and one file for each finished run.
 
-docs/results.md describes the format.
+docs/files.md describes the format.
 """
 
 import contextlib
@@ -42,6 +42,10 @@ class Record(NamedTuple):
 
     row: dict[str, Any]
     arrays: dict[str, np.ndarray]
+
+
+# A run file's header, and its results.
+RunFile = tuple[dict[str, Any], Record]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +106,11 @@ class Store:
         remove_leftovers(self.directory)
         remove_leftovers(self.unfinished.directory)
 
-    def save(self, name: str, record: Record, environment: dict[str, str] | None = None) -> None:
-        """Writes a run's file atomically, with its settings, its environment and a checksum."""
+    def save(self, name: str, record: Record, environment: dict[str, str] | None = None) -> RunFile:
+        """Writes a run's file atomically, with its settings, its environment and a checksum.
+
+        It returns what `load` would, so that a resumed job gives the table of an undisturbed one.
+        """
         header = {
             "format_version": FORMAT_VERSION,
             "name": name,
@@ -111,12 +118,14 @@ class Store:
             "environment": environment or describe_environment(),
             "row": record.row,
         }
-        header["checksum"] = _checksum(header, record.arrays)
-        contents: dict[str, Any] = {"header": json.dumps(header, allow_nan=False), **record.arrays}
+        arrays: dict[str, Any] = {key: np.asarray(x) for key, x in record.arrays.items()}
+        text = json.dumps(header | {"checksum": _checksum(header, arrays)}, allow_nan=False)
         with atomic_write(self.path(name)) as file:
-            np.savez(file, **contents)
+            np.savez(file, header=text, **arrays)
+        header = json.loads(json.dumps(header))
+        return header, Record(header["row"], arrays)
 
-    def load(self, name: str) -> tuple[dict[str, Any], Record] | None:
+    def load(self, name: str) -> RunFile | None:
         """The header and results of a run, or None if its file is missing or damaged."""
         path = self.path(name)
         if not path.exists():
@@ -132,6 +141,12 @@ class Store:
             raise InputError(f"{path} holds the run {header['name']}: move it away")
         self._require_same(path, header["settings"])
         return header, record
+
+    def read(self, name: str) -> RunFile:
+        """The header and results of a run that is known to be stored."""
+        if not (found := self.load(name)):
+            raise OSError(f"the run {name} cannot be read back from {self.directory}")
+        return found
 
     def _require_same(self, path: Path, settings: RunSettings) -> None:
         # In JSON a tuple is a list.
@@ -158,7 +173,7 @@ def open_store(
     return store
 
 
-def read_run_file(path: PathLike) -> tuple[dict[str, Any], Record]:
+def read_run_file(path: PathLike) -> RunFile:
     """Reads a whole run file, and checks it against its checksums."""
     try:
         arrays = read_npz(Path(path))

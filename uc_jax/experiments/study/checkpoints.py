@@ -23,7 +23,6 @@ from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.points import checked_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.config import SPHERES
-from uc_jax.experiments.importing import import_named, is_linen
 from uc_jax.experiments.study import models, planning
 from uc_jax.experiments.study.config import StudyConfig
 from uc_jax.experiments.study.grid import Complete
@@ -32,13 +31,14 @@ from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.experiments.sweep.stored import load_run
 from uc_jax.experiments.sweep.strategies import Execution
-from uc_jax.experiments.trained import NetworkFlags, load_network
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.function import weight_leaves
 from uc_jax.networks.weight_files import safetensors_shards
 from uc_jax.runs.folder import Record, Store
 from uc_jax.runs.pool import map_on_devices
+from uc_jax.runs.trained import NetworkFlags, load_network
+from uc_jax.runs.user_code import import_named, is_linen
 from uc_jax.runs.weights import is_run_file
 from uc_jax.study.columns import hyperparameters_among, is_bookkeeping, is_seed
 
@@ -137,7 +137,7 @@ class Checkpoints:
             self._reading, model="", mlp=self._reading.mlp or "relu", **paths
         )
         with _blamed_on(row):
-            network = load_network(flags, flags.stored_run(), first_two(x), None, model)
+            network = load_network(flags, first_two(x), None, model)
         types = [(path, w.shape, w.dtype) for path, w in weight_leaves(network.params).items()]
         kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype, types])
         # A module that holds weights may bring arrays from its file into its function.

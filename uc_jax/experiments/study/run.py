@@ -22,7 +22,6 @@ from uc_jax.experiments.study.planning import StudyPlan, make_plan
 from uc_jax.experiments.study.tables import write_scores
 from uc_jax.experiments.sweep.config import require_no_overrides
 from uc_jax.experiments.sweep.strategies import Execution
-from uc_jax.experiments.trained import NetworkFlags
 from uc_jax.measures import Context, Measure
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP
 from uc_jax.runs.finishing import Progress, finish_runs
@@ -30,6 +29,7 @@ from uc_jax.runs.folder import PathLike, Record, open_store
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.shares import shard_of
+from uc_jax.runs.trained import NetworkFlags
 from uc_jax.storage.environment import describe_environment
 from uc_jax.storage.files import inert, write_table
 from uc_jax.storage.ownership import TakenError

@@ -96,6 +96,14 @@ class Source(NamedTuple):
         return Dataset(data.x, noisy)
 
 
+def sphere_points(root_seed: int, input_dim: int, m: int, seed: int) -> tuple[Dataset, Dataset]:
+    """The sample and the test set that a sweep with the default radii and test size draws."""
+    config = SweepConfig(
+        input_dims=(input_dim,), sizes=(m,), stopping=("margin",), root_seed=root_seed
+    )
+    return Source(config).draw(Run.of(input_dim, "margin", m, seed))
+
+
 @functools.lru_cache(16)
 def _test_set(
     identity: tuple[str | int, ...], size: int, input_dim: int, radii: tuple[float, float]
