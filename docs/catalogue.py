@@ -5,57 +5,71 @@ from pathlib import Path
 from uc_jax import measures
 from uc_jax.bounds.certificates import CERTIFICATES
 
+# Costs and needs that many rows share, and the labels that the page defines for them.
+_LABELS = {
+    "a sum over the weights": "sum",
+    "the top singular value of each layer": "SVD",
+    "a forward pass": "pass",
+    "a forward pass, and the top singular value of each layer": "pass, SVD",
+    "passes of 256 points, until the standard error is 5% or there are 4096 draws": "noise",
+    "no weights in an opaque node": "layers",
+    "no normalisation but BatchNorm, and no attention, gate or opaque node": "paths",
+    "a function that JAX can differentiate": "gradients",
+    "definition": "",
+}
 _HEAD = r"""# The catalogue of measures
 
 <!-- Written by docs/catalogue.py. -->
 
-`bounds.report(..., measures=[...])` and `uc-jax bounds --measures=...` take these names, and compute only
-those. [Your own measure](bounds.md#your-own-measures) goes in the same list. By default a report has
-every certificate and term, and the first table's measures. `measures.ALL` has all the measures and terms.
+[`bounds.report(measures=...)`](bounds.md) and `--measures` take these names. By default a report has the first table,
+the terms and the certificates. `measures.ALL` has every measure and term.
 
-| Symbol | Meaning |
-|---|---|
-| $M$ | a point's margin: its label's logit less the largest other |
-| $w$, $w^0$ | all trained weights and biases as one vector, and its initial value |
-| $K_i$, $K^0_i$, $\Delta_i$ | layer $i$'s (in, out) matrix with BatchNorm folded in, its initial value, and their difference. A convolution counts as its Jacobian |
-| $g_i$ | in a chain, the product of the other layers' spectral norms and of all activations' Lipschitz constants; in a graph, [its counterpart](graphs.md#norms-and-terms-on-a-graph) |
-| $\lVert K\rVert_{2,1}$ | the $\ell_2$ norm over inputs, summed over outputs |
-| $L$, $h$ | the number of layers, and the width of the widest hidden one |
-| $\ell$ | a point's softmax cross-entropy |
-| $n$, $B$, $\gamma$ | the number of training points, the length of the longest, and the median margin |
+- $M$ is a point's margin: its label's logit minus the largest other. $\ell$ is its softmax cross-entropy.
+- $w$ is the vector of all weights and biases, and $w^0$ its initial value, or zero if none is given.
+- $K_i$ is layer $i$'s (in, out) matrix with BatchNorm folded in, or a convolution's Jacobian, and
+  $\Delta_i = K_i - K^0_i$. $\lVert K\rVert_{2,1}$ is the $\ell_2$ norm over inputs, summed over outputs.
+- There are $n$ training points and $L$ layers.
 
-Without initial weights, distances are from zero. [How a network is read](graphs.md) lists the nodes that have a
-Lipschitz constant. A chain is a network of such nodes, with no branches. A random estimate reports its
-standard error, and a row that does not apply says why. A matrix that is used twice [counts once in a sum, and twice in a product](graphs.md#what-counts-as-a-layer).
-In the gradients and the Hessian, a norm or a square root has the slope 0 where its input is 0.
+The **cost** is a *sum* over the weights, each layer's top singular value (*SVD*), a forward *pass* over the data, or
+passes of 256 points with *noise* on the weights, until the standard error is 5% or there are 4096 draws.
+
+A row may **need** all weights to be in [known *layers*](graphs.md), *gradients* from JAX, or *paths*: no attention,
+gate, opaque node or normalisation other than BatchNorm. Derivatives take a norm's slope at 0 to be 0.
 """
 _JIANG = r"""
-These are `measures.JIANG`. BatchNorm is folded in, and biases are left out, except in the path norm and the noise.
-A kernel that is used twice counts once in $N$ and in the plain sums of squares and of stable ranks. Where BatchNorm comes before its layer, the noisy
-passes run in NumPy, on the host.
+These are `measures.JIANG`, from Jiang et al. (2020) and Dziugaite et al. (2020). Biases count only in the path norm and
+the noise.
 
-| Symbol | Meaning |
-|---|---|
-| $s_i$ | $\lVert K_i\rVert_2$, which for a large convolution is [an upper limit](graphs.md#the-norm-of-a-convolution) |
-| $f_i$, $d_i$ | the Frobenius norm of layer $i$'s kernel, and of its change. A convolution's kernel counts once |
-| $N$, $w_j$ | the number of entries in the kernels, and one of them |
-| $m$ | the 10th percentile of the margins. If it is not positive, a row that needs it has no value |
-| $p$ | the $\ell_2$ path norm |
-| $\sigma$, $\sigma'$ | those of `flatness` and `flatness_magnitude_aware`, for noise on the folded kernels and biases |
+- $s_i = \lVert K_i\rVert_2$. $f_i$ and $d_i$ are the Frobenius norms of layer $i$'s kernel and of its change.
+- The kernels have $N$ entries $w_j$, and $p$ is the $\ell_2$ path norm.
+- $m$ is the 10th percentile of the margins, and must be positive.
+- $\sigma$ and $\sigma'$ are those of `flatness` and `flatness_magnitude_aware`, with BatchNorm folded in.
 
-The code of Dziugaite et al. (github.com/nitarshan/robust-generalization-measures) gives other values in three ways. It passes
-$\sigma^2$ as the noise's standard deviation, it takes $\lvert m\rvert$, and its spectral norms are those of the reshaped kernel or
-of a circular convolution. `log_product_spectral`, `log_sum_spectral` and their like are other quantities than these.
+[The code of Dziugaite et al.](https://github.com/nitarshan/robust-generalization-measures) differs in three ways: it
+passes $\sigma^2$ as the noise's standard deviation, takes $\lvert m\rvert$, and uses the spectral norm of the reshaped
+kernel or of a circular convolution.
+"""
+_TERMS = r"""
+Terms drop constants, logarithms and biases, as in Nagarajan and Kolter's notebook. $B$ is the largest input norm, $h$ the
+largest hidden width, and $\gamma$ the median training margin, which must be positive.
+In a chain, the [gain](graphs.md#norms-and-terms-on-a-graph) $g_i$ is the product of the other
+layers' spectral norms and all activations' Lipschitz constants.
+"""
+_CERTIFICATES = """
+[Their formulas and proofs](certificates.md) have their own page. A *chain* is a network without branches.
 """
 
 
 def _table(title: str, entries: list, text: str = "") -> str:
-    rows = [
-        f"| `{x.name}` | {x.formula} | {x.cost} | {x.needs or 'any model'} | {x.source} |"
-        for x in entries
-    ]
-    head = "| Name | Definition | Cost | Needs | Source |\n|---|---|---|---|---|"
-    return "\n".join([f"\n## {title}\n{text}", head, *rows, ""])
+    """A section with a row for each entry. If all share a source, `text` names it."""
+    columns = {"name": "Name", "formula": "Definition", "cost": "Cost", "needs": "Needs"}
+    if len({entry.source for entry in entries}) > 1:
+        columns["source"] = "Source"
+    rows = [list(columns.values()), ["---"] * len(columns)]
+    for entry in entries:
+        name, *cells = (getattr(entry, field) for field in columns)
+        rows.append([f"`{name}`", *(_LABELS.get(cell, cell) for cell in cells)])
+    return "\n".join([f"\n## {title}\n{text}", *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
 def page() -> str:
@@ -63,12 +77,11 @@ def page() -> str:
     further = [x for x in measures.ALL if x not in measures.DEFAULT + measures.JIANG]
     return (
         _HEAD
-        + _table("Measures", [x for x in measures.DEFAULT if x.kind == "measure"])
+        + _table("Default measures", [x for x in measures.DEFAULT if x.kind == "measure"])
         + _table("Further measures", further)
         + _table("The measures of Jiang et al.", list(measures.JIANG), _JIANG)
-        + _table("Terms", [x for x in measures.ALL if x.kind == "term"])
-        + _table("Certificates", list(CERTIFICATES))
-        + "\n[Their formulas](certificates.md) have a page of their own.\n"
+        + _table("Terms", [x for x in measures.ALL if x.kind == "term"], _TERMS)
+        + _table("Certificates", list(CERTIFICATES), _CERTIFICATES)
     )
 
 
