@@ -11,7 +11,7 @@ import pytest
 
 import uc_jax
 from uc_jax import networks
-from uc_jax._jax import jit, separate_sums
+from uc_jax._jax import jit, jit_by_jaxpr, separate_sums
 
 
 def squared_lengths(rows):
@@ -70,3 +70,70 @@ def test_only_the_benchmark_uses_jax_jit_itself():
     }
     # `roots` only traces a call, to put it into another program.
     assert users == {"_jax.py", "benchmark/launches.py", "benchmark/training.py", "graph/roots.py"}
+
+
+X = np.float32([0.5, -1, 2])
+
+
+def test_closures_with_one_jaxpr_share_a_program_and_keep_their_own_arrays(compilations):
+    def scaling(by):
+        return jit_by_jaxpr(lambda x: {"y": jax.nn.relu(jnp.tanh(x) * by) + 0.0625})
+
+    by = np.float32([1, 2, 3])
+    first = scaling(by)
+    expected = np.maximum(np.tanh(X) * by, 0) + 0.0625
+    np.testing.assert_allclose(first(X)["y"], expected, rtol=1e-6)
+    compilations.clear()
+    by *= -1
+    np.testing.assert_allclose(scaling(by)(X)["y"], [0.0625, 1.5857, 0.0625], atol=1e-4)
+    np.testing.assert_allclose(first(X)["y"], expected, rtol=1e-6)
+    assert not compilations
+
+
+def with_slope(slope):
+    function = jax.custom_jvp(lambda x: x)
+    function.defjvp(lambda x, dx: (x[0], slope * dx[0]))
+    return jax.grad(lambda x: function(x).sum())
+
+
+def with_cotangent(slope):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, dy: (slope * dy,))
+    return jax.grad(lambda x: function(x).sum())
+
+
+def long_array(number):
+    """Arrays that differ only in the middle, which printing leaves out."""
+    return np.float32(np.where(np.arange(2001) == 1000, number, 0))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda c: lambda x: x * np.float32(c),
+        lambda c: lambda x: 1 / (x * (0.0 if c == 1 else -0.0)),
+        lambda c: jax.jit(lambda x: x * jnp.sum(long_array(c))),
+        lambda c: lambda x: jax.lax.map(jax.jit(lambda z: z * jnp.sum(long_array(c))), x),
+        lambda c: lambda x: jax.lax.cond(x[0] > 0, lambda: x * c, lambda: x),
+        lambda c: lambda x: jax.pure_callback(lambda z: z * np.float32(c), x, x),
+        lambda c: lambda x: (x - 2 * x) if c == 1 else (2 * x - x),
+        with_slope,
+        with_cotangent,
+    ],
+)
+def test_functions_that_differ_never_share_a_program(family):
+    functions = [family(c) for c in (1.0, 1 + 2**-23)]
+    found = [jit_by_jaxpr(function)(X).tolist() for function in functions]
+    assert found == [function(jnp.asarray(X)).tolist() for function in functions]
+    assert found[0] != found[1]
+
+
+def test_settings_that_change_a_trace_get_their_own_program(compilations):
+    function = jit_by_jaxpr(lambda x: (x @ x).astype(float) / 3)
+    assert function(X).dtype == np.float32
+    with jax.enable_x64(True):
+        assert function(X).dtype == np.float64
+    compilations.clear()
+    with jax.default_matmul_precision("highest"):
+        function(X)
+    assert len(compilations) == 1

@@ -4,21 +4,27 @@ jaxlib 0.10.2 hands sums, with the elementwise work around them, to YNNPACK, and
 fusions silently give wrong numbers (github.com/jax-ml/jax/issues/39103). Single products and
 convolutions are not affected, and are the only ones that matter for speed here. `jit` turns those
 fusions off. Inside a caller's own `jax.jit`, which takes no such option, `separate_sums` does.
+
+`jit` is for functions defined at the top of a module. `jit_by_jaxpr` is for closures, such as
+anything that calls a user's model.
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.config import trace_context
 from jax._src.distributed import global_state
 from jax._src.interpreters import mlir
 from jax.experimental import topologies
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, get_opaque_trace_state
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,6 +37,16 @@ _NO_FUSED_SUMS = {
 _AFFECTED = jax.__version_info__ < (0, 12)
 # Whether what is being traced will be compiled with that option. JAX's caches tell the two apart.
 _GUARDED = jax.make_user_context(False)
+# JAX's caches of traces are keyed by this too, so a new value makes each of them miss.
+_GENERATION = jax.make_user_context(None)
+# The compiled programs that `jit_by_jaxpr` keeps. A default report uses about ten.
+_MOST_PROGRAMS = 128
+# Parameters that only differentiation and batching read. A finished jaxpr undergoes neither.
+_RULES = {
+    "custom_jvp_call": {"jvp_jaxpr_fun"},
+    "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
+    "remat2": {"policy"},
+}
 _SEPARATE = "uc_jax_separate_sums"
 # Assumed for an accelerator that does not report its memory.
 _SMALL_MEMORY = 2**32
@@ -66,6 +82,74 @@ def jit(
         return call
 
     return decorate
+
+
+def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Like `jit`, but all functions that trace to the same jaxpr share one compiled program.
+
+    The result traces `function` once for each shape of its arguments, and keeps the arrays that it
+    closes over as they were then. So make a new one whenever those may have changed: that costs a
+    trace, and no compilation, since they are arguments of the program. Closed-over scalars are part
+    of the program. One that calls back into Python is never shared.
+
+    Args:
+        function: takes pytrees of arrays, by position. Bind static arguments with a closure.
+
+    Returns:
+        The compiled function. Under another transformation it is `function` itself.
+    """
+    traced: dict[Hashable, tuple[Callable[..., Any], list[Any], Any]] = {}
+
+    def call(*args: Any) -> Result:
+        if not is_outermost():
+            with separate_sums():
+                return function(*args)
+        leaves, tree = jax.tree.flatten(args)
+        if (key := (tree, *map(jax.typeof, leaves), trace_context())) not in traced:
+            with _GUARDED(_can_guard()):
+                # JAX would remember its trace of a function that it has seen.
+                closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*args)
+            consts = [
+                jax.device_put(x) if isinstance(x, np.ndarray) else x for x in _copies(closed)
+            ]
+            traced[key] = _compiled(_Program.of(closed)), consts, jax.tree.structure(shapes)
+        compiled, consts, outputs = traced[key]
+        return jax.tree.unflatten(outputs, compiled(consts, *leaves))
+
+    return call
+
+
+def trace_afresh(function: Callable[..., Any], *args: Any) -> ClosedJaxpr:
+    """The jaxpr of a user's function as it is now.
+
+    `jit`, `scan`, `cond` and `checkpoint` remember a trace by the identity of their function, and
+    with it whatever that closed over at the time. Here they all trace again.
+    """
+    with _GENERATION(object()), _GUARDED(_GUARDED.value or _can_guard()):
+        return jax.make_jaxpr(function)(*args)
+
+
+def map_equations(rule: Callable[[JaxprEqn], JaxprEqn], part: Any) -> Any:
+    """A copy of a jaxpr and of its NumPy arrays, with `rule` applied to equations at any depth."""
+
+    @functools.cache
+    def of_jaxpr(jaxpr: Any) -> Any:
+        # From jax 0.11 on, a closed jaxpr is its own `jaxpr`.
+        if (bare := getattr(jaxpr, "jaxpr", jaxpr)) is jaxpr:
+            mapped = jaxpr.replace(eqns=[*map(of_equation, jaxpr.eqns)])
+        else:
+            mapped = of_jaxpr(bare)
+        return ClosedJaxpr(mapped, _copies(jaxpr)) if isinstance(jaxpr, ClosedJaxpr) else mapped
+
+    def of_equation(equation: JaxprEqn) -> JaxprEqn:
+        return rule(equation.replace(params={k: of_part(x) for k, x in equation.params.items()}))
+
+    def of_part(part: Any) -> Any:
+        if isinstance(part, Jaxpr | ClosedJaxpr):
+            return of_jaxpr(part)
+        return tuple(map(of_part, part)) if type(part) is tuple else part
+
+    return of_part(part)
 
 
 @contextlib.contextmanager
@@ -143,11 +227,15 @@ def distributed_state() -> Any:
 
 
 def _call(plain: Any, guarded: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _AFFECTED and is_outermost() and jax.default_backend() == "cpu":
+    if _can_guard():
         with _GUARDED(True):
             return guarded(*args, **kwargs)
     with separate_sums():
         return plain(*args, **kwargs)
+
+
+def _can_guard() -> bool:
+    return _AFFECTED and is_outermost() and jax.default_backend() == "cpu"
 
 
 def is_outermost() -> bool:
@@ -155,6 +243,75 @@ def is_outermost() -> bool:
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current == get_opaque_trace_state()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A jaxpr that equals any other that computes the same from its constants and arguments."""
+
+    key: Hashable
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, closed: ClosedJaxpr) -> "_Program":
+        variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
+        return cls(_key_of(jaxpr, {}), jaxpr)
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _compiled(program: _Program) -> Callable[..., Any]:
+    # It outlives the caller, who may write into an array that a nested jaxpr holds.
+    jaxpr = map_equations(lambda equation: equation, program.jaxpr)
+    return jit()(lambda consts, *args: jax.core.eval_jaxpr(jaxpr, [], *consts, *args))
+
+
+def _copies(closed: ClosedJaxpr) -> list[Any]:
+    return [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+
+
+def _key_of(part: Any, known: dict[int, Hashable]) -> Hashable:
+    """All that a jaxpr, or a parameter in it, says. Numbers count by their bits."""
+    if isinstance(part, Jaxpr | ClosedJaxpr):
+        if id(part) not in known:
+            consts = _key_of(getattr(part, "consts", ()), known)
+            known[id(part)] = consts, *_equation_keys(getattr(part, "jaxpr", part), known)
+        return known[id(part)]
+    if isinstance(part, tuple | list):
+        return type(part), *(_key_of(x, known) for x in part)
+    if isinstance(part, Mapping):
+        return _key_of(list(part.items()), known)
+    if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+        return part.dtype, _key_of(jax.random.key_data(part), known)
+    if isinstance(part, float | complex | np.generic) or hasattr(part, "__array__"):
+        array = np.asarray(part)
+        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    return (type(part), part) if isinstance(part, Hashable) else object()
+
+
+def _equation_keys(jaxpr: Jaxpr, known: dict[int, Hashable]) -> Iterator[Hashable]:
+    numbers: dict[Any, int] = {}
+
+    def variables(atoms: Any) -> Hashable:
+        return tuple(
+            (_key_of(x.val, known), x.aval)
+            if isinstance(x, Literal)
+            else (numbers.setdefault(x, len(numbers)), x.aval)
+            for x in atoms
+        )
+
+    yield variables(jaxpr.constvars), variables(jaxpr.invars)
+    for equation in jaxpr.eqns:
+        rules = _RULES.get(equation.primitive.name, ())
+        params = {name: x for name, x in equation.params.items() if name not in rules}
+        # What a Python function will do cannot be read from it.
+        if any(
+            callable(x) and not isinstance(x, type | jax.sharding.Mesh) for x in params.values()
+        ):
+            yield object()
+        yield equation.primitive, equation.ctx, _key_of(params, known)
+        yield variables(equation.invars), variables(equation.outvars)
+    yield variables(jaxpr.outvars)
 
 
 def _lower_apart(rule: Any, context: Any, x: Any, **params: Any) -> Any:

@@ -50,20 +50,16 @@ def report_process(images: int) -> Process:
 
 
 def seconds_per_reading(depths: dict[str, int], rounds: int) -> dict[str, float]:
-    """The time to read a narrow ResNet, for each number of blocks in a stage."""
+    """The time to trace and read a narrow ResNet, for each number of blocks in a stage."""
     x, contenders = np.random.default_rng(0).random((2, 64, 64, 3), np.float32), {}
     for name, blocks in depths.items():
         model = ResNet(width=8, blocks=blocks)
-        classifier = Classifier(model.apply, _random_weights(model, x, 0), x)
-        contenders[name] = functools.partial(_read_afresh, classifier, x)
+        contenders[name] = functools.partial(_read_afresh, model, _random_weights(model, x, 0), x)
     return mean_seconds(contenders, rounds)
 
 
-def _read_afresh(classifier: Classifier, x: np.ndarray) -> None:
-    # JAX would remember the trace of a function that it has seen.
-    changed = classifier.replacing({})
-    changed.apply = functools.partial(classifier.apply)
-    read_graph(changed, x)
+def _read_afresh(model: ResNet, params: Params, x: np.ndarray) -> None:
+    read_graph(Classifier(model.apply, params, x), x)
 
 
 def _random_weights(model: ResNet, x: np.ndarray, seed: int) -> Params:

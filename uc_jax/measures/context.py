@@ -23,7 +23,7 @@ from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, measure_sample, squared_lengths, stream_margins
 from uc_jax.networks.frameworks import as_function
-from uc_jax.networks.function import BATCH_ENTRIES, ApplyFn, Classifier
+from uc_jax.networks.function import ApplyFn, Classifier, batch_entries
 from uc_jax.networks.mlp import Params
 
 Part = TypeVar("Part")
@@ -83,7 +83,7 @@ class Context:
         require_same_as_source(self.apply_fn, x=self.inputs, x_test=self.test_inputs)
         self.progress = progress or (lambda stage, done, total: None)
         self.n, self._classes, self._statistics = len(self._labels), classes, statistics
-        most = min(self.n, BATCH_ENTRIES // math.prod(self.inputs.shape[1:]))
+        most = min(self.n, batch_entries() // math.prod(self.inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
         self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
         self._key = key

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data.inputs import batches
 from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
@@ -64,7 +64,7 @@ class Landscape(NamedTuple):
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `program(function, vector, arrays, *arguments)`, compiled."""
         if program not in self.programs:
-            self.programs[program] = jit()(functools.partial(program, self.function))
+            self.programs[program] = jit_by_jaxpr(functools.partial(program, self.function))
         return self.programs[program](self.vector, self.arrays, *arguments)
 
 
@@ -77,7 +77,7 @@ def landscape(context: Context) -> Landscape:
     vector = np.concatenate([np.asarray(x, np.float32).ravel() for x in trained.values()])
     arrays = list(classifier.weights.values())
     return Landscape(
-        Function(classifier.apply, places), jnp.asarray(vector), arrays, classifier.programs
+        Function(classifier.apply, places), jnp.asarray(vector), arrays, classifier._programs
     )
 
 

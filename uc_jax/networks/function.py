@@ -1,9 +1,9 @@
-"""Validates a user's `apply_fn` and parameters, and evaluates them in fixed-size batches."""
+"""A user's `apply_fn` and parameters as a `Model`, which compiles once and runs in batches."""
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import jit
+from uc_jax._jax import accelerator_bytes, jit, jit_by_jaxpr, trace_afresh
 from uc_jax._sharding import unsharded
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision, find_logits
@@ -25,31 +25,25 @@ MAX_WEIGHTS = 3 * 10**8
 MOVES = ("broadcast_in_dim", "pad", "reshape", "rev", "slice", "squeeze", "transpose")
 # A real logit keeps its sign over this many random weight draws with probability about 2^-32.
 _SIGN_TRIALS = 32
-# A batch is cut so that no value in it has more entries: 32 MB in float32.
-BATCH_ENTRIES = 2**23
 
 
-class Classifier:
-    """A user's model, checked to give finite logits that depend on one example at a time.
+class Model:
+    """A user's function with its weights, and the programs that are compiled from it.
+
+    The function is traced once for each shape, so a `Model` and its copies keep what it closed over
+    at that time. A new `Model` traces again, and compiles only what no earlier one has.
 
     Args:
-        apply_fn: maps `(params, batch)` to logits of shape (points, classes), or to one logit for
-            each point, whose sign is the class. A last softmax or sigmoid is taken off, and any
-            other probabilities are replaced by their logarithms.
+        apply_fn: maps `(params, batch)` to an array with a row for each point.
         params: the parameter tree.
-        probe: a batch of inputs to run the checks on. Its length is the batch size, unless the
-            model is too wide for that.
+        probe: a batch of inputs. Its length is the batch size, unless the model is too wide for
+            that on this device.
         statistics: glob patterns of the running statistics' paths. By default they are detected.
 
     Attributes:
         weights: the tree's floating-point leaves, by their paths.
         statistics: the paths of those that are running statistics.
-        apply: the uncompiled function from a list of those leaves and a batch to the logits.
-        batch_size: the most points that `logits` takes.
-        outputs: the number of logits.
-        ends_in_probabilities: whether a last softmax or sigmoid was taken off.
-        programs: further compiled functions of `apply`, which its copies share, and which are
-            freed with the last of them.
+        batch_size: the number of points that run at once.
         rounding: the name of the dtype that the model computes in, if coarser than float32.
         tolerance: the relative error that rounding may cause.
     """
@@ -63,36 +57,18 @@ class Classifier:
     ) -> None:
         self.weights = named_weights("params", params)
         self.statistics = find_statistics(params, self.weights, statistics)
-        self.apply = of_weights(apply_fn, params)
-        program = self.trace(probe)
-        found = find_logits(program)
-        self.ends_in_probabilities = found is not None
-        if found or at_full_precision(program) is not program:
-            self.apply = _rewritten(self.apply)
-            program = self.trace(probe)
-        sizes = (x.aval.size for equation in _computations(program.jaxpr) for x in equation.outvars)
-        if (widest := max(sizes, default=0)) > BATCH_ENTRIES:
-            probe = probe[: max(2, len(probe) * BATCH_ENTRIES // widest)]
-            program = self.trace(probe)
-        self._compiled, self.batch_size = jit()(self.apply), len(probe)
-        self.programs: dict[Any, Callable[..., Any]] = {}
-        self.outputs = _count_outputs(program, len(probe))
-        values = (x.aval for equation in _computations(program.jaxpr) for x in equation.outvars)
-        types = [jnp.finfo(found.dtype) for found in values if is_float(found)]
+        self._function = of_weights(apply_fn, params)
+        self._jaxprs: dict[Hashable, ClosedJaxpr] = {}
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        values = [x.aval for step in _computations(self.trace(probe).jaxpr) for x in step.outvars]
+        widest = max([1, *(value.size for value in values)])
+        self.batch_size = min(len(probe), max(2, len(probe) * batch_entries() // widest))
+        types = [jnp.finfo(value.dtype) for value in values if is_float(value)]
         coarsest = max([jnp.finfo("float32"), *types], key=lambda found: float(found.eps))
         self.rounding = coarsest.dtype.name if coarsest.bits < 32 else ""
         self.tolerance = max(1e-3, 16 * float(coarsest.eps))
-        logits = self.logits(probe)
-        if found and found.before_sigmoid and self.outputs == 2 and not logits.sum(axis=1).any():
-            # The sigmoids of -z and z are the softmax of -z/2 and z/2.
-            logits = self._end_with(lambda z: z / 2, probe)
-        elif not found and _are_probabilities(program, logits, self.tolerance):
-            logits = self._end_with(_logarithm, probe)
-        self._require_separate_examples(probe, logits)
-        if self.outputs == 1:
-            self._require_both_signs(probe)
 
-    def having(self, params: Params, what: str) -> "Classifier":
+    def having(self, params: Params, what: str) -> Self:
         """The same model with another tree of the same shapes, which error messages call `what`."""
         weights = named_weights(what, params)
         for name in sorted(self.weights.keys() | weights.keys()):
@@ -104,13 +80,13 @@ class Classifier:
                 raise InputError(f"{name!r} {ours} in params, but {theirs} in {what}")
         return self.replacing({x: weights[x].astype(own.dtype) for x, own in self.weights.items()})
 
-    def replacing(self, changes: dict[str, Any]) -> "Classifier":
+    def replacing(self, changes: dict[str, Any]) -> Self:
         """The same function with the weights of these names replaced."""
         changed = copy.copy(self)
         changed.weights = self.weights | changes
         return changed
 
-    def batched(self, size: int) -> "Classifier":
+    def batched(self, size: int) -> Self:
         """The same function, for batches of another size."""
         changed = copy.copy(self)
         changed.batch_size = size
@@ -125,9 +101,9 @@ class Classifier:
             if name not in self.statistics and not is_optimizer_state(name)
         }
 
-    def trace(self, x: np.ndarray) -> ClosedJaxpr:
-        """The jaxpr of `apply` on the batch `x`."""
-        return _as_written(self.apply, self.weights, x)
+    def trace(self, x: Any) -> ClosedJaxpr:
+        """The jaxpr of `apply` on a batch of the shape of `x`."""
+        return self._jaxpr(list(self.weights.values()), x)
 
     def unused(self, x: np.ndarray) -> set[str]:
         """The paths of the weights that the function never reads."""
@@ -137,24 +113,129 @@ class Classifier:
             name for name, x in zip(self.weights, program.invars, strict=False) if id(x) not in read
         }
 
-    def logits(self, x: np.ndarray) -> np.ndarray:
-        """Float64 logits of shape (points, outputs), for at most `batch_size` points."""
-        size = self.batch_size
-        padded = x if len(x) == size else np.resize(x, (size, *x.shape[1:]))
-        result = self._compiled(list(self.weights.values()), padded)
-        return np.asarray(result, np.float64).reshape(size, -1)[: len(x)]
+    def apply(self, weights: Sequence[jax.Array], x: Any) -> jax.Array:
+        """The uncompiled function of a batch and of arrays in the order of `self.weights`."""
+        (outputs,) = jaxpr_as_fun(self._jaxpr(weights, x))(*weights, x)
+        return outputs
 
-    def predicted(self, x: np.ndarray) -> np.ndarray:
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `program(model, *arguments)`, compiled, and does not wait for the result.
+
+        Args:
+            program: a hashable function, traced once for this model and its copies. The `model`
+                that it gets has tracers for weights. Of its attributes, `batch_size` is static.
+            *arguments: pytrees of arrays.
+        """
+        if (key := (program, self.batch_size)) not in self._programs:
+            # It must hold no weights, which would stay in memory for as long as any copy does.
+            bare = self.replacing(dict.fromkeys(self.weights))
+            self._programs[key] = jit_by_jaxpr(lambda w, *rest: program(bare.replacing(w), *rest))
+        return self._programs[key](self.weights, *arguments)
+
+    def forward(self, x: Any) -> jax.Array:
+        """The uncompiled outputs on a batch: of shape (points, ...), and float32 or wider."""
+        outputs = self.apply(list(self.weights.values()), x)
+        outputs = outputs if outputs.dtype == np.float64 else outputs.astype(np.float32)
+        return outputs.reshape(len(x), -1) if outputs.ndim < 2 else outputs
+
+    def per_point(self, x: Any, read: Callable[..., Any] | None = None, *columns: Any) -> Any:
+        """Runs the model on any number of points, and waits for the device once, at the end.
+
+        Args:
+            x: the inputs: an array on the host or the device, `Inputs`, or an iterator over
+                batches of `batch_size` points, of which the last may be shorter.
+            read: a hashable function in JAX, such as a `Loss`. `read(outputs, *columns)` gives a
+                pytree of arrays with a row for each point of a batch. By default, the outputs.
+            *columns: arrays with a row for each point, such as the targets.
+
+        Returns:
+            That pytree for all the points, as NumPy arrays.
+        """
+        size, count, found = self.batch_size, 0, []
+        if read and read not in self._programs:
+            self._programs[read] = jit_by_jaxpr(read)
+        if isinstance(x, Iterator):
+            batches = ((len(batch), _window(batch, 0, size)) for batch in x)
+        else:
+            batches = ((min(size, len(x) - i), _window(x, i, size)) for i in range(0, len(x), size))
+        for length, batch in batches:
+            outputs = self.run(Model.forward, batch)
+            beside = [_window(column, count, size) for column in columns]
+            found.append(self._programs[read](outputs, *beside) if read else outputs)
+            count += length
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(found))
+
+    def _jaxpr(self, weights: Sequence[Any], x: Any) -> ClosedJaxpr:
+        shapes = [jax.ShapeDtypeStruct(z.shape, jax.typeof(z).dtype) for z in (*weights, x)]
+        if (key := (*shapes, jax.config.jax_enable_x64)) not in self._jaxprs:
+            self._jaxprs[key] = self._rewritten(_traced(self._function, shapes[:-1], shapes[-1]))
+        return self._jaxprs[key]
+
+    def _rewritten(self, program: ClosedJaxpr) -> ClosedJaxpr:
+        return at_full_precision(program)
+
+
+class Classifier(Model):
+    """A `Model` that is checked to give finite logits, which depend on one example at a time.
+
+    Its function gives logits of shape (points, classes), or one logit for each point, whose sign is
+    the class. A last softmax or sigmoid is taken off, and any other probabilities are replaced by
+    their logarithms.
+
+    Attributes:
+        outputs: the number of logits.
+        ends_in_probabilities: whether a last softmax or sigmoid was taken off.
+    """
+
+    def __init__(
+        self,
+        apply_fn: ApplyFn,
+        params: Params,
+        probe: np.ndarray,
+        statistics: Sequence[str] | None = None,
+    ) -> None:
+        self.ends_in_probabilities = self._ends_in_sigmoid = False
+        self._last: Callable[[jax.Array], jax.Array] | None = None
+        super().__init__(apply_fn, params, probe, statistics)
+        probe = probe[: self.batch_size]
+        self.outputs = _count_outputs(self.trace(probe), len(probe))
+        logits = self.logits(probe)
+        if self._ends_in_sigmoid and self.outputs == 2 and not logits.sum(axis=1).any():
+            # The sigmoids of -z and z are the softmax of -z/2 and z/2.
+            logits = self._end_with(lambda z: z / 2, probe)
+        elif not self.ends_in_probabilities and self._are_probabilities(probe, logits):
+            logits = self._end_with(_logarithm, probe)
+        self._require_separate_examples(probe, logits)
+        if self.outputs == 1:
+            self._require_both_signs(probe)
+
+    def logits(self, x: Any) -> np.ndarray:
+        """Float64 logits of shape (points, outputs), for any `x` that `per_point` takes."""
+        return self.per_point(x).astype(float)
+
+    def predicted(self, x: Any) -> np.ndarray:
         """The class indices that `logits` give. A single logit decides by its sign."""
-        logits = self.logits(x)
-        return (logits[:, 0] > 0).astype(int) if logits.shape[1] == 1 else logits.argmax(axis=1)
+        return self.per_point(x, _predicted).astype(int)
+
+    def _rewritten(self, program: ClosedJaxpr) -> ClosedJaxpr:
+        program = super()._rewritten(program)
+        if found := find_logits(program):
+            self.ends_in_probabilities, self._ends_in_sigmoid = True, found.before_sigmoid
+            program = _retraced(found.function, program)
+        if last := self._last:
+            return _retraced(lambda *x: last(*jaxpr_as_fun(program)(*x)), program)
+        return program
 
     def _end_with(self, last: Callable[[jax.Array], jax.Array], probe: np.ndarray) -> np.ndarray:
         """Applies `last` to the function's outputs from here on. Returns the probe's logits."""
-        apply = self.apply
-        self.apply = lambda weights, x: last(apply(weights, x))
-        self._compiled = jit()(self.apply)
+        self._last, self._jaxprs, self._programs = last, {}, {}
         return self.logits(probe)
+
+    def _are_probabilities(self, probe: np.ndarray, outputs: np.ndarray) -> bool:
+        """Whether each row sums to 1, as a mixture of softmaxes does, in a model that can do so."""
+        names = {equation.primitive.name for equation in _computations(self.trace(probe).jaxpr)}
+        is_law = (outputs >= 0).all() and (abs(outputs.sum(axis=1) - 1) <= self.tolerance).all()
+        return self.outputs > 1 and bool(is_law and names & {"div", "exp", "logistic"})
 
     def _require_both_signs(self, probe: np.ndarray) -> None:
         """Refuses a single output that never changes sign: it is a probability, not a logit."""
@@ -208,13 +289,19 @@ def of_weights(apply_fn: ApplyFn, params: Params) -> Callable[[Sequence[jax.Arra
 
 def trace(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> ClosedJaxpr:
     """The jaxpr of a result of `of_weights` up to its logits, on a batch of the shape of `x`."""
-    program = _as_written(apply, weights, x)
-    return _as_written(_rewritten(apply), weights, x) if find_logits(program) else program
+    program = _traced(apply, list(weights.values()), x)
+    return _retraced(found.function, program) if (found := find_logits(program)) else program
 
 
-def _as_written(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> ClosedJaxpr:
+def batch_entries() -> int:
+    """The most entries of any one value in a batch: 32 MB of float32, or more on a large device."""
+    # A backward pass keeps some hundreds of such values.
+    return max(2**23, (accelerator_bytes() or 0) // 2048)
+
+
+def _traced(apply: Callable[..., Any], weights: Sequence[Any], x: Any) -> ClosedJaxpr:
     try:
-        return jax.make_jaxpr(apply)(list(weights.values()), x)
+        return trace_afresh(apply, weights, x)
     except Exception as error:
         raise InputError(
             f"the model fails on these weights and inputs of shape {x.shape}: "
@@ -222,24 +309,25 @@ def _as_written(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -
         ) from error
 
 
-def _rewritten(apply: Callable[..., Any]) -> Callable[[Sequence[jax.Array], Any], Any]:
-    """The function without a last softmax or sigmoid, and with no product at a lower precision."""
-
-    def rewritten(weights: Sequence[jax.Array], x: Any) -> Any:
-        program = at_full_precision(jax.make_jaxpr(apply)(list(weights), x))
-        if found := find_logits(program):
-            return found.function(*weights, x)
-        outputs = jaxpr_as_fun(program)(*weights, x)
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    return rewritten
+def _retraced(function: Callable[..., Any], like: ClosedJaxpr) -> ClosedJaxpr:
+    return jax.make_jaxpr(function)(*like.in_avals)
 
 
-def _are_probabilities(program: ClosedJaxpr, outputs: np.ndarray, tolerance: float) -> bool:
-    """Whether each row is a law, as from a mixture of softmaxes, in a model that can make one."""
-    names = {equation.primitive.name for equation in _computations(program.jaxpr)}
-    is_law = (outputs >= 0).all() and (abs(outputs.sum(axis=1) - 1) <= tolerance).all()
-    return outputs.shape[1] > 1 and bool(is_law and names & {"div", "exp", "logistic"})
+def _window(x: Any, start: int, size: int) -> Any:
+    """`size` rows from `start` on. Past the end they repeat, so that all batches have one shape."""
+    if isinstance(x, jax.Array):
+        return x if (start, size) == (0, len(x)) else _window_on_device(x, start, size)
+    rows = x[start : start + size]
+    return rows if len(rows) == size else np.resize(rows, (size, *rows.shape[1:]))
+
+
+@jit("size")
+def _window_on_device(x: jax.Array, start: int, size: int) -> jax.Array:
+    return x[(start + jnp.arange(size)) % len(x)]
+
+
+def _predicted(logits: jax.Array) -> jax.Array:
+    return logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(axis=1)
 
 
 def _logarithm(probabilities: jax.Array) -> jax.Array:

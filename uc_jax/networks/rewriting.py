@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+
+from uc_jax._jax import map_equations
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # Each call, and the parameter that holds its jaxpr.
@@ -21,24 +23,15 @@ class Logits(NamedTuple):
     before_sigmoid: bool = False
 
 
-def at_full_precision(program: Any) -> Any:
-    """The jaxpr, with each product that names a lower precision raised. Itself, if it has none."""
-    if isinstance(program, ClosedJaxpr) and program.jaxpr is not program:
-        inner = at_full_precision(program.jaxpr)
-        return program if inner is program.jaxpr else ClosedJaxpr(inner, program.consts)
-    if type(program) is tuple:
-        parts = tuple(map(at_full_precision, program))
-        return program if _are_same(parts, program) else parts
-    if not isinstance(program, Jaxpr):
-        return program
-    equations = []
-    for equation in program.eqns:
-        params = {name: at_full_precision(x) for name, x in equation.params.items()}
-        if equation.primitive.name in _PRODUCTS and params["precision"] != _HIGHEST:
-            params["precision"] = _HIGHEST
-        is_same = _are_same(params.values(), equation.params.values())
-        equations.append(equation if is_same else equation.replace(params=params))
-    return program if _are_same(equations, program.eqns) else program.replace(eqns=equations)
+def at_full_precision(program: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr, with each product that names a lower precision raised."""
+
+    def raised(equation: JaxprEqn) -> JaxprEqn:
+        if equation.primitive.name not in _PRODUCTS:
+            return equation
+        return equation.replace(params=equation.params | {"precision": _HIGHEST})
+
+    return map_equations(raised, program)
 
 
 def find_logits(program: ClosedJaxpr) -> Logits | None:
@@ -179,7 +172,3 @@ def _reorders(equation: Any) -> bool:
         equation.params.get("broadcast_dimensions") or equation.params.get("dimensions") or ()
     )
     return axes != sorted(axes)
-
-
-def _are_same(ones: Any, others: Any) -> bool:
-    return all(one is other for one, other in zip(ones, others, strict=True))
