@@ -7,8 +7,8 @@ from sklearn import datasets
 from sklearn.model_selection import train_test_split
 
 from uc_jax import InputError, data
-from uc_jax.data.column_guards import require_sound_columns
-from uc_jax.data.points import checked_points, checked_test_points
+from uc_jax.data.column_guards import guard_columns
+from uc_jax.data.points import as_points, as_test_points, checked_inputs
 
 
 @pytest.fixture
@@ -29,9 +29,14 @@ def patients(generator, count=60, rows=30, *, spread=0.3, flips=0.0, by_label=Fa
     return (spread * noise(generator, len(who)) + centres).assign(k=who, label=labels)
 
 
+def guard(x, y, test=(None, None), unlabelled=None):
+    points = as_points(x, y)
+    more = None if unlabelled is None else checked_inputs("unlabelled", unlabelled, points.x)
+    guard_columns(points, as_test_points(points, *test), more)
+
+
 def check(frame, **keep):
-    x, y = checked_points("x", frame.drop(columns="label"), "y", frame["label"], **keep)
-    require_sound_columns(x, y)
+    guard_columns(as_points(frame.drop(columns="label"), frame["label"], **keep))
 
 
 @pytest.fixture
@@ -71,10 +76,10 @@ def test_a_files_groups_stay_with_its_rows(generator, load, role):
     half = train_test_split(x, y, test_size=0.5, random_state=0)[::2]
     for inputs, labels in (x, y), half, (x.astype(float), y), ((x - x.mean(axis=0)) / 2, y):
         with pytest.raises(InputError, match=r"'k' in .*points.csv groups .* one row for each"):
-            require_sound_columns(*checked_points("x", inputs, "y", labels))
+            guard(inputs, labels)
     first = ~frame["k"].duplicated().to_numpy()
-    require_sound_columns(x[first], y[first])
-    require_sound_columns(*load(frame, keep_columns="k", **{role: ["k"]})[:2])
+    guard(x[first], y[first])
+    guard(*load(frame, keep_columns="k", **{role: ["k"]})[:2])
 
 
 def test_groups_are_found_in_a_frames_index(generator):
@@ -92,10 +97,10 @@ def test_groups_in_a_wide_matrix_and_with_numbers_past_float32(generator, tmp_pa
     np.savez(tmp_path / "points.npz", x=x, y=frame["label"])
     for options in {}, {"drop_columns": [177]}:
         with pytest.raises(InputError, match=r"column 177 in .* groups the rows"):
-            require_sound_columns(*data.load_data(tmp_path / "points.npz", **options)[:2])
-    require_sound_columns(*data.load_data(tmp_path / "points.npz", keep_columns=[177])[:2])
+            guard(*data.load_data(tmp_path / "points.npz", **options)[:2])
+    guard(*data.load_data(tmp_path / "points.npz", keep_columns=[177])[:2])
     with pytest.raises(InputError, match=r"'k' in .* groups the rows"):
-        require_sound_columns(*load(frame.assign(k=frame["k"] + 10**10))[:2])
+        guard(*load(frame.assign(k=frame["k"] + 10**10))[:2])
 
 
 def test_a_second_file_may_not_share_the_training_files_groups(generator, tmp_path):
@@ -110,7 +115,7 @@ def test_a_second_file_may_not_share_the_training_files_groups(generator, tmp_pa
         train, other = tmp_path / "train.csv", tmp_path / f"{name}.csv"
         x, y, *test = data.load_data(train, test_path=other, drop_columns="k")
         more = data.load_unlabelled(other, train, drop_columns="k")
-        require_sound_columns(x, y, *((test, None) if labelled else (None, more)))
+        guard(x, y, **({"test": test} if labelled else {"unlabelled": more}))
 
     for labelled in True, False:
         certify_with("new", labelled=labelled)
@@ -126,9 +131,9 @@ def test_ordinary_categories_and_copies_are_no_groups(generator, load):
     by_state = generator.random(2000) < generator.uniform(0.05, 0.95, 50)[state]
     for labels in by_state, age > 50, age // 10, state:
         table = frame.assign(label=labels).sort_values("age")
-        require_sound_columns(*load(table, categorical="state")[:2])
+        guard(*load(table, categorical="state")[:2])
     tokens = generator.integers(50, size=(2000, 6))
-    require_sound_columns(tokens, tokens[:, 0] % 2)
+    guard(tokens, tokens[:, 0] % 2)
     check(pd.concat([patients(generator, 100, 1).drop(columns="k")] * 5))
 
 
@@ -152,8 +157,8 @@ def test_a_column_that_sorts_the_rows_by_label(generator, load, clock, shuffled)
             refuse(frame)
     kept = load(frame, keep_columns="v")
     np.testing.assert_array_equal(kept.x[:, 4], np.float32(frame["v"]))
-    require_sound_columns(*checked_points("x", kept.x, "y", kept.y))
-    require_sound_columns(*load(frame, drop_columns="v")[:2])
+    guard(kept.x, kept.y)
+    guard(*load(frame, drop_columns="v")[:2])
     check(frame.assign(label=generator.permutation(labels)))
 
 
@@ -172,10 +177,10 @@ def test_keep_columns_lifts_the_refusal_of_row_numbers(generator, load, tmp_path
     file = load(frame, keep_columns="id", test_path=tmp_path / "points.csv")
     more = data.load_unlabelled(tmp_path / "points.csv", keep_columns="id")
     for x, keep in (file.x, ()), (frame.iloc[:, :5], "id"), (np.array(more), [-1]):
-        inputs, _ = checked_points("x", x, "y", file.y, keep)
-        test, _ = checked_test_points(inputs, x, file.y, natural_repeats=True)
-        assert checked_points("x", inputs, "y", file.y)[0][:][:, 4].tolist() == list(range(40))
-        np.testing.assert_array_equal(test[:], inputs[:])
+        points = as_points(x, file.y, keep_columns=keep)
+        test = as_test_points(points, x, file.y, natural_repeats=True)
+        assert as_points(points.x, file.y).x[:][:, 4].tolist() == list(range(40))
+        np.testing.assert_array_equal(test.x[:], points.x[:])
     with pytest.raises(InputError, match="no column 'di' for --keep_columns"):
         check(frame, keep_columns="di")
 
@@ -186,5 +191,25 @@ def test_real_tables_pass_in_any_order(generator, name):
     by_column = x.T.argsort(kind="stable")[:: 1 + x.shape[1] // 32]
     for order in np.arange(len(y)), generator.permutation(len(y)), *by_column:
         train, test = order[: len(y) * 3 // 4], order[len(y) * 3 // 4 :]
-        require_sound_columns(*checked_points("x", x[order], "y", y[order]))
-    require_sound_columns(x[train], y[train], (x[test], y[test]), x[test])
+        guard(x[order], y[order])
+    guard(x[train], y[train], (x[test], y[test]), x[test])
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 1, 2)], ids=["matrix", "images"])
+def test_an_array_of_groups_beside_the_inputs_follows_their_rows(tmp_path, generator, shape):
+    frame, path = patients(generator, 60, 5), tmp_path / "points.npz"
+    stored = np.float16(frame.iloc[:, :4]).reshape(-1, *shape)
+    record = np.zeros(300, [("a", int), ("b", float)])
+    np.savez(path, x=stored, y=frame["label"], Patient=frame["k"], record=record, row=range(300))
+    x, y, *_ = data.load_data(path)
+    np.testing.assert_array_equal(x, stored, strict=True)
+    order, first = generator.permutation(300), ~frame["k"].duplicated().to_numpy()
+    for inputs, labels in (x, y), (x[order] / 2, y[order]), (x.take(order, 0), y[order]):
+        with pytest.raises(InputError, match=r"'patient' in .*points.npz groups the rows"):
+            guard(inputs, labels)
+    guard(x[first], y[first])
+    with pytest.raises(InputError, match=r"by 'patient', rows of .* are of the same groups"):
+        guard(x[first], y[first], (x[~first], y[~first]))
+    guard_columns(as_points(x, y, keep_columns="Patient"))
+    guard(*data.load_data(path, keep_columns="Patient")[:2])
+    assert data.load_unlabelled(path, path, keep_columns="Patient").shape == x.shape

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from uc_jax import InputError, data
-from uc_jax.data.column_guards import require_sound_columns
+from uc_jax.data.column_guards import guard_columns
+from uc_jax.data.points import as_points
 from uc_jax.data.recipe import origin_of
 
 GENERATOR = np.random.default_rng(0)
@@ -64,5 +65,5 @@ def test_a_parquet_files_index_is_no_input_and_may_group_the_rows(load, tmp_path
     for like in None, tmp_path / "points.parquet":
         np.testing.assert_array_equal(data.load_unlabelled(tmp_path / "points.parquet", like), x)
     with pytest.raises(InputError, match=r"'who' in .* groups the rows"):
-        require_sound_columns(x, y)
-    require_sound_columns(*load(table, keep_columns="who")[:2])
+        guard_columns(as_points(x, y))
+    guard_columns(as_points(*load(table, keep_columns="who")[:2]))

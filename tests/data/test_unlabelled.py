@@ -163,6 +163,12 @@ REFUSED = {
     "the same in whole numbers": ("0,1,7\n1,3,8\n2,3,9\n", "1,2,0\n", NO_HEADER, "'7' in column"),
     "a short last row": ("1,2\n3\n", None, {"header": False}, "empty cell in data row 2"),
     "two places for labels": ("1,0,\n2,1,\n", None, NO_HEADER, "column 1 or 2"),
+    "labels as a category": (
+        "1,0\n2,1\n",
+        None,
+        NO_HEADER | {"categorical": 1},
+        "holds the labels",
+    ),
     "another width": (NUMBERS[:, :1], PLAIN, {}, r"shape \(2,\), but .* \(1,\)"),
     "another shape": (IMAGES, {"x": IMAGES.mT}, {}, r"shape \(3, 2\), but .* \(2, 3\)"),
     "a table for images": ("a,b\n1,2\n", {"x": IMAGES}, {}, r"shape \(2, 3\), but .* \(2,\)"),

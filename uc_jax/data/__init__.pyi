@@ -1,8 +1,7 @@
 from .dataset import Dataset
-from .files import DataFile, load_data
+from .files import DataFile, load_data, load_unlabelled
 from .images import scattering_features
 from .spheres import sample_spheres, swap_spheres
-from .unlabelled import load_unlabelled
 
 __all__ = [
     "DataFile",

@@ -7,8 +7,8 @@ import numpy as np
 from uc_jax.data.groups import require_no_groups, require_no_shared_groups
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.order import require_no_order_column
-from uc_jax.data.points import Points
-from uc_jax.data.recipe import Origin, origin_of, plain_recipe
+from uc_jax.data.points import Points, _as_inputs
+from uc_jax.data.recipe import Origin, origin_of, recipe_of
 from uc_jax.data.sampled_columns import Sample, sample_of
 
 _LEAST_ROWS = 20
@@ -17,51 +17,50 @@ _LEAST_ROWS = 20
 def guard_columns(
     points: Points, test: Points | None = None, unlabelled: Inputs | None = None
 ) -> None:
-    """Refuses points with a column that groups the rows, or that sorts them by label."""
-    require_sound_columns(points.x, points.y, (test.x, test.y) if test else None, unlabelled)
+    """Refuses points with a column that groups the rows, or that sorts them by label.
+
+    A matrix has columns, and so have several inputs side by side. Of images, only the file's arrays
+    beside `x` and `y` are examined.
+
+    Args:
+        points: the training points.
+        test: the test points, which must share no group with them.
+        unlabelled: further inputs that the certificate counts, which must share none either.
+
+    Raises:
+        InputError: with the column's name and the remedy.
+    """
+    if not (training := training_sample("x", points.x, points.y)):
+        return
+    among = None if len(points.x.shape) == 2 else list(training.cells)
+    if among is None:
+        require_no_order_column(training)
+    require_no_groups(training, among)
+    others = [("x_test", test.x, test.y) if test else None, ("unlabelled", unlabelled, None)]
+    for name, x, y in filter(None, others):
+        if x is not None:
+            origin = x.origin or Origin(name, training.origin.recipe)
+            other = sample_of(x, origin._replace(recipe=training.origin.recipe), y, training)
+            require_no_shared_groups(training, other, among)
+            if y is not None:
+                require_no_groups(other, among)
 
 
 def require_sound_columns(
     x: Any, y: np.ndarray, test: tuple[Any, Any] | None = None, unlabelled: Any = None
 ) -> None:
-    """Refuses points with a column that groups the rows, or that sorts them by label.
+    def points(x: Any, y: np.ndarray) -> Points:
+        return Points(x, y) if isinstance(x, Inputs) else Points(_as_inputs("x", x), y)
 
-    Args:
-        x: the training inputs, from `checked_points` or `load_data`. A matrix has columns, and so
-            have several inputs side by side.
-        y: their labels.
-        test: the test inputs and their labels, in the same form.
-        unlabelled: further inputs that the certificate counts.
-
-    Raises:
-        InputError: with the column's name and the remedy.
-    """
-    if not (training := training_sample("x", x, y)):
-        return
-    require_no_order_column(training)
-    require_no_groups(training)
-    others = {"x_test": test or (None, None), "unlabelled": (unlabelled, None)}
-    for name, (inputs, labels) in others.items():
-        if inputs is not None:
-            own = origin_of(inputs) or Origin(name, training.origin.recipe)
-            own = own._replace(recipe=training.origin.recipe)
-            other = sample_of(_stored(inputs), own, labels, training)
-            require_no_shared_groups(training, other)
-            if labels is not None:
-                require_no_groups(other)
+    guard_columns(points(x, y), points(*test) if test and test[0] is not None else None, unlabelled)
 
 
 def training_sample(where: str, x: Any, y: np.ndarray) -> Sample | None:
     """A sample of the columns of `x`, or None if it has none, or too few rows to judge."""
-    stored = _stored(x)
-    if isinstance(stored, dict) or len(stored.shape) != 2 or len(y) < _LEAST_ROWS:
+    if not (origin := origin_of(x)) and (recipe := recipe_of(x)):
+        origin = Origin(where, recipe)
+    if not origin or len(y) < _LEAST_ROWS:
         return None
-    origin = origin_of(x) or Origin(where, plain_recipe(stored))
-    sample = sample_of(stored, origin, y)
-    # A NaN is refused elsewhere, by its place.
+    sample = sample_of(x, origin, y)
+    # A NaN is refused elsewhere, with the number of its row.
     return sample if np.isfinite(sample.numbers).all() else None
-
-
-def _stored(x: Any) -> Any:
-    """The inputs in their own dtype: float32 would merge large numbers."""
-    return x.source if isinstance(x, Inputs) else x

@@ -1,11 +1,10 @@
-"""A user's labelled data, from an npz file, a folder of npy or IDX files or a table."""
+"""Loads a user's data from an npz file, a folder of npy or IDX files, or a table."""
 
 import dataclasses
 import functools
 import hashlib
 import logging
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,28 +14,19 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data import array_files, labels
+from uc_jax.data.array_files import ARRAYS, INPUTS, array_name, is_idx_folder, read_arrays
 from uc_jax.data.column_guards import training_sample
-from uc_jax.data.formats import columns, tables
-from uc_jax.data.formats.arrays import existing, read_npy_folder, read_npz
-from uc_jax.data.formats.idx import read_idx_folder
-from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
-from uc_jax.data.labels import (
-    describe_counts,
-    encode_labels,
-    find_classes,
-    flat_labels,
-    require_real_classes,
-)
+from uc_jax.data.formats import idx
+from uc_jax.data.formats.arrays import existing, outline_of
+from uc_jax.data.formats.tables import is_table
+from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.options import DataOptions
 from uc_jax.data.order import require_no_order_column
-from uc_jax.data.recipe import Origin, Recipe, TableArray, fitting, origin_of
-from uc_jax.data.scores import score_recipe
+from uc_jax.data.recipe import Origin, Recipe, TableArray, origin_of, recipe_of
+from uc_jax.data.table_files import read_labelled_table, read_unlabelled_table
 
 _LOG = logging.getLogger(__name__)
-_ARRAYS = ("x", "y", "x_test", "y_test")
-_LOGITS = {"logits": "x", "logits_test": "x_test", "test_logits": "x_test"}
-_LABELS = {"label": "y", "labels": "y", "labels_test": "y_test"}
-Pair = tuple[Any, np.ndarray]
 
 
 class DataFile(NamedTuple):
@@ -102,7 +92,8 @@ def load_data(
     Returns:
         A `DataFile`. A table's inputs are float32, and tell `bounds.report` and
         `pac_bayes.certify` of its columns. IDX images get the shape (height, width, 1), and are
-        divided by 255. An npz file's inputs are left as they are.
+        divided by 255. An npz file's inputs keep their values, and tell of any further array
+        that may group them.
 
     Raises:
         InputError: with the cause, if the file cannot be read or is ambiguous.
@@ -115,177 +106,182 @@ def load_data(
         "keep_columns": keep_columns,
     }
     options = DataOptions(encoding=encoding, header=header, **given)
-    if options.keep_columns:
-        others = other_arrays(existing(path))
-        kept = tuple(name for name in options.keep_columns if array_name(name) not in others)
-        options = dataclasses.replace(options, keep_columns=kept)
-    file = _load(path, test_path, options, {})
+    arrays = _read(existing(path), options)
+    # `keep_columns` may also name an array beside the inputs and the labels.
+    beside = {name for name in arrays if name not in ARRAYS and "/" not in name}
+    unvouched = beside - set(map(array_name, options.keep_columns))
+    kept = tuple(name for name in options.keep_columns if array_name(name) not in beside)
+    file = _checked_file(path, arrays, dataclasses.replace(options, keep_columns=kept), test_path)
+    if isinstance(file.x, dict):
+        return file
     if sample := training_sample(str(path), file.x, file.y):
         require_no_order_column(sample)
-    return file
+    side_arrays = array_files.read_side_arrays(existing(path), unvouched, len(file.y))
+    if side_arrays.empty:
+        return file
+    origin = origin_of(file.x) or Origin(str(path), Recipe.of(path, file.x[0].size))
+    cells = pd.concat([origin.cells, side_arrays], axis=1)
+    return file._replace(x=TableArray.of(file.x, origin._replace(cells=cells)))
 
 
 def load_logits(path: str | Path, options: DataOptions) -> DataFile:
     """Like `load_data`, for a model's outputs. An npz file may name them `logits` and `labels`."""
-    return _load(path, None, options, _LOGITS | _LABELS)
+    arrays = _read(existing(path), options, logits=True)
+    for name in arrays.keys() & INPUTS:
+        if np.ndim(arrays[name]) == 1:
+            arrays[name] = arrays[name][:, None]
+    return _checked_file(path, arrays, options)
 
 
-def _load(
-    path: str | Path, test_path: str | Path | None, options: DataOptions, aliases: dict[str, str]
-) -> DataFile:
-    if not (train := _pair(path, arrays := _read(existing(path), options, aliases), "", options)):
-        raise InputError(f"{path} needs arrays x and y, and has {', '.join(arrays) or 'none'}")
-    require_no_row_numbers(path, train[0])
-    like = recipe_of(train[0])
-    test = _pair(path, arrays, "_test", options, like)
-    if test_path:
-        others = _read(existing(test_path), options, aliases, like)
-        ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
-        if (test := _pair(test_path, others, ending, options, like)) is None:
-            raise InputError(f"{test_path} needs arrays x and y")
-    if test and point_shape(test[0]) != point_shape(train[0]):
-        shapes = f"{point_shape(train[0])}, but a test point {point_shape(test[0])}"
-        raise InputError(f"a training point has shape {shapes}")
-    _describe(path, "rows", train)
-    if test:
-        _describe(test_path or path, "test rows", test)
-    return DataFile(*train, *(test or ()))
+def load_unlabelled(
+    path: str | Path,
+    like: str | Path | None = None,
+    *,
+    label_column: str | int = "label",
+    encoding: str = "utf-8",
+    header: bool = True,
+    classes: Sequence[Any] | None = None,
+    categorical: Sequence[str | int] = (),
+    drop_columns: Sequence[str | int] = (),
+    keep_columns: Sequence[str | int] = (),
+) -> Any:
+    """Loads inputs from a file that needs no labels. Any labels in it are ignored.
+
+    The options are those with which `load_data` reads `like`. The logger `uc_jax.data` reports
+    what was read from `path`.
+
+    - A table with a header is matched to `like` by its columns' names. The labels and the dropped
+      columns may be absent, and any other column is left out.
+    - A table with no header has all the columns of `like`, or lacks the labels, the dropped columns
+      or both. One column fewer means no labels, and is refused if the values suggest that a dropped
+      column is missing instead. With no `like`, it has labels only if `label_column` is a position.
+    - Of the arrays `x` and `x_test`, `x` is taken, unless there is only `x_test`, or the file is
+      `like` itself. An IDX folder's `train` and `t10k` images follow the same rule.
+    - If `like` is an IDX folder, images of whole numbers are divided by 255, and images of floats
+      must lie in [0, 1].
+
+    Args:
+        path: a file in any format of `load_data`, or an npy file.
+        like: the labelled training file. Without one, `path` is read alone.
+        label_column: the labels' column in the training table, which `path` may lack.
+        encoding: a text table's encoding.
+        header: whether the tables have a row of names. If not, positions are those in `like`.
+        classes: has no effect, and is taken so that one set of options serves both functions.
+        categorical: columns of categories. They get the one-hot columns of the training file.
+        drop_columns: columns to leave out of the inputs, which `path` may lack.
+        keep_columns: columns that are real inputs, though they seem to number the rows.
+
+    Returns:
+        Inputs in the form of `load_data(like).x`: an array of shape (points, ...), or a dict of
+        several.
+
+    Raises:
+        InputError: with the cause, if the file cannot be read, is ambiguous or empty, holds a NaN,
+            or has points of another shape than `like`.
+    """
+    given: dict[str, Any] = {
+        "categorical": categorical,
+        "drop_columns": drop_columns,
+        "keep_columns": keep_columns,
+    }
+    options = DataOptions(label_column=str(label_column), encoding=encoding, header=header, **given)
+    return read_unlabelled(path, options, like)
 
 
-def recipe_of(x: Any) -> Recipe | None:
-    """How a file's inputs were made from its columns, if they have any."""
-    if origin := origin_of(x):
-        return origin.recipe
-    return Recipe.of("", x.shape[1], DataOptions()) if getattr(x, "ndim", 0) == 2 else None
-
-
-def require_no_row_numbers(path: str | Path, x: Any) -> None:
-    if origin := origin_of(x):
-        require_no_identifier(x, origin)
+def read_unlabelled(
+    path: str | Path,
+    options: DataOptions,
+    like: str | Path | None = None,
+    file: DataFile | None = None,
+) -> Any:
+    """`load_unlabelled` with its options in one value. `file` saves reading `like` again."""
+    path, like = existing(path), existing(like) if like else None
+    if like:
+        # Only the training file is searched for row numbers.
+        options = dataclasses.replace(options, keep_columns=())
+    file = (file or _read_training_file(like, options)) if like else None
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty")
+    if is_table(path):
+        column = functools.partial(_column, file) if file and like and is_table(like) else None
+        x = read_unlabelled_table(path, options, file and recipe_of(file.x), column)
+    else:
+        x = _unlabelled_arrays(path, options, like, file and file.x)
+    if file:
+        _require_same_shape(f"a point of {path}", x, file.x)
     elif not isinstance(x, dict):
-        require_no_counting_column(str(path), x)
-
-
-def point_shape(x: Any) -> Any:
-    return jax.tree.map(lambda part: part.shape[1:], x)
+        require_no_row_numbers(str(path), x, origin_of(x))
+    _require_finite("x", path, x)
+    _LOG.info("Read %s from %s.", _described(x, "unlabelled rows"), path)
+    return x
 
 
 def _read(
-    path: Path, options: DataOptions, aliases: dict[str, str], like: Recipe | None = None
+    path: Path, options: DataOptions, like: Recipe | None = None, *, logits: bool = False
 ) -> dict[str, Any]:
-    """Reads a file into a dict with keys from `_ARRAYS`. `like` is the training file's recipe."""
-    if tables.is_table(path):
-        x, y = read_labelled_table(path, options, like, logits=bool(aliases))
+    """A labelled file's arrays by their names. `like` is the training file's recipe."""
+    if is_table(path):
+        x, y = read_labelled_table(path, options, like, logits=logits)
         return {"x": x, "y": y}
-    arrays = read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, aliases)
-    for name in arrays.keys() & {"x", "x_test"}:
-        if aliases and np.ndim(arrays[name]) == 1:
-            arrays[name] = arrays[name][:, None]
-    return arrays
+    return idx.read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, logits=logits)
 
 
-def read_labelled_table(
-    path: Path,
+def _checked_file(
+    path: str | Path,
+    arrays: dict[str, Any],
+    options: DataOptions,
+    test_path: str | Path | None = None,
+) -> DataFile:
+    """The points in a file's `arrays`, with the test points of `test_path` if that is given."""
+    if not (train := _checked_pair(path, arrays, "", options)):
+        raise InputError(f"{path} needs arrays x and y, and has {', '.join(arrays) or 'none'}")
+    if not isinstance(x := train[0], dict):
+        require_no_row_numbers(str(path), x, origin_of(x))
+    like = recipe_of(x)
+    test = _checked_pair(path, arrays, "_test", options, like)
+    if test_path:
+        others = _read(existing(test_path), options, like)
+        ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
+        if not (test := _checked_pair(test_path, others, ending, options, like)):
+            raise InputError(f"{test_path} needs arrays x and y")
+    if test:
+        _require_same_shape("a test point", test[0], x)
+    for where, rows, pair in (path, "rows", train), (test_path or path, "test rows", test):
+        if pair:
+            counts = labels.describe_counts(pair[1])
+            _LOG.info("Read %s from %s. Classes: %s", _described(pair[0], rows), where, counts)
+    return DataFile(*train, *(test or ()))
+
+
+def _checked_pair(
+    path: str | Path,
+    arrays: dict[str, Any],
+    ending: str,
     options: DataOptions,
     like: Recipe | None = None,
-    *,
-    quiet: bool = False,
-    logits: bool = False,
-) -> tuple[TableArray, np.ndarray]:
-    """A table's inputs or `logits`, and its labels, by the recipe `like` or else by its own."""
-    if like and (like.named or like.label is None):
-        options = _for_second_table(path, options, like)
-    table = tables.read_table(path, options)
-    options = tables.without_index(table, options)
-    label = columns.find_roles(path, list(table.columns), options).label
-    table = columns.without_row_names(path, table, quiet=quiet)
-    columns.require_distinct_names(path, table.loc[:, table.columns == label])
-    columns.require_full(path, table[[label]])
-    names = list(table.columns) if options.header else table.shape[1]
-    labels = table.pop(label).to_numpy()
-    if options.header and not label.isdigit():
-        columns.refuse_a_header_of_data(path, table, labels, label)
-    if like is None:
-        like = Recipe.of(path, names, options, label)
-        if logits and like.named:
-            like = score_recipe(str(path), like, table, labels, options.classes or None)
-        like = like.fitted(path, table)
-    elif like.named:
-        like.warn_of_others(path, table)
-    elif like.label is None:
-        table = like.by_position(path, table.drop(columns=list(table.attrs.get("index", ()))))
+) -> tuple[Any, np.ndarray] | None:
+    """The checked arrays `x{ending}` and `y{ending}`, or None if both are absent."""
+    names = f"x{ending}", f"y{ending}"
+    if not (present := arrays.keys() & names):
+        return None
+    if len(present) < 2:
+        raise InputError(f"{path} needs both {' and '.join(names)}, and has {', '.join(arrays)}")
+    y = labels.flat_labels(f"{names[1]} in {path}", arrays[names[1]])
+    if options.classes:
+        labels.encode_labels(y, labels.find_classes([], None, options.classes))
     else:
-        fitting(path, [list(like.names)], table.shape[1] + 1)
-    x = like.encode(path, table)
-    if not options.classes:
-        columns.refuse_a_row_of_sums(path, x[:, : len(like.numeric)], labels)
-    return x, labels
+        labels.require_real_classes(str(path), y)
+    x = _with_column_options(path, arrays[names[0]], options, like)
+    if (points := _count_points(names[0], path, x)) != len(y):
+        raise InputError(f"{names[0]} in {path} has {points:,} points for its {len(y):,} labels")
+    _require_finite(names[0], path, x)
+    return x, y
 
 
-def _for_second_table(path: Path, options: DataOptions, like: Recipe) -> DataOptions:
-    """The options under which every column that is no numeric input of `like` is read as text."""
-    plain = dataclasses.replace(options, categorical=(), drop_columns=(), keep_columns=())
-    if not like.named:
-        return plain
-    others = set(tables.read_names(path, plain)) - {*like.numeric, like.label, ""}
-    return dataclasses.replace(plain, drop_columns=tuple(others))
-
-
-def is_idx_folder(path: Path, inputs: Sequence[str] = ("x",)) -> bool:
-    """Any folder is taken for one, unless it has an npy file of `inputs`."""
-    return path.is_dir() and not any(array_name(x.stem) in inputs for x in path.glob("*.npy"))
-
-
-def read_arrays(
-    path: Path, aliases: dict[str, str], wanted: Sequence[str] = _ARRAYS, *, outline: bool = False
-) -> dict[str, Any]:
-    """The arrays of an npz file or a folder. Those named `x/<name>` are gathered in a dict.
-
-    One that is not `wanted` is None. With `outline`, only the shapes and dtypes can be relied on.
-    """
-    if not path.is_dir() and path.suffix.lower() != ".npz":
-        raise InputError(
-            f"{path} is none of the data formats: .npz, .csv, .parquet, "
-            "or a folder of npy or IDX files"
-        )
-
-    def role(name: str) -> tuple[str, ...]:
-        first, slash, part = name.partition("/")
-        first = aliases.get(first.lower()) or array_name(first)
-        return (first, part) if slash else (first,)
-
-    def is_wanted(name: str) -> bool:
-        return role(name)[0] in wanted and ("/" not in name or role(name)[0] in ("x", "x_test"))
-
-    read = read_npy_folder if path.is_dir() else functools.partial(read_npz, outline=outline)
-    stored = read(path, is_wanted)
-    roles = {role(name): array for name, array in stored.items()}
-    if len(roles) < len(stored):
-        raise InputError(f"{path} has two names for one array: {', '.join(stored)}")
-    several: dict[str, Any] = {}
-    for (first, *part), array in roles.items():
-        if part:
-            several.setdefault(first if array is not None else f"{first}/", {})[part[0]] = array
-    return several | {first: array for (first, *part), array in roles.items() if not part}
-
-
-def other_arrays(path: Path) -> set[str]:
-    """The names of the arrays in an npz file or a folder that are neither inputs nor labels."""
-    if tables.is_table(path) or is_idx_folder(path):
-        return set()
-    return {name for name in read_arrays(path, {}, ()) if name not in _ARRAYS and "/" not in name}
-
-
-def array_name(name: str) -> str:
-    """Normalises an npz key: `X_train` and MedMNIST's `train_images` both become `x`."""
-    name = name.lower()
-    if not (match := re.fullmatch(r"(train|test)_(x|y|images|labels)", name)):
-        return name.removesuffix("_train")
-    return ("x" if match[2] in ("x", "images") else "y") + "_test" * (match[1] == "test")
-
-
-def by_position(path: Path, x: Any, options: DataOptions, like: Recipe | None = None) -> Any:
-    """Applies the training file's recipe, or else the column options, to an array."""
+def _with_column_options(
+    path: str | Path, x: Any, options: DataOptions, like: Recipe | None = None
+) -> Any:
+    """Applies the training file's recipe, or else the column options, to a matrix."""
     changes = bool(options.categorical or options.drop_columns)
     if origin_of(x) or not (changes or options.keep_columns):
         return x
@@ -300,54 +296,82 @@ def by_position(path: Path, x: Any, options: DataOptions, like: Recipe | None = 
     return (like or recipe.fitted(path, table)).encode(path, table)
 
 
-def _pair(
-    path: str | Path,
-    arrays: dict[str, Any],
-    ending: str,
-    options: DataOptions,
-    like: Recipe | None = None,
-) -> Pair | None:
-    """The checked arrays `x{ending}` and `y{ending}`, or None if both are absent."""
-    names = f"x{ending}", f"y{ending}"
-    if not (present := arrays.keys() & names):
-        return None
-    if len(present) < 2:
-        raise InputError(f"{path} needs both {' and '.join(names)}, and has {', '.join(arrays)}")
-    x, y = arrays[names[0]], flat_labels(f"{names[1]} in {path}", arrays[names[1]])
-    if options.classes:
-        encode_labels(y, find_classes([], None, options.classes))
+def _read_training_file(path: Path, options: DataOptions) -> DataFile:
+    """As much of it as a second file must match. Of plain arrays, that is their shape and dtype."""
+    if is_table(path):
+        return DataFile(*read_labelled_table(path, options, quiet=True))
+    if is_idx_folder(path):
+        images = idx.find_idx_files(path).get("x")
+        x = images and outline_of((*idx.read_idx(images, outline=True).shape, 1), np.float32)
     else:
-        require_real_classes(str(path), y)
-    x = by_position(Path(path), x, options, like)
-    for name, part in x.items() if isinstance(x, dict) else [("", x)]:
-        _require_points(
-            f"{names[0]}{'/' * bool(name)}{name} in {path}", part, len(y), 2 - bool(name)
-        )
-    return x, y
+        outline = not (options.categorical or options.drop_columns)
+        x = read_arrays(path, ["x"], outline=outline).get("x")
+    if x is None:
+        raise InputError(f"{path} has no training inputs x")
+    return DataFile(_with_column_options(path, x, options), np.empty(0))
 
 
-def _require_points(what: str, x: np.ndarray, count: int, least_axes: int) -> None:
-    is_real = np.can_cast(x.dtype, np.float64)
-    if x.ndim < least_axes or not x.size or len(x) != count or not is_real:
-        raise InputError(
-            f"{what} must be numbers of shape ({count}, ...) for its {count} labels, "
-            f"not {x.dtype} of shape {x.shape}"
-        )
-    require_finite(what, x)
+def _column(file: DataFile, name: str) -> pd.Series:
+    """A column of the table that `file` was read from."""
+    origin = file.x.origin
+    return pd.Series(file.y if name == origin.recipe.label else origin.column(file.x, name))
 
 
-def require_finite(what: str, x: np.ndarray) -> None:
-    if not math.isfinite(float(x.min()) + float(x.max())):
-        point = np.argwhere(~np.isfinite(x))[0, 0]
-        raise InputError(f"{what} holds a NaN or an infinity, in point {point}")
+def _unlabelled_arrays(path: Path, options: DataOptions, like: Path | None, training: Any) -> Any:
+    """The inputs in a file of arrays, in the form of the `training` inputs of the file `like`."""
+    x = array_files.read_unlabelled_arrays(path, like)
+    _count_points("x", path, x)
+    if like and is_idx_folder(like) and not isinstance(x, dict):
+        return idx.as_idx_images(path, x)
+    if is_idx_folder(path, INPUTS) and not isinstance(training, dict):
+        x = idx.as_training_array(x, training) if like else idx.as_images(x)
+    x = _with_column_options(path, x, options, recipe_of(training))
+    if like and is_table(like) and not isinstance(x, dict):
+        with np.errstate(over="ignore"):
+            return x.astype(np.float32, copy=False)
+    return x
 
 
-def _describe(path: str | Path, rows: str, pair: Pair) -> None:
-    x, y = pair
-    shape = describe_inputs(x)
-    _LOG.info(f"Read {len(y):,} {rows} of %s from %s. Classes: %s", shape, path, describe_counts(y))
+def _parts(name: str, path: str | Path, x: Any) -> dict[str, np.ndarray]:
+    """Each array of the inputs, by what error messages call it."""
+    if isinstance(x, dict):
+        return {f"{name}/{key} in {path}": part for key, part in x.items()}
+    return {f"{name} in {path}": x}
 
 
-def describe_inputs(x: Any) -> str:
-    is_table = getattr(x, "ndim", 0) == 2
-    return f"{x.shape[1]:,} input columns" if is_table else f"shape {point_shape(x)}"
+def _count_points(name: str, path: str | Path, x: Any) -> int:
+    """The number of points. Refuses inputs that are not numbers of shape (points, ...)."""
+    parts, least_axes = _parts(name, path, x), 1 if isinstance(x, dict) else 2
+    for what, part in parts.items():
+        if not part.size:
+            raise InputError(f"{what} is empty: it has shape {part.shape}")
+        if part.ndim < least_axes or not np.can_cast(part.dtype, np.float64):
+            raise InputError(
+                f"{what} must be numbers of shape (points, ...), "
+                f"not {part.dtype} of shape {part.shape}"
+            )
+    if len(counts := {len(part) for part in parts.values()}) > 1:
+        raise InputError(f"the inputs in {path} must have as many points each: {sorted(counts)}")
+    return counts.pop()
+
+
+def _require_finite(name: str, path: str | Path, x: Any) -> None:
+    for what, part in _parts(name, path, x).items():
+        if not math.isfinite(float(part.min()) + float(part.max())):
+            point = np.argwhere(~np.isfinite(part))[0, 0]
+            raise InputError(f"{what} holds a NaN or an infinity, in point {point}")
+
+
+def _point_shape(x: Any) -> Any:
+    return jax.tree.map(lambda part: part.shape[1:], x)
+
+
+def _require_same_shape(what: str, x: Any, training: Any) -> None:
+    if (own := _point_shape(x)) != (wanted := _point_shape(training)):
+        raise InputError(f"a training point has shape {wanted}, but {what} {own}")
+
+
+def _described(x: Any, rows: str) -> str:
+    is_matrix = getattr(x, "ndim", 0) == 2
+    form = f"{x.shape[1]:,} input columns" if is_matrix else f"shape {_point_shape(x)}"
+    return f"{len(jax.tree.leaves(x)[0]):,} {rows} of {form}"

@@ -50,9 +50,11 @@ def require_no_groups(sample: Sample, among: Collection[str] | None = None) -> N
         )
 
 
-def require_no_shared_groups(training: Sample, other: Sample) -> None:
+def require_no_shared_groups(
+    training: Sample, other: Sample, among: Collection[str] | None
+) -> None:
     """Refuses test or unlabelled rows that belong to the training rows' groups."""
-    if name := _group_column([training, other]):
+    if name := _group_column([training, other], among):
         raise InputError(
             f"by {training.called(name)}, rows of {other.origin.where} are of the same groups as "
             "each other or as training rows, and a certificate needs independent rows: give one "
@@ -78,7 +80,7 @@ def _group_column(samples: Sequence[Sample], among: Collection[str] | None = Non
     if not suspects:
         return None
     # Exact copies are left to the guard for repeats.
-    is_input = ~np.isin(table.names, recipe.dropped)
+    is_input = pd.Index(table.names).isin(recipe.inputs)
     with np.errstate(over="ignore"):
         hashes = pd.util.hash_pandas_object(
             pd.DataFrame(np.float32(table.values[is_input].T)), False

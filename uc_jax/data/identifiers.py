@@ -1,11 +1,12 @@
-"""Recognises a column that numbers the rows.
+"""Refuses a column that numbers the rows.
 
-If the rows were ever sorted by label, such a column gives the label away.
+If the rows were ever sorted by label, such a column gives the label away. It holds whole numbers
+that repeat less than independent draws from their range would, at a significance level of 1e-6. A
+column named like an ID needs only to have mostly different values.
 """
 
 import math
 import re
-from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -17,29 +18,24 @@ _LEAST_ROWS = 20
 _NAME = re.compile(r"(.*[ _.-])?id|idx|index|level_0|row([ _.]?(id|no|num|number|names))?|#")
 
 
-def require_no_identifier(x: np.ndarray, origin: Origin) -> None:
-    """Refuses inputs with a column that counts, or that is named as an ID and seldom repeats."""
-    recipe, cells = origin.recipe, origin.cells
-    if not recipe.named and cells is None:
-        require_no_counting_column(origin.where, x, recipe.kept)
-        return
-    for index, name in enumerate(recipe.numeric):
-        column = cells[name] if cells is not None and name in cells else x[:, index]
-        key = name.strip().lower()
-        if name not in recipe.kept and _is_identifier(np.asarray(column, float), key):
-            raise _refusal(f"{name!r} in {origin.where}")
-
-
-def require_no_counting_column(what: str, x: np.ndarray, kept: Collection[str] = ()) -> None:
-    """The same for the columns of a matrix. If they all count, it is a grid, and is left alone."""
-    if x.ndim == 2 and x.dtype.kind in "iuf" and len(x) >= _LEAST_ROWS:
+def require_no_row_numbers(where: str, x: np.ndarray, origin: Origin | None) -> None:
+    """Refuses inputs with such a column, unless the `origin`'s recipe keeps it."""
+    kept = origin.recipe.kept if origin else ()
+    if origin and (origin.recipe.named or origin.cells is not None):
+        for index, name in enumerate(origin.recipe.numeric):
+            exact = origin.cells is not None and name in origin.cells
+            column = np.asarray(origin.column(x, name) if exact else x[:, index], float)
+            if name not in kept and _is_identifier(column, name.strip().lower()):
+                raise _refusal(f"{name!r} in {where}")
+    elif x.ndim == 2 and x.dtype.kind in "iuf" and len(x) >= _LEAST_ROWS:
         with np.errstate(invalid="ignore"):
             spans = x.max(axis=0).astype(float) - x.min(axis=0) + 1
             suspects = np.flatnonzero((spans >= len(x) / 2) & (spans % 1 == 0))
         counting = [index for index in suspects if _is_identifier(x[:, index].astype(float), "")]
         refused = [index for index in counting if str(index) not in kept]
+        # A matrix whose columns all count is a grid.
         if refused and len(counting) < x.shape[1]:
-            raise _refusal(f"column {refused[0]} of {what}")
+            raise _refusal(f"column {refused[0]} of {where}")
 
 
 def _refusal(what: str) -> InputError:

@@ -32,9 +32,10 @@ def require_no_order_column(sample: Sample) -> None:
     rows = np.random.default_rng(0).permutation(len(y))[: _SCREENED_ROWS + 8 * y.max()]
     labels = y[rows][table.values[:, rows].argsort(axis=1)]
     in_runs = (labels[:, 1:] != labels[:, :-1]).sum(axis=1) < unlike_chance(y) * len(rows) / 2
+    doubted = set(recipe.inputs) - set(recipe.kept)
     for index in np.flatnonzero(in_runs).tolist():
         name = table.names[index]
-        if name not in (*recipe.kept, *recipe.dropped) and _is_order(table, index, y, in_runs):
+        if name in doubted and _is_order(table, index, y, in_runs):
             raise InputError(
                 f"{sample.called(name)} in {sample.origin.where} "
                 "sorts the rows by label, as a time or a record's number would, and gives the "

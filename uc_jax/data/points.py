@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data.array_files import array_name
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
-from uc_jax.data.identifiers import require_no_counting_column, require_no_identifier
+from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
 from uc_jax.data.options import listed_names
-from uc_jax.data.recipe import Origin, Recipe, origin_of, plain_recipe, with_named_columns
+from uc_jax.data.recipe import Origin, Recipe, origin_of, recipe_of, with_named_columns
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of, take_rows
 
@@ -76,10 +77,8 @@ def as_points(
     is_checked = points is x or points.x.origin is not None
     if (origin := _origin(name, x, points.x, keep)) is not points.x.origin:
         points = dataclasses.replace(points, x=dataclasses.replace(points.x, origin=origin))
-    if isinstance(source := points.x.source, np.ndarray) and not is_checked:
-        if origin:
-            require_no_identifier(source, origin)
-        require_no_counting_column(name, source, _kept_places(origin))
+    if isinstance(points.x.source, np.ndarray) and not is_checked:
+        require_no_row_numbers(name, points.x.source, origin)
     return points
 
 
@@ -121,28 +120,35 @@ def _as_inputs(name: str, x: Any) -> Inputs:
 
 
 def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
-    """What is known of the columns of `x`, with those in `keep` as kept."""
-    origin, names = origin_of(x), tuple(getattr(given, "columns", ()))
-    if not origin and keep and packing_of(x):
-        origin = Origin(name, plain_recipe(x.source))
-    if not origin and (names or keep):
-        if len(x.shape) != 2:
-            raise InputError(f"keep_columns is for a table, and {name} has no columns")
-        named = any(isinstance(column, str) for column in names)
-        own = tuple(map(str, names if named else range(x.shape[1])))
-        cells = _index_of(given) if named else None
+    """What is known of the columns of `x`, as read from `given`, with those in `keep` as kept."""
+    origin, names = x.origin, tuple(getattr(given, "columns", ()))
+    if not origin and any(isinstance(column, str) for column in names):
+        cells = _index_of(given)
         dropped = () if cells is None else tuple(cells)
-        origin = Origin(name, Recipe(own + dropped, named, dropped=dropped), cells)
+        origin = Origin(name, Recipe((*map(str, names), *dropped), dropped=dropped), cells)
+    elif not origin and (names or keep):
+        if not (recipe := recipe_of(x)):
+            raise InputError(f"keep_columns is for a table, and {name} has no columns")
+        origin = Origin(name, recipe)
     if origin and keep:
-        recipe = origin.recipe
-        keys = list(map(column_key, recipe.names))
-        found = find_columns(origin.where, keys, "keep_columns", keep, by_name=recipe.named)
-        kept = (x for x, key in zip(recipe.names, keys, strict=True) if key in found)
-        origin = origin._replace(recipe=dataclasses.replace(recipe, kept=(*recipe.kept, *kept)))
+        origin = _with_kept(origin, keep)
     for column in filter(is_saved_index, names):
         if origin and column not in origin.recipe.kept:
             raise InputError(f"{column!r} in {name} numbers the rows, and is no input: drop it")
     return origin
+
+
+def _with_kept(origin: Origin, keep: Sequence[str]) -> Origin:
+    recipe, cells = origin.recipe, origin.cells
+    if cells is not None:
+        # A file's array beside `x` and `y` is no column of the recipe, and is just forgotten.
+        beside = cells.columns.difference(recipe.names).intersection(list(map(array_name, keep)))
+        cells, keep = cells.drop(columns=beside), [x for x in keep if array_name(x) not in beside]
+    keys = list(map(column_key, recipe.names))
+    found = find_columns(origin.where, keys, "keep_columns", keep, by_name=recipe.named)
+    kept = (x for x, key in zip(recipe.names, keys, strict=True) if key in found)
+    recipe = dataclasses.replace(recipe, kept=(*recipe.kept, *kept))
+    return origin._replace(recipe=recipe, cells=cells)
 
 
 def _index_of(frame: Any) -> pd.DataFrame | None:
@@ -155,17 +161,14 @@ def _index_of(frame: Any) -> pd.DataFrame | None:
     return pd.DataFrame(named) if named else None
 
 
-def _kept_places(origin: Origin | None) -> list[str]:
-    names, kept = (origin.recipe.names, origin.recipe.kept) if origin else ((), ())
-    return [str(place) for place, name in enumerate(names) if name in kept]
-
-
 def frame_recipe(x: Inputs) -> Recipe | None:
     """The recipe that puts a frame in the form of the checked inputs `x`, if there is one."""
-    if not (origin := origin_of(x)) or not origin.changed:
-        return origin.recipe if origin else None
-    # Its one-hot columns may no longer hold 0 and 1.
-    return Recipe(tuple(origin.recipe.encoded)) if origin.recipe.named else None
+    if not x.origin or not (recipe := recipe_of(x)):
+        return None
+    if not x.origin.changed:
+        return recipe
+    # After arithmetic, its one-hot columns may no longer hold 0 and 1.
+    return Recipe(tuple(recipe.encoded)) if recipe.named else None
 
 
 def arranged(name: str, x: Any, like: Inputs) -> Any:

@@ -1,9 +1,7 @@
-"""How a table's columns become inputs. Every further table is read by the training table's rule."""
+"""How a table's columns become inputs. Every further table is read the same way."""
 
 import dataclasses
-import itertools
 import logging
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,10 +12,10 @@ from uc_jax._checks import InputError
 from uc_jax.data.formats import columns
 from uc_jax.data.formats.arrays import check_bytes
 from uc_jax.data.formats.columns import Where, column_key
-from uc_jax.data.inputs import to_numpy
+from uc_jax.data.inputs import Inputs, to_numpy
 from uc_jax.data.labels import clean_text
 from uc_jax.data.options import DataOptions
-from uc_jax.data.several import Packed
+from uc_jax.data.several import packing_of
 
 _LOG = logging.getLogger(__name__)
 # Whole numbers up to this are exact in float32.
@@ -52,22 +50,31 @@ class Recipe:
         cls,
         where: Where,
         names: Iterable[str] | int,
-        options: DataOptions,
+        options: DataOptions | None = None,
         label: str | None = None,
     ) -> Self:
-        """What the options say of these columns, or of so many with no names. See `fitted`."""
+        """The recipe that the options give. `fitted` then finds the categories.
+
+        Args:
+            where: what messages call the table.
+            names: its columns' names, or their number if they have none.
+            options: the columns to encode, drop or keep. By default all are numeric inputs.
+            label: the labels' column, if it has one.
+        """
         named = not isinstance(names, int)
         own = tuple(map(str, range(names)) if isinstance(names, int) else names)
         categorical, dropped, kept = (
-            tuple(columns.find_columns(where, own, flag, getattr(options, flag), by_name=named))
+            tuple(columns.find_columns(where, own, flag, getattr(options, flag, ()), by_name=named))
             for flag in ("categorical", "drop_columns", "keep_columns")
         )
+        if label in (*categorical, *dropped):
+            raise InputError(f"{label!r} holds the labels: it can be no category, nor dropped")
         categories = {name: () for name in categorical if name not in dropped}
         return cls(own, named, label, categories, dropped, kept)
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, after a passage through JSON."""
+        """Restores a recipe that was stored as the JSON of `dataclasses.asdict`."""
         lists = {name: tuple(x) for name, x in facts.items() if isinstance(x, list)}
         categories = {name: tuple(x) for name, x in facts["categories"].items()}
         return cls(**{**facts, **lists, "categories": categories})
@@ -95,6 +102,7 @@ class Recipe:
         return [*self.numeric, *dummies]
 
     def without(self, names: Sequence[Any]) -> list[str]:
+        """All columns but these, in order."""
         gone = set(names)
         return [name for name in self.names if name not in gone]
 
@@ -132,13 +140,9 @@ class Recipe:
         cells = pd.concat([table.loc[:, others], rounded], axis=1)
         return TableArray.of(x, Origin(str(where), self, cells))
 
-    def warn_of_others(self, where: Where, table: pd.DataFrame) -> None:
-        for name in table.columns.difference([*self.names, *self.ignored]):
-            _LOG.warning("Left out %r of %s, which the training file does not have.", name, where)
-
     def by_position(self, where: Where, table: pd.DataFrame) -> pd.DataFrame:
         """Names the columns of a table that lacks the labels, and perhaps the dropped columns."""
-        names = fitting(where, [self.without([self.label]), self.inputs], table.shape[1])
+        names = names_of_width(where, [self.without([self.label]), self.inputs], table.shape[1])
         return table.set_axis(names, axis=1)
 
     def arranged(self, where: Where, frame: Any) -> Any:
@@ -196,14 +200,14 @@ class Recipe:
 
 
 class Origin(NamedTuple):
-    """The table that some inputs came from.
+    """The table or file that some inputs came from.
 
     Attributes:
         where: what messages call it.
         recipe: how its columns became the inputs.
         cells: row for row, the columns that the inputs do not hold exactly: the dropped ones, the
-            categorical ones and those of large numbers.
-        changed: whether the inputs were copied or computed with since, and so may be other values.
+            categorical ones, those of large numbers, and a file's arrays beside `x` and `y`.
+        changed: whether the inputs may hold other values by now, after a copy or arithmetic.
     """
 
     where: str
@@ -211,43 +215,52 @@ class Origin(NamedTuple):
     cells: pd.DataFrame | None = None
     changed: bool = False
 
+    def column(self, x: np.ndarray, name: str) -> Any:
+        """One column's exact values, given the inputs `x`."""
+        if self.cells is not None and name in self.cells:
+            return self.cells[name]
+        return x[:, self.recipe.numeric.index(name)]
+
 
 class TableArray(np.ndarray):
-    """An array of inputs that knows its `origin`, as does a choice of its rows.
+    """An array of inputs that keeps its `origin` through row selection, copies and arithmetic.
 
-    So `certify(key, model, params, *load_data(path)[:2])` sees the file's columns.
+    So `certify(key, x=file.x, y=file.y)` sees the file's columns, the dropped ones too.
     """
 
     _origin: Origin | None = None
-    # The table's row for each of its own, and a copy of a few inputs by which to recognise them.
+    # Each row's index in the file.
     _rows: np.ndarray
-    _marks: dict[int, np.ndarray]
+    # The file's three most varied inputs, by position. They identify rows that NumPy has moved.
+    _keys: dict[int, np.ndarray]
 
     @classmethod
     def of(cls, x: np.ndarray, origin: Origin) -> Self:
         """The inputs `x`, which are row for row those of `origin`."""
-        array = x.view(cls)
-        variety = (np.diff(np.sort(x[:: 1 + len(x) // 256], axis=0), axis=0) != 0).sum(axis=0)
-        places = [] if origin.cells is None else variety.argsort()[-3:].tolist()
-        array._origin, array._rows = origin, np.arange(len(x))
-        array._marks = {place: x[:, place].copy() for place in places}
+        array, x = x.view(cls), np.asarray(x)
+        array._origin, array._rows, array._keys = origin, np.arange(len(x)), {}
+        if origin.cells is not None:
+            ordered = np.sort(x[:: 1 + len(x) // 256], axis=0)
+            variety = (ordered[1:] != ordered[:-1]).sum(axis=0).ravel()
+            array._keys = {place: _input(x, place) for place in variety.argsort()[-3:].tolist()}
         return array
 
     @property
     def origin(self) -> Origin | None:
-        """With the cells of the rows that it holds now: NumPy can move them without a word."""
+        """The origin, with the cells of the rows that the array holds now."""
         if not (origin := self._origin) or origin.cells is None:
             return origin
         x = np.asarray(self)
-        if (rows := _rows_of(x, self._marks, self._rows)) is None:
+        now = {place: _input(x, place) for place in self._keys}
+        if (rows := _rows_in_file(now, self._keys, self._rows)) is None:
             return origin._replace(cells=None, changed=True)
         cells, places = origin.cells.iloc[rows], pd.Index(origin.recipe.numeric)
         rewritten = [
             name
             for name in places.intersection(cells.columns)
-            if not np.array_equal(cells[name].to_numpy(np.float32), x[:, places.get_loc(name)])
+            if not np.array_equal(cells[name].to_numpy(np.float32), _input(x, places.get_loc(name)))
         ]
-        same = all(np.array_equal(x[:, place], mark[rows]) for place, mark in self._marks.items())
+        same = all(np.array_equal(now[place], key[rows]) for place, key in self._keys.items())
         changed = origin.changed or bool(rewritten) or not same
         return origin._replace(cells=cells.drop(columns=rewritten), changed=changed)
 
@@ -255,7 +268,7 @@ class TableArray(np.ndarray):
         part = np.asarray(self)[index]
         rows, *rest = index if isinstance(index, tuple) and index else (index,)
         whole = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
-        if not self._origin or not whole or np.ndim(part) != 2 or part.shape[1] != self.shape[1]:
+        if not (self._origin and whole and np.shape(part)[1:] == self.shape[1:]):
             return part
         part = part.view(TableArray)
         vars(part).update(vars(self), _rows=self._rows[rows])
@@ -279,45 +292,55 @@ class TableArray(np.ndarray):
         return repr(np.asarray(self))
 
 
-def _rows_of(x: np.ndarray, marks: dict[int, np.ndarray], rows: np.ndarray) -> np.ndarray | None:
-    """The table's row for each row of `x`, if it can be told. They are likely to be `rows`."""
+def _input(x: np.ndarray, place: int) -> np.ndarray:
+    """A copy of one entry of each flattened row."""
+    return x[:, *map(int, np.unravel_index(place, x.shape[1:]))].astype(float)
 
-    def is_in_step(now: np.ndarray, before: np.ndarray) -> bool:
-        if np.array_equal(now, before):
+
+def _rows_in_file(
+    now: dict[int, np.ndarray], keys: dict[int, np.ndarray], expected: np.ndarray
+) -> np.ndarray | None:
+    """Each row's index in the file, or None if the rows were both moved and changed.
+
+    Args:
+        now: a few inputs, by position, as the array holds them.
+        keys: the same inputs as the file held them.
+        expected: the indices, if no row has moved.
+    """
+
+    def has_same_order(after: np.ndarray, before: np.ndarray) -> bool:
+        if np.array_equal(after, before):
             return True
         # Scaling keeps a column's order.
-        now = now[before.argsort()]
-        return bool((now[1:] >= now[:-1]).all() and now[-1] > now[0])
+        after = after[before.argsort()]
+        return bool((after[1:] >= after[:-1]).all() and after[-1] > after[0])
 
-    if 2 * sum(is_in_step(x[:, place], mark[rows]) for place, mark in marks.items()) > len(marks):
-        return rows
-    if (table := pd.MultiIndex.from_arrays(list(marks.values()))).has_duplicates:
+    if 2 * sum(has_same_order(now[place], keys[place][expected]) for place in keys) > len(keys):
+        return expected
+    if (table := pd.MultiIndex.from_arrays(list(keys.values()))).has_duplicates:
         return None
-    found = table.get_indexer(pd.MultiIndex.from_arrays([x[:, place] for place in marks]))
+    found = table.get_indexer(pd.MultiIndex.from_arrays(list(now.values())))
     return found if (found >= 0).all() else None
 
 
-def plain_recipe(x: Any) -> Recipe:
-    """That of a matrix, or of several inputs side by side, whose columns take their names."""
-    if not isinstance(x, Packed):
-        return Recipe(tuple(map(str, range(x.shape[1]))), False)
-    parts = zip(
-        x.packing.names or itertools.count(), map(math.prod, x.packing.shapes), strict=False
-    )
-    names = [
-        [f"{name}[{i}]" for i in range(size)] if size > 1 else [str(name)] for name, size in parts
-    ]
-    return Recipe(tuple(itertools.chain(*names)))
-
-
 def origin_of(x: Any) -> Origin | None:
-    """That of a `TableArray`, or of checked inputs."""
+    """The origin of a `TableArray` or of checked inputs, if they have one."""
     origin = getattr(x, "origin", None)
     return origin if isinstance(origin, Origin) else None
 
 
-def fitting(where: Where, choices: list[list[str]], least: int, most: int = 0) -> list[str]:
-    """The first of the `choices` that has `least` columns, or up to `most` with the empty ones."""
+def recipe_of(x: Any) -> Recipe | None:
+    """The recipe of a table, of a plain matrix or of several packed inputs. Images have none."""
+    if len(getattr(x, "shape", ())) != 2:
+        return None
+    if origin := origin_of(x):
+        return origin.recipe
+    packing = packing_of(x) if isinstance(x, Inputs) else None
+    return Recipe.of("x", packing.column_names() if packing else x.shape[1])
+
+
+def names_of_width(where: Where, choices: list[list[str]], least: int, most: int = 0) -> list[str]:
+    """The first of the `choices` that fits a table with `least` filled columns of `most` in all."""
     for names in choices:
         if least <= len(names) <= max(least, most):
             return names
@@ -328,7 +351,7 @@ def fitting(where: Where, choices: list[list[str]], least: int, most: int = 0) -
 
 
 def with_named_columns(frame: Any) -> Any:
-    """A frame whose `columns` are names. Those of an Arrow table are its arrays."""
+    """Converts an Arrow table to pandas, since its `columns` are arrays and not names."""
     return frame.to_pandas() if hasattr(frame, "column_names") else frame
 
 

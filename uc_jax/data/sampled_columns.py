@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from uc_jax.data.inputs import to_numpy
+from uc_jax.data.inputs import Inputs, to_numpy
 from uc_jax.data.recipe import Origin
 
 _LEAST_ROWS, _MOST_COLUMNS, _READ_ENTRIES = 4096, 96, 2**22
@@ -32,7 +32,8 @@ class Sample(NamedTuple):
 
     def called(self, column: str) -> str:
         """What a message calls a column: its name, or its number if the table has no header."""
-        return repr(column) if self.origin.recipe.named else f"column {column}"
+        is_position = not self.origin.recipe.named and column.isdecimal()
+        return f"column {column}" if is_position else repr(column)
 
 
 class Columns(NamedTuple):
@@ -58,11 +59,17 @@ class Columns(NamedTuple):
 
 
 def sample_of(x: Any, origin: Origin, y: np.ndarray | None, like: Sample | None = None) -> Sample:
-    """Takes enough of a matrix's rows to hold hundreds of pairs, if each row has a partner.
+    """Samples enough rows to hold hundreds of pairs, if each row has a partner in its group.
 
-    Of a wide matrix it takes some columns, or those of the training sample `like`.
+    Of wide inputs it takes about 96 columns, or those of the training sample `like`.
     """
-    n, width = x.shape
+    # The inputs' own dtype is kept, since float32 would merge large numbers.
+    stored = x.source if isinstance(x, Inputs) else x
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        return to_numpy(stored[rows]).reshape(len(rows), -1)
+
+    n, width = x.shape[0], math.prod(x.shape[1:])
     count = min(n, max(_LEAST_ROWS, 30 * math.isqrt(n)))
     rows = np.sort(np.random.default_rng(0).choice(n, count, replace=False))
     parts = np.array_split(rows, min(1 + count * width // _READ_ENTRIES, count))
@@ -70,8 +77,8 @@ def sample_of(x: Any, origin: Origin, y: np.ndarray | None, like: Sample | None 
     if like:
         places = like.places
     else:
-        places = _chosen(to_numpy(x[rows[:: max(len(parts), count // 256)]])[:, : len(numeric)])
-    numbers = np.vstack([to_numpy(x[part])[:, places] for part in parts]).astype(float)
+        places = _chosen(read(rows[:: max(len(parts), count // 256)])[:, : len(numeric)])
+    numbers = np.vstack([read(part)[:, places] for part in parts]).astype(float)
     names = list(numeric[places])
     cells = pd.DataFrame(index=rows) if origin.cells is None else origin.cells.iloc[rows]
     for name in cells.columns.intersection(names):

@@ -48,6 +48,11 @@ class Packing(NamedTuple):
         )
         return arrays if self.names is None else dict(zip(self.names, arrays, strict=True))
 
+    def column_names(self) -> list[str]:
+        """A name for each entry of a packed row: its part's, with an index if that has several."""
+        sizes = zip(self.names or range(len(self.shapes)), map(math.prod, self.shapes), strict=True)
+        return [f"{x}[{i}]" if size > 1 else str(x) for x, size in sizes for i in range(size)]
+
     def describe(self) -> str:
         names = self.names or range(len(self.shapes))
         return ", ".join(f"{x} {shape}" for x, shape in zip(names, self.shapes, strict=True))

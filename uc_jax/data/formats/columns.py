@@ -1,31 +1,21 @@
-"""A table's columns: which hold the labels, categories or row numbers, and which are inputs."""
+"""Finds a table's columns by name or position, and checks and converts their cells."""
 
-import functools
 import logging
 import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.labels import clean_text
-from uc_jax.data.options import DataOptions
 
 _LOG = logging.getLogger(__name__)
 # A file, or the name of an argument.
 Where = Path | str
-
-
-class Roles(NamedTuple):
-    """The names of the columns that the options pick."""
-
-    label: str
-    categorical: list[str]
-    dropped: list[str]
 
 
 def column_key(name: Any) -> str:
@@ -58,18 +48,6 @@ def find_columns(
                 f"{len(named) - 1}, or -1 for the last, not {given!r}"
             )
     return found
-
-
-def find_roles(path: Path, names: Sequence[str], options: DataOptions) -> Roles:
-    find = functools.partial(find_columns, path, names, by_name=options.header)
-    roles = Roles(
-        find("label_column", [options.label_column])[0],
-        find("categorical", options.categorical),
-        find("drop_columns", options.drop_columns),
-    )
-    if roles.label in roles.categorical + roles.dropped:
-        raise InputError(f"{roles.label!r} holds the labels: it can be no category, nor dropped")
-    return roles
 
 
 def as_numbers(path: Where, table: pd.DataFrame) -> pd.DataFrame:
@@ -110,6 +88,7 @@ def without_row_names(path: Path, table: pd.DataFrame, *, quiet: bool = False) -
 
 
 def are_row_names(column: pd.Series) -> bool:
+    """Whether every cell is filled and different, and none is a fraction."""
     fractions = (pd.to_numeric(column, errors="coerce") % 1 > 0).any()
     return column.notna().all() and column.is_unique and not fractions
 
@@ -141,11 +120,13 @@ def categories_of(path: Where, column: pd.Series) -> tuple[str, ...]:
 
 
 def category_keys(categories: Any) -> list[str]:
+    """Spellings by which categories are matched: in lower case, and with 7 for 7.0."""
     texts = (unicodedata.normalize("NFC", category).lower() for category in categories)
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", text) for text in texts]
 
 
 def refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, label: str) -> None:
+    """Refuses a header that is a row of data: it holds numbers, and `label` is one of `y`."""
     numbers = pd.to_numeric(table.columns.astype(object), errors="coerce")
     if not numbers.isna().all() and label in map(column_key, pd.unique(y)):
         raise InputError(
@@ -158,10 +139,3 @@ def ends_in_sums(numeric: np.ndarray) -> bool:
     """Whether the last row holds the sums of the others, of which there are four or more."""
     sums, last = numeric[:-1].sum(axis=0, dtype=float), numeric[-1]
     return bool(len(numeric) > 4 and last.any() and np.allclose(sums, last, rtol=1e-4, atol=0))
-
-
-def refuse_a_row_of_sums(path: Path, numeric: np.ndarray, labels: np.ndarray) -> None:
-    if np.sum(labels == labels[-1]) == 1 and ends_in_sums(numeric):
-        raise InputError(
-            f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
-        )

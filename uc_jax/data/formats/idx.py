@@ -29,6 +29,27 @@ def as_images(pixels: np.ndarray) -> np.ndarray:
     return np.divide(pixels[..., None], 255, dtype=np.float32)
 
 
+def as_training_array(pixels: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """IDX images with the axes of the training array `like`. They stay bytes if it holds those."""
+    x = pixels[..., None] if like.dtype.kind in "iu" else as_images(pixels)
+    if x.ndim > like.ndim:
+        return x[..., 0]
+    return np.moveaxis(x, 3, 1) if like.shape[1] == 1 else x
+
+
+def as_idx_images(path: Path, x: np.ndarray) -> np.ndarray:
+    """An array of images in the form that `read_idx_folder` gives. Whole numbers are bytes."""
+    is_bytes = x.dtype.kind in "iu"
+    if x.min() < 0 or x.max() > (255 if is_bytes else 1):
+        raise InputError(
+            f"{path} has values from {x.min()} to {x.max()}, but the training images lie in "
+            "[0, 1]: save it in that range, or as bytes from 0 to 255"
+        )
+    if x.ndim == 4 and 1 in (x.shape[1], x.shape[3]):
+        x = x[..., 0] if x.shape[3] == 1 else x[:, 0]
+    return as_images(x) if is_bytes else x[..., None].astype(np.float32)
+
+
 def find_idx_files(folder: Path) -> dict[str, Path]:
     """The file of each of `x`, `y`, `x_test` and `y_test` that the folder has."""
     paths: dict[str, Path] = {}

@@ -1,13 +1,12 @@
-"""Reads a text or Parquet table into a frame. `columns` then says what each column is."""
+"""Reads a text or Parquet table into a frame."""
 
 import csv
 import dataclasses
-import functools
 import lzma
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax.data.formats import arrays, layouts
+from uc_jax.data.formats import arrays
 from uc_jax.data.formats.arrays import check_bytes, reading
-from uc_jax.data.formats.columns import column_key, find_roles, is_saved_index
+from uc_jax.data.formats.columns import column_key, is_saved_index
 from uc_jax.data.formats.layouts import Layout
 from uc_jax.data.options import DataOptions
 
@@ -41,35 +40,42 @@ def is_table_name(path: Path) -> bool:
     return path.suffix.lower() in _PARQUET or bool(_TEXT_NAME.search(path.name))
 
 
-def read_table(path: Path, options: DataOptions) -> pd.DataFrame:
-    """A labelled table. A text table's labels and categories are text."""
+def read_table(
+    path: Path,
+    options: DataOptions,
+    find: Callable[[list[str]], Layout],
+    numeric: Callable[[list[str]], Sequence[str]],
+    *,
+    ragged: bool = False,
+) -> pd.DataFrame:
+    """Reads a text or Parquet table.
+
+    Args:
+        path: the file.
+        options: its encoding, and whether it has a header.
+        find: gives a text table's layout from its first lines.
+        numeric: picks the columns to parse as numbers from its names. The others stay text.
+        ragged: whether its first row too may lack its last cells.
+
+    Returns:
+        A frame whose columns are named as `column_key` spells them.
+    """
     if is_parquet(path):
         return read_parquet(path, options, index=options.header)
-    layout = find_layout(path, options, functools.partial(_labelled_layout, path, options))
-    roles = find_roles(path, layout.names, options)
-    return read_rows(path, options, layout, [roles.label, *roles.categorical, *roles.dropped])
+    layout = find_layout(path, options, find)
+    text = set(layout.names) - set(numeric(layout.names))
+    return read_rows(path, options, layout, text, ragged=ragged)
 
 
-def read_names(path: Path, options: DataOptions) -> list[str]:
-    """The names of a labelled table's columns, from the start of the file alone."""
-    if is_parquet(path):
-        return list(read_parquet(path, options, rows=False).columns)
-    return find_layout(path, options, functools.partial(_labelled_layout, path, options)).names
-
-
-def read_parquet(
-    path: Path, options: DataOptions, *, rows: bool = True, index: bool = False
-) -> pd.DataFrame:
-    """With `index`, its levels that may group the rows become columns: see `without_index`."""
+def read_parquet(path: Path, options: DataOptions, *, index: bool = False) -> pd.DataFrame:
+    """With `index`, a stored index that may group the rows becomes columns: see `without_index`."""
     # Arrow takes a while to import.
     from pyarrow import ArrowException, parquet
 
     with reading(path, "a Parquet file", ArrowException), path.open("rb") as file:
         stored = parquet.read_metadata(file)
         check_bytes(path, 4 * stored.num_rows * stored.num_columns)
-        table = (
-            pd.read_parquet(file) if rows else parquet.read_schema(file).empty_table().to_pandas()
-        )
+        table = pd.read_parquet(file)
     names = table.columns if options.header else range(table.shape[1])
     levels = map(table.index.get_level_values, range(table.index.nlevels) if index else ())
     found = {column_key(x.name or "index"): x for x in levels if x.name or not x.is_unique}
@@ -100,7 +106,7 @@ def find_layout(path: Path, options: DataOptions, find: Callable[[list[str]], La
 
 
 def read_rows(
-    path: Path, options: DataOptions, layout: Layout, text: Sequence[str], *, ragged: bool = False
+    path: Path, options: DataOptions, layout: Layout, text: Collection[str], *, ragged: bool = False
 ) -> pd.DataFrame:
     """A text table as a frame. A column with no name has the name "".
 
@@ -125,17 +131,11 @@ def read_rows(
         )
 
     with _reading_text(path):
-        table = _in_its_notation(path, with_decimal, layout, as_text)
+        table = _with_its_decimal_sign(path, with_decimal, layout, as_text)
     _checks.at_most(f"the number of rows in {path}", len(table), most)
     table = table.dropna(how="all").reset_index(drop=True)
     table = table.reindex(columns=range(max(len(layout.names), table.shape[1])))
     return table.set_axis(layout.names + [""] * (table.shape[1] - len(layout.names)), axis=1)
-
-
-def _labelled_layout(path: Path, options: DataOptions, lines: list[str]) -> Layout:
-    if options.header:
-        return layouts.with_header(path, lines, options.label_column)
-    return layouts.without_header(path, lines)
 
 
 def _reading_text(path: Path) -> AbstractContextManager[None]:
@@ -157,10 +157,10 @@ def _parse(path: Path, options: DataOptions, **how: Any) -> pd.DataFrame:
         raise InputError(f"cannot unpack {path}: {error}") from error
 
 
-def _in_its_notation(
+def _with_its_decimal_sign(
     path: Path, parse: Callable[..., pd.DataFrame], layout: Layout, as_text: list[int]
 ) -> pd.DataFrame:
-    """Reads numbers with the decimal sign that the file uses, and guesses at no thousands."""
+    """Parses with the file's decimal sign, and refuses what may be a thousands separator."""
     table = parse(".")
     if layout.separator == ",":
         return table
@@ -192,7 +192,7 @@ def _in_its_notation(
 def _refuse_points_as_thousands(
     path: Path, table: pd.DataFrame, parse: Callable[..., pd.DataFrame], separator: str
 ) -> None:
-    """No program writes 950 beside 1.200 for a fraction: it writes 950.000, or 1.2."""
+    """Refuses a column with both 950 and 1.200. Fractions would be written 950.000, or 1.2."""
     floats = table.select_dtypes("float")
     in_thousandths = (abs((floats * 1000).round() - floats * 1000) < 1e-6) | floats.isna()
     fractions = (floats % 1 > 0) & (abs(floats) < 1)

@@ -1,0 +1,145 @@
+"""Reads a table's inputs: by its own recipe, or by that of the training table."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from uc_jax._checks import InputError
+from uc_jax.data import headerless
+from uc_jax.data.formats import columns, layouts, tables
+from uc_jax.data.options import DataOptions
+from uc_jax.data.recipe import Recipe, TableArray, names_of_width
+from uc_jax.data.scores import score_recipe
+
+_LOG = logging.getLogger(__name__)
+
+
+def read_labelled_table(
+    path: Path,
+    options: DataOptions,
+    like: Recipe | None = None,
+    *,
+    quiet: bool = False,
+    logits: bool = False,
+) -> tuple[TableArray, np.ndarray]:
+    """Reads a table that has a column of labels.
+
+    Args:
+        path: a text or Parquet table.
+        options: how it is read, and what becomes of its columns.
+        like: the training file's recipe, if this is a test file.
+        quiet: whether to say nothing of row names that are left out.
+        logits: whether the inputs are a model's scores, one column for each class.
+
+    Returns:
+        The inputs, and the labels as they are stored.
+    """
+    # The options name the training file's columns. Only a headerless table must have the same.
+    if like and (like.named or like.label is None):
+        options = dataclasses.replace(options, categorical=(), drop_columns=(), keep_columns=())
+
+    def numeric(names: list[str]) -> list[str]:
+        return (like if like and like.named else _labelled_recipe(path, names, options)).numeric
+
+    find = functools.partial(layouts.without_header, path)
+    if options.header:
+        find = functools.partial(layouts.with_header, path, label_column=options.label_column)
+    table = tables.read_table(path, options, find, numeric)
+    table = columns.without_row_names(path, table, quiet=quiet)
+    own = _labelled_recipe(path, list(table.columns), tables.without_index(table, options))
+    label = str(own.label)
+    columns.require_distinct_names(path, table.loc[:, table.columns == label])
+    columns.require_full(path, table[[label]])
+    labels = table.pop(label).to_numpy()
+    if options.header and not label.isdigit():
+        columns.refuse_a_header_of_data(path, table, labels, label)
+    if like is None:
+        if logits and own.named:
+            own = score_recipe(str(path), own, table, labels, options.classes or None)
+        like = own.fitted(path, table)
+    elif like.named or like.label is None:
+        table = _matched(path, table, like, label)
+    else:
+        names_of_width(path, [list(like.names)], len(own.names))
+    x = like.encode(path, table)
+    is_last_alone = np.sum(labels == labels[-1]) == 1
+    if not options.classes and is_last_alone and columns.ends_in_sums(x[:, : len(like.numeric)]):
+        raise InputError(
+            f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
+        )
+    return x, labels
+
+
+def read_unlabelled_table(
+    path: Path, options: DataOptions, like: Recipe | None, training: headerless.Column | None
+) -> TableArray:
+    """Reads a table that may lack the labels.
+
+    Args:
+        path: a text or Parquet table.
+        options: those of the training file.
+        like: the training file's recipe, or None to read this table alone.
+        training: gives a column of the training file by its name, if that file is a table.
+
+    Returns:
+        The inputs.
+    """
+    if options.header:
+        table, own = _read_by_name(path, options, like)
+    else:
+        table, own = headerless.read_by_position(path, options, like, training)
+    recipe = like or own.fitted(path, table)
+    x = recipe.encode(path, table)
+    numeric = x[:, : len(recipe.numeric)]
+    # Among a few rows of zeros and ones, an ordinary row may equal the sums.
+    if columns.ends_in_sums(numeric) and (abs(numeric[-1]) > abs(numeric[:-1]).max(axis=0)).any():
+        raise InputError(f"the last row of {path} holds the sums of the others: remove it")
+    return x
+
+
+def _labelled_recipe(path: Path, names: Sequence[str], options: DataOptions) -> Recipe:
+    wanted = [options.label_column]
+    (label,) = columns.find_columns(path, names, "label_column", wanted, by_name=options.header)
+    return Recipe.of(path, names if options.header else len(names), options, label)
+
+
+def _read_by_name(
+    path: Path, options: DataOptions, like: Recipe | None
+) -> tuple[pd.DataFrame, Recipe]:
+    """A table with a header and perhaps no labels, and the recipe that names its columns."""
+    label = columns.column_key(options.label_column)
+    # Beside a training matrix the options are positions, which name nothing here.
+    listed = () if like else (*options.categorical, *options.drop_columns)
+    text = [label, *map(columns.column_key, listed)]
+
+    def numeric(names: list[str]) -> list[str]:
+        return like.numeric if like and like.named else [x for x in names if x not in text]
+
+    find = functools.partial(layouts.with_any_header, path, likely=text)
+    if like and like.named:
+        find = functools.partial(layouts.with_columns, path, wanted=like.inputs)
+    table = tables.read_table(path, options, find, numeric, ragged=True)
+    table = columns.without_row_names(path, table)
+    if like:
+        return _matched(path, table, like, label), like
+    dropped = [columns.column_key(name) for name in options.drop_columns]
+    for name in sorted(set(dropped) - set(table)):
+        _LOG.warning("%s has no column %r to leave out.", path, name)
+    present = tuple(name for name in dropped if name in table and name != label)
+    options = dataclasses.replace(options, drop_columns=present)
+    return table, Recipe.of(path, table.columns, tables.without_index(table, options), label)
+
+
+def _matched(path: Path, table: pd.DataFrame, like: Recipe, label: str) -> pd.DataFrame:
+    """A second table under the names that the training file's recipe uses."""
+    if not like.named:
+        others = [label, *table.attrs.get("index", ())]
+        return like.by_position(path, table.drop(columns=others, errors="ignore"))
+    for name in table.columns.difference(like.names):
+        _LOG.warning("Left out %r of %s, which the training file does not have.", name, path)
+    return table
