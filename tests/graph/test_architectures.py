@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from uc_jax import bounds
+from uc_jax._jax import jit
 from uc_jax.graph import program
 from uc_jax.graph.reading import read_graph
 from uc_jax.measures import operators
@@ -125,8 +126,14 @@ def test_a_linear_networks_lipschitz_limit_and_path_norms_are_its_jacobians(case
     layer, x = CONVOLUTIONS[case]
     model = nn.compact(lambda self, x: layer(x).reshape(len(x), -1))
     model = type("Layer", (nn.Module,), {"__call__": model})()
-    params = jax.tree.map(abs, model.init(jax.random.key(0), x))
-    matrix = np.float64(model.apply(params, np.eye(24, dtype=np.float32).reshape(24, *x.shape[1:])))
+    params = jax.tree.map(
+        lambda s: np.float32(GENERATOR.uniform(0.1, 1, s.shape)),
+        jax.eval_shape(model.init, jax.random.key(0), x),
+    )
+    params = jax.tree.map_with_path(lambda path, w: w * (path[-1].key != "bias"), params)
+    with jax.default_matmul_precision("highest"):
+        basis = np.eye(24, dtype=np.float32).reshape(24, *x.shape[1:])
+        matrix = np.float64(jit()(model.apply)(params, basis))
     names = ["log_lipschitz", "spectral", "frobenius", "log_path_norm_1"]
     found = bounds.report(model.apply, params, x, Y, measures=names)
     # Flax pads a causal layer's input itself, and the layer's matrix has rows for those zeros.

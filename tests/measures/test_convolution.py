@@ -13,7 +13,7 @@ def jacobian(kernel, size, strides, padding):
     images = np.eye(count, dtype=np.float32).reshape(count, *size, -1)
     layout = "NHWC", "HWIO", "NHWC"
     result = jax.lax.conv_general_dilated(
-        images, kernel, strides, padding, dimension_numbers=layout
+        images, kernel, strides, padding, dimension_numbers=layout, precision="highest"
     )
     return np.asarray(result, np.float64).reshape(count, -1)
 
@@ -76,7 +76,7 @@ def any_layer(seed):
     numbers = f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
     padding = list(zip(before, after, strict=True))
     images = jax.lax.conv_general_dilated(
-        basis, kernel, strides, padding, upsampling, dilation, numbers, groups
+        basis, kernel, strides, padding, upsampling, dilation, numbers, groups, precision="highest"
     )
     return layer, np.asarray(images, np.float64).reshape(layer.inputs, -1)
 

@@ -1,15 +1,15 @@
 """Layers with weights. Each maps (points, inputs) to (points, outputs).
 
-Their arrays are NumPy's, in float64, or JAX's where a graph is read to be differentiated.
+Their weights are float64 arrays on the host, or JAX's where a graph is read to be differentiated.
 """
 
 import abc
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+
+from uc_jax import _xp as xp
 
 Array = Any
 
@@ -55,15 +55,17 @@ class Affine(abc.ABC):
     @abc.abstractmethod
     def describe(self) -> str: ...
 
-    def __call__(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
+        """x·A + b."""
         result = self.linear(x)
         result += repeated(self.bias, self.outputs)[None]
         return result
 
+    __call__ = apply
+
     def column_sums(self) -> Array:
         """The sum of each column of A, of shape (outputs,)."""
-        xp = namespace(self.kernel)
-        return self.linear(xp.ones((1, self.inputs), self.kernel.dtype))[0]
+        return self.linear(xp.ones_like(self.kernel, shape=(1, self.inputs)))[0]
 
     def having(self, kernel: Array, bias: Array) -> "Affine":
         """A copy of this layer with other weights."""
@@ -107,7 +109,7 @@ class Embedding(Affine):
         return self.positions * self.kernel.shape[1]
 
     def linear(self, x: Array) -> Array:
-        return self.kernel.take(x.astype(int), axis=0, mode="clip").reshape(len(x), -1)
+        return xp.take(self.kernel, x.astype(int), axis=0, mode="clip").reshape(len(x), -1)
 
     def column_sums(self) -> Array:
         return repeated(self.kernel.sum(axis=0), self.outputs)
@@ -151,11 +153,4 @@ class Diagonal(Affine):
 
 def repeated(vector: Array, length: int) -> Array:
     """Tiles a vector to a multiple of its length."""
-    if len(vector) == length:
-        return vector
-    return namespace(vector).tile(vector, length // len(vector))
-
-
-def namespace(array: Array) -> Any:
-    """`jax.numpy` for a JAX array or a tracer, and otherwise `numpy`."""
-    return jnp if isinstance(array, jax.Array) else np
+    return vector if len(vector) == length else xp.tile(vector, length // len(vector))

@@ -1,13 +1,14 @@
 """A convolution of any rank as a layer: strided, dilated, grouped or transposed."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from uc_jax import _xp as xp
 from uc_jax.graph.affine import Affine, Array
 
 
@@ -54,16 +55,11 @@ class Axis(NamedTuple):
             self.outputs, self.taps, self.upsampling, before, after, self.dilation, self.stride
         )
 
-    def pairs(self, tap: int) -> tuple[slice, slice]:
-        """The inputs that a tap reads, and the outputs that it adds them to."""
-        places = np.arange(self.outputs) * self.stride + tap * self.dilation - self.before
-        inputs, rest = np.divmod(places, self.upsampling)
-        outputs = np.flatnonzero((rest == 0) & (inputs >= 0) & (inputs < self.size))
-        if not len(outputs):
-            return slice(0), slice(0)
-        first, last, common = outputs[0], outputs[-1], math.gcd(self.stride, self.upsampling)
-        read = slice(inputs[first], inputs[last] + 1, self.stride // common)
-        return read, slice(first, last + 1, self.upsampling // common)
+    def reads(self) -> np.ndarray:
+        """The input that each (output, tap) reads. It is negative where that is a zero."""
+        starts = np.arange(self.outputs)[:, None] * self.stride - self.before
+        inputs, rest = np.divmod(starts + np.arange(self.taps) * self.dilation, self.upsampling)
+        return np.where((rest == 0) & (inputs < self.size), inputs, -1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +92,10 @@ class Conv(Affine):
     def taps(self) -> int:
         return math.prod(self.kernel.shape[:-2])
 
+    @property
+    def is_transposed(self) -> bool:
+        return any(axis.upsampling > 1 for axis in self.axes)
+
     def by_group(self) -> Array:
         """The kernel, in the shape (*taps, groups, in / groups, out / groups)."""
         return self.kernel.reshape(*self.kernel.shape[:-1], self.groups, -1).swapaxes(-3, -2)
@@ -112,14 +112,11 @@ class Conv(Affine):
         )
 
     def linear(self, x: Array) -> Array:
-        images = x.reshape(len(x), *(axis.size for axis in self.axes), -1)
-        if not isinstance(self.kernel, np.ndarray):
-            result = self._on_device(images)
-        elif any(axis.upsampling > 1 or min(axis.before, axis.after) < 0 for axis in self.axes):
-            result = self._by_taps(images)
-        else:
-            result = self._by_patches(images)
-        return result.reshape(len(x), -1)
+        on_host = not (isinstance(x, jax.Array) or isinstance(self.kernel, jax.Array))
+        # In float64, XLA's convolution on a CPU is up to 9 times slower unless it is plainly 2-D.
+        is_plain = len(self.axes) == 2 and not self.is_transposed
+        by_patches = on_host or (self.kernel.dtype == np.float64 and not is_plain)
+        return (self._by_patches if by_patches else self._by_primitive)(x).reshape(len(x), -1)
 
     def describe(self) -> str:
         channels = f"{self.channels}→{self.kernel.shape[-1]}"
@@ -129,41 +126,29 @@ class Conv(Affine):
         taps, sizes = (
             "×".join(str(getattr(axis, field)) for axis in self.axes) for field in ("taps", "size")
         )
-        kind = "transposed " * any(axis.upsampling > 1 for axis in self.axes)
-        return f"{kind}convolution {taps}, {channels} on {sizes}"
+        return f"{'transposed ' * self.is_transposed}convolution {taps}, {channels} on {sizes}"
 
-    def _by_taps(self, images: np.ndarray) -> np.ndarray:
-        """A product for each tap, which skips the zeros between upsampled inputs."""
-        kernel = self.by_group()
-        images = np.moveaxis(images.reshape(*images.shape[:-1], self.groups, -1), -2, 0)
-        sizes = (axis.outputs for axis in self.axes)
-        result = np.zeros((*images.shape[:2], *sizes, kernel.shape[-1]))
-        for taps in np.ndindex(self.kernel.shape[:-2]):
-            read, written = zip(*map(Axis.pairs, self.axes, taps), strict=True)
-            part = images[:, :, *read]
-            product = part.reshape(self.groups, -1, part.shape[-1]) @ kernel[taps]
-            result[:, :, *written] += product.reshape(*part.shape[:-1], kernel.shape[-1])
-        return np.moveaxis(result, 0, -2)
+    def _by_patches(self, x: Array) -> Array:
+        groups, taps, (inputs, _) = self.groups, self.taps, self.kernel.shape[-2:]
+        kernel = self.by_group().reshape(taps, groups, inputs, -1).swapaxes(0, 1)
+        # Of shape (groups, points, positions, in / groups), with a last position of zeros.
+        images = xp.moveaxis(x.reshape(len(x), -1, groups, inputs), 2, 0)
+        images, reads = xp.pad(images, [(0, 0), (0, 0), (0, 1), (0, 0)]), _reads(self.axes)
+        if not self.is_transposed:
+            patches = xp.take(images, reads, axis=2, mode="clip").reshape(groups, -1, taps * inputs)
+            return (patches @ kernel.reshape(groups, taps * inputs, -1)).swapaxes(0, 1)
+        # A transposed convolution's patches are mostly zeros, so it multiplies first.
+        each_tap = kernel.swapaxes(1, 2).reshape(groups, inputs, -1)
+        products = images.reshape(groups, -1, inputs) @ each_tap
+        products = products.reshape(groups, len(x), -1, kernel.shape[-1])
+        terms = xp.take(products, reads * taps + np.arange(taps), axis=2, mode="clip")
+        return xp.moveaxis(terms.sum(axis=3), 0, 2)
 
-    def _by_patches(self, images: np.ndarray) -> np.ndarray:
-        """One product of all patches, which is faster where there are few channels."""
-        axes, rank = self.axes, len(self.axes)
-        padded = np.pad(images, [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)])
-        spatial: Any = tuple(range(1, rank + 1))
-        windows = sliding_window_view(padded, [axis.span for axis in axes], spatial)
-        strides = (slice(None, None, axis.stride) for axis in axes)
-        taps = (slice(None, None, axis.dilation) for axis in axes)
-        patches = np.moveaxis(windows[:, *strides, :, *taps], rank + 1, -1)
-        patches = np.moveaxis(patches.reshape(*patches.shape[:-1], self.groups, -1), -2, 0)
-        kernel = np.moveaxis(self.by_group(), -3, 0)
-        kernel = kernel.reshape(self.groups, -1, kernel.shape[-1])
-        return (patches.reshape(self.groups, -1, kernel.shape[1]) @ kernel).swapaxes(0, 1)
-
-    def _on_device(self, images: jax.Array) -> Array:
+    def _by_primitive(self, x: Array) -> Array:
         rank = len(self.axes)
         image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
         return jax.lax.conv_general_dilated(
-            images.astype(self.kernel.dtype),
+            x.reshape(len(x), *(axis.size for axis in self.axes), -1).astype(self.kernel.dtype),
             self.kernel,
             [axis.stride for axis in self.axes],
             [(axis.before, axis.after) for axis in self.axes],
@@ -173,3 +158,14 @@ class Conv(Affine):
             self.groups,
             precision="highest",
         )
+
+
+@functools.lru_cache(64)
+def _reads(axes: tuple[Axis, ...]) -> np.ndarray:
+    """The input position that each (output position, tap) reads. Past the last one is a zero."""
+    found = np.zeros((1, 1), np.int32)
+    for axis in axes:
+        outer, inner = found[:, None, :, None], axis.reads()[:, None, :]
+        found = np.where((outer < 0) | (inner < 0), -1, outer * axis.size + inner)
+        found = found.reshape(len(found) * axis.outputs, -1)
+    return np.where(found < 0, math.prod(axis.size for axis in axes), found).astype(np.int32)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax.graph import steps
-from uc_jax.graph.affine import namespace
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin, row_major
 from uc_jax.graph.program import Operation
 from uc_jax.networks.function import MOVES
@@ -19,7 +19,7 @@ _SOURCES = dict.fromkeys([*MOVES, "concatenate", "split", "stack", "tile", "unst
     "gather": 1,
 }
 _INDEXING = dataclasses.replace(
-    steps.elementwise("indexing", "linear", 1.0, np.copy), closed_over=True
+    steps.elementwise("indexing", "linear", 1.0, xp.positive), closed_over=True
 )
 
 
@@ -37,9 +37,11 @@ def is_move(operation: Operation, operands: Sequence[Value]) -> bool:
 
 
 def moved(operation: Operation, *arrays: np.ndarray) -> list[np.ndarray]:
-    """Applies a move to arrays of indices."""
+    """Applies a move to arrays on the host. The commonest need no compiled program."""
     if operation.keeps_order():
         return [arrays[0].reshape(operation.result.shape)]
+    if operation.name == "transpose":
+        return [arrays[0].transpose(operation.params["permutation"])]
     if operation.name == "gather":
         equation = operation.equation.replace(params=operation.params | {"fill_value": -1})
         operation = operation._replace(equation=equation)
@@ -110,6 +112,6 @@ def _filled(builder: Builder, whole: Flow, index: np.ndarray, fills: Sequence[Co
         return builder.taken(*_narrowed(builder, whole, index))
     size = whole.layout.size
     arrays = [builder.array(x).ravel() for x in (Constant(np.zeros(1)), *fills)]
-    shift = namespace(arrays[0]).concatenate(arrays)[np.maximum(index - size + 1, 0)]
+    shift = xp.concatenate(arrays)[np.maximum(index - size + 1, 0)]
     flow = builder.taken(whole, np.where(index < size, index, -1))
     return builder.diagonal("add", flow, Constant(shift, **origin(fills)))

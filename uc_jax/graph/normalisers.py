@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
+from uc_jax import _xp as xp
 from uc_jax.graph.activations import OPERATIONS
+from uc_jax.graph.affine import Array
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, row_major
 from uc_jax.graph.moves import moved
 from uc_jax.graph.program import Operation
@@ -32,7 +33,7 @@ class _Form(NamedTuple):
 
     name: str
     lipschitz: float
-    apply: Callable[[np.ndarray], np.ndarray]
+    apply: Callable[[Array], Array]
 
 
 class _Region(NamedTuple):
@@ -161,24 +162,23 @@ def _evaluate(region: _Region, x: np.ndarray) -> np.ndarray:
 
 def _forms(region: _Region, members: int) -> Iterator[_Form]:
     """docs/graphs.md derives the constants. ε is one of the numbers in the code."""
-    yield _Form("softmax", 0.5, functools.partial(special.softmax, axis=-1))
-    yield _Form("log-softmax", math.sqrt(members), functools.partial(special.log_softmax, axis=-1))
+    yield _Form("softmax", 0.5, functools.partial(xp.softmax, axis=-1))
+    yield _Form("log-softmax", math.sqrt(members), functools.partial(xp.log_softmax, axis=-1))
     for epsilon in sorted({0.0, *(x for x in region.numbers.values() if 0 < x < math.inf)}):
         slope = epsilon**-0.5 if epsilon else math.inf
         for name, centred in ("LayerNorm or GroupNorm", True), ("RMSNorm", False):
             yield _Form(name, slope, functools.partial(_standardised, epsilon, centred))
 
 
-def _standardised(epsilon: float, centred: bool, x: np.ndarray) -> np.ndarray:
+def _standardised(epsilon: float, centred: bool, x: Array) -> Array:
     x = x - x.mean(axis=-1, keepdims=True) if centred else x
-    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
+    return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
 def _step(form: _Form, groups: np.ndarray) -> Step:
-    def apply(x: np.ndarray) -> np.ndarray:
-        result = np.empty_like(x)
-        result[:, groups] = form.apply(x[:, groups])
-        return result
+    def apply(x: Array) -> Array:
+        grouped = form.apply(xp.take(x, groups, axis=1, mode="clip")).reshape(len(x), -1)
+        return xp.take(grouped, np.argsort(groups, axis=None), axis=1, mode="clip")
 
     partial = form.name.endswith("softmax") and len(groups) > 1
     return Step("row-wise " * partial + form.name, "normaliser", form.lipschitz, apply)

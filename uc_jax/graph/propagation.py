@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax.graph import steps
-from uc_jax.graph.affine import Affine, Array, Embedding, namespace, repeated
+from uc_jax.graph.affine import Affine, Array, Embedding, repeated
 from uc_jax.graph.structure import Graph, Node
 
 
@@ -31,7 +32,7 @@ def log_gains(graph: Graph, spectral: Array) -> Array:
     In a chain this is the product of the other layers' norms and of all the steps' constants.
     `spectral` has an entry for each of `graph.maps`.
     """
-    slopes, xp = _log_slopes(graph, spectral), namespace(spectral)
+    slopes = _log_slopes(graph, spectral)
     forward, gains = _from_input(graph, slopes), []
     onward: list[list[Any]] = [[] for _ in graph.nodes]
     onward[-1].append(slopes[0])
@@ -69,15 +70,14 @@ def log_path_norm(graph: Graph, power: int) -> float:
 
 def safe_log(value: Array) -> Array:
     """The logarithm, with gradient 0 at 0."""
-    xp, zero = namespace(value), value == 0
-    return xp.where(zero, -xp.inf, xp.log(xp.where(zero, 1, value)))
+    zero = value == 0
+    return xp.where(zero, -math.inf, xp.log(xp.where(zero, 1, value)))
 
 
 def log_sum(logs: Sequence[Array] | Array, power: float = 1) -> Array:
     """ln (Σ x^power)^(1/power) from each ln x, with gradient 0 where all x are 0."""
     if len(logs) == 1:
         return logs[0]
-    xp = namespace(logs[0])
     logs = xp.asarray(logs)
     top = xp.where(xp.isneginf(logs).all(), 0, logs.max())
     return top + safe_log(xp.exp(power * (logs - top)).sum()) / power
@@ -92,7 +92,7 @@ def _log_sources(graph: Graph) -> np.ndarray:
 def _log_slopes(graph: Graph, spectral: Array) -> list[Array]:
     """ln of each node's own Lipschitz constant."""
     require_lipschitz(graph)
-    layers, zero = iter(safe_log(spectral)), namespace(spectral).zeros_like(spectral[0])
+    layers, zero = iter(safe_log(spectral)), xp.zeros_like(spectral[0])
     return [
         next(layers) if isinstance(node.op, Affine) else zero + math.log(node.op.lipschitz)
         for node in graph.nodes

@@ -14,16 +14,18 @@ from jax.extend.core import ClosedJaxpr
 
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin
 from uc_jax.graph.folding import folded
+from uc_jax.graph.moves import moved
 from uc_jax.graph.normalisers import Recogniser
 from uc_jax.graph.program import Operation, flatten
 from uc_jax.graph.rules import follow
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node, StructureError, ancestors, list_nodes, renumbered
-from uc_jax.networks.function import Classifier
+from uc_jax.networks.function import Classifier, is_float
 from uc_jax.networks.statistics import without_box
 
 # The check takes examples until their nodes have this many units, and few if it must loop on them.
 _CHECKED_UNITS, _FEW = 2**24, 16
+_PART_ENTRIES = 2**21
 
 
 def read_graph(classifier: Classifier, x: np.ndarray) -> Graph:
@@ -43,8 +45,10 @@ def read_graph(classifier: Classifier, x: np.ndarray) -> Graph:
     opaque = not all(node.has_lipschitz for node in graph.nodes)
     count = max(2, _CHECKED_UNITS // sum(node.units for node in graph.nodes))
     x = x[: min(count, _FEW) if opaque else count]
-    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-        rebuilt, given = graph.logits(graph.prepared(x)), classifier.logits(x)
+    parts = np.array_split(x, min(len(x), 1 + len(x) * graph.widest // _PART_ENTRIES))
+    with np.errstate(all="ignore"):
+        rebuilt = np.concatenate([graph.logits(graph.prepared(part)) for part in parts])
+        given = classifier.logits(x)
         # An offset shared by all logits changes no margin: remove it, but allow for its rounding.
         lost = classifier.tolerance / 100 * max(abs(rebuilt).max(), abs(given).max())
         if given.shape[1] > 1:
@@ -103,10 +107,19 @@ def read_nodes(
 
 
 def _computed(operation: Operation, operands: Sequence[Constant]) -> list[Constant]:
-    # The code's own numbers decide the structure, so they must be known even under `jit`.
-    known = not any(x.weights or isinstance(x.value, jax.core.Tracer) for x in operands)
-    with jax.ensure_compile_time_eval() if known else contextlib.nullcontext():
-        results = operation.run(*(x.value for x in operands))
+    values = [x.value for x in operands]
+    concrete = not any(isinstance(x, jax.core.Tracer) for x in values)
+    if (
+        concrete
+        and (operation.keeps_order() or operation.name == "transpose")
+        and is_float(values[0])
+    ):
+        results = moved(operation, np.asarray(values[0], operation.result.dtype))
+    else:
+        # The code's own numbers decide the structure, so they must be known even under `jit`.
+        known = concrete and not any(x.weights for x in operands)
+        with jax.ensure_compile_time_eval() if known else contextlib.nullcontext():
+            results = operation.run(*values)
     return [Constant(result, **origin(operands)) for result in results]
 
 

@@ -1,5 +1,6 @@
 """How each primitive that takes the input becomes nodes. One without a rule becomes opaque."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax import _xp as xp
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data.several import UNPACKING
 from uc_jax.graph import moves, steps
 from uc_jax.graph.activations import OPERATIONS, Expression
-from uc_jax.graph.affine import Affine, Dense, Embedding
+from uc_jax.graph.affine import Affine, Array, Dense, Embedding
 from uc_jax.graph.conv import Axis, Conv
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin, row_major
 from uc_jax.graph.program import Operation
@@ -48,24 +51,26 @@ def _opaque(builder: Builder, operation: Operation, operands: Sequence[Value]) -
     attention = operation.name == "dot_general" and len(flows) == 2
     name = "attention (`dot_general`)" if attention else f"`{operation.name}`"
     weights = origin([x for x in operands if isinstance(x, Constant)])["weights"]
-
-    def on_example(units: Sequence[np.ndarray], output: int) -> np.ndarray:
-        rows = iter(units)
-        arguments = [
-            np.asarray(next(rows)[x.layout], variable.aval.dtype)
-            if isinstance(x, Flow)
-            else x.value
-            for x, variable in zip(operands, operation.equation.invars, strict=True)
-        ]
-        found = np.asarray(operation.run(*arguments)[output]).ravel()
-        return found if np.iscomplexobj(found) else found.astype(float)
+    variables = zip(operands, operation.equation.invars, strict=True)
+    types = [variable.aval.dtype for x, variable in variables if isinstance(x, Flow)]
 
     def step(output: int) -> steps.Step:
-        def apply(*batches: np.ndarray) -> np.ndarray:
-            return np.stack([on_example(units, output) for units in zip(*batches, strict=True)])
+        def on_example(tensors: list[jax.Array]) -> jax.Array:
+            given = iter(tensors)
+            arguments = (next(given) if isinstance(x, Flow) else x.value for x in operands)
+            return operation.run(*arguments)[output].ravel()
 
-        kind: steps.Kind = "product" if attention else "opaque"
-        return steps.Step(name, kind, math.inf, apply, weights=weights)
+        def apply(*batches: Array) -> Array:
+            each = zip(batches, flows, types, strict=True)
+            tensors = [x[:, flow.layout].astype(dtype) for x, flow, dtype in each]
+            # `vmap` has no rule for some primitives.
+            found = jit_by_jaxpr(functools.partial(jax.lax.map, on_example))(tensors)
+            found = found if isinstance(batches[0], jax.Array) else np.asarray(found)
+            return found.astype(complex if xp.iscomplexobj(found) else float)
+
+        return steps.Step(
+            name, "product" if attention else "opaque", math.inf, apply, None, weights
+        )
 
     outputs = enumerate(operation.equation.outvars)
     return [builder.add(step(index), flows, x.aval.shape) for index, x in outputs]

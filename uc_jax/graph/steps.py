@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+
+from uc_jax import _xp as xp
+from uc_jax.graph.affine import Array
 
 # The cases that the bounds distinguish. A "hinge" is elementwise and positively homogeneous, as
 # ReLU and leaky ReLU are. A "shift" is linear plus a constant.
@@ -23,7 +25,7 @@ class Step:
         kind: which class of maps it belongs to.
         lipschitz: its Lipschitz constant in the l2 norm, for each input. It is infinite if none is
             known.
-        apply: maps an array of shape (points, units) for each input to a new one.
+        apply: maps an array of shape (points, units) for each input to a new one. JAX can trace it.
         paths: `paths(power, *values)` sums the values that reach each output, each multiplied by
             its connection's weight to that power. It is None if path norms are not defined.
         weights: the paths of any parameters that an opaque operation takes.
@@ -34,8 +36,8 @@ class Step:
     name: str
     kind: Kind
     lipschitz: float
-    apply: Callable[..., np.ndarray]
-    paths: Callable[..., np.ndarray] | None = None
+    apply: Callable[..., Array]
+    paths: Callable[..., Array] | None = None
     weights: tuple[str, ...] = ()
     index: np.ndarray | None = None
     closed_over: bool = False
@@ -44,7 +46,7 @@ class Step:
 Link = tuple[Step, ...]
 
 
-def through(link: Sequence[Step], x: np.ndarray) -> np.ndarray:
+def through(link: Sequence[Step], x: Array) -> Array:
     """Applies the steps to `x` in order."""
     for step in link:
         x = step.apply(x)
@@ -55,20 +57,14 @@ def lipschitz(link: Link) -> float:
     return math.prod((step.lipschitz for step in link), start=1.0)
 
 
-def elementwise(
-    name: str, kind: Kind, slope: float, apply: Callable[[np.ndarray], np.ndarray]
-) -> Step:
+def elementwise(name: str, kind: Kind, slope: float, apply: Callable[[Array], Array]) -> Step:
     return Step(name, kind, slope, apply, lambda power, values: values * slope**power)
 
 
 def rescale(scale: float, shift: float = 0.0) -> Step:
-    kind: Kind = "shift" if shift else "linear"
-    return elementwise(
-        "a constant shift" if shift else "a constant scale",
-        kind,
-        abs(scale),
-        lambda x: scale * x + shift,
-    )
+    if shift:
+        return elementwise("a constant shift", "shift", abs(scale), lambda x: scale * x + shift)
+    return elementwise("a constant scale", "linear", abs(scale), lambda x: scale * x)
 
 
 def is_rescale(step: Step) -> bool:
@@ -80,8 +76,9 @@ def select(index: np.ndarray) -> Step:
     taken = index[index >= 0]
     copies = np.bincount(taken - taken.min()).max() if taken.size else 1
 
-    def apply(x: np.ndarray) -> np.ndarray:
-        return np.where(index < 0, 0.0, x[:, index])
+    def apply(x: Array) -> Array:
+        found = xp.take(x, index, axis=1, mode="clip")
+        return found if len(taken) == len(index) else xp.where(index[None] < 0, 0.0, found)
 
     step = _with_unit_weights("a rearrangement", "linear", math.sqrt(copies), apply)
     return dataclasses.replace(step, index=index)
@@ -96,41 +93,35 @@ def pool(
 ) -> Step:
     """Max pooling if `largest`, or else sum pooling, of units that form a tensor of `shape`."""
 
-    def reduce(x: np.ndarray, combine: np.ufunc, empty: float) -> np.ndarray:
-        padded = x.reshape(len(x), *shape)
+    def pooled(x: Array, combine: Any, reduce: Any, empty: float) -> Array:
+        x = x.reshape(len(x), *shape)
         if np.any(padding):
-            padded = np.pad(padded, [(0, 0), *padding], constant_values=empty)
-        if all(span in (1, size) for span, size in zip(window, padded.shape[1:], strict=True)):
-            whole = tuple(axis for axis, span in enumerate(window, 1) if span > 1)
-            steps = (slice(None, None, stride) for stride in strides)
-            return combine.reduce(padded, whole, keepdims=True)[:, *steps].reshape(len(x), -1)
-        axes = [
-            [slice(start, size - span + start + 1, stride) for start in range(span)]
-            for size, span, stride in zip(padded.shape[1:], window, strides, strict=True)
-        ]
-        parts = (padded[:, *offset] for offset in itertools.product(*axes))
-        result = next(parts).copy()
-        for part in parts:
-            combine(result, part, out=result)
-        return result.reshape(len(x), -1)
+            x = xp.pad(x, [(0, 0), *padding], constant_values=empty)
+        for axis, (span, stride) in enumerate(zip(window, strides, strict=True), 1):
+            if span == x.shape[axis]:
+                x = reduce(x, axis, keepdims=True)
+            else:
+                starts, before = x.shape[axis] - span + 1, [slice(None)] * axis
+                parts = [x[*before, tap : tap + starts : stride] for tap in range(span)]
+                x = functools.reduce(combine, parts)
+        return x.reshape(len(x), -1)
 
     # A unit is in at most this many windows.
     overlap = math.prod(-(-span // stride) for span, stride in zip(window, strides, strict=True))
     slope = math.sqrt(overlap * math.prod(window))
-    summing = _with_unit_weights("sum pooling", "linear", slope, lambda x: reduce(x, np.add, 0.0))
+    total = functools.partial(pooled, combine=xp.add, reduce=xp.sum, empty=0.0)
+    summing = _with_unit_weights("sum pooling", "linear", slope, total)
     if not largest:
         return summing
-    maximum = functools.partial(reduce, combine=np.maximum, empty=-np.inf)
+    maximum = functools.partial(pooled, combine=xp.maximum, reduce=xp.max, empty=-math.inf)
     return Step("max pooling", "other", math.sqrt(overlap), maximum, summing.paths)
 
 
-def _with_unit_weights(
-    name: str, kind: Kind, slope: float, apply: Callable[..., np.ndarray]
-) -> Step:
+def _with_unit_weights(name: str, kind: Kind, slope: float, apply: Callable[..., Array]) -> Step:
     """A linear step whose matrix holds only zeros and ones."""
     return Step(name, kind, slope, apply, lambda power, *values: apply(*values))
 
 
-SUM = _with_unit_weights("a sum", "join", 1.0, np.add)
-CONCATENATION = _with_unit_weights("a concatenation", "join", 1.0, lambda *parts: np.hstack(parts))
-GATE = Step("a gate", "product", math.inf, np.multiply)
+SUM = _with_unit_weights("a sum", "join", 1.0, xp.add)
+CONCATENATION = _with_unit_weights("a concatenation", "join", 1.0, lambda *parts: xp.hstack(parts))
+GATE = Step("a gate", "product", math.inf, xp.multiply)

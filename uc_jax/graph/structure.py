@@ -7,17 +7,17 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.graph.activations import RELU
-from uc_jax.graph.affine import Affine, Dense, Diagonal, Embedding
-from uc_jax.graph.conv import Conv
+from uc_jax.graph.affine import Affine, Array, Dense, Diagonal, Embedding
 from uc_jax.graph.steps import Link, Step, select, through
 from uc_jax.networks.mlp import Params, to_layers
 
 SOURCE = select(np.zeros(0, int))
-_BATCH_ENTRIES = 2**22
 _LONGEST_LISTED = 24
 
 
@@ -111,21 +111,19 @@ class Graph:
     def has_branches(self) -> bool:
         return any(len(node.inputs) > 1 for node in self.nodes)
 
-    def prepared(self, x: np.ndarray) -> np.ndarray:
-        """Flattens and preprocesses a batch, in float64."""
-        return through(self.prepare, np.asarray(x, np.float64).reshape(len(x), -1))
+    @property
+    def widest(self) -> int:
+        """The most entries that one point needs in a node. A convolution holds all its patches."""
+        layers = (max(x.inputs, x.outputs) * getattr(x, "taps", 1) for x in self.maps)
+        return max(self.entries, *layers, *(node.units for node in self.nodes))
 
-    def logits(self, prepared: np.ndarray) -> np.ndarray:
+    def prepared(self, x: Array) -> Array:
+        """Flattens and preprocesses a batch, in float64. Trace it under `_jax.float64()`."""
+        return through(self.prepare, xp.asarray(x, np.float64).reshape(len(x), -1))
+
+    def logits(self, prepared: Array) -> Array:
         """The logits, of shape (points, outputs), for the result of `prepared`."""
-
-        def apply(node: Node, *values: np.ndarray) -> np.ndarray:
-            return node.op.apply(*values) if isinstance(node.op, Step) else node.op(*values)
-
-        widest = max(map(_working_entries, self.nodes))
-        count = min(len(prepared), 1 + len(prepared) * widest // _BATCH_ENTRIES)
-        if count == 1:
-            return self.propagate(prepared, apply)
-        return np.concatenate([self.propagate(x, apply) for x in np.array_split(prepared, count)])
+        return self.propagate(prepared, lambda node, *values: node.op.apply(*values))
 
     def propagate(self, start: Any, rule: Callable[..., Any]) -> Any:
         """The last node's value, where the first has `start` and others `rule(node, *inputs)`."""
@@ -198,8 +196,12 @@ def mlp_graph(params: Params) -> Graph:
     """The graph of a `networks.MLP`, built from its parameters without tracing."""
     ops: list[Affine | Step] = []
     for kernel, bias in to_layers(params):
-        ops += Dense(kernel=np.asarray(kernel, float), bias=np.asarray(bias, float)), RELU
+        ops += Dense(kernel=_float64(kernel), bias=_float64(bias)), RELU
     return sequence(ops[:-1])
+
+
+def _float64(array: Array) -> Array:
+    return array.astype(float) if isinstance(array, jax.core.Tracer) else np.asarray(array, float)
 
 
 def _has_own_matrix(op: Affine) -> bool:
@@ -212,10 +214,3 @@ def _signature(kernel: np.ndarray) -> np.ndarray:
     """Moments of the entries, which neither their order nor a common factor changes."""
     entries = kernel.ravel() / (abs(kernel).max() or 1)
     return np.array([abs(entries.mean()), abs(entries).mean(), entries @ entries / len(entries)])
-
-
-def _working_entries(node: Node) -> int:
-    """A convolution materialises all its patches."""
-    if isinstance(node.op, Step):
-        return node.units
-    return node.units + node.op.inputs * (node.op.taps if isinstance(node.op, Conv) else 1)

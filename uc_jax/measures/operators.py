@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uc_jax.graph.affine import Affine, Array, Diagonal, namespace
+from uc_jax import _xp as xp
+from uc_jax.graph.affine import Affine, Array, Diagonal
 from uc_jax.graph.conv import Conv
 from uc_jax.graph.structure import Graph
 from uc_jax.measures.convolution import layer_operator_norm, spectral_norm
@@ -59,5 +60,4 @@ def references(graph: Graph, initial: Graph | None) -> list[Affine]:
 
 def _zeros(like: Array) -> Array:
     """Zeros that take no memory."""
-    xp = namespace(like)
-    return xp.broadcast_to(xp.zeros((), like.dtype), like.shape)
+    return xp.broadcast_to(xp.zeros_like(like, shape=()), like.shape)

@@ -1,15 +1,26 @@
-"""One streamed pass over the data: the margins, and the sizes that the certificates need."""
+"""Passes of a graph over the data: the margins, and the lengths that the certificates need.
 
+A pass runs on the device in float64. Its batch size depends on the architecture alone and the
+weights are arguments, so all sample sizes and all networks of one architecture share a program.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
+from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr
 from uc_jax.graph.activations import RELU
-from uc_jax.graph.affine import Affine
-from uc_jax.graph.structure import Graph, sequence
+from uc_jax.graph.affine import Affine, Array
+from uc_jax.graph.structure import Graph
+
+# The most points in a batch, and entries in a node. A CPU is fastest within its cache.
+_CPU_BATCH, _ACCELERATOR_BATCH = (256, 2**21), (2048, 2**26)
 
 
 class Sample(NamedTuple):
@@ -37,13 +48,18 @@ class Sample(NamedTuple):
         return Sample(self.margins[rows], self.outputs, *sizes)
 
 
-def margins_of(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+def margins_of(logits: Array, y: Array) -> Array:
     """The label's logit less the largest other. One logit's sign is the class."""
     if logits.shape[1] == 1:
-        return np.where(y == 1, logits[:, 0], -logits[:, 0])
-    own = np.arange(logits.shape[1]) == y[:, None]
+        return xp.where(y == 1, logits[:, 0], -logits[:, 0])
+    is_label = np.arange(logits.shape[1], dtype=np.int32)[None] == y.astype(np.int32)[:, None]
+    own, other = (xp.where(x, logits, -math.inf).max(axis=1) for x in (is_label, ~is_label))
     with np.errstate(invalid="ignore"):
-        return logits[own] - np.where(own, -np.inf, logits).max(axis=1)
+        return own - other
+
+
+def squared_lengths(rows: Array) -> Array:
+    return (rows * rows).sum(axis=1)
 
 
 def stream_margins(
@@ -54,31 +70,68 @@ def stream_margins(
     for batch in x:
         rows = slice(done, done := done + len(batch))
         margins[rows] = margins_of(logits(batch), y[rows])
-    if not (finite := np.isfinite(margins)).all():
-        raise InputError(
-            f"the model gives a NaN or an infinity at point {finite.argmin()} of {name}"
-        )
-    return margins
+    return _finite(name, margins)
+
+
+def measure_points(
+    graph: Graph, x: Array, y: Array, reference: Affine | None = None
+) -> tuple[Array, Array, Array]:
+    """The arrays of `Sample` for one batch. Trace it under `_jax.float64()`."""
+    inputs = graph.prepared(x)
+    squares = squared_lengths(inputs)
+    hidden = squared_lengths(RELU.apply(reference(inputs))) if reference else squares * math.nan
+    return margins_of(graph.logits(inputs), y), squares, hidden
 
 
 def measure_sample(
     graph: Graph, x: Iterable[np.ndarray], y: np.ndarray, reference: Affine | None = None
 ) -> Sample:
-    """Runs the graph, and its first layer's `reference`, on the batches `x` in float64."""
-    hidden = sequence([reference, RELU]) if reference else None
-    squares, at_reference = [], []
-
-    def logits(batch: np.ndarray) -> np.ndarray:
-        inputs = graph.prepared(batch)
-        squares.append(squared_lengths(inputs))
-        if hidden:
-            at_reference.append(squared_lengths(hidden.logits(inputs)))
-        return graph.logits(inputs)
-
-    margins = stream_margins(logits, "x", x, y)
-    sizes = map(np.concatenate, (squares, at_reference or [np.full(len(y), np.nan)]))
-    return Sample(margins, graph.nodes[-1].units, *sizes)
+    """Runs the graph, and its first layer's `reference`, on the batches `x`."""
+    measure = functools.partial(measure_points, graph, reference=reference)
+    margins, *squares = _over_points(measure, graph.widest, x, [y.astype(np.int32)])
+    return Sample(_finite("x", margins), graph.nodes[-1].units, *squares)
 
 
-def squared_lengths(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", rows, rows)
+def input_squares(graph: Graph, x: Iterable[np.ndarray]) -> np.ndarray:
+    """`Sample.squares` alone, for the batches `x`."""
+    widest = max(graph.entries, graph.nodes[0].units)
+    return _over_points(lambda x: squared_lengths(graph.prepared(x)), widest, x)
+
+
+def graph_logits(graph: Graph, x: Iterable[np.ndarray]) -> np.ndarray:
+    """The graph's outputs on the batches `x`, of shape (points, outputs)."""
+    return _over_points(lambda x: graph.logits(graph.prepared(x)), graph.widest, x)
+
+
+def _over_points(function: Callable[..., Any], widest: int, *streams: Iterable[np.ndarray]) -> Any:
+    """Joins the function's results on all batches of the streams, with one wait for the device."""
+    points, entries = _ACCELERATOR_BATCH if accelerator_bytes() else _CPU_BATCH
+    size = max(1, min(points, entries // widest))
+    compiled, results, count = jit_by_jaxpr(function), [], 0
+    for batches in zip(*(_rebatched(x, size) for x in streams), strict=True):
+        count += len(batches[0])
+        padded = [x if len(x) == size else np.resize(x, (size, *x.shape[1:])) for x in batches]
+        # The streams are read outside, since they give their batches in JAX's current dtype.
+        with float64():
+            results.append(compiled(*padded))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(results))
+
+
+def _rebatched(batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same rows in batches of `size`. The last may have fewer."""
+    rest: Any = ()
+    for batch in batches:
+        rest = np.concatenate([rest, batch]) if len(rest) else batch
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest
+
+
+def _finite(name: str, margins: np.ndarray) -> np.ndarray:
+    if not (finite := np.isfinite(margins)).all():
+        raise InputError(
+            f"the model gives a NaN or an infinity at point {finite.argmin()} of {name}"
+        )
+    return margins

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from uc_jax import InputError, bounds, networks
-from uc_jax.experiments.trained import NetworkFlags, load_own_network
 from uc_jax.measures import Context
+from uc_jax.runs.trained import NetworkFlags, load_own_network
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -157,7 +157,7 @@ def _compare(
 ) -> None:
     # The shapes alone, at a batch size beyond any that the program may have written into it.
     size = (fixed or 0) + 7
-    large = tuple(jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in rows)
+    large = tuple(jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.typeof(x).dtype) for x in rows)
     if (shape := jax.eval_shape(compiled, params, large).shape) != (size, *expected.shape[1:]):
         raise InputError(f"the imported model's output has shape {shape} for {size} examples")
     scale = float(abs(expected).max()) or 1.0

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import onnx_resize, onnx_windows
 from uc_jax.networks.importing import operations as ops
-from uc_jax.networks.importing.operations import Array, ints, xp
+from uc_jax.networks.importing.operations import Array, ints
 
 
 def _gemm(

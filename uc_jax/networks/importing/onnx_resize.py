@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
-from uc_jax.networks.importing.operations import Array, ints, xp
+from uc_jax.networks.importing.operations import Array, ints
 
 
 def upsample(x: Array, scales: Any, mode: str = "nearest") -> Array:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
-from uc_jax.networks.importing.operations import Array, Sizes, ints, xp
+from uc_jax.networks.importing.operations import Array, Sizes, ints
 
 
 def _pairs(pads: Any) -> ops.Padding:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,23 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from uc_jax import _xp as xp
+
 Array = Any  # A JAX array, or a NumPy array if it is a constant.
 Sizes = Sequence[int]
 Padding = Sequence[tuple[int, int]]
-
-
-class _Either:
-    """NumPy on constants, so that shape arithmetic stays concrete under jit, and else jax.numpy."""
-
-    def __getattr__(self, name: str) -> Callable[..., Array]:
-        def call(*args: Any, **options: Any) -> Array:
-            traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(args))
-            return getattr(jnp if traced else np, name)(*args, **options)
-
-        return call
-
-
-xp = _Either()
 
 
 def identity(x: Array, *_: Any, **__: Any) -> Array:

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
 from uc_jax.networks.importing import torch_windows
-from uc_jax.networks.importing.operations import Array, Sizes, xp
+from uc_jax.networks.importing.operations import Array, Sizes
 
 
 def _instance_norm(

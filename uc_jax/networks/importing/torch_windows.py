@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax.networks.importing import operations as ops
-from uc_jax.networks.importing.operations import Array, Sizes, xp
+from uc_jax.networks.importing.operations import Array, Sizes
 
 
 def _each(sizes: Any, rank: int) -> tuple[int, ...]:
