@@ -7,9 +7,9 @@ import pytest
 from scipy import integrate, stats
 
 from uc_jax import InputError, cli, experiments, theory
-from uc_jax.experiments.theory import laws
-from uc_jax.experiments.theory.coverage import WRONG_BOUNDS
-from uc_jax.experiments.theory.tails import tail_table
+from uc_jax.theory.simulations import thresholds
+from uc_jax.theory.simulations.coverage import WRONG_BOUNDS
+from uc_jax.theory.simulations.tails import occupancy_law, tail_table
 
 SMALL = {"n": 100, "trials": 20_000, "curve_trials": 1000}
 
@@ -37,6 +37,8 @@ def test_the_command_reports_that_the_theorems_hold_and_the_mistakes_fail(folder
     claims = json.loads((folder / "claims.json").read_text())
     page = (folder / "report.html").read_text()
     assert [claim["verdict"] for claim in claims] == ["holds"] * 5 + ["fails"] * 2
+    assert "Of 5 claims, 5 hold." in page
+    assert "catches 2 of them" in page
     assert claims[5]["id"] == "without_square_root"
     assert all(f'<tr id="{claim["id"]}">' in page for claim in claims)
     assert page.count("data:image/png") == len(list(folder.glob("*.pdf"))) == 4
@@ -96,16 +98,18 @@ def test_the_tails_hold_where_they_reach_the_last_atom(results):
 
 
 def test_the_exact_problems_against_brute_force():
-    x, y = laws.noisy_thresholds(np.random.default_rng(0), 20, 9)
+    x, y = thresholds.noisy_thresholds(np.random.default_rng(0), 20, 9)
     cuts = np.linspace(0, 1, 20_001)
     empirical = ((x[:, None] >= cuts[:, None]) != y[:, None]).mean(axis=2)
     gaps = 0.1 + 0.8 * abs(cuts - 0.5) - empirical
-    np.testing.assert_allclose(laws.largest_threshold_gap(x, y), gaps.max(axis=1), atol=5e-5)
+    np.testing.assert_allclose(thresholds.largest_threshold_gap(x, y), gaps.max(axis=1), atol=5e-5)
     for n in 8, 9:
         losses = theory.threshold_labellings(x[0, :n]) != y[0, :n]
-        assert laws.threshold_complexity(n) == pytest.approx(float(theory.exact_rademacher(losses)))
+        assert thresholds.threshold_complexity(n) == pytest.approx(
+            float(theory.exact_rademacher(losses))
+        )
     occupied = [len(set(throws)) for throws in itertools.product(range(5), repeat=5)]
-    np.testing.assert_allclose(laws.occupancy_law(5), np.bincount(occupied) / 5**5)
+    np.testing.assert_allclose(occupancy_law(5), np.bincount(occupied) / 5**5)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 
 from uc_jax.experiments import TheoryResults
 from uc_jax.experiments.intervals import Z
-from uc_jax.experiments.theory.coverage import WRONG_BOUNDS
 from uc_jax.figures.style import (
     BLUE,
     GREEN,
@@ -20,6 +19,7 @@ from uc_jax.figures.style import (
     panels,
     shared_legend,
 )
+from uc_jax.theory.simulations.coverage import WRONG_BOUNDS
 
 _TAILS = {
     "markov": ("Markov", GREY, ":"),

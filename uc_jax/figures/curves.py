@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from uc_jax.experiments import SweepResults
-from uc_jax.experiments.sweep.config import AXES, Run
+from uc_jax.experiments.sweep.config import AXES
 from uc_jax.experiments.sweep.stored import CURVE_SEED
 from uc_jax.figures.style import BLUE, GREEN, ORANGE, log_x, panels, shared_legend
 
@@ -24,13 +24,13 @@ def training_curves(results: SweepResults) -> Figure:
     for column, input_dim in zip(grid.T, config.input_dims, strict=True):
         for m, colour in zip(sizes, (BLUE, GREEN, ORANGE), strict=False):
             for rule in config.stopping:
-                run = Run.of(input_dim, rule, m, CURVE_SEED)
-                if run not in results.curves or runs.loc[tuple(run), "status"] == "diverged":
+                run = input_dim, rule, m, CURVE_SEED
+                if run not in results.curves or runs.loc[run, "status"] == "diverged":
                     continue
                 history = results.curves[run].set_index("epoch")
                 for axes, value in zip(column, _ROWS, strict=True):
                     curve = history[value].dropna()
-                    kept = list(curve.index == runs.loc[tuple(run), "best_epoch"])
+                    kept = list(curve.index == runs.loc[run, "best_epoch"])
                     style = {"color": colour, "ls": _LINES[rule], "marker": _MARKERS[rule]}
                     axes.plot(curve, markevery=kept, label=f"m = {m}, {rule} stopping", **style)
         column[0].set_title(f"dimension {input_dim}")

@@ -6,12 +6,13 @@ import pandas as pd
 
 from uc_jax.experiments.claims import Claim, all_of, decide, within
 from uc_jax.experiments.intervals import Interval
-from uc_jax.experiments.theory.coverage import WRONG_BOUNDS
 from uc_jax.experiments.theory.run import TheoryResults
+from uc_jax.theory.simulations.coverage import WRONG_BOUNDS
 
 # A relative tolerance: the general Chernoff bound is computed in float32, and is tight at the
 # extreme value of a binomial.
 _ROUNDING = 1e-4
+_ENDS = "", "_low", "_high"
 
 
 def theory_claims(results: TheoryResults) -> list[Claim]:
@@ -26,17 +27,15 @@ def theory_claims(results: TheoryResults) -> list[Claim]:
         should fail, `without_square_root` and `chosen_after_the_sample`.
     """
     coverage, delta = results.coverage.set_index("bound"), results.config.delta
-    excess = results.estimation.assign(
-        **{
-            f"error{end}": lambda rows, end=end: rows["approximation"] + rows[f"estimation{end}"]
-            for end in ("", "_low", "_high")
-        }
-    )
+    rows = results.estimation
+    totals = {f"error{end}": rows["approximation"] + rows[f"estimation{end}"] for end in _ENDS}
     return [
         _tails(results.tails),
         _chain(results.chain),
         _u_shape("bias_variance", "Squared error", "degree", results.bias_variance),
-        _u_shape("estimation_approximation", "Error above the Bayes error", "bins", excess),
+        _u_shape(
+            "estimation_approximation", "Error above the Bayes error", "bins", rows.assign(**totals)
+        ),
         _coverage(
             "coverage", "No bound fails more often than δ.", coverage.drop([*WRONG_BOUNDS]), delta
         ),
@@ -45,7 +44,7 @@ def theory_claims(results: TheoryResults) -> list[Claim]:
 
 
 def _interval(row: Any, name: str) -> Interval:
-    return Interval(*(float(row[name + end]) for end in ("", "_low", "_high")))
+    return Interval(*(float(row[name + end]) for end in _ENDS))
 
 
 def _tails(rows: pd.DataFrame) -> Claim:
@@ -69,7 +68,7 @@ def _chain(rows: pd.DataFrame) -> Claim:
     evidence = {
         "rule": "Holds if, at every n, the three radii are in order, and the interval for the "
         "1 − δ quantile of the largest gap is under the first.",
-        "summary": f"at n = {last['n']:.0f} they are {values}",
+        "summary": f"at n = {last['n']:.0f} the gap and the three bounds are {values}",
         "gap_quantile": {f"n = {n}": x.as_evidence() for n, x in zip(rows["n"], gaps, strict=True)},
     }
     statement = "For thresholds, true gap ≤ Rademacher bound ≤ growth bound ≤ VC bound."

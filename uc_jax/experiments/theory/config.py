@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import numpy as np
-
 from uc_jax import _checks
 from uc_jax._options import MAX_SEED, ROOT_SEED_HELP, option, whole_axis
 
@@ -47,14 +45,3 @@ class TheoryConfig:
         _checks.at_most("trials × n", self.trials * self.n, _MAX_POINTS)
         points = self.curve_trials * sum(self.sizes)
         _checks.at_most("curve_trials × the sum of sizes", points, _MAX_POINTS)
-
-    def generator(self, name: str) -> np.random.Generator:
-        """Makes the random stream of one simulation, independent of the other simulations.
-
-        Args:
-            name: the simulation's name.
-
-        Returns:
-            A NumPy generator seeded by `root_seed` and `name`.
-        """
-        return np.random.default_rng([self.root_seed, *name.encode()])

@@ -4,18 +4,16 @@ import dataclasses
 from pathlib import Path
 
 from uc_jax import experiments
-from uc_jax.experiments import (
-    Claim,
-    TheoryResults,
-)
-from uc_jax.experiments.theory import laws
-from uc_jax.experiments.theory.tradeoffs import DESIGN, NOISE_STD
+from uc_jax.experiments import Claim, TheoryResults
 from uc_jax.figures.classical import chain, coverage, tails, tradeoffs
 from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.page import write_page
 from uc_jax.runs import describe_environment
 from uc_jax.storage.destination import PathLike, output_folder
 from uc_jax.storage.files import write_json
+from uc_jax.theory.simulations.coverage import WRONG_BOUNDS
+from uc_jax.theory.simulations.thresholds import FLIP
+from uc_jax.theory.simulations.tradeoffs import DESIGN, NOISE_STD
 
 
 def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
@@ -38,7 +36,8 @@ def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
         claims=claims,
         config=dataclasses.asdict(results.config),
         coverage=results.coverage.to_dict("records"),
-        flip=laws.FLIP,
+        wrong=list(WRONG_BOUNDS),
+        flip=FLIP,
         design_points=len(DESIGN),
         noise_std=NOISE_STD,
         environment=describe_environment(),

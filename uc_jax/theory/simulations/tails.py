@@ -1,7 +1,6 @@
 """Each tail bound beside the exact tail probability of a distribution that it applies to."""
 
 import math
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import pandas as pd
 from scipy import stats
 
 from uc_jax import theory
-from uc_jax.experiments.theory.laws import exponential_log_mgf, occupancy_law
 
 # A distribution's name, the deviations ε, the exact tails, and each bound by its name in `theory`.
 Case = tuple[str, np.ndarray, np.ndarray, dict[str, np.ndarray]]
@@ -22,21 +20,25 @@ _RARE, _UNCOMMON = 0.05, 0.3
 
 def tail_table(n: int) -> pd.DataFrame:
     """A row for each distribution, bound and deviation ε, at sample size n."""
-    return pd.concat(
-        [
-            pd.DataFrame(
-                {"law": law, "bound": name, "n": n, "epsilon": eps, "tail": tail, "exact": exact}
-            )
-            for law, eps, exact, bounds in _cases(n)
-            for name, tail in bounds.items()
-        ],
-        ignore_index=True,
-    )
+    coins = _fair_coin(n), _coin(n, _RARE, 1), _coin(n, _UNCOMMON, -1)
+    curves = [
+        {"law": law, "bound": name, "n": n, "epsilon": eps, "tail": tail, "exact": exact}
+        for law, eps, exact, bounds in (*coins, _gaussian(n), _exponential(n), _occupancy(n))
+        for name, tail in bounds.items()
+    ]
+    return pd.concat(map(pd.DataFrame, curves), ignore_index=True)
 
 
-def _cases(n: int) -> Iterator[Case]:
-    yield from (_fair_coin(n), _coin(n, _RARE, 1), _coin(n, _UNCOMMON, -1))
-    yield from (_gaussian(n), _exponential(n), _occupancy(n))
+def exponential_log_mgf(lam: jax.Array) -> jax.Array:
+    return -jnp.log1p(-lam)
+
+
+def occupancy_law(n: int) -> np.ndarray:
+    """The probability that n balls, thrown into n bins, occupy 0, 1, ..., n of them."""
+    law, share = np.eye(1, n + 1)[0], np.arange(n + 1) / n
+    for _ in range(n):
+        law = law * share + np.roll(law * (1 - share), 1)
+    return law
 
 
 def _counts(n: int, mean: float, variance: float, side: int) -> np.ndarray:
@@ -106,9 +108,4 @@ def _occupancy(n: int) -> Case:
     counts = _counts(n, mean, law @ (every - mean) ** 2, 1)
     eps = (counts - mean) / n
     bounds = {"mcdiarmid": theory.mcdiarmid_tail(n, eps, two_sided=False)}
-    return (
-        "Bins that n balls occupy, above",
-        eps,
-        (every >= counts[:, None]) @ law,
-        bounds,
-    )
+    return "Bins that n balls occupy, above", eps, (every >= counts[:, None]) @ law, bounds
