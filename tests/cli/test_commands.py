@@ -41,6 +41,7 @@ def test_reproduce_writes_the_figures_claims_and_report(
     text = (out / "report.html").read_text()
     tags = Page(text).tags
     assert len(claims) == 10
+    assert f"Of 10 claims, {sum(claim['verdict'] == 'holds' for claim in claims)} hold" in text
     for claim in claims:
         assert list(claim) == ["id", "statement", "verdict", "evidence"]
         assert claim["evidence"]["rule"]

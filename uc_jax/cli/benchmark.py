@@ -45,7 +45,9 @@ def run(values: FlagValues) -> int:
         ]
         for found in measurements
     ]
-    write_page(folder, "benchmark", {}, rows=rows, environment=report["environment"])
+    inaccurate = [x.name for x in measurements if x.name.endswith("_error") and not x.met]
+    context = {"rows": rows, "inaccurate": inaccurate, "environment": report["environment"]}
+    write_page(folder, "benchmark", {}, **context)
     terminal.print_table(["measurement", "value", "target", ""], rows)
     if "step" in config.parts and not importlib.util.find_spec("torch"):
         print("To compare with PyTorch too, run pip install torch.")
@@ -53,4 +55,4 @@ def run(values: FlagValues) -> int:
         print("To count launches with no GPU, install jax-cuda13-pjrt and set JAX_PLATFORMS=cpu.")
     print(f"The report is {folder / 'report.html'}, and the times are in benchmark.json beside it.")
     # A speed that falls short is a finding, but a wrong number is a failure.
-    return int(any(not found.met for found in measurements if found.name.endswith("_error")))
+    return int(bool(inaccurate))

@@ -5,11 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from uc_jax import experiments
-from uc_jax.experiments import (
-    Claim,
-    SurrogateResults,
-    SweepResults,
-)
+from uc_jax.experiments import Claim, SurrogateResults, SweepResults
 from uc_jax.experiments.sweep.measurements import CERTIFIED
 from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.page import report_folder, write_page

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from uc_jax.experiments import (
-    SurrogateResults,
-)
+from uc_jax.experiments import SurrogateResults
 from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.gap import uniform_gap
 from uc_jax.figures.surrogate import figure1, figure2, figure3
