@@ -9,7 +9,7 @@ from uc_jax.data.inputs import Inputs
 from uc_jax.data.order import require_no_order_column
 from uc_jax.data.points import Points, _as_inputs
 from uc_jax.data.recipe import Origin, origin_of, recipe_of
-from uc_jax.data.sampled_columns import Sample, sample_of
+from uc_jax.data.sampled_columns import TableSample, sample_of
 
 _LEAST_ROWS = 20
 
@@ -55,7 +55,7 @@ def require_sound_columns(
     guard_columns(points(x, y), points(*test) if test and test[0] is not None else None, unlabelled)
 
 
-def training_sample(where: str, x: Any, y: np.ndarray) -> Sample | None:
+def training_sample(where: str, x: Any, y: np.ndarray) -> TableSample | None:
     """A sample of the columns of `x`, or None if it has none, or too few rows to judge."""
     if not (origin := origin_of(x)) and (recipe := recipe_of(x)):
         origin = Origin(where, recipe)

@@ -1,7 +1,8 @@
 """Tests that a second set of inputs is exchangeable with the training inputs.
 
 It must have their law, and lie no nearer to them than they lie to each other. Both tests compare
-counts, whose law is hypergeometric if the sets are exchangeable. docs/guards.md has the details.
+counts, which are hypergeometric if the sets are exchangeable: Fisher's exact test. With
+Bonferroni's correction, a false alarm has a probability under 1e-6.
 """
 
 import math
@@ -25,10 +26,9 @@ FALSE_ALARM = 1e-6
 _LEVELS = np.r_[1 / 256, 1 / 64, 1 / 16, np.arange(1, 8) / 8, 15 / 16, 63 / 64, 255 / 256]
 _MOST_ROWS, _FITTING_ROWS, _ENTRIES, _COLUMN_ENTRIES = 2**13, 1024, 2**22, 2**19
 _AXES, _MOST_CLASSES = 8, 32
-# A row is close to the training rows if the nearest is within such a share of the 16th nearest.
 _CLOSE = np.array([1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 7 / 8])
 _PROBES = 1024
-# Equal rows are no farther apart in a sketch, by rounding.
+# Rounding in a sketch moves equal rows apart by less than this share.
 _EQUAL = 1e-4
 
 
@@ -38,8 +38,8 @@ def other_law(
     """Tests that two sets have one law, with false alarms at `FALSE_ALARM`.
 
     The statistics are each column, each row's mean and length, its places along the principal axes
-    and the classes' means, its nearest class, and its label. Scales, axes and means come from rows
-    that are left out of their tests.
+    and the classes' means, its nearest class, and its label. Each is cut at several quantiles.
+    Scales, axes and means come from training rows that are left out of these tests.
 
     Args:
         train: the training inputs.
@@ -55,7 +55,7 @@ def other_law(
     most = min(_MOST_ROWS, _ENTRIES // len(train.columns))
     first, second = (x.values(slice(most)) for x in (train, other))
     few = max(_COLUMN_ENTRIES // first.shape[1], 512)
-    found = [_best_cut([f"column {x}" for x in train.columns], first[:few], second[:few])]
+    found = [_test_cuts([f"column {x}" for x in train.columns], first[:few], second[:few])]
 
     fitted = min(len(first) // 3 + 1, _FITTING_ROWS)
     scaling = moments(first[:fitted])
@@ -63,14 +63,14 @@ def other_law(
     axes, means = _axes_and_means(first[:fitted], y[train.rows[:fitted]])
     first = first[fitted:]
     sizes = (np.c_[x.mean(axis=1), np.einsum("ij,ij->i", x, x)] for x in (first, second))
-    found.append(_best_cut(["the rows' means", "the rows' lengths"], *sizes))
+    found.append(_test_cuts(["the rows' means", "the rows' lengths"], *sizes))
     places = [x @ np.c_[axes, means] for x in (first, second)]
     names = ["a principal axis"] * axes.shape[1] + ["the likeness to a class"] * means.shape[1]
-    found.append(_best_cut(names, *places))
+    found.append(_test_cuts(names, *places))
     likeliest = (np.argmax(x[:, axes.shape[1] :] - (means**2).sum(axis=0) / 2, 1) for x in places)
-    found.append(_best_subset("the mix of classes", *likeliest))
+    found.append(_test_shares("the mix of classes", *likeliest))
     if y_other is not None:
-        found.append(_best_subset("the classes' shares", y[train.rows], y_other[other.rows]))
+        found.append(_test_shares("the classes' shares", y[train.rows], y_other[other.rows]))
 
     # Each family of statistics has an equal share of the false alarms.
     log_p, name = min(found)
@@ -79,6 +79,10 @@ def other_law(
 
 def too_near(train: Sketch, other: Sketch, twins: np.ndarray) -> bool:
     """Tests whether rows of `other` lie nearer to the training rows than those lie to each other.
+
+    A row is close if the nearest training row is within a given share, from 1/256 to 7/8, of the
+    distance to about the 16th nearest. Among 1024 rows of each set, those of `other` must have four
+    times the odds of being close.
 
     Args:
         train: the training inputs.
@@ -108,7 +112,7 @@ def _has_close_rows(pool: np.ndarray, other: Sketch, twins: np.ndarray) -> bool:
     probes = min(len(other.rows), _PROBES)
 
     def excesses(count: int, factor: float) -> Iterator[tuple[int, int, int]]:
-        """The close rows of each set, and the training rows probed, where the odds differ so."""
+        """(close rows, close training rows, training rows), where the odds differ by `factor`."""
         # A close pair of training rows counts twice if both are probed, so fewer are independent.
         own = pool[:count]
         counted = 1 + len(own) / len(pool)
@@ -142,7 +146,7 @@ def _commonest(y: np.ndarray) -> np.ndarray:
     return labels[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]
 
 
-def _best_subset(name: str, first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
+def _test_shares(name: str, first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
     """Fisher's exact test of the classes that the second set has more of, by Bonferroni."""
     classes = _commonest(np.concatenate([first, second]))
     own, hits = ((x[:, None] == classes).sum(axis=0) for x in (first, second))
@@ -151,28 +155,28 @@ def _best_subset(name: str, first: np.ndarray, second: np.ndarray) -> tuple[floa
     return _log_tail(*counts) + len(classes) * math.log(2), name
 
 
-def _best_cut(names: list[str], first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
+def _test_cuts(names: list[str], first: np.ndarray, second: np.ndarray) -> tuple[float, str]:
     """Fisher's exact test of how each cut of each column divides the sets, by Bonferroni."""
     pooled = np.sort(np.concatenate([first, second]).T.copy(), axis=1)
     total, drawn = pooled.shape[1], len(second)
-    # The last two cuts would part the sets entirely.
+    # The last two cuts find sets that do not overlap at all.
     ranks = np.r_[(_LEVELS * total).astype(int), drawn - 1, total - drawn - 1]
     cuts = pooled[:, ranks].T
     below, hits = (np.array([(x <= cut).sum(axis=0) for cut in cuts]) for x in (first, second))
     marked = below + hits
-    best = np.unravel_index(_log_chance(hits, drawn, marked, total).argmin(), hits.shape)
+    best = np.unravel_index(_log_pmf(hits, drawn, marked, total).argmin(), hits.shape)
     k, m = hits[best], marked[best]
     log_p = min(_log_tail(k, drawn, m, total), _log_tail(drawn - k, drawn, total - m, total))
     return log_p + math.log(2 * hits.size), names[best[1]]
 
 
 def _log_tail(hits: int, drawn: int, marked: int, total: int) -> float:
-    """The log-probability of at least so many marked items among those drawn from the total."""
+    """The hypergeometric log-probability of at least `hits` marked items among those drawn."""
     outcomes = np.arange(hits, min(drawn, marked) + 1)
-    return float(special.logsumexp(_log_chance(outcomes, drawn, marked, total)))
+    return float(special.logsumexp(_log_pmf(outcomes, drawn, marked, total)))
 
 
-def _log_chance(hits: np.ndarray, drawn: int, marked: np.ndarray | int, total: int) -> np.ndarray:
+def _log_pmf(hits: np.ndarray, drawn: int, marked: np.ndarray | int, total: int) -> np.ndarray:
     def log_binomial(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
         return -np.log1p(n) - special.betaln(n - k + 1, k + 1)
 

@@ -1,7 +1,9 @@
 """Recognises a column that groups the rows, such as a patient's number, by its values.
 
 Rows with one value are compared with rows that have the next value. Under a real input such as an
-age, the two kinds of pair are about equally alike. Rows of one group are far more alike.
+age, the two kinds of pair are about equally alike. Rows of one group are far more alike. A column
+groups the rows if its value all but fixes the label and the next value does not, or if it explains
+much of both the label and most other inputs. Fewer than 8 groups are not detected.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,12 +14,12 @@ import pandas as pd
 from scipy import special
 
 from uc_jax._checks import InputError
-from uc_jax.data.sampled_columns import Columns, Sample, pooled, unlike_chance
+from uc_jax.data.sampled_columns import PooledColumns, TableSample, chance_of_differing, pooled
 
 # With few values a column is a category, unless both the labels and the inputs say otherwise.
 _LEAST_GROUPS, _MANY_GROUPS = 8, 20
 _PAIRS_A_GROUP, _COMPARED_INPUTS = 16, 64
-# The evidence that is asked for: in nats from the labels, in standard errors from the inputs.
+# The evidence required: in nats from the labels, and in standard errors from the inputs.
 _NATS, _ERRORS = 16, 4
 # From this share of the labels' variance on, a column all but fixes the label.
 _FIXED = 0.9
@@ -40,8 +42,8 @@ class _Pairs(NamedTuple):
         return int(self.group.max(initial=-1)) + 1
 
 
-def require_no_groups(sample: Sample, among: Collection[str] | None = None) -> None:
-    """Refuses a labelled table in which a column, of all or of those `among`, groups the rows."""
+def require_no_groups(sample: TableSample, among: Collection[str] | None = None) -> None:
+    """Refuses a labelled table in which a column groups the rows. `among` limits the search."""
     if name := _group_column([sample], among):
         raise InputError(
             f"{sample.called(name)} in {sample.origin.where} groups the rows, as a patient's "
@@ -51,7 +53,7 @@ def require_no_groups(sample: Sample, among: Collection[str] | None = None) -> N
 
 
 def require_no_shared_groups(
-    training: Sample, other: Sample, among: Collection[str] | None
+    training: TableSample, other: TableSample, among: Collection[str] | None
 ) -> None:
     """Refuses test or unlabelled rows that belong to the training rows' groups."""
     if name := _group_column([training, other], among):
@@ -62,21 +64,23 @@ def require_no_shared_groups(
         )
 
 
-def _group_column(samples: Sequence[Sample], among: Collection[str] | None = None) -> str | None:
+def _group_column(
+    samples: Sequence[TableSample], among: Collection[str] | None = None
+) -> str | None:
     table, recipe = pooled(samples), samples[0].origin.recipe
     # Pairs must be taken without regard to the table's order.
     order = np.random.default_rng(0).permutation(table.values.shape[1])
     values = table.values[:, order]
     if table.y is None:
-        # Had the training rows any groups of their own, their labels would have shown it.
+        # Groups within the training rows were tested with their labels, so only IDs are left.
         own = np.sort(table.values[:, : len(samples[0].numbers)])
         distinct = (own[:, 1:] != own[:, :-1]).sum(axis=1) > 0.9 * own.shape[1]
         table, suspect = table._replace(values=values), distinct & _are_whole(values)
     else:
         y = table.y[order]
-        table, suspect = table._replace(values=values, y=y), _ties_agree(values, y)
-    doubted = set(table.names if among is None else among) - set(recipe.kept)
-    suspects = [i for i in np.flatnonzero(suspect).tolist() if table.names[i] in doubted]
+        table, suspect = table._replace(values=values, y=y), _ties_share_labels(values, y)
+    examined = set(table.names if among is None else among) - set(recipe.kept)
+    suspects = [i for i in np.flatnonzero(suspect).tolist() if table.names[i] in examined]
     if not suspects:
         return None
     # Exact copies are left to the guard for repeats.
@@ -85,19 +89,19 @@ def _group_column(samples: Sequence[Sample], among: Collection[str] | None = Non
         hashes = pd.util.hash_pandas_object(
             pd.DataFrame(np.float32(table.values[is_input].T)), False
         )
-    fresh = ~hashes.duplicated().to_numpy()
-    found = [i for i in suspects if _groups_rows(table, i, fresh, is_input=bool(is_input[i]))]
+    not_copied = ~hashes.duplicated().to_numpy()
+    found = [i for i in suspects if _groups_rows(table, i, not_copied, is_input=bool(is_input[i]))]
 
-    # A patient's age or height groups the rows too, but less plainly than the patient's number.
-    def plainness(index: int) -> tuple[bool, int, bool]:
+    # A patient's age or height groups the rows too, but the message should name the number.
+    def likeness_to_an_id(index: int) -> tuple[bool, int, bool]:
         values = table.values[index]
         return bool(_are_whole(values)), len(np.unique(values)), not is_input[index]
 
-    return table.names[max(found, key=plainness)] if found else None
+    return table.names[max(found, key=likeness_to_an_id)] if found else None
 
 
-def _ties_agree(values: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """A quick look at all columns: whether rows with one value share labels more than by chance."""
+def _ties_share_labels(values: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Screens all columns: whether rows with one value share labels more often than by chance."""
     order = values.argsort(axis=1)
     ordered, labels = np.take_along_axis(values, order, 1), y.astype(np.int32)[order]
     tied = ordered[:, 1:] == ordered[:, :-1]
@@ -107,35 +111,39 @@ def _ties_agree(values: np.ndarray, y: np.ndarray) -> np.ndarray:
     unlike = (tied & (labels[:, 1:] != labels[:, :-1])).sum(axis=1)
     # Only a code of whole numbers may group the rows without all but fixing the label.
     share = np.where(_are_whole(values), 0.97, 0.5)
-    return unlike < share * unlike_chance(y) * tied.sum(axis=1)
+    return unlike < share * chance_of_differing(y) * tied.sum(axis=1)
 
 
-def _groups_rows(table: Columns, index: int, fresh: np.ndarray, *, is_input: bool) -> bool:
-    """Weighs the evidence on one column. `fresh` marks the rows that are no copies."""
+def _groups_rows(
+    table: PooledColumns, index: int, not_copied: np.ndarray, *, is_input: bool
+) -> bool:
+    """Tests one column, on the rows in the mask `not_copied`."""
     column = table.values[index]
-    pairs = _pairs(column, np.flatnonzero(fresh & ~np.isnan(column)))
+    pairs = _pairs(column, np.flatnonzero(not_copied & ~np.isnan(column)))
     many = pairs.groups >= _MANY_GROUPS
     if pairs.groups < _LEAST_GROUPS:
         return False
     if table.y is None:
-        return many and _share_of_inputs(table, index, pairs) > 0.1
-    explained, erratic, is_sure = _shares_of_labels(table.y, pairs)
+        return many and _input_variance_explained(table, index, pairs) > 0.1
+    explained, beyond_next, is_sure = _label_variance_explained(table.y, pairs)
     is_code = _are_whole(column)
     if explained < _FIXED or not is_sure:
         is_code &= many and explained > 0
-        # The less the labels say, the more the inputs must.
-        return bool(is_code and explained * _share_of_inputs(table, index, pairs) ** 1.5 > 0.04)
+        # The weaker the evidence from the labels, the stronger that from the inputs must be.
+        return bool(
+            is_code and explained * _input_variance_explained(table, index, pairs) ** 1.5 > 0.04
+        )
     # A measurement with decimals repeats in a few rows, where a row was nearly copied.
     if not is_code and pairs.sizes.mean() < 1.5:
         return False
-    if _share_of_inputs(table, index, pairs) > 0.02:
+    if _input_variance_explained(table, index, pairs) > 0.02:
         return True
     # Independent draws do not give every value the same number of rows.
     sizes = np.unique(column, return_counts=True)[1]
     spread = len(sizes) * sizes.var() / max(sizes.mean() - 1, 1)
     even = is_input and sizes.mean() >= 2 and special.chdtr(len(sizes) - 1, 2 * spread) < 1e-6
     # One token among others may well fix the label.
-    return many and (erratic > 0.4 or even) and not len(table.peers(index))
+    return many and (beyond_next > 0.4 or even) and not len(table.peers(index))
 
 
 def _pairs(column: np.ndarray, rows: np.ndarray) -> _Pairs:
@@ -151,7 +159,7 @@ def _pairs(column: np.ndarray, rows: np.ndarray) -> _Pairs:
     return _Pairs(rows[first], rows[first + 1], rows[beside], group, sizes)
 
 
-def _shares_of_labels(y: np.ndarray, pairs: _Pairs) -> tuple[float, float, bool]:
+def _label_variance_explained(y: np.ndarray, pairs: _Pairs) -> tuple[float, float, bool]:
     """How much of the labels' variance a column explains.
 
     Returns:
@@ -160,7 +168,7 @@ def _shares_of_labels(y: np.ndarray, pairs: _Pairs) -> tuple[float, float, bool]
         account for them, or if the column only names the classes.
     """
     labels, group = y[np.append(pairs.first, pairs.second)], np.tile(pairs.group, 2)
-    chance, classes = unlike_chance(labels), len(np.unique(labels))
+    chance, classes = chance_of_differing(labels), len(np.unique(labels))
     if not chance or pairs.groups < 2 * classes:
         return 0, 0, False
     # An analysis of variance on the one-hot labels.
@@ -169,7 +177,7 @@ def _shares_of_labels(y: np.ndarray, pairs: _Pairs) -> tuple[float, float, bool]
     within = (len(labels) - alike) / (len(labels) - pairs.groups)
     statistic = (classes - 1) * (len(labels) - 1 - (len(labels) - alike) / chance)
     is_likely = special.chdtrc((classes - 1) * (pairs.groups - 1), statistic) < 1e-4
-    # The χ² law is too hopeful for a rare class, and Chernoff's bound is not.
+    # The χ² approximation overstates the evidence for a rare class. Chernoff's bound does not.
     kl = special.rel_entr([within, 1 - within], [chance, 1 - chance]).sum()
     is_sure = within < chance and len(pairs.first) * kl > _NATS
     if not (is_likely or is_sure):
@@ -179,7 +187,7 @@ def _shares_of_labels(y: np.ndarray, pairs: _Pairs) -> tuple[float, float, bool]
     return 1 - within / chance, (changes - within) / chance, is_sure
 
 
-def _share_of_inputs(table: Columns, index: int, pairs: _Pairs) -> float:
+def _input_variance_explained(table: PooledColumns, index: int, pairs: _Pairs) -> float:
     """The share of a typical input's variance that the value explains, and the next does not."""
     others = np.setdiff1d(np.arange(table.numeric), index)
     x = table.values[others[:: 1 + len(others) // _COMPARED_INPUTS]]

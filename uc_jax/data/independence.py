@@ -1,4 +1,4 @@
-"""What the inputs show about a certificate's assumption: independent draws from one law.
+"""Tests a certificate's assumption that the points are independent draws from one law.
 
 docs/guards.md says what each finding does to a certificate.
 """
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What speaks against a set of points. Each field is a sentence, or empty.
+    """How a set of points breaks the assumption. Each field is a sentence, or empty.
 
     Attributes:
         dependent: why they are not independent, of each other or of the training points.
@@ -43,7 +43,7 @@ NO_EVIDENCE = Evidence()
 
 
 class Examination:
-    """Looks at training points, and at further sets beside them. Each look is made on request.
+    """Sketches the training points and any further sets once, and runs each test on request.
 
     Args:
         train: the training points, with their labels.
@@ -62,21 +62,21 @@ class Examination:
     @functools.cached_property
     def dependence(self) -> str:
         """Why the training points are not independent, or "" if nothing shows that."""
-        return _derived("training points", self._distinct, [], self._vouched)
+        return _dependence("training points", self._distinct, [], self._vouched)
 
     def against(self, name: str) -> Evidence:
-        """What speaks against the further set of this name. One that was not given has none."""
+        """The evidence against the further set of this name. There is none if it was not given."""
         if not (rows := self._others.get(name)):
             return NO_EVIDENCE
         own, twins = self._sketches[name], rows.repeats.twins
         law = _other_law(self._train, self._first, rows, own)
         near = too_near(self._first, own, twins)
         if law and not near:
-            # They may be the training rows, standardised anew.
+            # They may be copies of training rows that were standardised differently.
             first, second = sketch([self._train.x, rows.x], standardise_each=True)
             near = too_near(first, second, twins)
         fresh = own.without(rows.repeats.copies | twins)
-        dependent = _derived(name, fresh, [self._distinct], self._vouched)
+        dependent = _dependence(name, fresh, [self._distinct], self._vouched)
         if near and not dependent:
             dependent = (
                 f"the {name} lie nearer to the training points than those lie to each other, as "
@@ -103,7 +103,7 @@ class Examination:
         )
 
 
-def _derived(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:
+def _dependence(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:
     if not natural_repeats and shares_values(own, others):
         return (
             f"many {name} hold other points' values in another place, as flips, shifts and windows "

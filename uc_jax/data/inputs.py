@@ -15,7 +15,7 @@ from uc_jax._checks import InputError
 if TYPE_CHECKING:
     from uc_jax.data.recipe import Origin
 
-_BATCH_ENTRIES = 2**22
+_CHUNK_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,10 +108,20 @@ def in_memory(name: str, x: Any) -> np.ndarray:
     return next(batches(name, x, len(x)))
 
 
+def chunk_size(x: Any) -> int:
+    """The number of rows of `x` that hold about 4 million entries, to bound the host's memory."""
+    return max(_CHUNK_ENTRIES // math.prod(x.shape[1:]), 1)
+
+
 def parts(x: Inputs) -> Iterator[np.ndarray]:
-    """Yields chunks of `x` of about 4 million entries, to bound the host's memory use."""
-    size = max(_BATCH_ENTRIES // math.prod(x.shape[1:]), 1)
+    """Yields all of `x`, a chunk at a time."""
+    size = chunk_size(x)
     return (x[start : start + size] for start in range(0, len(x), size))
+
+
+def row_chunks(x: Any, rows: np.ndarray) -> list[np.ndarray]:
+    """Splits indices of rows of `x` into chunks."""
+    return np.split(rows, range(chunk_size(x), len(rows), chunk_size(x)))
 
 
 def _numbers(name: str, x: Any) -> np.ndarray:

@@ -1,6 +1,11 @@
 """Finds rows that lie on the line between two neighbours, as those of SMOTE and mixup do.
 
-Independent rows in few dimensions do by chance, but then more of them lie just off such a line.
+A row is flagged if it lies between two of its 16 neighbours, to within a tolerance for rounding of
+at most 2% of the columns' deviations, while others lie off that line. Only columns with many values
+count, and at least three must differ.
+
+Independent rows in a plane lie six times as often within six times the tolerance. So straight
+triples must be commoner than such near misses, in at least 10 of 256 rows.
 """
 
 from collections.abc import Sequence
@@ -10,7 +15,7 @@ import numpy as np
 from uc_jax.data.sketches import LEAST_ROWS, LEAST_SHARE, NEIGHBOURS, Sketch, nearest
 
 _PROBES = 256
-# Where a line holds many rows, only a small sample has neighbours off it too.
+# The sample sizes tried. If a line holds many rows, only a small sample has neighbours off it.
 _POOLS = 2**17, 1024, 128
 # How far rounding may move a row off its line, as a share of the columns' deviations.
 _TOLERANCES = 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 6e-3, 1e-2, 2e-2
@@ -29,7 +34,7 @@ def is_interpolated(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
         others: further sets in which the neighbours may be.
 
     Returns:
-        True if many rows of a sample do, and more than nearly do.
+        True if many rows of a sample do, and more often than they nearly do.
     """
     sets = [x for x in (own, *others) if len(x.rows)]
     if len(own.rows) < LEAST_ROWS or sum(len(x.rows) for x in sets) <= 2 * NEIGHBOURS:
@@ -59,7 +64,7 @@ def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
         start = end
     steps = (steps - probes[:, None]) / sets[0].spread
 
-    # On a grid, such as rounded measurements lie on, a row's values are other rows' too.
+    # Rounded measurements lie on a grid, where rows line up by chance. So only rare values count.
     counts = (
         np.searchsorted(column, x, "right") - np.searchsorted(column, x)
         for column, x in zip(reference, probes.T, strict=True)
@@ -70,10 +75,7 @@ def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
 
 
 def _has_straight_triples(steps: np.ndarray) -> bool:
-    """`steps` lead from each row to its neighbours, and have shape (rows, neighbours, columns).
-
-    Even in a plane, the number of triples that are straight grows with the tolerance.
-    """
+    """`steps` lead from each row to its neighbours, and have shape (rows, neighbours, columns)."""
     products = steps @ steps.transpose(0, 2, 1) / steps.shape[2]
     squares = np.einsum("ijj->ij", products)
     both, span = squares[:, :, None] * squares[:, None], squares[:, :, None] + squares[:, None]

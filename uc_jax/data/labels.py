@@ -167,7 +167,7 @@ def _differ_in_leading_zeros(text: np.ndarray) -> bool:
 
 
 def _is_a_quantity(seen: np.ndarray, sizes: np.ndarray) -> bool:
-    """Whether so many labels occur just once that they are no classes."""
+    """Whether the labels look like amounts or IDs: too many of them occur just once."""
     singles = np.sum(sizes == 1)
     if len(seen) > 20 and singles > 0.2 * sizes.sum():
         return True
@@ -209,6 +209,6 @@ def _listed(labels: np.ndarray) -> str:
 def with_noise(
     generator: np.random.Generator, y: np.ndarray, classes: int, chance: float
 ) -> np.ndarray:
-    """Class indices, of which each has this chance to become one of the others."""
+    """Label noise: with this chance, each class index is replaced by another, drawn uniformly."""
     moves = generator.integers(1, classes, len(y), np.int32)
     return (y + (generator.random(len(y)) < chance) * moves) % classes

@@ -1,6 +1,6 @@
 """Reads a loader of batches once, into temporary memory maps.
 
-A report passes over its points several times, and must meet the same ones each time. A loader that
+A report passes over its points several times, and must get the same ones each time. A loader that
 shuffles, augments or runs out would not give them.
 """
 
@@ -15,9 +15,10 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.data.inputs import to_numpy
+from uc_jax.data.several import Packing
 
 MAX_BYTES, MAX_BATCHES = 2**35, 10**6
-LABEL_KEYS = ("label", "labels", "y")
+_LABEL_KEYS = ("label", "labels", "y")
 
 
 def is_loader(x: Any) -> bool:
@@ -59,14 +60,33 @@ def read_loader(name: str, loader: Iterable[Any]) -> tuple[Any, np.ndarray]:
     return jax.tree.unflatten(structure, maps), np.concatenate(labels)
 
 
+def read_unlabelled_loader(name: str, loader: Iterable[Any], packing: Packing | None) -> Any:
+    """The inputs alone. The training inputs' `packing` says which entries of a batch they are."""
+
+    def with_blank_labels(batch: Any) -> tuple[Any, np.ndarray]:
+        if isinstance(batch, tuple | list):
+            is_flat = not isinstance(batch[0], tuple | list | Mapping)
+            batch = batch[: len(packing.shapes)] if packing and is_flat else batch[0]
+        if isinstance(batch, Mapping):
+            kept = (packing.names or ()) if packing else ()
+            batch = {k: x for k, x in batch.items() if k in kept or k not in _LABEL_KEYS}
+            batch = next(iter(batch.values())) if len(batch) == 1 and not packing else batch
+        elif packing and isinstance(batch, list):
+            batch = tuple(batch)
+        arrays = batch.values() if isinstance(batch, Mapping) else batch if packing else [batch]
+        return batch, np.zeros(len(next(iter(arrays), ())))
+
+    return read_loader(name, map(with_blank_labels, loader))[0]
+
+
 def _inputs_and_labels(name: str, batch: Any) -> tuple[Any, np.ndarray]:
-    if isinstance(batch, Mapping) and len(keys := batch.keys() & LABEL_KEYS) == 1:
+    if isinstance(batch, Mapping) and len(keys := batch.keys() & _LABEL_KEYS) == 1:
         rest = {key: value for key, value in batch.items() if key not in keys}
         batch = rest if len(rest) > 1 else next(iter(rest.values()), None), batch[keys.pop()]
     if not isinstance(batch, tuple | list) or len(batch) < 2 or not np.ndim(batch[-1]):
         raise InputError(
             f"{name} has no labels beside it, so it must give batches (inputs, labels), "
-            f"or dicts with one of the keys {', '.join(LABEL_KEYS)}"
+            f"or dicts with one of the keys {', '.join(_LABEL_KEYS)}"
         )
     x = batch[0] if len(batch) == 2 else tuple(batch[:-1])
     if isinstance(x, Mapping):

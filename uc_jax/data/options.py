@@ -49,8 +49,8 @@ class DataOptions:
         "Columns to leave out of the inputs, such as an ID.", grid=True
     )
     keep_columns: tuple[str, ...] = names_option(
-        "Columns that are real inputs or ordinary categories, though they seem to number, sort or "
-        "group the rows.",
+        "Columns that are real inputs or ordinary categories, though they look like an ID, a sort "
+        "order or a group of rows.",
         grid=True,
     )
 

@@ -1,7 +1,9 @@
 """Recognises a column that records the order of rows that were sorted by label, such as a time.
 
-Along such a column the labels come in a few runs. So they do along a real input that separates the
-classes, but a measurement thins out towards its ends, and a clock ticks on at one rate.
+Along such a column the labels come in a few runs. They also do along a real input that separates
+the classes. So the column must look like a time: by its name, by lying far from 0, or by gaps that
+are alike from end to end, whereas a measurement's values get sparser towards its extremes. One with
+at most 120 values may pass as an age, and a shuffled one in [0, 1] or around 0 as a scaled input.
 """
 
 import re
@@ -11,7 +13,7 @@ import pandas as pd
 from scipy import special
 
 from uc_jax._checks import InputError
-from uc_jax.data.sampled_columns import Columns, Sample, pooled, unlike_chance
+from uc_jax.data.sampled_columns import PooledColumns, TableSample, chance_of_differing, pooled
 
 _CLOCK = re.compile(
     r"(.*[ _.-])?(date|day|week|month|year|time|datetime|timestamp|ts|record|serial)([ _.-].*)?"
@@ -23,19 +25,19 @@ _FEW_VALUES = 120
 _SCREENED_ROWS, _STRETCHES = 512, 4
 
 
-def require_no_order_column(sample: Sample) -> None:
+def require_no_order_column(sample: TableSample) -> None:
     """Refuses a labelled table with an input that may give the label away by the rows' order."""
     table, recipe = pooled([sample]), sample.origin.recipe
     if (y := table.y) is None:
         return
-    # A quick look at all columns, on a few rows.
+    # All columns are screened on a few rows first.
     rows = np.random.default_rng(0).permutation(len(y))[: _SCREENED_ROWS + 8 * y.max()]
     labels = y[rows][table.values[:, rows].argsort(axis=1)]
-    in_runs = (labels[:, 1:] != labels[:, :-1]).sum(axis=1) < unlike_chance(y) * len(rows) / 2
-    doubted = set(recipe.inputs) - set(recipe.kept)
+    in_runs = (labels[:, 1:] != labels[:, :-1]).sum(axis=1) < chance_of_differing(y) * len(rows) / 2
+    examined = set(recipe.inputs) - set(recipe.kept)
     for index in np.flatnonzero(in_runs).tolist():
         name = table.names[index]
-        if name in doubted and _is_order(table, index, y, in_runs):
+        if name in examined and _is_order(table, index, y, in_runs):
             raise InputError(
                 f"{sample.called(name)} in {sample.origin.where} "
                 "sorts the rows by label, as a time or a record's number would, and gives the "
@@ -44,7 +46,7 @@ def require_no_order_column(sample: Sample) -> None:
             )
 
 
-def _is_order(table: Columns, index: int, y: np.ndarray, in_runs: np.ndarray) -> bool:
+def _is_order(table: PooledColumns, index: int, y: np.ndarray, in_runs: np.ndarray) -> bool:
     column = table.values[index]
     order = np.lexsort((y, column))
     values, labels = column[order], y[order]
@@ -59,10 +61,10 @@ def _is_order(table: Columns, index: int, y: np.ndarray, in_runs: np.ndarray) ->
     most = (3 if distinct < len(y) else 1) * y.max() + min(distinct // 200, 4 * y.max())
     if (is_far or is_named) and changes <= most and distinct > 2 * (y.max() + 1):
         return True
-    if distinct < _LEAST_VALUES or 3 * changes > unlike_chance(y) * distinct:
+    if distinct < _LEAST_VALUES or 3 * changes > chance_of_differing(y) * distinct:
         return False
-    # A response time is named as a clock is, and thins out.
-    if is_far or (is_named and _ticks_evenly(values, labels)):
+    # A response time has such a name too, but its gaps are uneven.
+    if is_far or (is_named and _has_even_gaps(values, labels)):
         return True
     size, steps = max(-low, high), np.diff(column)
     if changes > most or distinct <= min(_FEW_VALUES, 0.9 * len(y)):
@@ -73,14 +75,14 @@ def _is_order(table: Columns, index: int, y: np.ndarray, in_runs: np.ndarray) ->
         is_small = max(size, distinct) <= _FEW_VALUES
         if is_scaled or is_small or not in_runs[table.peers(index)].all():
             return False
-    # A few values are too few to show that a scaled column thins out.
-    return not (is_scaled and distinct <= 2 * _FEW_VALUES) and _ticks_evenly(values, labels)
+    # A scaled column needs many values before its even gaps are evidence.
+    return not (is_scaled and distinct <= 2 * _FEW_VALUES) and _has_even_gaps(values, labels)
 
 
-def _ticks_evenly(values: np.ndarray, labels: np.ndarray) -> bool:
+def _has_even_gaps(values: np.ndarray, labels: np.ndarray) -> bool:
     """Whether, within each class, the gaps between sorted values are alike from end to end.
 
-    It is the Kruskal-Wallis test on a few stretches of each class, so a rare long pause is no sign.
+    It is the Kruskal-Wallis test on a few stretches of each class, so a rare long pause is ignored.
     """
     inside = labels[1:] == labels[:-1]
     gaps = pd.Series(np.diff(values)[inside]).groupby(labels[1:][inside])

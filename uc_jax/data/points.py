@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,13 @@ from uc_jax._checks import InputError
 from uc_jax.data.array_files import array_name
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_row_numbers
-from uc_jax.data.inputs import Inputs, as_inputs, batches
+from uc_jax.data.inputs import Inputs, as_inputs, batches, chunk_size
 from uc_jax.data.labels import flat_labels
-from uc_jax.data.loaders import LABEL_KEYS, is_loader, read_loader
+from uc_jax.data.loaders import is_loader, read_loader, read_unlabelled_loader
 from uc_jax.data.options import listed_names
 from uc_jax.data.recipe import Origin, Recipe, origin_of, recipe_of, with_named_columns
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of, take_rows
-
-_CHECKED_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,10 +70,10 @@ def as_points(
     """
     name, keep = names[0], listed_names(keep_columns)
     x = with_named_columns(x) if hasattr(x, "columns") else x
-    points = _paired(x, y, names)
+    points = _checked_pair(x, y, names)
     # Inputs that have an origin were checked when they got it.
     is_checked = points is x or points.x.origin is not None
-    if (origin := _origin(name, x, points.x, keep)) is not points.x.origin:
+    if (origin := _origin_for(name, x, points.x, keep)) is not points.x.origin:
         points = dataclasses.replace(points, x=dataclasses.replace(points.x, origin=origin))
     if isinstance(points.x.source, np.ndarray) and not is_checked:
         require_no_row_numbers(name, points.x.source, origin)
@@ -96,7 +94,7 @@ def checked_test_points(
     return (test.x, test.y) if test else None
 
 
-def _paired(x: Any, y: Any, names: tuple[str, str]) -> Points:
+def _checked_pair(x: Any, y: Any, names: tuple[str, str]) -> Points:
     name, label_name = names
     if isinstance(x, Points):
         if y is not None:
@@ -112,14 +110,14 @@ def _paired(x: Any, y: Any, names: tuple[str, str]) -> Points:
 
 
 def _as_inputs(name: str, x: Any) -> Inputs:
-    """Like `as_inputs`, and it keeps the origin of an array from `load_data`."""
+    """`as_inputs`, with the origin of an array from `load_data`."""
     x = as_inputs(name, x)
     if origin := origin_of(x.source):
         return Inputs(np.asarray(x.source), x.dtype, x.scale, origin)
     return x
 
 
-def _origin(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
+def _origin_for(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
     """What is known of the columns of `x`, as read from `given`, with those in `keep` as kept."""
     origin, names = x.origin, tuple(getattr(given, "columns", ()))
     if not origin and any(isinstance(column, str) for column in names):
@@ -171,8 +169,8 @@ def frame_recipe(x: Inputs) -> Recipe | None:
     return Recipe(tuple(recipe.encoded)) if recipe.named else None
 
 
-def arranged(name: str, x: Any, like: Inputs) -> Any:
-    """A frame by the recipe of the training inputs `like`. Anything else stays as it is."""
+def _by_recipe(name: str, x: Any, like: Inputs) -> Any:
+    """Reads a frame by the recipe of the training inputs `like`. Anything else stays as it is."""
     if not (recipe := frame_recipe(like)) or not hasattr(x, "columns"):
         return x
     found = _as_inputs(name, recipe.arranged(name, x))
@@ -197,41 +195,24 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
         InputError: if a point has another shape or other columns, a NaN or an infinity.
     """
     if is_loader(x) and not isinstance(x, list | tuple):
-        x, _ = read_loader(name, _with_blank_labels(x, like))
+        x = read_unlabelled_loader(name, x, packing_of(like))
     if isinstance(x, Mapping) or (packing_of(like) and is_several(x)):
         x = Packed(name, x)
-    x = _as_inputs(name, arranged(name, x, like))
-    _require_alike(name, x, like)
-    for _ in batches(name, x, max(_CHECKED_ENTRIES // math.prod(x.shape[1:]), 1)):
+    x = _as_inputs(name, _by_recipe(name, x, like))
+    _require_same_form(name, x, like)
+    for _ in batches(name, x, chunk_size(x)):
         pass
     return x
 
 
-def _with_blank_labels(loader: Iterable[Any], like: Inputs) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each batch as (inputs, zeros). `like` says which of a batch's entries are inputs."""
-    packing = packing_of(like)
-    for batch in loader:
-        if isinstance(batch, tuple | list):
-            is_flat = not isinstance(batch[0], tuple | list | Mapping)
-            batch = batch[: len(packing.shapes)] if packing and is_flat else batch[0]
-        if isinstance(batch, Mapping):
-            kept = (packing.names or ()) if packing else ()
-            batch = {k: x for k, x in batch.items() if k in kept or k not in LABEL_KEYS}
-            batch = next(iter(batch.values())) if len(batch) == 1 and not packing else batch
-        elif packing and isinstance(batch, list):
-            batch = tuple(batch)
-        arrays = batch.values() if isinstance(batch, Mapping) else batch if packing else [batch]
-        yield batch, np.zeros(len(next(iter(arrays), ())))
-
-
-def _has_other_names(frame: Any, recipe: Recipe) -> bool:
-    """Whether a frame is as wide as the inputs, and no name of theirs is in another place."""
+def _goes_by_position(frame: Any, recipe: Recipe) -> bool:
+    """Whether a test frame is as wide as the inputs, and has none of their names out of place."""
     own, wanted = (list(map(column_key, x)) for x in (frame.columns, recipe.encoded))
     moved = (key in wanted and key != other for key, other in zip(own, wanted, strict=False))
     return len(own) == len(wanted) and not recipe.categories and not any(moved)
 
 
-def _require_alike(name: str, x: Inputs, like: Inputs) -> None:
+def _require_same_form(name: str, x: Inputs, like: Inputs) -> None:
     if (own := describe_point(like)) != (other := describe_point(x)):
         raise InputError(f"a point of x has shape {own}, but of {name} {other}")
     if packing_of(like) and like.dtype != x.dtype:
@@ -257,10 +238,10 @@ def as_test_points(
     if x_test is None or (y_test is None and not (isinstance(x_test, Points) or is_loader(x_test))):
         raise InputError("x_test and y_test must be given together")
     x = train.x
-    if hasattr(x_test, "columns") and train.recipe and not _has_other_names(x_test, train.recipe):
-        x_test = arranged("x_test", x_test, x)
-    test = _paired(x_test, y_test, ("x_test", "y_test"))
-    _require_alike("x_test", test.x, x)
+    if hasattr(x_test, "columns") and train.recipe and not _goes_by_position(x_test, train.recipe):
+        x_test = _by_recipe("x_test", x_test, x)
+    test = _checked_pair(x_test, y_test, ("x_test", "y_test"))
+    _require_same_form("x_test", test.x, x)
     count = min(len(x), len(test), 1000)
     # The same rows in the same order are the training set, passed twice.
     same = (np.array_equal(x[ends], test.x[ends]) for ends in (slice(count), slice(-count, None)))

@@ -294,7 +294,8 @@ class TableArray(np.ndarray):
 
 def _input(x: np.ndarray, place: int) -> np.ndarray:
     """A copy of one entry of each flattened row."""
-    return x[:, *map(int, np.unravel_index(place, x.shape[1:]))].astype(float)
+    entry: Any = np.unravel_index(place, x.shape[1:])
+    return x[(slice(None), *entry)].astype(float)
 
 
 def _rows_in_file(

@@ -16,9 +16,9 @@ from uc_jax.data.inputs import as_inputs, parts
 from uc_jax.data.rounded_copies import merge_rounded_copies
 
 NATURAL_REPEATS_HELP = (
-    "Declares that equal rows, and equal runs of values, come from independent draws, as in "
-    "discrete data. Otherwise a certificate counts a held-out row that was also trained on as an "
-    "error, and gains nothing from duplicates."
+    "Declares that repeated rows, and repeated runs of values, are independent draws that happen "
+    "to be equal, as in discrete data. Without it, duplicates add nothing to a certificate, and a "
+    "held-out row that was also trained on counts as an error."
 )
 LIFT = "--natural_repeats vouches that equal rows are independent draws"
 

@@ -17,8 +17,9 @@ _LEAST_ROWS, _MOST_CHECKED = 10, 1000
 def merge_rounded_copies(inputs: Sequence[Inputs], ids: np.ndarray) -> np.ndarray:
     """The `ids` of all the inputs' rows, with one id for rows that differ only by rounding.
 
-    Independent rows in few dimensions lie close together too. But then there are about ten times
-    as many, or more, within ten times the distance. Copies leave that range empty.
+    At least 10 rows must lie within a tolerance of another, which is at most 1% of the columns'
+    spread. Independent rows in few dimensions do too, but then ten times as many, or more, lie
+    within ten times the tolerance. Copies leave that range nearly empty.
     """
     _, first, distinct = np.unique(ids, return_index=True, return_inverse=True)
     points = _projected(inputs)[first]

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from uc_jax.data.inputs import Inputs, to_numpy
+from uc_jax.data.inputs import Inputs, row_chunks, to_numpy
 from uc_jax.data.recipe import Origin
 
-_LEAST_ROWS, _MOST_COLUMNS, _READ_ENTRIES = 4096, 96, 2**22
+_LEAST_ROWS, _MOST_COLUMNS = 4096, 96
 
 
-class Sample(NamedTuple):
+class TableSample(NamedTuple):
     """Some rows of a table, in the table's order.
 
     Attributes:
@@ -36,8 +36,11 @@ class Sample(NamedTuple):
         return f"column {column}" if is_position else repr(column)
 
 
-class Columns(NamedTuple):
-    """The columns of one or more samples. Text stands as its rank in sorted order.
+Sample = TableSample
+
+
+class PooledColumns(NamedTuple):
+    """The columns of one or more samples. Text is coded by its rank in sorted order.
 
     Attributes:
         names: the numeric inputs, and then the other columns.
@@ -58,7 +61,9 @@ class Columns(NamedTuple):
         return np.setdiff1d(np.flatnonzero(apart <= np.ptp(own) / 5), index)
 
 
-def sample_of(x: Any, origin: Origin, y: np.ndarray | None, like: Sample | None = None) -> Sample:
+def sample_of(
+    x: Any, origin: Origin, y: np.ndarray | None, like: TableSample | None = None
+) -> TableSample:
     """Samples enough rows to hold hundreds of pairs, if each row has a partner in its group.
 
     Of wide inputs it takes about 96 columns, or those of the training sample `like`.
@@ -69,25 +74,27 @@ def sample_of(x: Any, origin: Origin, y: np.ndarray | None, like: Sample | None 
     def read(rows: np.ndarray) -> np.ndarray:
         return to_numpy(stored[rows]).reshape(len(rows), -1)
 
-    n, width = x.shape[0], math.prod(x.shape[1:])
+    n = x.shape[0]
     count = min(n, max(_LEAST_ROWS, 30 * math.isqrt(n)))
     rows = np.sort(np.random.default_rng(0).choice(n, count, replace=False))
-    parts = np.array_split(rows, min(1 + count * width // _READ_ENTRIES, count))
+    parts = row_chunks(x, rows)
     numeric = pd.Index(origin.recipe.numeric)
     if like:
         places = like.places
     else:
-        places = _chosen(read(rows[:: max(len(parts), count // 256)])[:, : len(numeric)])
+        places = _columns_to_examine(
+            read(rows[:: max(len(parts), count // 256)])[:, : len(numeric)]
+        )
     numbers = np.vstack([read(part)[:, places] for part in parts]).astype(float)
     names = list(numeric[places])
     cells = pd.DataFrame(index=rows) if origin.cells is None else origin.cells.iloc[rows]
     for name in cells.columns.intersection(names):
         numbers[:, names.index(name)] = cells[name]
     cells = cells.loc[:, ~cells.columns.isin(numeric)]
-    return Sample(origin, numbers, places, cells, None if y is None else y[rows])
+    return TableSample(origin, numbers, places, cells, None if y is None else y[rows])
 
 
-def _chosen(x: np.ndarray) -> np.ndarray:
+def _columns_to_examine(x: np.ndarray) -> np.ndarray:
     """The outermost columns, those whose range is least like the others', and some of the rest."""
     places, third = np.arange(x.shape[1]), _MOST_COLUMNS // 3
     if len(places) <= _MOST_COLUMNS:
@@ -98,26 +105,26 @@ def _chosen(x: np.ndarray) -> np.ndarray:
     return np.unique([*outermost, *oddness.argsort()[-third:], *places[:: len(places) // third]])
 
 
-def pooled(samples: Sequence[Sample]) -> Columns:
+def pooled(samples: Sequence[TableSample]) -> PooledColumns:
     """The columns that all the samples have, with the rows of one after those of the other."""
     first = samples[0]
     others = [x for x in first.cells if all(x in sample.cells for sample in samples)]
-    coded = (_coded(pd.concat([sample.cells[x] for sample in samples])) for x in others)
+    coded = (_as_codes(pd.concat([sample.cells[x] for sample in samples])) for x in others)
     values = np.vstack([np.hstack([sample.numbers.T for sample in samples]), *coded])
     labels = [sample.y.astype(str) for sample in samples if sample.y is not None]
     y = pd.factorize(np.strings.lower(np.concatenate(labels)))[0] if labels else None
     y = y if len(labels) == len(samples) else None
     names = pd.Index(first.origin.recipe.numeric)[first.places]
-    return Columns([*names, *others], np.ascontiguousarray(values), len(names), y)
+    return PooledColumns([*names, *others], np.ascontiguousarray(values), len(names), y)
 
 
-def unlike_chance(y: np.ndarray) -> float:
+def chance_of_differing(y: np.ndarray) -> float:
     """The chance that two of these class indices, taken at random, differ."""
     counts = np.bincount(y)
     return float(1 - (counts * (counts - 1.0)).sum() / max(len(y) * (len(y) - 1), 1))
 
 
-def _coded(column: pd.Series) -> np.ndarray:
+def _as_codes(column: pd.Series) -> np.ndarray:
     text = column.astype(str).str.strip().str.lower().where(column.notna().to_numpy())
     codes, distinct = pd.factorize(text, sort=True)
     numbers = np.asarray(pd.to_numeric(distinct.astype(object), errors="coerce"), float)

@@ -48,7 +48,7 @@ def score_recipe(
         The recipe whose inputs are the scores in the classes' order, with all others dropped.
 
     Raises:
-        InputError: if it is not plain which columns are the scores.
+        InputError: if it is not clear which columns are the scores.
     """
     require_distinct_names(where, table := table[recipe.numeric])
     numbers = table.apply(lambda x: x if x.dtype.kind in "biuf" else _as_numbers(x))
@@ -121,7 +121,7 @@ def are_probabilities(x: np.ndarray) -> bool:
 
 
 def _families(keys: list[str], labels: list[str]) -> dict[_Affixes, dict[str, int]]:
-    """For each way to write a class into a name, the column of each word that is written so."""
+    """Groups the names by what precedes and follows a class or a number, as `prob_` does."""
     known, ways = set(labels), dict[_Affixes, dict[str, int]]()
     for key in keys:
         words = list(re.finditer(_WORD, key))
@@ -130,7 +130,7 @@ def _families(keys: list[str], labels: list[str]) -> dict[_Affixes, dict[str, in
             for end in (x for x in sorted({len(key), *(w.end() for w in words)}) if x > start):
                 if key[start:end] in known or key[start:end].isdecimal():
                     ways[key[:start], key[end:]] = {}
-    # So many ways can only come from names that have nothing in common.
+    # More families than this can only come from names that have nothing in common.
     for (before, after), columns in list(ways.items())[:100]:
         for index, key in enumerate(keys):
             word = key[len(before) : len(key) - len(after)]
@@ -160,13 +160,14 @@ def _in_class_order(
             words = sorted((x for x in columns if re.fullmatch(r"-?\d+", x)), key=int)
         else:
             # Another word may be a class that no point here has.
-            words = sorted(x for x in columns if x in labels or not _others(x))
+            words = sorted(x for x in columns if x in labels or not _kind_words(x))
         return [columns[word] for word in words]
     is_plain = len(numbers) == len(keys) or _rank(affixes) < len(_SCORES) or not any(affixes)
     return numbered if counts and is_plain else []
 
 
 def _rank(affixes: _Affixes) -> int:
+    """The index in `_SCORES` of the kind of score that the affixes name, or its length."""
     words = re.findall(_WORD, " ".join(affixes))
     ranks = (
         rank
@@ -176,14 +177,14 @@ def _rank(affixes: _Affixes) -> int:
     return next(ranks, len(_SCORES))
 
 
-def _others(key: str) -> set[str]:
-    """The words in a name that say what kind of column it is."""
+def _kind_words(key: str) -> set[str]:
+    """The words in a name that say what kind of column it is, such as `epoch` or `prob`."""
     return set(filter(_NO_SCORE.fullmatch, re.findall(_WORD, key)))
 
 
 def _require_only_scores(where: str, keys: list[str], labels: list[str], listed: bool) -> None:
     advice = f"name each score by its number or its class ({', '.join(labels[:10])})"
-    kinds = list(map(_others, keys))
+    kinds = list(map(_kind_words, keys))
     shared = set.intersection(*kinds)
     odd = [key for key, kind in zip(keys, kinds, strict=True) if kind - shared]
     # One column alone is a logit whose sign is the class.

@@ -129,7 +129,7 @@ def as_given(x: Inputs, batch: np.ndarray) -> Any:
 
 
 def as_stored(x: Inputs, rows: np.ndarray) -> Any:
-    """Like `as_given` for these rows, but before any cast from 64 bits."""
+    """These rows in the form that the model takes, with 64-bit values kept at 64 bits."""
     if isinstance(x.source, Packed):
         return x.source.as_stored(rows)
     kind, size = x.source.dtype.kind, x.source.dtype.itemsize
@@ -159,7 +159,7 @@ def require_one_array(source: Any, x: Any) -> None:
 
 
 def for_one_example(apply_fn: Function, example: Any) -> tuple[Function, jax.ShapeDtypeStruct]:
-    """The function for rows, and the shape of a batch of one. `example` may hold tracers."""
+    """The model for packed rows, and the shape of a batch of one. `example` may hold tracers."""
 
     def dtype_of(array: Any) -> np.dtype:
         return jnp.result_type(array if isinstance(array, jax.Array) else to_numpy(array[:1]))

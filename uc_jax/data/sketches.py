@@ -1,4 +1,8 @@
-"""A small copy of a set of inputs, on which the guards look for neighbours in linear time."""
+"""Random projections of a set of inputs, on which the guards find neighbours in linear time.
+
+A sketch holds at most 131,072 rows, and uses at most 4096 columns. It is computed with NumPy: on a
+CPU, compiling the same products would take longer than computing them.
+"""
 
 import itertools
 import math
@@ -7,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uc_jax.data.inputs import Inputs
+from uc_jax.data.inputs import Inputs, row_chunks
 
 NEIGHBOURS = 16
-# Fewer rows with a sign of dependence, or a smaller share of them, could hardly move a certificate.
+# Fewer dependent rows, or a smaller share of them, could hardly move a certificate.
 LEAST_ROWS, LEAST_SHARE = 10, 0.02
-# A sign counts if it is this many times as common as its control.
+# A pattern counts as dependence if it is this many times as common as in its control.
 EXCESS = 4
 _MOST_ROWS, _LEAST_ROWS, _MOST_COLUMNS, _LEAST_DIRECTIONS = 2**17, 256, 4096, 32
-# How many entries are read from a set, held in a sketch, and handled at a time.
-_READ_ENTRIES, _SKETCH_ENTRIES, _BATCH_ENTRIES = 2**28, 2**16, 2**21
+# How many entries are read from a set, and held in a sketch.
+_READ_ENTRIES, _SKETCH_ENTRIES = 2**28, 2**16
 _SCALING_ROWS, _BLOCKS = 512, 128
 # In standard deviations. An outlier's square must fit float32.
 _FARTHEST, _FAR_CENTRE = 1e9, 10
@@ -73,20 +77,18 @@ def sketch(sets: Sequence[Inputs], *, standardise_each: bool = False) -> list[Sk
     directions = None
     if len(columns) > 2 * count:
         directions = generator.standard_normal((len(columns), count), np.float32)
-    few = [
+    scaling_rows = [
         _columns_of(x, rows[:_SCALING_ROWS], columns) for x, rows in zip(sets, orders, strict=True)
     ]
 
     def sketched(x: Inputs, rows: np.ndarray, own: np.ndarray) -> Sketch:
-        centre, spread = moments(own if standardise_each else np.concatenate(few))
-        ascending, size = np.argsort(rows), max(_BATCH_ENTRIES // width, 1)
+        centre, spread = moments(own if standardise_each else np.concatenate(scaling_rows))
         points = np.empty((len(rows), len(columns) if directions is None else count), np.float32)
-        # Unless it would cost digits, the product does the standardising too.
+        # The standardisation is folded into the product, unless that would lose precision.
         folds = directions is not None and (abs(centre) < _FAR_CENTRE * spread).all()
         with np.errstate(all="ignore"):
             scaled = np.float32(directions / spread[:, None]) if folds else None
-            for start in range(0, len(rows), size):
-                places = ascending[start : start + size]
+            for places in row_chunks(x, np.argsort(rows)):
                 batch = _columns_of(x, rows[places], columns)
                 if scaled is not None:
                     points[places] = batch @ scaled - centre @ scaled
@@ -96,7 +98,7 @@ def sketch(sets: Sequence[Inputs], *, standardise_each: bool = False) -> list[Sk
         np.clip(np.nan_to_num(points, copy=False), -_FARTHEST, _FARTHEST, out=points)
         return Sketch(x, rows, points, columns, spread)
 
-    return list(map(sketched, sets, orders, few))
+    return list(map(sketched, sets, orders, scaling_rows))
 
 
 def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +120,7 @@ def nearest(probes: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
 
     A large pool is cut into blocks, of which each gives one candidate. They come in no order.
     """
-    # Half the squared distance, less what is the same for every point, is one product.
+    # For a probe p, |q|²/2 - p·q orders the points q by distance, and is one matrix product.
     pool = np.c_[-pool, np.einsum("ij,ij->i", pool, pool) / 2]
     probes = np.pad(probes, [(0, 0), (0, 1)], constant_values=1)
     if len(pool) <= 8 * _BLOCKS:
@@ -132,13 +134,13 @@ def nearest(probes: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
     return np.take_along_axis(best, np.argpartition(scores, count - 1)[:, :count], 1)
 
 
-def read_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
+def float_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
     """`x[rows]` as floats. An HDF5 array takes each index once, and in ascending order."""
     distinct, places = np.unique(rows, return_inverse=True)
     is_run = distinct[-1] - distinct[0] + 1 == len(distinct)
     found = x[distinct[0] : distinct[-1] + 1] if is_run else x[distinct]
     found = found.astype(float if found.dtype.itemsize > 4 else np.float32, copy=False)
-    # A NaN is refused elsewhere, by its place.
+    # A NaN is refused elsewhere, with the number of its row.
     found = found if np.isfinite(found).all() else np.nan_to_num(found, posinf=0, neginf=0)
     return found if np.array_equal(distinct, rows) else found[places]
 
@@ -146,6 +148,6 @@ def read_rows(x: Inputs, rows: np.ndarray) -> np.ndarray:
 def _columns_of(x: Inputs, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     width = math.prod(x.shape[1:])
     if width == len(columns):
-        return read_rows(x, rows).reshape(len(rows), width)
-    batches = np.array_split(rows, min(-(-len(rows) * width // _BATCH_ENTRIES), len(rows)))
-    return np.concatenate([read_rows(x, part).reshape(-1, width)[:, columns] for part in batches])
+        return float_rows(x, rows).reshape(len(rows), width)
+    chunks = (float_rows(x, chunk).reshape(-1, width) for chunk in row_chunks(x, rows))
+    return np.concatenate([chunk[:, columns] for chunk in chunks])

@@ -43,7 +43,7 @@ def check_bytes(path: Path | str, size: int) -> None:
 
 @contextlib.contextmanager
 def reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
-    """Turns a library's complaint into a message that names the file."""
+    """Turns a library's error into a message that names the file."""
     complaints: tuple[type[Exception], ...] = EOFError, OSError, ValueError, zlib.error, *errors
     try:
         yield
@@ -98,7 +98,7 @@ def read_npz(
 
 
 def read_npy_folder(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
-    """The same for a folder of `.npy` files, as memory maps, which may be of any size."""
+    """`read_npz` for a folder of `.npy` files, as memory maps, which may be of any size."""
     paths = sorted(folder.glob("*.npy"))
     return {path.stem: read_npy(path) if wanted(path.stem) else None for path in paths}
 

@@ -53,7 +53,9 @@ def _from(separator: str, names: list[str], rows: Rows, start: int) -> Layout:
 def with_header(path: Path, lines: list[str], label_column: str) -> Layout:
     """The header is the first row that names the label column and another."""
     label = column_key(label_column)
-    if layout := _first_header(path, lines, lambda names: label in names and _count(names) > 1):
+    if layout := _first_header(
+        path, lines, lambda names: label in names and _named_count(names) > 1
+    ):
         return layout
     raise InputError(
         f"{path} has no header with a column {label!r} and another: name the labels' column with "
@@ -78,7 +80,9 @@ def with_columns(path: Path, lines: list[str], wanted: Sequence[str]) -> Layout:
 def with_any_header(path: Path, lines: list[str], likely: Sequence[str]) -> Layout:
     """The header names a `likely` column, or else is the row of words just above the numbers."""
     keys = set(map(column_key, likely))
-    if layout := _first_header(path, lines, lambda x: _count(x) > 1 and not keys.isdisjoint(x)):
+    if layout := _first_header(
+        path, lines, lambda x: _named_count(x) > 1 and not keys.isdisjoint(x)
+    ):
         return layout
     separator = _any_separator(lines)
     split = _split(lines)
@@ -86,7 +90,7 @@ def with_any_header(path: Path, lines: list[str], likely: Sequence[str]) -> Layo
     filled = [index for index, row in enumerate(rows) if any(row)]
     for index, below in itertools.pairwise(filled[: _TITLE_LINES + 1]):
         names = [column_key(cell) for cell in rows[index]]
-        is_words = not any(map(_NUMBER.fullmatch, names)) or _counts(names)
+        is_words = not any(map(_NUMBER.fullmatch, names)) or _are_positions(names)
         if is_words and any(map(_NUMBER.fullmatch, rows[below])):
             return _below_header(path, lines, split, (index, separator, names))
     raise InputError(
@@ -118,7 +122,9 @@ def _first_header(
 
 def _below_header(path: Path, lines: list[str], split: dict[str, Rows], place: _Place) -> Layout:
     index, separator, names = place
-    if any(map(_is_data, split[separator][:index])) or (_is_data(names) and not _counts(names)):
+    if any(map(_is_data, split[separator][:index])) or (
+        _is_data(names) and not _are_positions(names)
+    ):
         raise InputError(
             f"{path} starts with a row of numbers, which is taken for data: give --noheader "
             "and the labels' position, or if it is a header, give the columns names"
@@ -139,11 +145,11 @@ def _below_header(path: Path, lines: list[str], split: dict[str, Rows], place: _
     return layout
 
 
-def _count(names: list[str]) -> int:
+def _named_count(names: list[str]) -> int:
     return sum(map(bool, names))
 
 
-def _counts(names: list[str]) -> bool:
+def _are_positions(names: list[str]) -> bool:
     """Whether the names are 0, 1, 2, as pandas writes for a frame that has none."""
     numbered = [name for name in names if name and not re.match("unnamed: ", name)]
     return numbered == [str(number) for number in range(len(numbered))]
@@ -161,7 +167,7 @@ def without_header(path: Path, lines: list[str]) -> Layout:
 
 
 def of_any_width(lines: list[str], *, titled: bool) -> Layout:
-    """The same for a table that may have short rows, or one column, and a title if `titled`."""
+    """`without_header` for short rows or a single column. If `titled`, a title is skipped."""
     return _numbered(_any_separator(lines), lines, titled=titled)
 
 
@@ -174,7 +180,7 @@ def _numbered(separator: str, lines: list[str], *, titled: bool) -> Layout:
 
 
 def _separator(lines: list[str]) -> str | None:
-    """The one that splits the last row, if any does."""
+    """The separator that splits the last row, if any does."""
     # The comma comes after those that leave it free to be the decimal sign.
     for separator in ";\t|, ":
         if len(next(filter(any, reversed(_rows(_without_comments(lines), separator))), [])) > 1:
@@ -193,7 +199,7 @@ def _without_comments(lines: list[str]) -> list[str]:
 
 
 def _are_row_names(cells: list[str], *, quoted: bool) -> bool:
-    """Otherwise the cell too many may as well be the last one, and all columns would shift."""
+    """Whether the first cells name the rows. If not, the extra cell may be each row's last."""
     if quoted or not any(map(_NUMBER.fullmatch, cells)):
         return True
     numbers = [int(cell) for cell in cells if cell.isdecimal()]
