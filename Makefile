@@ -40,7 +40,7 @@ env: $(call with,)
 
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
-$(VENV)/.installed-%: setup.cfg setup.py pyproject.toml $(wildcard uc_jax/*/kernel.c)
+$(VENV)/.installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter-out alone,$*),[$*])"
 	touch $@

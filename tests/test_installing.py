@@ -1,8 +1,8 @@
 """What the `make` targets and the docs tell pip to install."""
 
-import configparser
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,13 +11,16 @@ from packaging.requirements import Requirement
 import uc_jax
 
 ROOT = Path(__file__).parents[1]
-SETUP = configparser.ConfigParser()
-SETUP.read(ROOT / "setup.cfg")
-EXTRAS = SETUP["options.extras_require"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
-def requirements(text):
-    return {x.name: x for x in map(Requirement, filter(None, text.splitlines()))}
+def requirements(lines):
+    """By name, with those of the package's own extras that they name."""
+    found = {x.name: x for x in map(Requirement, lines)}
+    for extra in found.pop("uc_jax", Requirement("uc_jax")).extras:
+        found |= requirements(EXTRAS[extra])
+    return found
 
 
 @pytest.mark.parametrize(
@@ -41,11 +44,11 @@ def test_a_target_adds_only_what_it_needs(target, added, tmp_path):
 
 
 def test_the_requirements_exclude_what_does_not_work_together():
-    jax = requirements(SETUP["options"]["install_requires"])["jax"]
+    jax = requirements(PROJECT["dependencies"])["jax"]
     assert "0.12.2" not in jax.specifier
     # PyTorch 2.10 is its last release whose build on PyPI has the cuDNN of CUDA 12.
     assert "2.10.0" not in requirements(EXTRAS["torch"])["torch"].specifier
-    assert not [name for name in EXTRAS if "cuda12" in EXTRAS[name]]
+    assert not [name for name in EXTRAS if "cuda12" in str(EXTRAS[name])]
     assert not re.search("pip install.*[=<>]=", (ROOT / ".ci/run").read_text())
 
 

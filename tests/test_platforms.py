@@ -9,16 +9,17 @@ import pytest
 
 from uc_jax import _jax, data, networks, pac_bayes, surrogate, theory
 from uc_jax.benchmark import accuracy
-from uc_jax.training import MarginStopping, cohorts, lanes
+from uc_jax.training import MarginStopping
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Recipe
+from uc_jax.training.trainer import Trainee, train_runs
 
 pytestmark = pytest.mark.whole
 
 KEY = jax.random.key(0)
 HOT = {
-    "blocked_steps", "_steps", "evaluate_chunk", "advance",
-    "_run", "_normals", "_stretch", "_logits", "_scatter", "_train"
+    "steps_from", "_evaluate", "advance",
+    "_run", "_normals", "_stretch", "_logits", "_scatter"
 }  # fmt: skip
 
 
@@ -36,20 +37,15 @@ def programs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_jax, "_call", record)
-        patch.setenv("UC_JAX_KERNEL", "none")
         accuracy.relative_errors(32, 3)
         accuracy.standard_errors_off()
         theory.empirical_rademacher(KEY, np.eye(3), draws=10)
         data.scattering_features(np.zeros((1, 9, 12, 2)))
         points, model = data.sample_spheres(KEY, 20, 3), networks.MLP(width=32)
         start = model.init(KEY, points.x[0])
-        recipe = Recipe(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, 1)
-        run = lanes.Trainee(points, MarginStopping(), Snapshot.initial(recipe.optimizer, start))
-        next(lanes.train_in_lanes(recipe, iter([lanes.entry_of(run, 20, 3)]), 2))
-        run = lanes.Trainee(
-            points, MarginStopping(), Snapshot.initial(recipe.optimizer, start), KEY
-        )
-        next(cohorts.train_together(recipe, iter([run]), 2))
+        recipe = Recipe(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, shuffle=True)
+        run = Trainee(points, MarginStopping(), Snapshot.initial(recipe.optimizer, start))
+        next(train_runs(recipe, [run], lanes=2))
         settings = pac_bayes.Settings(prior="learnt", steps=1, prior_steps=1, draws=1)
         pac_bayes.certify(KEY, model.apply, start, *points, settings)
     return traced
@@ -66,17 +62,16 @@ def test_no_float64_no_host_callback_and_no_coarse_product(programs, platform):
                 assert "HIGHEST" in product, (name, product)
 
 
-def test_the_lanes_ask_the_host_about_ticks_and_rounds_only(programs):
+def test_the_lanes_ask_the_host_about_ends_of_epochs_ticks_and_rounds_only(programs):
     for (name, *_), traced in programs.items():
         if name == "advance":
-            assert str(traced.jaxpr).count("while[") == 2
+            assert str(traced.jaxpr).count("while[") == 3
 
 
 def test_the_surrogates_chunks_follow_the_devices_memory_and_change_no_trial(monkeypatch):
     def simulate():
         return surrogate.simulate(KEY, surrogate.Setting(10, 90), trials=40, sampler="direct")
 
-    monkeypatch.setenv("UC_JAX_KERNEL", "none")
     whole, chunks, run = simulate(), [], surrogate.simulation._run
     monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 64 * 5 * 100 * 510 * 8)
     monkeypatch.setattr(surrogate.simulation, "_run", lambda *x: chunks.append(x[-1]) or run(*x))

@@ -27,12 +27,15 @@ PROGRAM = """HloModule m
 }
 %tick (p: f32[2]) -> f32[2] {
   %w = (f32[2]{0}) while(%p), condition=%c, body=%block, config={"known_trip_count":{"n":"8"}}
-  %f = f32[2]{0} fusion(%w), kind=kLoop, calls=%fused
-  %g = f32[2]{0} copy(%f)
+  ROOT %f = f32[2]{0} fusion(%w), kind=kLoop, calls=%fused
+}
+%end (p: f32[2]) -> f32[2] {
+  %w = f32[2]{0} while(%p), condition=%c, body=%tick
+  %g = f32[2]{0} copy(%w)
   ROOT %v = f32[2]{0} while(%g), condition=%c, body=%round
 }
 ENTRY %main (p: f32[2]) -> f32[2] {
-  ROOT %w = f32[2]{0} while(%p), condition=%c, body=%tick
+  ROOT %w = f32[2]{0} while(%p), condition=%c, body=%end
 }
 """
 
@@ -46,10 +49,10 @@ def test_a_replay_counts_the_ticks_and_rounds_that_the_runs_need(monkeypatch):
     config = experiments.SweepConfig(input_dims=(2,), sizes=(128, 300, 640))
     runs = [("validation", 640, 7), ("margin", 300, 2), ("margin", 128, 30)]
     epochs = {Run.of(2, rule, m, 0): count for rule, m, count in runs}
-    # One lane takes 7 × 4 ticks. The other takes 2 × 3 and then 30 × 1.
-    ends = {*range(4, 29, 4), 3, 6, *range(7, 37)}
+    # One lane takes 7 × 4 ticks. The other takes 2 × 3, waits 8 for the host, and takes 30 × 1.
+    ends = {*range(4, 29, 4), 3, 6, *range(15, 45)}
     steps, rows = 7 * 512 + 2 * 300 + 30 * 128, 7 * 128 + 2 * 300 + 30 * 128
-    expected = steps / (36 * 2 * 128), len(ends) * 16 * 256 / rows, 36 / 30
+    expected = steps / (44 * 2 * 128), len(ends) * 2 * 256 / rows, 44 / 30
     assert schedule.replay(config, epochs, 1) == pytest.approx(expected)
     assert schedule.replay(config, epochs, 3).ticks == 1
 

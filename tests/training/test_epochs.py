@@ -9,13 +9,8 @@ from uc_jax.benchmark.accuracy import numpy_sgd
 MODEL = networks.MLP(width=32)
 
 
-@pytest.fixture(autouse=True)
-def by_xla(monkeypatch):
-    monkeypatch.setenv("UC_JAX_KERNEL", "none")
-
-
-def inputs(m, model=MODEL):
-    sample = data.sample_spheres(jax.random.key(1), m, 3)
+def inputs(m, model=MODEL, input_dim=3):
+    sample = data.sample_spheres(jax.random.key(1), m, input_dim)
     return model.init(jax.random.key(0), sample.x[0]), sample
 
 
@@ -29,9 +24,10 @@ def assert_same_update(found, expected, start):
         assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs - first) + 2e-7
 
 
-@pytest.mark.parametrize("m", [1, 31, 32, 33, 64, 65, 100, 205, 2048, 2049 + 70])
-def test_both_forms_take_the_steps_of_backpropagation(m):
-    params, sample = inputs(m)
+@pytest.mark.parametrize("input_dim", [3, 20])
+@pytest.mark.parametrize("m", [1, 31, 32, 33, 255, 256, 257, 700])
+def test_both_forms_take_the_steps_of_backpropagation(m, input_dim):
+    params, sample = inputs(m, input_dim=input_dim)
     blocked, plain = optax.sgd(0.05), PLAIN_SGD
     assert training.uses_blocked_form(blocked, params)
     assert not training.uses_blocked_form(plain, params)
@@ -44,16 +40,23 @@ def test_both_forms_take_the_steps_of_backpropagation(m):
 PLAIN_SGD = optax.sgd(optax.constant_schedule(0.05))
 
 
-def test_the_blocked_form_with_more_layers_and_classes():
-    model = networks.MLP(width=9, depth=4, outputs=3)
-    params, sample = inputs(77, model)
+@pytest.mark.parametrize(("width", "input_dim"), [(9, 3), (100, 20)])
+def test_the_blocked_form_with_more_layers_and_classes(width, input_dim):
+    model = networks.MLP(width=width, depth=4, outputs=3)
+    params, sample = inputs(77, model, input_dim)
     sample = sample._replace(y=np.arange(77) % 3)
     expected = numpy_sgd(params, sample, 0.2)
     assert_same_update(epoch(model, optax.sgd(0.2), params, sample), expected, params)
 
 
-def test_optimizer_state_crosses_chunks_and_ignores_padding():
-    params, sample = inputs(2100)
+def test_an_epoch_may_be_taken_inside_a_callers_jit():
+    params, sample = inputs(33)
+    found = jax.jit(lambda start: epoch(MODEL, optax.sgd(0.05), start, sample))(params)
+    assert_same_update(found, numpy_sgd(params, sample, 0.05), params)
+
+
+def test_momentum_ignores_padding():
+    params, sample = inputs(300)
     expected = numpy_sgd(params, sample, 0.01, momentum=0.5)
     assert_same_update(epoch(MODEL, optax.sgd(0.01, 0.5), params, sample), expected, params)
 

@@ -8,14 +8,11 @@ from scipy import special, stats
 from uc_jax import bounds, data, pac_bayes, surrogate, theory, training
 from uc_jax._jax import jit
 from uc_jax.benchmark.bounds import numpy_forward
-from uc_jax.networks import MLP, sigmoid_loss
+from uc_jax.networks import MLP
 from uc_jax.networks.mlp import Params, from_layers, to_layers
-from uc_jax.training import native
-from uc_jax.training.blocked import blocked_steps
-from uc_jax.training.chunks import to_chunks
-from uc_jax.training.lanes import Trainee, entry_of, train_in_lanes
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Recipe
+from uc_jax.training.trainer import Trainee, train_runs
 
 # Few and small steps, since SGD amplifies rounding, and a ReLU that flips is no rounding error.
 _STEPS, _RATE, _DRAWS = 150, 0.02, 20_000
@@ -48,17 +45,17 @@ def relative_errors(width: int, input_dim: int) -> dict[str, float]:
     points = data.sample_spheres(key, _STEPS, input_dim)
     start = jax.device_get(model.init(key, points.x[0]))
     exact = numpy_sgd(start, points, _RATE)
-    plain, (chunk,) = optax.sgd(optax.constant_schedule(_RATE)), to_chunks(points)
+    # A schedule keeps a count, which rules out the blocked form.
+    forms = {"blocked": optax.sgd(_RATE), "plain": optax.sgd(optax.constant_schedule(_RATE))}
     trained = {
-        "blocked": blocked_steps(start, _RATE, chunk),
-        "plain": training.train_epoch(model, plain, start, plain.init(start), points)[0],
+        name: training.train_epoch(model, sgd, start, sgd.init(start), points)[0]
+        for name, sgd in forms.items()
     }
-    recipe = Recipe(model, optax.sgd(_RATE), sigmoid_loss, batch_size=1, max_epochs=1)
+    recipe = Recipe(model, forms["blocked"])
     run = Trainee(points, training.MarginStopping(), Snapshot.initial(recipe.optimizer, start))
-    waiting = iter([entry_of(run, _STEPS, input_dim + 1)])
-    trained["lanes"] = next(train_in_lanes(recipe, waiting, 2)).snapshot.kept
-    if native.suits(model, sigmoid_loss, start):
-        trained["kernel"] = native.steps(start, _RATE, [chunk], sigmoid_loss)
+    trained["lanes"] = next(
+        train_runs(recipe, [run], lanes=2, input_dim=input_dim + 1)
+    ).snapshot.kept
 
     def moved(params: Params) -> np.ndarray:
         return np.asarray(to_layers(params)[0][0], float) - to_layers(start)[0][0]

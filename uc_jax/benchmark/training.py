@@ -11,21 +11,17 @@ import numpy as np
 from uc_jax._jax import accelerator_bytes
 from uc_jax.benchmark.pytorch import eager_steps
 from uc_jax.benchmark.timing import mean_seconds
-from uc_jax.data import Dataset
+from uc_jax.data import Dataset, sample_spheres
 from uc_jax.experiments import SweepConfig
-from uc_jax.experiments.sweep.config import Run
-from uc_jax.experiments.sweep.sources import Source
-from uc_jax.experiments.sweep.stored import draw_inputs, padded_dim
-from uc_jax.experiments.sweep.strategies import lane_count, recipe_of
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.training import MarginStopping
-from uc_jax.training.chunks import to_chunks
-from uc_jax.training.epochs import epoch_function
-from uc_jax.training.lanes import Entry, Trainee, entry_of, train_in_lanes
+from uc_jax.training.batches import Epoch, padded, padded_rows
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import State, step
+from uc_jax.training.steps import Recipe, State, compiled_form, step, whole_epoch
+from uc_jax.training.trainer import Trainee, train_runs
 
 _PYTORCH_STEPS, _SIDE = 200, 2048
+_CPU_LANES, _ACCELERATOR_LANES = 4, 64
 # A timed call, and the steps that it stands for.
 Contender = tuple[Callable[[], Any], float]
 
@@ -39,15 +35,19 @@ def seconds_per_step(config: SweepConfig, rounds: int, names: list[str]) -> dict
     return {name: seconds[name] / steps for name, (_, steps) in contenders.items()}
 
 
+def largest_run(config: SweepConfig) -> tuple[Recipe, Dataset, Snapshot]:
+    """One epoch of a sweep's network on the spheres, at its largest size and dimension."""
+    key, model, optimizer = jax.random.key(0), config.model(), config.transformation()
+    sample = sample_spheres(key, config.sizes[-1], config.input_dims[-1])
+    start = Snapshot.initial(optimizer, jax.device_get(model.init(key, sample.x[0])))
+    return Recipe(model, optimizer, config.loss_function()), sample, start
+
+
 class _Race:
     def __init__(self, config: SweepConfig) -> None:
-        self.config, self.recipe = config, recipe_of(Source(config))._replace(max_epochs=1)
-        self.dim, self.m = config.input_dims[-1], config.sizes[-1]
-        self.params, self.sample, _ = draw_inputs(
-            Source(config), Run.of(self.dim, "margin", self.m, 0)
-        )
-        self.state = self.params, self.recipe.optimizer.init(self.params)
-        self.count = lane_count(config, self.dim, accelerator_bytes())
+        self.config, (self.recipe, self.sample, start) = config, largest_run(config)
+        self.state, (self.m, self.dim) = start.state, self.sample.x.shape
+        self.count = _ACCELERATOR_LANES if accelerator_bytes() else _CPU_LANES
 
     def plain(self) -> Contender:
         return _on_every_device(jax.jit(self._scan), (self.state, self.sample), self.m)
@@ -58,21 +58,20 @@ class _Race:
         return _on_every_device(jax.jit(jax.vmap(self._scan)), many, self.count * len(short.y))
 
     def blocked(self) -> Contender:
-        epoch = functools.partial(epoch_function(self.recipe, self.params), epoch=0)
-        return _on_every_device(epoch, (self.state, to_chunks(self.sample)), self.m)
+        epoch = functools.partial(whole_epoch, *compiled_form(self.recipe, self.state[0]))
+        arguments = self.state, Epoch(self.sample, np.int32(self.m), None, None)
+        return _on_every_device(epoch, arguments, self.m)
 
     def lanes(self) -> Contender:
         """This alone also fills the lanes, scores the epoch and fetches the weights."""
 
-        def new_run() -> Trainee:
-            return Trainee(self.sample, MarginStopping(), Snapshot(self.state, self.params, 0, []))
+        def train(sample: Dataset, state: State) -> int:
+            starts = (Snapshot(state, state[0], 0, []) for _ in range(self.count))
+            runs = (Trainee(sample, MarginStopping(), start, size=self.m) for start in starts)
+            return len(list(train_runs(self.recipe, runs, lanes=self.count)))
 
-        def train(arrays: Any) -> int:
-            entries = (Entry(new_run(), arrays) for _ in range(self.count))
-            return sum(1 for _ in train_in_lanes(self.recipe, entries, self.count))
-
-        arrays = entry_of(new_run(), self.m, padded_dim(self.dim)).arrays
-        return _on_every_device(train, (arrays,), self.count * self.m)
+        sample = padded(self.sample, padded_rows(self.m, self.dim))
+        return _on_every_device(train, (sample, self.state), self.count * self.m)
 
     def floor(self) -> Contender:
         """A step needs 4·d·h flops: a product with the first kernel, and its update."""
@@ -83,7 +82,7 @@ class _Race:
 
     def pytorch(self) -> Contender:
         few = self.sample.split(_PYTORCH_STEPS)[0]
-        return eager_steps(self.params, few, self.config.learning_rate), len(few.y)
+        return eager_steps(self.state[0], few, self.config.learning_rate), len(few.y)
 
     def _scan(self, state: State, data: Dataset) -> State:
         def one(state: State, example: Any) -> tuple[State, None]:

@@ -8,7 +8,6 @@ import platform
 import jax
 
 import uc_jax
-from uc_jax._kernel import instruction_set
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy")
 
@@ -20,9 +19,8 @@ def describe_environment() -> dict[str, str]:
 
     Returns:
         A dict of strings: the versions of `uc_jax`, `python`, `jax`, `jaxlib`, `flax`, `optax`,
-        `numpy` and `scipy`; `system`, the operating system, architecture and usable cores;
-        `device`, the number and kind of local devices; and `cpu_kernel`, the instruction set of
-        the optional C kernel, or `none`.
+        `numpy` and `scipy`; `system`, the operating system, architecture and usable cores; and
+        `device`, the number and kind of local devices.
 
     Examples:
         >>> describe_environment()["jax"] == jax.__version__
@@ -35,7 +33,6 @@ def describe_environment() -> dict[str, str]:
         **_versions(),
         "system": f"{platform.system()} {platform.machine()}, {usable_cores()} cores",
         "device": f"{len(devices)} × {devices[0].device_kind}",
-        "cpu_kernel": instruction_set(),
     }
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from uc_jax import _checks, _jax
 from uc_jax._jax import jit
 from uc_jax._sharding import on_one_device
-from uc_jax.surrogate import native
 from uc_jax.surrogate.direct import choose_tiling, direct_trial
 from uc_jax.surrogate.exact import exact_trial
 from uc_jax.surrogate.setting import Setting
@@ -100,8 +99,6 @@ def simulate(
     held, scalars = _entries(setting, sampler), Scalars.of(setting, delta)
     if sampler == "direct":
         tiling = choose_tiling(setting.m, setting.noise_dim, trials, setting.signal_dim)
-        if native.replaces_xla(tiling):
-            return native.direct_trials(key, setting, scalars, trials)
         sizes = {"tiling": tiling, "signal_dim": setting.signal_dim}
         trial, held = (
             direct_trial,

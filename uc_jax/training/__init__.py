@@ -1,8 +1,7 @@
 """Training, and the rules that stop it."""
 
-from uc_jax.training.epochs import train_epoch, uses_blocked_form
 from uc_jax.training.evaluation import Evaluation, evaluate
-from uc_jax.training.loop import train
+from uc_jax.training.loop import train, train_epoch, uses_blocked_form
 from uc_jax.training.snapshots import History, TrainResult
 from uc_jax.training.stopping import LossStopping, MarginStopping, ValidationStopping
 

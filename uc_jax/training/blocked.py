@@ -3,92 +3,177 @@
 A step on input x adds the outer product x·uᵀ to the first kernel K, where u is the update of the
 pre-activation x·K. So within a block of inputs X, step t sees the pre-activation
 (X·K)[t] + Σ_{s<t} (x_t·x_s) u_s, and K itself need only be written once, as K + Xᵀ·U. A column of
-ones in X makes the bias a row of K. The later layers take their ordinary step.
+ones in X makes the bias a row of K. The later layers, the head, take their ordinary step.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.extend.core import Literal
 
-from uc_jax._jax import as_one_kernel, jit
-from uc_jax.networks import sigmoid_loss
-from uc_jax.networks.logits import Loss
+from uc_jax._jax import as_one_kernel
 from uc_jax.networks.mlp import Layer, Params, from_layers, to_layers
-from uc_jax.training.chunks import Chunk
+from uc_jax.training.batches import Epoch, tick_rows
 
-# Products with K want a long block, but each step reads all the u of its block. So a block is cut
-# into panels: a step reads its own panel, and earlier panels enter by one matrix product.
-BLOCK = 64
-PANEL = 16
-# Up to this many later weights, a step costs less than dispatching its operations.
+UNROLLED_BLOCK = 16
+# A step reads all the u of its block, but a longer block passes over K less often.
+_LOOPED_BLOCK = 32
+# Up to this many rows in K, a step that updates K itself reads less than one in a block.
+_FEW_INPUTS, _PLAIN_ROWS = 16, 256
+# Up to this many weights in the head, a step costs less than dispatching its operations.
 _SMALL_HEAD = 2**14
+# A sum of up to this many rows is written out, so that it fuses with its neighbours.
+_FEW_ROWS = 10
+
+# K, and the head. Its kernels are (out, in), so that the last one's long axis is contiguous.
+_Weights = tuple[jax.Array, list[Layer]]
+_Function = Callable[..., jax.Array]
 
 
-@jit("loss")
 def blocked_steps(
-    params: Params, learning_rate: float, chunk: Chunk, loss: Loss = sigmoid_loss
+    params: Params,
+    rate: float,
+    loss: _Function,
+    epoch: Epoch,
+    start: Any,
+    rows: Any,
+    in_lanes: bool,
 ) -> Params:
-    """Takes one step of plain SGD for each example of the chunk, in order."""
-    inputs, labels, size = chunk
-    sgd = optax.sgd(learning_rate)
-    (kernel, bias), *rest = to_layers(params)
+    """Takes an `MLP`'s step of plain SGD on each of so many `rows` of the epoch, from `start`."""
+    (kernel, bias), *head = to_layers(params)
+    if in_lanes or jax.default_backend() != "cpu":
+        steps, length = _unrolled, tick_rows(1, in_lanes=True)
+    elif len(kernel) < _FEW_INPUTS:
+        steps, length = _plain, _PLAIN_ROWS
+    else:
+        steps, length = _looped, _LOOPED_BLOCK
 
-    def block(
-        index: jax.Array, state: tuple[jax.Array, list[Layer]]
-    ) -> tuple[jax.Array, list[Layer]]:
-        first, head = state
-        left = size - index * BLOCK
-        x = jax.lax.dynamic_slice_in_dim(inputs, index * BLOCK, BLOCK)
-        y = jax.lax.dynamic_slice_in_dim(labels, index * BLOCK, BLOCK)
-        # Padding gets no 1, so its rows stay zero throughout.
-        x = jnp.column_stack([x, (jnp.arange(BLOCK) < left).astype(x.dtype)])
-        gram, z = x @ x.T, x @ first
-        updates: list[jax.Array] = []
-        for start in range(0, BLOCK, PANEL):
-            rows = slice(start, start + PANEL)
-            known = z[rows] + gram[rows, :start] @ jnp.vstack(updates) if start else z[rows]
-            steps = jnp.clip(left - start, 0, PANEL)
-            head, update = _panel(sgd, loss, head, known, gram[rows, rows], y[rows], steps)
-            updates.append(update)
-        return first + x.T @ jnp.vstack(updates), head
+    def block(index: Any, weights: _Weights) -> _Weights:
+        x, y = epoch.take(start + index * length, length)
+        count = jnp.minimum(rows - index * length, length)
+        # Rows past the last get no 1, so they are zero throughout and add nothing to K.
+        counted = jnp.arange(length, dtype="int32")[:, None] < count
+        x = jnp.where(counted, jnp.pad(x, [(0, 0), (0, 1)], constant_values=1), 0)
+        return steps(loss, rate, weights, x, y, count)
 
     with jax.default_matmul_precision("highest"):
-        state = jnp.vstack([kernel, bias]), transposed(rest)
-        first, head = jax.lax.fori_loop(0, -(-size // BLOCK), block, state)
-    return from_layers([(first[:-1], first[-1]), *transposed(head)])
+        weights = jnp.vstack([kernel, bias]), _transposed(head)
+        if in_lanes:
+            first, head = block(0, weights)
+        else:
+            first, head = jax.lax.fori_loop(0, (rows + length - 1) // length, block, weights)
+    return from_layers([(first[:-1], first[-1]), *_transposed(head)])
 
 
-def _panel(
-    sgd: optax.GradientTransformation,
-    loss: Loss,
-    head: list[Layer],
-    z: jax.Array,
-    gram: jax.Array,
-    y: jax.Array,
-    steps: jax.Array,
+def _plain(loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, count: Any) -> _Weights:
+    """Blocks of one row."""
+
+    def step(t: jax.Array, weights: _Weights) -> _Weights:
+        first, head = weights
+        head, u = _head_step(loss, rate, head, x[t] @ first, y[t], jnp.matmul)
+        return first + jnp.outer(x[t], u), head
+
+    return _loop(count, step, weights)
+
+
+def _looped(
+    loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, count: Any
+) -> _Weights:
+    """One block, whose steps are a loop."""
+    first, head = weights
+    # Step t overwrites row t of X·K with u_t, so one product with these factors gives the next
+    # pre-activation: the earlier rows are updates, and its own row is still that of X·K.
+    factors = jnp.tril(x @ x.T, -1) + jnp.eye(len(x), dtype=x.dtype)
+
+    def step(t: jax.Array, state: _Weights) -> _Weights:
+        rows, head = state
+        head, u = _head_step(loss, rate, head, factors[t] @ rows, y[t], jnp.matmul)
+        return jax.lax.dynamic_update_index_in_dim(rows, u, t, 0), head
+
+    updates, head = _loop(count, step, (x @ first, head))
+    return first + x.T @ updates, head
+
+
+def _unrolled(
+    loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, count: Any
+) -> _Weights:
+    """Several blocks, whose steps are unrolled, with each u an array of its own.
+
+    On an accelerator a step costs its kernel launches, and not its arithmetic. A loop would add
+    launches to count, to slice and to write a row.
+    """
+    rates = jnp.where(jnp.arange(len(y), dtype="int32") < count, rate, 0)
+    x, y, rates = (part.reshape(-1, UNROLLED_BLOCK, *part.shape[1:]) for part in (x, y, rates))
+
+    def fusable_product(kernel: jax.Array, hidden: jax.Array) -> jax.Array:
+        return (kernel * hidden[None]).sum(axis=1)
+
+    def block(weights: _Weights, rows: tuple[jax.Array, ...]) -> tuple[_Weights, None]:
+        (first, head), (x, gram, y, rates) = weights, rows
+        known, updates = x @ first, list[jax.Array]()
+        for t in range(UNROLLED_BLOCK):
+            z = sum((gram[t, s] * u for s, u in enumerate(updates)), known[t])
+            # Without the barrier, XLA splits the update of the head off into more launches.
+            z = jax.lax.optimization_barrier(z)
+            head, u = _head_step(loss, rates[t], head, z, y[t], fusable_product)
+            updates.append(u)
+        return (first + x.T @ jnp.stack(updates), head), None
+
+    return jax.lax.scan(block, weights, (x, x @ x.mT, y, rates))[0]
+
+
+def _head_step(
+    loss: _Function, rate: Any, head: list[Layer], z: Any, label: Any, product: _Function
 ) -> tuple[list[Layer], jax.Array]:
-    """Steps through a panel, and returns the later layers and the rows u."""
-    # Step t overwrites row t of z with u_t, so one product with these weights gives the next
-    # pre-activation: the earlier rows are updates, and its own row is still z.
-    weights = jnp.tril(gram, -1) + jnp.eye(PANEL, dtype=gram.dtype)
+    """The head after a step, and the update u of its input z.
 
-    def step(t: jax.Array, state: tuple[list[Layer], jax.Array]) -> tuple[list[Layer], jax.Array]:
-        head, rows = state
-        gradients = jax.grad(_head_loss, argnums=(0, 1))(head, weights[t] @ rows, y[t], loss)
-        (head_update, u), _ = sgd.update(gradients, sgd.init(gradients))
-        return optax.apply_updates(head, head_update), rows.at[t].set(u)
-
-    if sum(kernel.size for kernel, _ in head) > _SMALL_HEAD:
-        return jax.lax.fori_loop(0, steps, step, (head, z))
-    return as_one_kernel(lambda state: jax.lax.fori_loop(0, steps, step, state), (head, z))
-
-
-def _head_loss(head: list[Layer], z: jax.Array, label: jax.Array, loss: Loss) -> jax.Array:
+    The backward pass is written out, since `jax.grad`'s takes more kernels.
+    """
+    inputs = []
     for kernel, bias in head:
-        z = kernel @ jax.nn.relu(z) + bias
-    return loss(z, label)
+        inputs.append(hidden := jnp.maximum(z, 0))
+        z = product(kernel, hidden) + bias
+    u, moved = -rate * jax.grad(loss)(z, label), list[Layer]()
+    for (kernel, bias), hidden in zip(head[::-1], inputs[::-1], strict=True):
+        moved.insert(0, (kernel + u[:, None] * hidden[None], bias + u))
+        back = sum(u[i] * kernel[i] for i in range(len(u))) if len(u) <= _FEW_ROWS else u @ kernel
+        u = jax.lax.select(hidden > 0, back, jnp.zeros_like(back))
+    return moved, u
 
 
-def transposed(layers: list[Layer]) -> list[Layer]:
-    # Stored as (out, hidden), the last kernel has its long axis contiguous, which vectorises.
+def _loop(count: Any, step: Callable[..., _Weights], start: _Weights) -> _Weights:
+    loop = functools.partial(jax.lax.fori_loop, 0, count, step)
+    is_small = sum(kernel.size for kernel, _ in start[1]) <= _SMALL_HEAD
+    return as_one_kernel(loop, start) if is_small else loop(start)
+
+
+def _transposed(layers: list[Layer]) -> list[Layer]:
     return [(kernel.T, bias) for kernel, bias in layers]
+
+
+def constant_rate(optimizer: optax.GradientTransformation, params: Params) -> float | None:
+    """The learning rate, if the update is nothing but one constant times each gradient.
+
+    An optax optimizer is a pair of closures, so this reads the program that its update traces.
+    Trying it on sample gradients could not rule out, say, clipping at a large threshold.
+    """
+    opt_state = jax.eval_shape(optimizer.init, params)
+    if jax.tree.leaves(opt_state):
+        return None
+    program = jax.make_jaxpr(optimizer.update)(params, opt_state, params).jaxpr
+    producers = {equation.outvars[0]: equation for equation in program.eqns if equation.outvars}
+    factors = set()
+    for gradient, update in zip(program.invars, program.outvars, strict=False):
+        equation = None if isinstance(update, Literal) else producers.get(update)
+        if equation is None or equation.primitive is not jax.lax.mul_p:
+            return None
+        others = [operand for operand in equation.invars if operand is not gradient]
+        if len(others) != 1 or not isinstance(others[0], Literal) or np.ndim(others[0].val):
+            return None
+        factors.add(float(others[0].val))
+    return -factors.pop() if len(factors) == 1 else None

@@ -1,6 +1,6 @@
 """A network's margins and losses on a data set, in bounded memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 from uc_jax._jax import jit
 from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
-from uc_jax.networks import margin, sigmoid_loss
+from uc_jax.networks import MLP, margin, sigmoid_loss
 from uc_jax.networks.linen import inference_fn
-from uc_jax.networks.logits import Loss
-from uc_jax.networks.mlp import Params
-from uc_jax.training import native
-from uc_jax.training.chunks import TILE, Chunk, checked_data, to_chunks
-from uc_jax.training.steps import Recipe, each_example
+from uc_jax.networks.mlp import Params, to_layers
+from uc_jax.training.batches import TILE, padded
+from uc_jax.training.checks import checked_data
+from uc_jax.training.steps import Recipe, TrainingLoss, each_example
+
+# `evaluate` puts at most so many rows and entries on the device at a time.
+_CHUNK_ROWS, _CHUNK_ENTRIES = 2048, 2**25
 
 
 class Evaluation(NamedTuple):
@@ -44,7 +46,7 @@ class Evaluation(NamedTuple):
 
 @on_one_device
 def evaluate(
-    model: nn.Module, params: Params, data: Dataset, *, loss: Loss = sigmoid_loss
+    model: nn.Module, params: Params, data: Dataset, *, loss: TrainingLoss = sigmoid_loss
 ) -> Evaluation:
     """Runs a network on every example, in inference mode.
 
@@ -57,37 +59,43 @@ def evaluate(
     Returns:
         The margins and losses, from which the error follows.
     """
-    return evaluate_chunks(model, params, to_chunks(checked_data(model, params, data)), loss)
+    data, recipe = checked_data(model, params, data), Recipe(model, loss=loss)
+    rows = max(min(_CHUNK_ROWS, _CHUNK_ENTRIES // data.x[0].size) // TILE, 1) * TILE
+    chunks = map(Dataset, *(np.split(part, range(rows, len(part), rows)) for part in data))
+    params = jax.device_put(params)
+    pending = [_evaluate(recipe, params, padded(chunk, rows), len(chunk.y)) for chunk in chunks]
+    return Evaluation(*np.hstack(jax.device_get(pending))[:, : len(data.y)])
 
 
-def evaluate_on_host(model: nn.Module, params: Params, data: Dataset) -> Evaluation:
-    """The same by the CPU kernel if it suits, so that a busy accelerator is not waited for."""
-    if not native.suits(model, sigmoid_loss, params):
-        return evaluate(model, params, data)
-    x, y = checked_data(model, params, data)
-    return Evaluation(*native.scores(params, [Chunk(x, y, len(y))], sigmoid_loss)[0])
+def logits_of(model: nn.Module, params: Params, x: jax.Array) -> jax.Array:
+    """A batch's logits in inference mode, of shape (points, outputs)."""
+    if type(model) is not MLP:
+        return jnp.asarray(inference_fn(model)(params, x)).reshape(len(x), -1)
+    # With a column for each point, a CPU vectorises the narrow last layer too.
+    z = x.T
+    for index, (kernel, bias) in enumerate(to_layers(params)):
+        z = jnp.matmul(kernel.T, jnp.maximum(z, 0) if index else z, precision="highest")
+        z += bias[:, None]
+    return z.T
 
 
-def evaluate_chunks(
-    model: nn.Module, params: Params, chunks: list[Chunk], loss: Loss
-) -> Evaluation:
-    if native.replaces_xla(model, loss, params):
-        return Evaluation(*np.hstack(native.scores(params, chunks, loss)))
-    pending = [evaluate_chunk(Recipe(model, loss=loss), params, chunk) for chunk in chunks]
-    parts = [np.asarray(part)[:, : chunk.size] for part, chunk in zip(pending, chunks, strict=True)]
-    return Evaluation(*np.hstack(parts))
+def logits_in_tiles(model: nn.Module, params: Params, x: jax.Array, stop: Any) -> jax.Array:
+    """The logits of the tiles of `x` that hold its first `stop` rows, and zeros for the others."""
+
+    def tile(index: jax.Array, logits: jax.Array) -> jax.Array:
+        new = logits_of(model, params, jax.lax.dynamic_slice_in_dim(x, index * TILE, TILE))
+        return jax.lax.dynamic_update_slice_in_dim(logits, new, index * TILE, axis=0)
+
+    like = jax.eval_shape(lambda: logits_of(model, params, x[:1]))
+    empty = jnp.zeros((len(x), like.size), like.dtype)
+    return jax.lax.fori_loop(0, (stop + TILE - 1) // TILE, tile, empty)
 
 
 @jit("recipe")
-def evaluate_chunk(recipe: Recipe, params: Params, chunk: Chunk) -> jax.Array:
-    apply_fn = inference_fn(recipe.model)
-
-    def tile(index: jax.Array, logits: jax.Array) -> jax.Array:
-        x = jax.lax.dynamic_slice_in_dim(chunk.x, index * TILE, TILE)
-        new = jnp.asarray(apply_fn(params, x), logits.dtype).reshape(TILE, -1)
-        return jax.lax.dynamic_update_slice_in_dim(logits, new, index * TILE, axis=0)
-
-    outputs = jax.eval_shape(apply_fn, params, chunk.x[:1]).size
-    empty = jnp.zeros((len(chunk.y), outputs), jnp.float32)
-    logits = jax.lax.fori_loop(0, -(-chunk.size // TILE), tile, empty)
+def _evaluate(recipe: Recipe, params: Params, chunk: Any, size: int) -> jax.Array:
+    logits = logits_in_tiles(recipe.model, params, chunk.x, size).astype("float32")
     return jnp.stack([each_example(read, logits, chunk.y) for read in (margin, recipe.loss)])
+
+
+# For callers that have not moved yet.
+evaluate_on_host = evaluate

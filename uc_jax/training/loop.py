@@ -1,7 +1,7 @@
-"""Training one run until a rule stops it."""
+"""Training one network: for an epoch, or until a rule stops it."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import flax.linen as nn
 import jax
@@ -11,15 +11,22 @@ import optax
 from uc_jax import _checks
 from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
-from uc_jax.networks import sigmoid_loss
-from uc_jax.networks.logits import Loss
+from uc_jax.networks import MLP, sigmoid_loss
 from uc_jax.networks.mlp import Params
-from uc_jax.training.chunks import CHUNK, checked_data, to_chunks
-from uc_jax.training.epochs import epoch_function, epoch_order
-from uc_jax.training.evaluation import Evaluation, evaluate_chunks
-from uc_jax.training.snapshots import STATUSES, Snapshot, TrainResult
-from uc_jax.training.steps import Recipe, rounded_like, widened
-from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, end_of_epoch
+from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
+from uc_jax.training.blocked import constant_rate
+from uc_jax.training.checks import checked_data
+from uc_jax.training.snapshots import Snapshot, TrainResult
+from uc_jax.training.steps import (
+    Recipe,
+    TrainingLoss,
+    compiled_form,
+    rounded_like,
+    whole_epoch,
+    widened,
+)
+from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
+from uc_jax.training.trainer import Trainee, train_runs
 
 
 @on_one_device
@@ -31,7 +38,7 @@ def train(
     stopping: StoppingRule,
     *,
     max_epochs: int = 10_000,
-    loss: Loss = sigmoid_loss,
+    loss: TrainingLoss = sigmoid_loss,
     batch_size: int = 1,
     on_epoch: Callable[[int, Params], None] | None = None,
     key: jax.Array | None = None,
@@ -77,12 +84,80 @@ def train(
     batch_size = _checks.whole("batch_size", batch_size, 1, 2**31 - 1)
     data = checked_data(model, params, data)
     n_train = len(data.y) - stopping.held_out(len(data.y))
-    recipe = Recipe(model, optimizer, loss, min(batch_size, max(n_train, CHUNK)), max_epochs)
-    start, rounded = Snapshot.initial(optimizer, widened(params)), partial(rounded_like, params)
-    for snapshot in epochs_from(start, recipe, data, stopping, key, shuffle, rounded):
-        if on_epoch and snapshot.status != "diverged":
-            on_epoch(snapshot.epoch, jax.device_put(rounded(snapshot.state[0])))
-    return snapshot._replace(kept=jax.device_put(rounded(snapshot.kept))).result(n_train)
+    recipe = Recipe(model, optimizer, loss, min(batch_size, n_train), max_epochs, shuffle)
+    run = _Reporting(data, stopping, Snapshot.initial(optimizer, params), key, on_epoch=on_epoch)
+    last = next(train_runs(recipe, [run])).snapshot
+    return last._replace(kept=jax.device_put(last.kept)).result(n_train)
+
+
+@on_one_device
+def train_epoch(
+    model: nn.Module,
+    optimizer: optax.GradientTransformation,
+    params: Params,
+    opt_state: optax.OptState,
+    data: Dataset,
+    *,
+    loss: TrainingLoss = sigmoid_loss,
+    batch_size: int = 1,
+    key: jax.Array | None = None,
+) -> tuple[Params, optax.OptState]:
+    """Takes one optimizer step on each batch, in the data's order.
+
+    Args:
+        model: any linen module from a batch to logits.
+        optimizer: any optax optimizer.
+        params: the module's variables.
+        opt_state: the optimizer's state, as from `optimizer.init({"params": params["params"]})`.
+        data: inputs of shape (points, ...), and class indices.
+        loss: a function of one example's logits and label. A step follows its mean over a batch.
+        batch_size: examples in a step.
+        key: the random key of dropout. Give each epoch its own.
+
+    Returns:
+        The new variables, and the new state of the optimizer. Half precision is trained in float32,
+        and rounded at the end.
+    """
+    data = checked_data(model, params, data)
+    size, state = len(data.y), widened(given := (params, opt_state))
+    batch_size = min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), size)
+    recipe, rate = compiled_form(Recipe(model, optimizer, loss, batch_size), state[0])
+    sample = jax.device_put(padded(data, padded_rows(size, data.x[0].size)))
+    epoch = Epoch(sample, np.int32(size), None, None if type(model) is MLP else key_or_default(key))
+    return rounded_like(given, whole_epoch(recipe, rate, state, epoch))
+
+
+def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -> bool:
+    """Tells whether an `MLP` with batches of one takes the fast, blocked form of SGD.
+
+    Args:
+        optimizer: any optax optimizer.
+        params: the parameters that it would update.
+
+    Returns:
+        True for SGD at a constant rate, with no momentum, decay or clipping.
+
+    >>> params = {"kernel": np.ones((2, 2), np.float32)}
+    >>> uses_blocked_form(optax.sgd(0.2), params), uses_blocked_form(optax.sgd(0.2, 0.9), params)
+    (True, False)
+    """
+    return constant_rate(optimizer, params) is not None
+
+
+@dataclasses.dataclass
+class _Reporting(Trainee):
+    """A run that reports each epoch's variables to `on_epoch`, if there is one."""
+
+    on_epoch: Callable[[int, Params], None] | None = None
+
+    def next_look(self, epoch: int) -> int:
+        return epoch + 1 if self.on_epoch else super().next_look(epoch)
+
+    def see(self, snapshot: Snapshot) -> None:
+        super().see(snapshot)
+        if self.on_epoch and snapshot.status != "diverged":
+            variables = rounded_like(snapshot.kept, snapshot.state[0])
+            self.on_epoch(snapshot.epoch, jax.device_put(variables))
 
 
 def epochs_from(
@@ -92,49 +167,12 @@ def epochs_from(
     stopping: StoppingRule,
     key: jax.Array | None = None,
     shuffle: bool = False,
-    rounded: Callable[[Params], Params] = lambda params: params,
 ) -> Iterator[Snapshot]:
-    """Yields the run after each further epoch. The snapshots share their list of records.
-
-    The rule sees the `rounded` weights, which are those that the caller is given.
-    """
-    held_out = stopping.held_out(len(data.y))
-    training, validation = data.split(len(data.y) - held_out)
-    chunks = to_chunks(training, recipe.batch_size)
-    watched_chunks = to_chunks(validation) if held_out else chunks
-    run_epoch = epoch_function(recipe, now.kept, key)
-
+    """For callers that have not moved to `train_runs` yet."""
+    recipe, limit = recipe._replace(shuffle=shuffle), recipe.max_epochs
     while not now.status:
-        if shuffle:
-            order = epoch_order(key, now.epoch, len(training.y))
-            chunks = to_chunks(training.take(order), recipe.batch_size)
-        now = now._replace(state=run_epoch(now.state, chunks, now.epoch))
-        seen = rounded(now.state[0])
-        watched = evaluate_chunks(recipe.model, seen, watched_chunks, recipe.loss)
-        yield (now := judged(now, stopping, watched, _finite(seen), recipe.max_epochs))
-
-
-def judged(
-    now: Snapshot, stopping: StoppingRule, watched: Evaluation, finite: bool, max_epochs: int
-) -> Snapshot:
-    """Records the epoch that has just led to `now.state`, and applies the rule."""
-    score, loss = stopping.score(watched), float(watched.losses.mean(dtype=np.float64))
-    now.records.append((score, watched.error, loss))
-    keeps, status = end_of_epoch(
-        stopping,
-        np,
-        score=score,
-        loss=loss,
-        finite=finite,
-        epoch=now.epoch,
-        kept_epoch=now.kept_epoch,
-        kept_score=now.kept_score,
-        max_epochs=max_epochs,
-    )
-    if keeps:
-        now = now._replace(kept=now.state[0], kept_epoch=now.epoch)
-    return now._replace(status=STATUSES.get(int(status)))
-
-
-def _finite(params: Params) -> bool:
-    return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(params))
+        once = recipe._replace(max_epochs=now.epoch + 1)
+        now = next(train_runs(once, [Trainee(data, stopping, now, key)])).snapshot
+        if now.status == "epoch_limit" and now.epoch < limit:
+            now = now._replace(status=None)
+        yield now

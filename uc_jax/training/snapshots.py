@@ -8,11 +8,9 @@ import optax
 from numpy.typing import NDArray
 
 from uc_jax.networks.mlp import Params
-from uc_jax.training.steps import State, trained_part
-from uc_jax.training.stopping import DIVERGED, EPOCH_LIMIT, OK
+from uc_jax.training.steps import State, trained_part, widened
 
 Status = Literal["ok", "epoch_limit", "diverged"]
-STATUSES: dict[int, Status] = {OK: "ok", EPOCH_LIMIT: "epoch_limit", DIVERGED: "diverged"}
 
 
 class History(NamedTuple):
@@ -50,7 +48,15 @@ class TrainResult(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """`records` has the fields of `History` for each epoch. `status` is None until the run ends."""
+    """A run at the end of an epoch: all that it needs to go on.
+
+    Attributes:
+        state: the latest variables, and the optimizer's state.
+        kept: the variables that the rule has kept. It sees each epoch's in the precision of these.
+        kept_epoch: the epoch of `kept`.
+        records: the fields of `History` for each epoch. A run's snapshots share this list.
+        status: None until the run ends.
+    """
 
     state: State
     kept: Params
@@ -60,7 +66,8 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def initial(cls, optimizer: optax.GradientTransformation, params: Params) -> "Snapshot":
-        return cls((params, optimizer.init(trained_part(params))), params, 0, [])
+        wide = widened(params)
+        return cls((wide, optimizer.init(trained_part(wide))), params, 0, [])
 
     @property
     def epoch(self) -> int:

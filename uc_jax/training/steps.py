@@ -1,31 +1,37 @@
-"""The optax step, for any module, optimizer, loss and batch size."""
+"""The optimizer's steps, for any module, optimizer, loss and batch size."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from uc_jax._jax import jit
-from uc_jax.networks import MLP, margin, sigmoid_loss, softmax_loss
+from uc_jax._jax import is_outermost, jit
+from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss
 from uc_jax.networks.linen import apply_in_training
-from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import Params
-from uc_jax.training.chunks import Chunk
+from uc_jax.training.batches import Epoch, tick_rows
+from uc_jax.training.blocked import blocked_steps, constant_rate
 
 # All of a module's variables, and the optimizer's state for its `params`.
 State = tuple[Params, optax.OptState]
+# A function of one example's logits and label, whose gradient a step follows.
+TrainingLoss = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Recipe(NamedTuple):
-    """What runs must have in common to share a compiled program."""
+    """How runs are trained: what they must have in common to train side by side."""
 
     model: nn.Module
     optimizer: optax.GradientTransformation = optax.identity()
-    loss: Loss = sigmoid_loss
+    loss: TrainingLoss = sigmoid_loss
     batch_size: int = 1
     max_epochs: int = 1
+    shuffle: bool = False
 
     def __hash__(self) -> int:
         return hash(_identity(self))
@@ -41,6 +47,19 @@ def _identity(recipe: Recipe) -> tuple[Any, ...]:
     except TypeError:
         return id(recipe.model), *recipe[1:]
     return tuple(recipe)
+
+
+def compiled_form(recipe: Recipe, params: Params) -> tuple[Recipe, float | None]:
+    """The part of a recipe that is compiled, and SGD's rate if it takes the blocked form."""
+    recipe = recipe._replace(max_epochs=1)
+    # Inside a caller's jit, the blocked form's one-kernel loop can abort XLA's CPU compiler.
+    eligible = type(recipe.model) is MLP and recipe.batch_size == 1 and is_outermost()
+    rate = constant_rate(recipe.optimizer, params) if eligible else None
+    return (
+        (recipe, None)
+        if rate is None
+        else (Recipe(recipe.model, loss=recipe.loss, shuffle=recipe.shuffle), rate)
+    )
 
 
 def trained_part(variables: Params) -> Params:
@@ -69,7 +88,11 @@ def rounded_like(original: Any, tree: Any) -> Any:
     return jax.tree.unflatten(structure, map(narrow, jax.tree.leaves(original), leaves))
 
 
-def each_example(read: Loss, logits: jax.Array, labels: jax.Array) -> jax.Array:
+def select(condition: jax.Array, yes: Any, no: Any) -> Any:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), yes, no)
+
+
+def each_example(read: TrainingLoss, logits: jax.Array, labels: jax.Array) -> jax.Array:
     """A loss or the margin of each example. One logit z stands for the two logits (0, z)."""
     logits = logits.reshape(len(logits), -1)
     if logits.shape[1] == 1 and read in (margin, sigmoid_loss, softmax_loss):
@@ -100,51 +123,91 @@ def step(
     # optax raises floats to integer powers.
     with jax.numpy_dtype_promotion("standard"):
         updates, opt_state = recipe.optimizer.update(gradient, opt_state, trained)
-    moved = {**variables, **updated, **optax.apply_updates(trained, updates)}
-    return jax.tree.unflatten(jax.tree.structure(variables), jax.tree.leaves(moved)), opt_state
-
-
-def batch_step(
-    recipe: Recipe, state: State, x: jax.Array, y: jax.Array, index: Any, size: Any, key: Any = None
-) -> State:
-    """The step on batch `index` of these rows, of which the first `size` are data."""
-    batch_size = recipe.batch_size
-    if type(recipe.model) is MLP and batch_size == 1:
-        return step(recipe, state, x[index], y[index])
-    start = index * batch_size
-    x, y = (jax.lax.dynamic_slice_in_dim(rows, start, batch_size) for rows in (x, y))
-    return step(recipe, state, x, y, key, start + jnp.arange(batch_size) < size)
-
-
-def chunk_steps(
-    recipe: Recipe, state: State, chunk: Chunk, key: Any, *, singly: bool = False
-) -> State:
-    """Takes one step for each batch of the chunk, in order. The last one may be short.
-
-    With `singly`, each is a call of its own, and not a turn of a compiled loop.
-    """
-    full, rest = divmod(chunk.size, recipe.batch_size)
-    if type(recipe.model) is MLP:
-        return _steps(recipe, state, chunk, full + bool(rest), None)
-    for index in range(full * singly):
-        state = _one_step(recipe, recipe.batch_size, state, chunk, index, key)
-    state = state if singly else _steps(recipe, state, chunk, full, key)
-    # Padding would enter BatchNorm's statistics, and a single example has no variance.
-    if rest > ("batch_stats" in state[0]):
-        state = _one_step(recipe, rest, state, chunk, full, key)
-    return state
-
-
-@jit("recipe")
-def _steps(recipe: Recipe, state: State, chunk: Chunk, count: int, key: Any) -> State:
-    def one(index: jax.Array, state: State) -> State:
-        own = None if key is None else jax.random.fold_in(key, index)
-        return batch_step(recipe, state, chunk.x, chunk.y, index, chunk.size, own)
-
-    return jax.lax.fori_loop(0, count, one, state)
+    return _updated(variables, {**updated, **optax.apply_updates(trained, updates)}), opt_state
 
 
 @jit("recipe", "rows")
-def _one_step(recipe: Recipe, rows: int, state: State, chunk: Chunk, index: int, key: Any) -> State:
-    x, y = (jax.lax.dynamic_slice_in_dim(z, index * recipe.batch_size, rows) for z in chunk[:2])
-    return step(recipe, state, x, y, jax.random.fold_in(key, index))
+def batch_step(recipe: Recipe, rows: int, state: State, epoch: Epoch, start: Any) -> State:
+    """The step on so many `rows` of the epoch, from `start`."""
+    x, y = epoch.take(start, rows)
+    if type(recipe.model) is not MLP:
+        return step(recipe, state, x, y, jax.random.fold_in(epoch.key, start))
+    if rows == 1:
+        return step(recipe, state, x[0], y[0])
+    return step(recipe, state, x, y, counted=start + jnp.arange(rows, dtype="int32") < epoch.size)
+
+
+@jit("recipe", "in_lanes")
+def steps_from(
+    recipe: Recipe,
+    rate: float | None,
+    state: State,
+    epoch: Epoch,
+    start: Any,
+    rows: Any,
+    in_lanes: bool = False,
+) -> State:
+    """Takes a step for each batch in so many `rows` of the epoch, from `start`.
+
+    With `in_lanes` the rows are at most a tick's, and the loop's length does not depend on them.
+    """
+    if rate is not None:
+        moved = blocked_steps(state[0], rate, recipe.loss, epoch, start, rows, in_lanes)
+        return _updated(state[0], moved), state[1]
+    size = recipe.batch_size
+
+    def one(index: jax.Array, state: State) -> State:
+        offset = jnp.int32(index) * size
+        moved = batch_step(recipe, size, state, epoch, start + offset)
+        return select(offset < rows, moved, state) if in_lanes else moved
+
+    count = tick_rows(size, in_lanes) // size if in_lanes else (rows + size - 1) // size
+    return jax.lax.fori_loop(0, count, one, state)
+
+
+def last_batch(recipe: Recipe, n_train: int) -> int:
+    """The rows of an epoch's short last batch, if it needs a step of its own shape, and else 0.
+
+    An `MLP`'s is padded. In another module, padding could enter BatchNorm's statistics.
+    """
+    return 0 if type(recipe.model) is MLP else n_train % recipe.batch_size
+
+
+def last_step(recipe: Recipe, rows: int, state: State, epoch: Epoch) -> State:
+    """The step on `last_batch`. BatchNorm skips a single example, which has no variance."""
+    if rows > ("batch_stats" in state[0]):
+        return batch_step(recipe, rows, state, epoch, epoch.size - rows)
+    return state
+
+
+def whole_epoch(recipe: Recipe, rate: float | None, state: State, epoch: Epoch) -> State:
+    """Takes all of one run's steps in an epoch. The epoch's size must not be traced."""
+    short = last_batch(recipe, int(epoch.size))
+    rows = int(epoch.size) - short
+    if is_slow_in_a_loop(recipe, state[0], epoch.sample.x):
+        for start in range(0, rows, recipe.batch_size):
+            state = batch_step(recipe, recipe.batch_size, state, epoch, np.int32(start))
+    else:
+        state = steps_from(recipe, rate, state, epoch, np.int32(0), np.int32(rows))
+    return last_step(recipe, short, state, epoch)
+
+
+def is_slow_in_a_loop(recipe: Recipe, variables: Params, x: Any) -> bool:
+    """Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient."""
+    if type(recipe.model) is MLP or jax.default_backend() != "cpu":
+        return False
+    leaves, structure = jax.tree.flatten((variables, x))
+    return _convolves(Recipe(recipe.model), structure, tuple(map(jax.typeof, leaves)))
+
+
+@functools.lru_cache(256)
+def _convolves(recipe: Recipe, structure: Any, types: tuple[Any, ...]) -> bool:
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+    program = jax.make_jaxpr(inference_fn(recipe.model))(*jax.tree.unflatten(structure, shapes))
+    return "conv_general_dilated" in str(program)
+
+
+def _updated(variables: Params, collections: Params) -> Params:
+    """The variables with these collections replaced, in their own kind of dict."""
+    merged = jax.tree.leaves({**variables, **collections})
+    return jax.tree.unflatten(jax.tree.structure(variables), merged)

@@ -1,0 +1,218 @@
+"""The compiled training loop: steps, scoring and the stopping rule, for one run or for many.
+
+Many runs train under `vmap`, each in a lane. In a tick every lane takes its next training rows, so
+lanes need not be in step. When some have ended an epoch, only those are scored: their watched rows
+are cut into tiles, and each round of scoring fills its slots with tiles of any lanes. An
+accelerator asks its host about each turn of a loop of unknown length, so a tick holds no such loop.
+
+A single run takes the same code with no lane axis, and no `vmap`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from uc_jax._jax import jit
+from uc_jax.data import Dataset
+from uc_jax.losses import zero_one
+from uc_jax.networks import margin
+from uc_jax.networks.mlp import Params
+from uc_jax.training import steps
+from uc_jax.training.batches import TILE, Epoch, order_and_key, tick_rows
+from uc_jax.training.evaluation import logits_of
+from uc_jax.training.steps import Recipe, State, each_example, select
+from uc_jax.training.stopping import Criterion
+
+RUNNING, OK, EPOCH_LIMIT, DIVERGED = range(4)
+# Guessing has a loss of ln 2. A huge rate can kill every unit and so leave the weights finite.
+DIVERGED_LOSS = 1e3
+# The most epochs that a run takes in one call.
+RECORDS = 256
+# The most tiles in a round of scoring.
+SLOTS = 16
+# A call returns after so many ticks, in case a checkpoint is due.
+_TICKS_IN_LANES, _TICKS_ALONE = 256, 16
+# Once a lane waits for the host, the others take so many more ticks, so that one visit serves many.
+GRACE = 8
+
+
+class Task(NamedTuple):
+    """What a run is to do. It trains on the first `n_train` rows of its sample.
+
+    Attributes:
+        first_watched: the rows from here to `size` are scored after each epoch.
+        pause: the run waits for the host after this epoch. It is 0 in a free lane.
+    """
+
+    n_train: Any
+    first_watched: Any
+    size: Any
+    rule: Criterion
+    max_epochs: Any
+    pause: Any
+
+
+class Position(NamedTuple):
+    """Where a run is. `cursor` counts the rows that it has trained on in the current epoch."""
+
+    status: Any
+    epoch: Any
+    kept_epoch: Any
+    kept_score: Any
+    cursor: Any
+
+
+class Lane(NamedTuple):
+    """What training changes. Row e % RECORDS of `log` is epoch e + 1's score, errors and loss."""
+
+    state: State
+    kept: Params
+    position: Position
+    log: Any
+
+
+class Work(NamedTuple):
+    """What the device has done: its ticks, and its rounds of scoring."""
+
+    ticks: Any
+    rounds: Any
+
+
+@jit("recipe", "last_batch")
+def advance(
+    recipe: Recipe,
+    last_batch: int,
+    rate: float | None,
+    lanes: Lane,
+    samples: Dataset,
+    keys: Any,
+    tasks: Task,
+) -> tuple[Lane, Work]:
+    """Trains until runs have ended or paused, or for a limited number of ticks.
+
+    Args:
+        recipe: from `steps.compiled_form`, as is `rate`.
+        last_batch: from `steps.last_batch`, which is the same for all runs.
+        lanes: one run's, or many runs' along a first axis. So are `samples`, `keys` and `tasks`.
+    """
+    in_lanes = tasks.size.ndim == 1
+    each, tick = jax.vmap if in_lanes else _alone, tick_rows(recipe.batch_size, in_lanes)
+    train = functools.partial(steps.steps_from, recipe, rate, in_lanes=in_lanes)
+    begin = functools.partial(order_and_key, rows=samples.y.shape[-1], shuffle=recipe.shuffle)
+
+    def is_active(now: Position) -> jax.Array:
+        return (now.status == RUNNING) & (now.epoch < tasks.pause)
+
+    def goes_on(carry: tuple[Lane, Work, jax.Array]) -> jax.Array:
+        lanes, work, limit = carry
+        return is_active(lanes.position).any() & (work.ticks < limit)
+
+    def to_an_epochs_end(carry: tuple[Lane, Work, jax.Array]) -> tuple[Lane, Work, jax.Array]:
+        lanes, work, limit = carry
+        now, active = lanes.position, is_active(lanes.position)
+        epochs = Epoch(samples, tasks.n_train, *each(begin)(keys, now.epoch, tasks.n_train))
+        left = jnp.where(active, tasks.n_train - last_batch - now.cursor, 0)
+        ticks = jnp.where(active, (left + tick - 1) // tick, limit).min()
+        ticks = jnp.minimum(ticks, limit - work.ticks)
+
+        def one_tick(index: jax.Array, state: State) -> State:
+            rows = jnp.clip(left - index * tick, 0, tick)
+            return each(train)(state, epochs, now.cursor + index * tick, rows)
+
+        state = jax.lax.fori_loop(jnp.int32(0), ticks, one_tick, lanes.state)
+        ended = active & (left <= ticks * tick)
+        last = each(functools.partial(steps.last_step, recipe, last_batch))(state, epochs)
+        state = each(select)(ended, last, state) if last_batch else state
+        now = now._replace(cursor=now.cursor + jnp.minimum(left, ticks * tick))
+        lanes = lanes._replace(state=state, position=now)
+        lanes, rounds = end_epochs(recipe, lanes, samples, tasks, ended)
+        work = Work(work.ticks + ticks, work.rounds + rounds)
+        waits = (active & ~is_active(lanes.position)).any()
+        return lanes, work, jnp.where(waits, jnp.minimum(limit, work.ticks + GRACE), limit)
+
+    limit = jnp.int32(_TICKS_IN_LANES if in_lanes else _TICKS_ALONE)
+    start = lanes, Work(jnp.int32(0), jnp.int32(0)), limit
+    return jax.lax.while_loop(goes_on, to_an_epochs_end, start)[:2]
+
+
+def advance_by_steps(
+    recipe: Recipe, lane: Lane, sample: Dataset, key: Any, task: Task
+) -> tuple[Lane, Work]:
+    """One epoch of one run, with the host as its loop: see `steps.is_slow_in_a_loop`."""
+    drawn = order_and_key(key, lane.position.epoch, task.n_train, len(sample.y), recipe.shuffle)
+    state = steps.whole_epoch(recipe, None, lane.state, Epoch(sample, task.n_train, *drawn))
+    scoring = Recipe(recipe.model, loss=recipe.loss)
+    lane, rounds = end_epochs(scoring, lane._replace(state=state), sample, task, True)
+    return lane, Work(1, rounds)
+
+
+@jit("recipe")
+def end_epochs(
+    recipe: Recipe, lanes: Lane, samples: Dataset, tasks: Task, ended: Any
+) -> tuple[Lane, jax.Array]:
+    """Scores the runs that have `ended` an epoch, applies their rules, and counts the rounds."""
+    seen = steps.rounded_like(lanes.kept, lanes.state[0])
+    if ended.ndim:
+        totals, rounds = _score(recipe, seen, samples, tasks, ended)
+        return jax.vmap(_apply_rule)(lanes, tasks, ended, seen, totals), rounds
+    totals, rounds = _score(recipe, *_with_an_axis((seen, samples, tasks, ended)))
+    return _apply_rule(lanes, tasks, ended, seen, totals[0]), rounds
+
+
+def _score(
+    recipe: Recipe, variables: Params, samples: Dataset, tasks: Task, ended: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The misses, errors and total loss of each lane that has `ended`, and the rounds taken."""
+    (count, rows), slots = samples.y.shape, min(len(ended), SLOTS)
+    tiles = jnp.where(ended, (tasks.size - tasks.first_watched + TILE - 1) // TILE, 0)
+    ends = jnp.cumsum(tiles, dtype="int32")
+
+    def score_tile(lane: jax.Array, tile: jax.Array) -> jax.Array:
+        own, task = jax.tree.map(lambda array: array[lane], (variables, tasks))
+        at = task.first_watched + tile * TILE + jnp.arange(TILE, dtype="int32")
+        counted, at = at < task.size, jnp.minimum(at, rows - 1)
+        x, y = samples.x[lane, at], samples.y[lane, at]
+        logits = logits_of(recipe.model, own, x).astype("float32")
+        misses = task.rule.misses(each_example(margin, logits, y))
+        found = misses, zero_one(logits, y), each_example(recipe.loss, logits, y)
+        return jnp.stack([part.astype("float32") for part in found]).sum(1, where=counted[None])
+
+    def one_round(number: jax.Array, table: jax.Array) -> jax.Array:
+        if count == 1:
+            return table.at[0, number].set(score_tile(jnp.int32(0), number))
+        place = number * slots + jnp.arange(slots, dtype="int32")
+        # A slot past the last tile gets the lane `count`, whose results are dropped.
+        lane = (place[:, None] >= ends[None]).sum(axis=1, dtype="int32")
+        tile = place - (ends - tiles)[lane]
+        return table.at[lane, tile].set(jax.vmap(score_tile)(lane, tile), mode="drop")
+
+    # Each tile has its own cell, so a lane's sum does not depend on who shared its rounds.
+    table, rounds = jnp.zeros((count, rows // TILE, 3), "float32"), (ends[-1] + slots - 1) // slots
+    return jax.lax.fori_loop(jnp.int32(0), rounds, one_round, table).sum(axis=1), rounds
+
+
+def _apply_rule(lane: Lane, task: Task, ended: Any, seen: Params, totals: jax.Array) -> Lane:
+    now, (misses, errors, loss) = lane.position, totals
+    loss /= (task.size - task.first_watched).astype("float32")
+    score, epoch = task.rule.score(misses, loss), now.epoch + 1
+    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(seen)]).all()
+    sound = finite & (loss <= DIVERGED_LOSS)
+    keeps = ended & sound & task.rule.keeps(score, now.kept_score)
+    before = lane.kept, now.kept_epoch, now.kept_score
+    kept, kept_epoch, kept_score = select(keeps, (seen, epoch, score), before)
+    endings = [~sound, task.rule.stops(score, epoch - kept_epoch), epoch >= task.max_epochs]
+    status = jnp.select(endings, [DIVERGED, OK, EPOCH_LIMIT], RUNNING).astype("int32")
+    position = Position(status, epoch, kept_epoch, kept_score, jnp.zeros_like(now.cursor))
+    log = lane.log.at[now.epoch % RECORDS].set(jnp.stack([score, errors, loss]))
+    return Lane(lane.state, kept, *select(ended, (position, log), (now, lane.log)))
+
+
+def _alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def _with_an_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array[None], tree)
