@@ -108,7 +108,7 @@ class Recipe:
 
     def fitted(self, where: Where, table: pd.DataFrame) -> Self:
         """The same recipe, with the categories that this training table has."""
-        table = self._input_columns(where, table)
+        table = _input_columns(where, table, self.inputs)
         found = {name: columns.categories_of(where, table[name]) for name in self.categorical}
         return dataclasses.replace(self, categories=found)
 
@@ -122,7 +122,7 @@ class Recipe:
         Returns:
             Float32 inputs of shape (rows, len(encoded)). An unknown category gets zeros.
         """
-        given, start = self._input_columns(where, table), len(self.numeric)
+        given, start = _input_columns(where, table, self.inputs), len(self.numeric)
         check_bytes(where, 4 * len(given) * len(self.encoded))
         numbers = columns.as_numbers(where, given[self.numeric])
         x = np.zeros((len(given), len(self.encoded)), np.float32)
@@ -158,45 +158,42 @@ class Recipe:
         """
         frame = with_named_columns(frame)
         own = list(map(str, frame.columns))
+        has_inputs = {*self.inputs} <= {*own}
         if self.named:
-            if not any(isinstance(x, str) for x in frame.columns) and not {*self.inputs} <= {*own}:
-                return frame
-        elif not {*self.inputs} <= {*own} <= {*self.names}:
+            goes_by_name = has_inputs or any(isinstance(x, str) for x in frame.columns)
+        else:
+            goes_by_name = has_inputs and {*own} <= {*self.names}
+        if not goes_by_name or (own == self.inputs and not self.categories):
             return frame
-        elif self.categories and len(own) == len(self.encoded):
+        if not self.named and self.categories and len(own) == len(self.encoded):
             raise InputError(
                 f"{where} has no column names, and may be encoded already: give an array, such as "
                 "data.load_unlabelled makes"
             )
-        if own == self.inputs and not self.categories:
-            return frame
         # Letter case counts only where it tells the training columns apart.
         key = column_key if len({*map(column_key, self.names)}) == len({*self.names}) else str
         keys = list(map(key, own))
-        if {*map(key, self.encoded)} <= {*keys} and {*keys}.isdisjoint(map(key, self.categories)):
-            wanted = self.encoded
-        else:
-            wanted = list(self.names)
-        known = {key(name): name for name in wanted}
-        table = (
-            as_pandas(frame)
-            .set_axis([known.get(x, x) for x in keys], axis=1)
-            .reset_index(drop=True)
-        )
-        if self.categories and wanted != self.encoded:
+        has_dummies = {*map(key, self.encoded)} <= {*keys}
+        is_encoded = has_dummies and {*keys}.isdisjoint(map(key, self.categories))
+        known = {key(name): name for name in (self.encoded if is_encoded else self.names)}
+        table = as_pandas(frame).set_axis([known.get(x, x) for x in keys], axis=1)
+        table = table.reset_index(drop=True)
+        if self.categories and not is_encoded:
             return self.encode(where, table)
-        return columns.as_numbers(where, Recipe(tuple(self.encoded))._input_columns(where, table))
+        return columns.as_numbers(where, _input_columns(where, table, self.encoded))
 
-    def _input_columns(self, where: Where, table: pd.DataFrame) -> pd.DataFrame:
-        if missing := [name for name in self.inputs if name not in table]:
-            listed = ", ".join(map(repr, table.columns[:30]))
-            raise InputError(f"{where} lacks the input column {missing[0]!r}: it has {listed}")
-        table = table[self.inputs]
-        if table.empty:
-            raise InputError(f"{where} has no {'input columns' if len(table) else 'rows of data'}")
-        columns.require_distinct_names(where, table)
-        columns.require_full(where, table)
-        return table
+
+def _input_columns(where: Where, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """These columns of the table. Each must be there once, and have no empty cell."""
+    if missing := [name for name in names if name not in table]:
+        listed = ", ".join(map(repr, table.columns[:30]))
+        raise InputError(f"{where} lacks the input column {missing[0]!r}: it has {listed}")
+    table = table[names]
+    if table.empty:
+        raise InputError(f"{where} has no {'input columns' if len(table) else 'rows of data'}")
+    columns.require_distinct_names(where, table)
+    columns.require_full(where, table)
+    return table
 
 
 class Origin(NamedTuple):
