@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.program import Program, arrange, in_order, read_as_sizes
 from uc_jax.networks.importing.remainders import hashes_integers, with_exact_remainders
-from uc_jax.networks.importing.source import REMEDY, Source, source_of
+from uc_jax.networks.importing.source import REMEDY, Source, in_batches, source_of
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
@@ -91,14 +91,14 @@ def checked(
     if not np.isfinite(expected).all():
         raise InputError("the model gives a NaN or an infinity on the example")
     params = {
-        collection: {name: jnp.asarray(array) for name, array in arrays.items()}
+        collection: {name: jax.device_put(array) for name, array in arrays.items()}
         for collection, arrays in params.items()
         if arrays or collection == "params"
     }
     failures, program = [], with_exact_remainders(program)
     for run in _candidates(program, fixed):
         apply_fn = _as_apply_fn(program, run)
-        compiled = jit()(apply_fn)
+        compiled = jit_by_jaxpr(apply_fn)
         try:
             _compare(compiled, params, tuple(rows), expected, fixed)
         except InputError as error:
@@ -112,7 +112,9 @@ def checked(
                 weights=sum(x.size for x in jax.tree.leaves(params)),
                 listed=lambda x: in_order(program.inputs, x),
                 function=functools.partial(apply_fn, own),
-                compiled=_in_batches(compiled, own, len(rows[0])),
+                compiled=functools.partial(
+                    in_batches, functools.partial(compiled, own), len(rows[0])
+                ),
             )
             return apply_fn, params
     # Of the two candidates, report on the one that runs the program as it was written.
@@ -138,18 +140,6 @@ def _tables(program: Program) -> dict[str, np.ndarray]:
     sizing = read_as_sizes(program.nodes)
     read = set().union(*(node.reads for node in program.nodes)) - sizing
     return {name: x for name, x in program.constants.items() if name in read and x.size > 1}
-
-
-def _in_batches(compiled: ApplyFn, params: Params, size: int) -> Callable[..., np.ndarray]:
-    """Runs any number of points at the batch size that is compiled already."""
-
-    def run(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        count = len(arrays[0])
-        groups = np.arange(-(-count // size) * size).reshape(-1, size) % count
-        batches: Any = (tuple(x[rows] for x in arrays) for rows in groups)
-        return np.concatenate([compiled(params, x) for x in batches], dtype=float)[:count]
-
-    return run
 
 
 def _compare(

@@ -1,10 +1,9 @@
 """Imports an ONNX file, and checks the result against ONNX Runtime."""
 
-import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from uc_jax.networks.importing.onnx_weights import (
 )
 from uc_jax.networks.importing.program import Input, Node, Program, Value, arrange, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
-from uc_jax.networks.importing.source import Source
+from uc_jax.networks.importing.source import Source, failing_as, in_batches
 from uc_jax.networks.mlp import Params
 
 _STANDARD = ("", "ai.onnx")
@@ -38,23 +37,35 @@ _MADE_UP_NAME = re.compile(
 def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyFn, Params]:
     """Converts an ONNX file to a JAX function and its weights.
 
-    The result is returned only if its outputs match ONNX Runtime's to 1e-4, relative to the
-    largest, at two batch sizes. The function keeps the model, and `report` and `certify` compare
-    the two on your points. It needs the packages `onnx` and `onnxruntime`.
+    It needs the packages `onnx` and `onnxruntime`. The result is compared with ONNX Runtime as
+    `from_torch`'s is with PyTorch, now and later on your points. Each operation runs in a
+    `jax.named_scope` with its node's name. An opset before 7 is converted first.
+
+    Exporters store equal arrays once, and some tied ones twice, so `parameter_count` and the
+    parameter norms count as follows. An array of one value that several layers share counts for
+    each. A matrix that is stored again, perhaps transposed, counts once, as does a class token that
+    is stored for each example. With `--init_params`, another export's arrays are matched by the
+    operations that read them.
 
     Args:
         path: the `.onnx` file, with any external data beside it. The first axis of each input is
-            the batch. Of several float outputs, the one named `logits` is taken.
+            the batch. The logits are the only float output, the one named `logits`, or the input
+            of a `ZipMap`.
         example: a batch of inputs to compare on. For several inputs, a dict by their names in
-            the file, or a tuple in its order. By default it is random.
+            the file, or a tuple in its order. By default it is random, with 32 for any open length.
 
     Returns:
-        `(apply_fn, params)`. `apply_fn(params, x)` gives the file's output for any batch size,
-        even if the file fixes one. `params["params"]` has the weights by their names in the file,
-        and `params["batch_stats"]` BatchNormalization's means and variances, if there are any.
+        `(apply_fn, params)`. `apply_fn(params, x)` gives the file's output for any batch size: if
+        the file fixes one, its reshapes are freed, or else it is mapped over groups of that size.
+        `params["params"]` has the float arrays by their names in the file, and
+        `params["batch_stats"]` those of `BatchNormalization`'s statistics and of `Scaler`, if there
+        are any. Integers, masks that hold minus infinity or the lowest float, and single numbers
+        other than a layer's weight or bias are constants of the function.
 
     Raises:
-        InputError: if an operator is unknown, or the outputs do not match.
+        InputError: if operators are unknown, the outputs do not match or depend on the rest of the
+            batch, the file is in training mode or has 16-bit weights, or it is not clear what the
+            logits are.
     """
     onnx, runtime = checking.require("onnx"), checking.require("onnxruntime")
     model = _load(onnx, path)
@@ -66,27 +77,20 @@ def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyF
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # The session outlives this call, and its idle threads must leave the cores to JAX.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with _running(path, "random inputs, so give an example" if example is None else "the example"):
+    failure = f"ONNX Runtime cannot run {path} on "
+    inputs = "random inputs, so give an example" if example is None else "the example"
+    with failing_as(failure + inputs):
         session = runtime.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        run = functools.partial(_reference, session, program, fixed)
+        run = functools.partial(in_batches, functools.partial(_reference, session, program), fixed)
         expected = run(rows)
     types = [x.dtype for x in program.inputs]
     is_double = np.dtype(float) in types or any(
         x.data_type == onnx.TensorProto.DOUBLE for x in model.graph.initializer
     )
-    source = Source(run=_running(path, "the points")(run), is_double=is_double, **facts)
+    source = Source(run=failing_as(failure + "the points")(run), is_double=is_double, **facts)
     return checking.checked(program, params, rows, expected, fixed, source)
-
-
-@contextlib.contextmanager
-def _running(path: Any, inputs: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        reason = _checks.first_line(error)
-        raise InputError(f"ONNX Runtime cannot run {path} on {inputs}: {reason}") from error
 
 
 def _translated(onnx: Any, model: Any) -> tuple[Program, Params, int | None, dict[str, Any]]:
@@ -125,12 +129,8 @@ def _translated(onnx: Any, model: Any) -> tuple[Program, Params, int | None, dic
 
 def _load(onnx: Any, path: Any) -> Any:
     """The model, in an opset that ONNX Runtime runs, with the logits as its only output."""
-    try:
+    with failing_as(f"{path} cannot be read as ONNX"):
         model = onnx.load(os.fspath(path), format="protobuf")
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path} cannot be read as ONNX: {_checks.first_line(error)}") from error
     if not model.graph.input or not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph with inputs and outputs")
     if model.functions:
@@ -222,17 +222,10 @@ def _random(inputs: Sequence[Input]) -> tuple[np.ndarray, ...]:
     return tuple(arrays)
 
 
-def _reference(
-    session: Any, program: Program, fixed: int | None, rows: Sequence[np.ndarray]
-) -> np.ndarray:
-    """ONNX Runtime's output on these rows, in batches of the size that the file takes."""
-    inputs, output = program.inputs, program.output
-    count, results = len(rows[0]), []
-    for start in range(0, count, size := fixed or count):
-        chosen = np.arange(start, start + size) % count
-        feed = {s.name: x[chosen].astype(s.dtype) for s, x in zip(inputs, rows, strict=True)}
-        (result,) = session.run([output], feed)
-        if result.shape[:1] != (size,):
-            raise ValueError(f"its output has shape {result.shape} for a batch of {size}")
-        results.append(result)
-    return np.concatenate(results)[:count]
+def _reference(session: Any, program: Program, rows: Sequence[np.ndarray]) -> np.ndarray:
+    """ONNX Runtime's output on one batch."""
+    feed = {spec.name: x.astype(spec.dtype) for spec, x in zip(program.inputs, rows, strict=True)}
+    (result,) = session.run([program.output], feed)
+    if result.shape[:1] != rows[0].shape[:1]:
+        raise ValueError(f"its output has shape {result.shape} for a batch of {len(rows[0])}")
+    return result

@@ -56,12 +56,10 @@ def _linear_classifier(x: Array, w: Array, b: Array, post_transform: str = "NONE
 def _normalizer(x: Array, norm: str = "MAX") -> Array:
     if norm == "MAX":
         size = x.max(axis=-1, keepdims=True)
+    elif norm == "L1":
+        size = abs(x).sum(-1, keepdims=True)
     else:
-        size = (
-            abs(x).sum(-1, keepdims=True)
-            if norm == "L1"
-            else jnp.sqrt((x * x).sum(-1, keepdims=True))
-        )
+        size = jnp.sqrt((x * x).sum(-1, keepdims=True))
     return x / jnp.maximum(size, jnp.finfo(size.dtype).tiny)
 
 
@@ -71,19 +69,11 @@ def _dropout(x: Array, ratio: Any = None, training_mode: Any = False, seed: int 
     return x
 
 
-def _attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array = None,
-    *,
-    is_causal: int = 0,
-    scale: Any = None,
-    **rest: Any,
-) -> Array:
-    if q.ndim != 4 or any(x for name, x in rest.items() if not name.endswith("num_heads")):
+def _attention(q: Array, k: Array, v: Array, mask: Array = None, **options: Any) -> Array:
+    is_causal, scale = bool(options.pop("is_causal", 0)), options.pop("scale", None)
+    if q.ndim != 4 or any(x for name, x in options.items() if not name.endswith("num_heads")):
         raise InputError("only plain attention is supported, on inputs with an axis of heads")
-    return ops.attention(q, k, v, mask, bool(is_causal), scale)
+    return ops.attention(q, k, v, mask, is_causal, scale)
 
 
 def _flatten(x: Array, axis: int = 1) -> Array:
@@ -97,10 +87,9 @@ def _flattened(softmax: Callable[..., Array]) -> Callable[..., Array]:
 
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def call(x: Array, axes: Any = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-        axes = () if axes is None else ints(axes)
-        return reduce(
-            x, axis=axes or (() if noop_with_empty_axes else None), keepdims=bool(keepdims)
-        )
+        if noop_with_empty_axes and (axes is None or not len(axes)):
+            return reduce(x, axis=())
+        return ops.reduction(reduce)(x, axes, keepdims)
 
     return call
 
@@ -150,7 +139,7 @@ def _split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int) -> l
 def _gather(x: Array, indices: Array, axis: int = 0) -> Array:
     if isinstance(indices, jax.Array) or indices.ndim:
         return xp.take(x, indices, axis=axis)
-    return x[(slice(None),) * (axis % x.ndim) + (int(indices),)]
+    return ops.select(x, axis, int(indices))
 
 
 def _gather_nd(x: Array, indices: Array, batch_dims: int = 0) -> Array:
@@ -225,10 +214,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": operator.le,
     "CumSum": _cumsum,
     "ArgMax": _argmax,
-    **{
-        f"Reduce{name}": _reduction(getattr(xp, name.lower()))
-        for name in ["Sum", "Prod", "Max", "Min"]
-    },
+    **{f"Reduce{x}": _reduction(getattr(xp, x.lower())) for x in ["Sum", "Prod", "Max", "Min"]},
     "ReduceMean": _reduction(ops.mean),
     "ReduceLogSumExp": _reduction(jax.nn.logsumexp),
     "ReduceL2": _reduction(jnp.linalg.vector_norm),

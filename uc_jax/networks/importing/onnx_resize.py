@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from uc_jax import _xp as xp
 from uc_jax._checks import InputError
-from uc_jax.networks.importing.operations import Array, ints
+from uc_jax.networks.importing.operations import Array, interpolate, ints
 
 
 def upsample(x: Array, scales: Any, mode: str = "nearest") -> Array:
@@ -35,14 +34,9 @@ def resize(
             n, mapping = x.shape[axis], options.get("coordinate_transformation_mode", "half_pixel")
             places = _places(n, size, scale, mapping)
             if options.get("mode", "nearest") == "nearest":
-                x = xp.take(
-                    x, _nearest(places, scale, **options).clip(0, n - 1).astype(int), axis=axis
-                )
+                x = interpolate(x, axis, _nearest(places, scale, **options))
             else:
-                taps, shares = _taps(places, n, scale, **options)
-                shares = shares.reshape(*shares.shape, *[1] * (x.ndim - 1 - axis))
-                parts = (xp.take(x, i, axis=axis) * w for i, w in zip(taps, shares, strict=True))
-                x = sum(parts, next(parts))
+                x = interpolate(x, axis, *_taps(places, n, scale, **options))
     return x
 
 
@@ -94,4 +88,4 @@ def _taps(
         shares = np.maximum(1 - d, 0)
     if exclude_outside:
         shares = shares * ((taps >= 0) & (taps < n))
-    return taps.clip(0, n - 1).astype(int), (shares / shares.sum(axis=0)).astype(np.float32)
+    return taps, shares / shares.sum(axis=0)

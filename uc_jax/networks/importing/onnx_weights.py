@@ -41,10 +41,8 @@ def with_weights(
             # For that reason, one array may also be both a variance and a scale.
             values = [Value(f"batch_stats/{name}") for name in sources[first:]]
             for value, name in zip(values, sources[first:], strict=True):
-                weights[value.name], params["batch_stats"][name] = (
-                    ("batch_stats", name),
-                    arrays[name],
-                )
+                weights[value.name] = "batch_stats", name
+                params["batch_stats"][name] = arrays[name]
             node = node._replace(args=[*node.args[:first], *values])
         kept.append(node)
     read, of_layers = {output}.union(*(node.reads for node in kept)), _read_by_layers(kept)
@@ -65,16 +63,14 @@ def without_fitted_attributes(node: Node) -> tuple[Node, dict[str, np.ndarray]]:
     """Turns the arrays that scikit-learn's operators hold as attributes into inputs."""
     options = node.options
     if node.kind == "ai.onnx.ml.Scaler":
-        arrays, kept = (
-            {"offset": options.get("offset", [0]), "scale": options.get("scale", [1])},
-            {},
-        )
+        arrays = {"offset": options.get("offset", [0]), "scale": options.get("scale", [1])}
     elif node.kind == "ai.onnx.ml.LinearClassifier":
         bias = options["intercepts"]
         arrays = {"coefficients": np.reshape(options["coefficients"], (len(bias), -1))}
-        arrays["intercepts"], kept = bias, {"post_transform": options.get("post_transform", "NONE")}
+        arrays["intercepts"] = bias
     else:
         return node, {}
+    kept = {name: x for name, x in options.items() if name == "post_transform"}
     named = {f"{node.scope}.{name}": np.asarray(x, np.float32) for name, x in arrays.items()}
     return node._replace(args=[*node.args, *map(Value, named)], options=kept), named
 

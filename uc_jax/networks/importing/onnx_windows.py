@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from uc_jax import _xp as xp
-from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
-from uc_jax.networks.importing.operations import Array, Sizes, ints
+from uc_jax.networks.importing.operations import Array, Sizes, Window, ints
 
 
 def _pairs(pads: Any) -> ops.Padding:
@@ -29,68 +28,52 @@ def _window(
     pads: Any = None,
     dilations: Any = None,
     auto_pad: str = "",
-) -> tuple[Sizes, ops.Padding, Sizes]:
-    """The strides, padding and dilations of a convolution or a pool."""
+) -> Window:
+    """The settings of a convolution or a pool, from its node's attributes."""
     ones = [1] * len(kernel_shape)
-    strides, dilations = strides or ones, dilations or ones
+    padding = _pairs(pads or [0, 0] * len(ones))
+    window = Window(kernel_shape, strides or ones, padding, dilations or ones)
     if not auto_pad.startswith("SAME"):
-        return strides, _pairs(pads or [0, 0] * len(ones)), dilations
-    axes = zip(x.shape[2:], kernel_shape, strides, dilations, strict=True)
-    totals = [max((n - 1) // s * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes]
-    return strides, _halved(totals, auto_pad), dilations
+        return window
+    axes = zip(x.shape[2:], window.spans, window.stride, strict=True)
+    totals = [max((n - 1) // stride * stride + span - n, 0) for n, span, stride in axes]
+    return window._replace(padding=_halved(totals, auto_pad))
 
 
-def _conv(x: Array, w: Array, b: Array = None, *, group: int = 1, **window: Any) -> Array:
-    return ops.conv(x, w, b, *_window(x, **{"kernel_shape": w.shape[2:]} | window), group)
+def _conv(x: Array, w: Array, b: Array = None, *, group: int = 1, **given: Any) -> Array:
+    return ops.conv(x, w, b, _window(x, **given | {"kernel_shape": w.shape[2:]}), group)
 
 
-def _conv_transpose(
-    x: Array,
-    w: Array,
-    b: Array = None,
-    *,
-    group: int = 1,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    **window: Any,
-) -> Array:
-    strides, pads, dilations = _window(x, **{"kernel_shape": w.shape[2:]} | window)
-    extra = output_padding or [0] * len(pads)
-    auto_pad = window.get("auto_pad", "")
-    if output_shape or auto_pad.startswith("SAME"):
-        axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extra, strict=True)
-        full, same = np.transpose(
-            [((n - 1) * s + (k - 1) * d + 1 + e, n * s) for n, k, s, d, e in axes]
-        )
-        surplus = full - (output_shape[-len(full) :] if output_shape else same)
-        pads = _halved(ints(surplus.clip(0)), auto_pad)
+def _conv_transpose(x: Array, w: Array, b: Array = None, *, group: int = 1, **given: Any) -> Array:
+    extra, shape = given.pop("output_padding", None), given.pop("output_shape", None)
+    window = _window(x, **given | {"kernel_shape": w.shape[2:]})
+    extra, auto_pad = extra or [0] * len(window.size), given.get("auto_pad", "")
+    if shape or auto_pad.startswith("SAME"):
+        same = np.multiply(x.shape[2:], window.stride)
+        full = same - window.stride + window.spans + extra
+        surplus = full - (shape[-len(full) :] if shape else same)
+        window = window._replace(padding=_halved(ints(surplus.clip(0)), auto_pad))
         # A stated shape that is too large is filled at the end.
-        extra = ints(extra - surplus.clip(max=0)) if output_shape else extra
-    crop = [(low, high - more) for (low, high), more in zip(pads, extra, strict=True)]
-    return ops.conv_transpose(x, w, b, strides, crop, dilations, group)
+        extra = ints(extra - surplus.clip(max=0)) if shape else extra
+    return ops.conv_transpose(x, w, b, window, extra, group)
 
 
-def _max_pool(x: Array, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Array:
-    return ops.max_pool(x, window["kernel_shape"], *_window(x, **window), bool(ceil_mode))
+def _max_pool(x: Array, *, ceil_mode: int = 0, storage_order: int = 0, **given: Any) -> Array:
+    return ops.max_pool(x, _window(x, **given), bool(ceil_mode))
 
 
 def _average_pool(
-    x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
+    x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **rest: Any
 ) -> Array:
-    strides, pads, dilations = _window(x, **window)
-    if max(dilations) > 1:
-        raise InputError("dilations are not supported")
-    return ops.average_pool(
-        x, window["kernel_shape"], strides, pads, bool(ceil_mode), bool(count_include_pad)
-    )
+    return ops.average_pool(x, _window(x, **rest), bool(ceil_mode), bool(count_include_pad))
 
 
 def _local_response_norm(
     x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
-    rest = x.ndim - 2
-    pads = [((size - 1) // 2, size // 2), *[(0, 0)] * rest]
-    means = ops.average_pool(x * x, [size, *[1] * rest], [1] * (rest + 1), pads, False, True)
+    ones = [1] * (x.ndim - 1)
+    pads = [((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+    means = ops.average_pool(x * x, Window([size, *ones[1:]], ones, pads, ones))
     return x * (bias + alpha * means) ** -beta
 
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,24 @@ import numpy as np
 from jax import lax
 
 from uc_jax import _xp as xp
+from uc_jax._checks import InputError
 
 Array = Any  # A JAX array, or a NumPy array if it is a constant.
 Sizes = Sequence[int]
 Padding = Sequence[tuple[int, int]]
+
+
+class Window(NamedTuple):
+    """The settings of a convolution or a pool, with an entry for each of the last axes."""
+
+    size: Sizes
+    stride: Sizes
+    padding: Padding
+    dilation: Sizes
+
+    @property
+    def spans(self) -> Sizes:
+        return [step * (n - 1) + 1 for step, n in zip(self.dilation, self.size, strict=True)]
 
 
 def identity(x: Array, *_: Any, **__: Any) -> Array:
@@ -44,6 +58,10 @@ def by_channel(vector: Array, x: Array) -> Array:
 
 def sliced(x: Array, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> Array:
     return x[(slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)]
+
+
+def select(x: Array, axis: int, index: int) -> Array:
+    return x[(slice(None),) * (axis % x.ndim) + (index,)]
 
 
 def indexed(x: Array, indices: Sequence[Array]) -> Array:
@@ -91,6 +109,15 @@ def mean(x: Array, axis: Sizes | None = None, keepdims: bool = False) -> Array:
     return xp.sum(x, axis=axis, keepdims=keepdims) * (1 / count)
 
 
+def reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
+    """`reduce` over some axes, or over all if none is given."""
+
+    def call(x: Array, dim: Any = None, keepdim: Any = False) -> Array:
+        return reduce(x, axis=None if dim is None else ints(dim) or None, keepdims=bool(keepdim))
+
+    return call
+
+
 def linear(x: Array, weight: Array, bias: Array = None) -> Array:
     """`weight` is (out, in)."""
     return affine(
@@ -98,69 +125,52 @@ def linear(x: Array, weight: Array, bias: Array = None) -> Array:
     )
 
 
-def conv(
-    x: Array,
-    kernel: Array,
-    bias: Array,
-    stride: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-    groups: int,
-) -> Array:
+def conv(x: Array, kernel: Array, bias: Array, window: Window, groups: int) -> Array:
     """`kernel` is (out, in / groups, *window)."""
+    _, stride, padding, dilation = window
     y = lax.conv_general_dilated(x, kernel, stride, padding, None, dilation, None, groups)
     return affine(y, None, by_channel(bias, y))
 
 
 def conv_transpose(
-    x: Array, kernel: Array, bias: Array, stride: Sizes, crop: Padding, dilation: Sizes, groups: int
+    x: Array, kernel: Array, bias: Array, window: Window, extra: Sizes, groups: int
 ) -> Array:
-    """`kernel` is (in, out / groups, *window). `crop` is taken off the full output."""
-    inputs, outputs, *window = kernel.shape
-    kernel = kernel.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
-    kernel = jnp.flip(kernel.reshape(-1, inputs // groups, *window), range(2, x.ndim))
-    reach = [step * (size - 1) for step, size in zip(dilation, window, strict=True)]
-    padding = [(full - low, full - high) for full, (low, high) in zip(reach, crop, strict=True)]
+    """`kernel` is (in, out / groups, *window). Padding crops the output, and `extra` pads it."""
+    (inputs, outputs), (size, stride, crop, dilation) = kernel.shape[:2], window
+    kernel = kernel.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
+    kernel = jnp.flip(kernel.reshape(-1, inputs // groups, *size), range(2, x.ndim))
+    axes = zip(window.spans, crop, extra, strict=True)
+    padding = [(span - 1 - low, span - 1 - high + more) for span, (low, high), more in axes]
     y = lax.conv_general_dilated(
-        x, kernel, [1] * len(window), padding, stride, dilation, None, groups
+        x, kernel, [1] * len(size), padding, stride, dilation, None, groups
     )
     return affine(y, None, by_channel(bias, y))
 
 
-def max_pool(
-    x: Array, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, ceil: bool
-) -> Array:
-    spans = [step * (size - 1) + 1 for step, size in zip(dilation, window, strict=True)]
-    padding = _rounded_up(x, spans, stride, padding) if ceil else padding
-    if max(dilation) == 1:
-        return _reduce_window(x, -np.inf, lax.max, window, stride, padding)
+def max_pool(x: Array, window: Window, ceil: bool = False) -> Array:
+    window = _rounded_up(x, window) if ceil else window
+    if max(window.dilation) == 1:
+        return _reduce_window(x, -np.inf, lax.max, window)
     # JAX cannot differentiate a dilated window.
-    x = pad(x, padding, value=-np.inf)
-    for axis in range(-len(window), 0):
-        starts, room = range(0, spans[axis], dilation[axis]), x.shape[axis] - spans[axis] + 1
-        x = functools.reduce(
-            jnp.maximum, [sliced(x, axis, i, i + room, stride[axis]) for i in starts]
-        )
+    x = pad(x, window.padding, value=-np.inf)
+    for axis, span in enumerate(window.spans, -len(window.size)):
+        starts, room = range(0, span, window.dilation[axis]), x.shape[axis] - span + 1
+        parts = [sliced(x, axis, i, i + room, window.stride[axis]) for i in starts]
+        x = functools.reduce(jnp.maximum, parts)
     return x
 
 
 def average_pool(
-    x: Array,
-    window: Sizes,
-    stride: Sizes,
-    padding: Padding,
-    ceil: bool,
-    count_padding: bool,
-    divisor: int | None = None,
+    x: Array, window: Window, ceil: bool = False, count_padding: bool = True, divisor: Any = None
 ) -> Array:
-    full = _rounded_up(x, window, stride, padding) if ceil else padding
-    sums = _reduce_window(x, 0.0, lax.add, window, stride, full)
+    if max(window.dilation) > 1:
+        raise InputError("dilations are not supported")
+    sums = _reduce_window(x, 0.0, lax.add, _rounded_up(x, window) if ceil else window)
     counts = np.ones(())
-    for axis in range(-len(window), 0):
-        low, high = padding[axis]
-        starts = np.arange(sums.shape[axis]) * stride[axis] - low
+    for axis, (low, high) in enumerate(window.padding, -len(window.size)):
+        starts = np.arange(sums.shape[axis]) * window.stride[axis] - low
         limits = (-low, x.shape[axis] + high) if count_padding else (0, x.shape[axis])
-        inside = np.clip(starts + window[axis], *limits) - np.clip(starts, *limits)
+        inside = np.clip(starts + window.size[axis], *limits) - np.clip(starts, *limits)
         counts = np.multiply.outer(counts, inside)
     if divisor or counts.min() == counts.max():
         return sums * (1 / (divisor or float(counts.max())))
@@ -172,17 +182,25 @@ def adaptive_pool(x: Array, sizes: Sizes, *, average: bool) -> Array:
     axes, reduce = tuple(range(x.ndim - len(sizes), x.ndim)), mean if average else xp.max
     if max(sizes) == 1:
         return reduce(x, axis=axes, keepdims=True)
-    if not any(x.shape[axis] % size for axis, size in zip(axes, sizes, strict=True)):
-        window = [x.shape[axis] // size for axis, size in zip(axes, sizes, strict=True)]
-        none = [(0, 0)] * len(sizes)
-        if average:
-            return average_pool(x, window, window, none, False, False)
-        return max_pool(x, window, window, none, [1] * len(sizes), False)
+    steps, left = np.divmod(x.shape[-len(sizes) :], sizes)
+    if not left.any():
+        window = Window(ints(steps), ints(steps), [(0, 0)] * len(sizes), [1] * len(sizes))
+        return average_pool(x, window) if average else max_pool(x, window)
     for axis, size in zip(axes, sizes, strict=True):
         n = x.shape[axis]
         parts = [sliced(x, axis, i * n // size, -(-(i + 1) * n // size)) for i in range(size)]
         x = jnp.concatenate([reduce(part, axis=(axis,), keepdims=True) for part in parts], axis)
     return x
+
+
+def interpolate(x: Array, axis: int, taps: np.ndarray, shares: np.ndarray | None = None) -> Array:
+    """An axis's entries at `taps` or, with `shares`, the weighted sum for each column of both."""
+    taps = taps.clip(0, x.shape[axis] - 1).astype(int)
+    if shares is None:
+        return xp.take(x, taps, axis=axis)
+    shares = shares.astype(np.float32).reshape(*shares.shape, *[1] * (x.ndim - 1 - axis))
+    parts = (xp.take(x, i, axis=axis) * share for i, share in zip(taps, shares, strict=True))
+    return sum(parts, next(parts))
 
 
 def batch_norm(x: Array, weight: Array, bias: Array, mean: Array, var: Array, eps: float) -> Array:
@@ -227,20 +245,17 @@ def attention(
     return jnp.matmul(softmax(scores), value) * xp.any(mask, axis=-1, keepdims=True)
 
 
-def _rounded_up(x: Array, spans: Sizes, stride: Sizes, padding: Padding) -> Padding:
+def _rounded_up(x: Array, window: Window) -> Window:
     """Adds the padding that a last, partial window needs, unless it would start past the data."""
-    result = []
-    for size, span, step, (low, high) in zip(
-        x.shape[-len(spans) :], spans, stride, padding, strict=True
-    ):
-        last = -(-(size + low + high - span) // step) * step
-        result.append((low, high if last >= size + low else last + span - size - low))
-    return result
+    padding = []
+    for axis, (low, high) in enumerate(window.padding, -len(window.size)):
+        end, span, step = x.shape[axis] + low, window.spans[axis], window.stride[axis]
+        last = -(-(end + high - span) // step) * step
+        padding.append((low, high if last >= end else last + span - end))
+    return window._replace(padding=padding)
 
 
-def _reduce_window(
-    x: Array, initial: float, reduce: Any, window: Sizes, stride: Sizes, padding: Padding
-) -> Array:
-    rest = x.ndim - len(window)
-    window, stride = (*[1] * rest, *window), (*[1] * rest, *stride)
-    return lax.reduce_window(x, initial, reduce, window, stride, [*[(0, 0)] * rest, *padding])
+def _reduce_window(x: Array, initial: float, reduce: Callable[..., Array], window: Window) -> Array:
+    rest = x.ndim - len(window.size)
+    size, stride = (*[1] * rest, *window.size), (*[1] * rest, *window.stride)
+    return lax.reduce_window(x, initial, reduce, size, stride, [*[(0, 0)] * rest, *window.padding])

@@ -76,9 +76,12 @@ def _is_known(x: float) -> bool:
 
 
 def _is_round(x: float) -> bool:
-    """Whether it, its square or their inverse has three digits, or it is zero, tiny or huge."""
-    if not 1e-30 < x < 1e30 or _is_known(x) or math.log2(x).is_integer():
-        return True
+    """Whether it has three digits, or is a known constant, a power of 2, zero, tiny or huge."""
+    return not 1e-30 < x < 1e30 or _is_known(x) or math.log2(x).is_integer() or has_three_digits(x)
+
+
+def has_three_digits(x: float) -> bool:
+    """Whether a positive number, its square or the inverse of either has three digits."""
     return any(_is_close(x**power, float(f"{x**power:.3g}")) for power in (1, -1, 2, -2))
 
 

@@ -1,12 +1,13 @@
 """What an imported function carries of the model that it came from."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from uc_jax._checks import InputError
+from uc_jax._checks import InputError, first_line
 
 # Of a point's outputs, or of a typical point's if those are larger.
 _TOLERANCE = 1e-3
@@ -35,7 +36,7 @@ class Source:
         weights: the number of weights.
         listed: turns a batch, in the form that the function takes, into those arrays.
         function: the imported function of a tuple of those, with the source's weights.
-        compiled: its float64 outputs, for any number of points.
+        compiled: its outputs, for any number of points.
     """
 
     run: Callable[[Sequence[np.ndarray]], np.ndarray]
@@ -66,7 +67,7 @@ class Source:
             arrays = [_unrounded(x) if x.dtype == np.float32 else x for x in arrays]
         expected = np.concatenate([self.run([x[i : i + _BATCH] for x in arrays]) for i in starts])
         expected = expected.astype(float).reshape(len(places), -1)
-        found = self.compiled(self.listed(read)).reshape(expected.shape)
+        found = self.compiled(self.listed(read)).astype(float).reshape(expected.shape)
         # Such points are refused for what they are, when the function runs on them.
         is_finite = np.isfinite(expected).all(axis=1)
         if not is_finite.any():
@@ -83,6 +84,24 @@ class Source:
                 f"the imported model's outputs differ from the source's by {errors.max():.1e}, "
                 f"relative, at {places[int(errors.argmax())]}: {REMEDY}"
             )
+
+
+@contextlib.contextmanager
+def failing_as(failure: str) -> Iterator[None]:
+    """Turns whatever another framework raises into an `InputError` that starts with `failure`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{failure}: {first_line(error)}") from error
+
+
+def in_batches(run: Callable[..., Any], size: int | None, arrays: Sequence[np.ndarray]) -> Any:
+    """Runs any number of points through a function that takes a tuple of exactly `size` rows."""
+    count = len(arrays[0])
+    groups = np.arange(count + -count % (size or count)).reshape(-1, size or count) % count
+    return np.concatenate([run(tuple(x[rows] for x in arrays)) for rows in groups])[:count]
 
 
 def _unrounded(x: np.ndarray) -> np.ndarray:

@@ -11,13 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Input, Node, Program, Value, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
-from uc_jax.networks.importing.source import Source
+from uc_jax.networks.importing.source import Source, failing_as
 from uc_jax.networks.importing.torch_module import copied, logits_of
 from uc_jax.networks.importing.torch_operations import OPERATIONS
 from uc_jax.networks.mlp import Params
@@ -31,23 +30,33 @@ _PREFIX = "wrapped."
 def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     """Converts a PyTorch module to a JAX function and its weights.
 
-    A float32 copy of the module is exported in eval mode. The result is returned only if its
-    outputs match that copy's to 1e-4, relative to the largest, at two batch sizes. The function
-    keeps the module, in its own types, and `report` and `certify` compare the two on your points.
+    A float32 copy of the module is traced by `torch.export`, in eval mode and on the CPU, without
+    any `DataParallel` or `torch.compile` wrapper. Each operation runs in a `jax.named_scope` with
+    its module's path. The result is returned only if it matches that copy to 1e-4 of the largest
+    output, on a batch of three examples and on one alone.
+
+    The function keeps the module, in its own types, since float32 and int32 are not enough for
+    every model. `report` and `certify` compare the two on a 64th or more of your points, up to 512,
+    with those that have the largest entries and integers, and refuse a difference past 1e-3. A
+    remainder of sums and products of 32-bit integers, as in a hash, is exact. A model with such a
+    remainder or with float64 weights is compared on all points whenever you call it untraced.
 
     Args:
-        module: a `torch.nn.Module` that returns logits, alone or in a tuple, a dict or a Hugging
-            Face output. It is left as it is.
+        module: a `torch.nn.Module`, which is left as it is. Its logits are the tensor that it
+            returns, the entry `logits`, the only float tensor, or a tuple's only matrix.
         example: a batch of inputs, of any size. For several inputs, a dict of `forward`'s keyword
             arguments or a tuple of its positional ones. It fixes every axis but the first.
 
     Returns:
         `(apply_fn, params)`. `apply_fn(params, x)` gives the logits for an `x` like `example`,
         with any batch size. `params["params"]` has the parameters by their names in the module,
-        and `params["batch_stats"]` the persistent float buffers, if there are any.
+        a tied one once, and `params["batch_stats"]` the persistent float buffers, if there are any.
+        Other tensors, and masks that hold an infinity, are constants of the function.
 
     Raises:
-        InputError: if an operation is unknown, or the outputs do not match.
+        InputError: if operations are unknown, the outputs do not match or depend on the rest of
+            the batch, dropout or a buffer's update stays on in eval mode, or it is not clear what
+            the logits are.
     """
     torch = checking.require("torch")
     example = checking.as_numpy(example)
@@ -70,10 +79,9 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     sizes = [node.meta["val"].shape[0] for node in exported.graph.nodes if node.name in values]
     fixed = 2 if any(str(size) == "2" for size in sizes) else None
     learnt = learnt_scalars(program, _held_scalars(exported))
+    as_given = _wrapped(torch, own, example).eval()
     source = Source(
-        run=functools.partial(
-            _outputs, torch, _wrapped(torch, own, example).eval(), inputs, is_double
-        ),
+        run=functools.partial(_outputs, torch, as_given, inputs, is_double),
         is_double=is_double,
         frozen=frozenset(name for name, x in own.named_parameters() if not x.requires_grad),
         learnt=tuple(learnt.values()),
@@ -144,14 +152,10 @@ def _exporting(torch: Any, failure: str) -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            # They concern PyTorch's internals, and the result is checked anyway.
-            warnings.simplefilter("ignore")
+        # The warnings concern PyTorch's internals, and the result is checked anyway.
+        quiet = warnings.catch_warnings(action="ignore")
+        with failing_as(failure), torch.no_grad(), torch.random.fork_rng(devices=[]), quiet:
             yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{failure}: {_checks.first_line(error)}") from error
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
 
@@ -181,10 +185,8 @@ def _translate(exported: Any, model: Any, inputs: list[Input]) -> tuple[Program,
         raise InputError(f"the module changes its buffer {changed[0]!r}, even in eval mode")
     params: Params = {"params": {}, "batch_stats": {}}
     places = {}
-    for collection, tensors in (
-        ("params", model.named_parameters()),
-        ("batch_stats", _statistics(model)),
-    ):
+    collections = {"params": model.named_parameters(), "batch_stats": _statistics(model)}
+    for collection, tensors in collections.items():
         for name, tensor in tensors:
             places[id(tensor)] = collection, name.removeprefix(_PREFIX)
             params[collection][name.removeprefix(_PREFIX)] = _array(tensor)

@@ -11,8 +11,8 @@ from typing import Any
 
 import safetensors
 
-from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax.networks.importing.source import failing_as
 from uc_jax.networks.statistics import describe_statistics as _some
 from uc_jax.networks.weight_files import renamed, safetensors_shards, unpruned
 
@@ -98,14 +98,10 @@ def copied(module: Any) -> Any:
         is_weight = isinstance(x, torch.nn.Parameter)
         return torch.nn.Parameter(host, x.requires_grad) if is_weight else host
 
-    try:
+    with failing_as("the module cannot be copied"):
         # Left to itself, deepcopy would copy each tensor on its device, where JAX leaves no room.
         tensors = {id(x): x for layer in module.modules() for x in _tensors_in(vars(layer))}
         return copy.deepcopy(module, {key: on_host(x) for key, x in tensors.items()})
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise InputError(f"the module cannot be copied: {_checks.first_line(error)}") from error
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:

@@ -16,8 +16,59 @@ import numpy as np
 from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
-from uc_jax.networks.importing import torch_windows
-from uc_jax.networks.importing.operations import Array, Sizes
+from uc_jax.networks.importing.operations import Array, Sizes, Window, ints
+
+
+def _window(rank: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Window:
+    """One number stands for every spatial axis."""
+    settings = size, stride or size, padding, dilation
+    size, stride, padding, dilation = (ints(np.broadcast_to(x, rank)) for x in settings)
+    return Window(size, stride, [(n, n) for n in padding], dilation)
+
+
+def _convolution(x: Array, kernel: Array, bias: Array, *settings: Any) -> Array:
+    stride, padding, dilation, transposed, extra, groups = settings
+    window = _window(x.ndim - 2, kernel.shape[2:], stride, padding, dilation)
+    if not transposed:
+        return ops.conv(x, kernel, bias, window, groups)
+    return ops.conv_transpose(x, kernel, bias, window, _window(x.ndim - 2, extra).size, groups)
+
+
+def _of_rank(rank: int) -> dict[str, Callable[..., Any]]:
+    """The operations whose names say how many spatial axes there are."""
+
+    def adaptive(x: Array, sizes: Any, average: bool = True) -> Array:
+        return ops.adaptive_pool(x, _window(rank, sizes).size, average=average)
+
+    return {
+        f"max_pool{rank}d": lambda x, *s: ops.max_pool(x, _window(rank, *s[:4]), *s[4:]),
+        f"avg_pool{rank}d": lambda x, *s: ops.average_pool(x, _window(rank, *s[:3]), *s[3:]),
+        f"adaptive_avg_pool{rank}d": adaptive,
+        f"adaptive_max_pool{rank}d": lambda x, sizes: [adaptive(x, sizes, average=False)],
+        f"upsample_nearest{rank}d.vec": lambda x, sizes, scales: _resize(x, sizes, None, scales),
+    }
+
+
+def _pad(x: Array, sizes: Sizes, mode: str = "constant", value: Any = None) -> Array:
+    padding = list(zip(sizes[::2], sizes[1::2], strict=True))[::-1]
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return ops.pad(x, padding, mode, value or 0)
+
+
+def _resize(x: Array, sizes: Any, corners: bool | None, scales: Any) -> Array:
+    """Interpolates linearly, or takes the nearest entry if `corners` is None."""
+    for i, n in enumerate(x.shape[2:]):
+        size = sizes[i] if sizes else int(n * scales[i])
+        # In float32, as PyTorch has it, since the rounding decides which entry is nearest.
+        step, steps = np.float32(n / size if sizes else 1 / scales[i]), np.arange(size, dtype="f")
+        if corners is None:
+            x = ops.interpolate(x, 2 + i, steps * step)
+            continue
+        places = np.linspace(0, n - 1, size) if corners else (steps + 0.5) * step - 0.5
+        places = places.clip(0, n - 1).astype("f")
+        taps, share = np.array([np.floor(places), np.ceil(places)]), places % 1
+        x = ops.interpolate(x, 2 + i, taps, np.array([1 - share, share]))
+    return x
 
 
 def _instance_norm(
@@ -53,20 +104,13 @@ def _batch_statistics(*_: Any) -> Array:
     raise InputError("BatchNorm uses the batch's own statistics, even in eval mode")
 
 
-def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    def call(x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return reduce(x, axis=None if dim is None else ops.ints(dim) or None, keepdims=keepdim)
-
-    return call
-
-
 def _variance(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Array:
     ddof = 1 if correction is None else correction
-    return _reduction(functools.partial(jnp.var, ddof=ddof))(x, dim, keepdim)
+    return ops.reduction(functools.partial(jnp.var, ddof=ddof))(x, dim, keepdim)
 
 
 def _norm(x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False) -> Array:
-    return _reduction(functools.partial(jnp.linalg.vector_norm, ord=order))(x, dim, keepdim)
+    return ops.reduction(functools.partial(jnp.linalg.vector_norm, ord=order))(x, dim, keepdim)
 
 
 def _extreme(name: str) -> Callable[..., Any]:
@@ -118,6 +162,7 @@ def _householder_product(a: Array, tau: Array) -> Array:
 _AS_IN_NUMPY = """abs ceil cos exp expm1 floor log log1p log2 maximum minimum sign sin sqrt tanh
     isinf isnan logical_and logical_not logical_or bitwise_and bitwise_not bitwise_or
     matmul reciprocal remainder tril triu where"""
+_REDUCTIONS = "all amax amin any prod sum"
 _AS_IN_PYTHON = "eq ge gt le lt mul ne neg pow"
 
 # A key is an operation's name, or `name.overload` where the overloads differ.
@@ -134,7 +179,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "embedding": lambda table, ids, *_: jnp.take(table, ids, axis=0),
     "scaled_dot_product_attention": _attention,
     "native_dropout": lambda *args: [_dropout(*args)],
-    **torch_windows.OPERATIONS,
+    "convolution": _convolution,
+    **{name: function for rank in (1, 2, 3) for name, function in _of_rank(rank).items()},
+    **{f"upsample_{name}.vec": _resize for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    "pad": _pad,
+    "constant_pad_nd": lambda x, sizes, value=0: _pad(x, sizes, value=value),
     "_native_batch_norm_legit_no_training": lambda x, w, b, mean, var, _, eps: [
         ops.batch_norm(x, w, b, mean, var, eps)
     ],
@@ -175,11 +224,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: jax.lax.rsqrt(x * 1.0),
     "round.default": xp.round,
     "cumsum": lambda x, dim: xp.cumsum(x, axis=dim),
-    **{
-        name: _reduction(getattr(xp, name))
-        for name in ["sum", "prod", "amax", "amin", "any", "all"]
-    },
-    "mean": _reduction(ops.mean),
+    **{name: ops.reduction(getattr(xp, name)) for name in _REDUCTIONS.split()},
+    "mean": ops.reduction(ops.mean),
     "var.correction": _variance,
     "linalg_vector_norm": _norm,
     "linalg_householder_product": _householder_product,
@@ -201,7 +247,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cat": lambda arrays, dim=0: xp.concatenate([x for x in arrays if x.shape != (0,)], axis=dim),
     "split_with_sizes": ops.split,
     "slice": lambda x, dim=0, *limits: ops.sliced(x, dim, *limits),
-    "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
+    "select": ops.select,
     "slice_scatter": _slice_scatter,
     "select_scatter": lambda x, part, dim, i: _slice_scatter(
         x, xp.expand_dims(part, dim), dim, i, i + 1 or None
