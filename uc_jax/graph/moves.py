@@ -40,6 +40,10 @@ def moved(operation: Operation, *arrays: np.ndarray) -> list[np.ndarray]:
     """Applies a move to arrays on the host. The commonest need no compiled program."""
     if operation.keeps_order():
         return [arrays[0].reshape(operation.result.shape)]
+    if operation.name == "broadcast_in_dim":
+        axes, shape = operation.params["broadcast_dimensions"], operation.result.shape
+        padded = arrays[0].reshape(*arrays[0].shape, *[1] * (len(shape) - len(axes)))
+        return [np.broadcast_to(np.moveaxis(padded, range(len(axes)), axes), shape)]
     if operation.name == "transpose":
         return [arrays[0].transpose(operation.params["permutation"])]
     if operation.name == "gather":

@@ -12,17 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uc_jax import _xp as xp
-from uc_jax.graph.activations import OPERATIONS
 from uc_jax.graph.affine import Array
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, row_major
-from uc_jax.graph.moves import moved
 from uc_jax.graph.program import Operation
-from uc_jax.graph.rules import UNCHANGED, is_one_tensor
+from uc_jax.graph.rules import ON_HOST, REARRANGEMENTS, REDUCTIONS, is_one_tensor, on_host
 from uc_jax.graph.steps import Step
 
-_REDUCTIONS: dict[str, Callable[..., Any]] = {"reduce_sum": np.sum, "reduce_max": np.max}
-_MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-_ALLOWED = {*OPERATIONS, *_REDUCTIONS, *_MOVES, *UNCHANGED}
 _LONGEST = 40
 # They lie on both sides of any √ε in use.
 _SCALES = 1.0, 1e-3, 1e-7, 1e3, 1e7
@@ -76,11 +71,11 @@ class Recogniser:
         while len(operations) < _LONGEST:
             variable = max(frontier)
             flow: Any = self._values[variable]
-            reduces = any(x.name in _REDUCTIONS for x in operations)
+            reduces = any(x.name in REDUCTIONS for x in operations)
             if len(frontier) == 1 and reduces and flow.layout.size == last.result.size:
                 yield _Region(variable, operations[::-1], dict(numbers), scale)
             operation = self._producers.get(variable)
-            if operation is None or operation.name not in _ALLOWED:
+            if operation is None or operation.name not in ON_HOST:
                 return
             if len(operation.outputs) > 1 or np.issubdtype(operation.result.dtype, np.integer):
                 return
@@ -131,13 +126,13 @@ def _groups(region: _Region, shape: tuple[int, ...]) -> np.ndarray | None:
     places = {region.source: row_major(shape)}
     for operation in region.operations:
         place = next(places[i] for i in operation.inputs if i in places)
-        if operation.name in _REDUCTIONS:
+        if operation.name in REDUCTIONS:
             axes = operation.params["axes"]
             members = math.prod(place.shape[axis] for axis in axes)
             groups = np.moveaxis(place, axes, range(-len(axes), 0)).reshape(-1, members)
             return groups if groups.size == math.prod(shape) else None
-        if operation.name in _MOVES:
-            (place,) = moved(operation, place)
+        if operation.name in REARRANGEMENTS:
+            place = on_host(operation, place)
         places[operation.outputs[0]] = np.broadcast_to(place, operation.result.shape)
     return None
 
@@ -145,18 +140,7 @@ def _groups(region: _Region, shape: tuple[int, ...]) -> np.ndarray | None:
 def _evaluate(region: _Region, x: np.ndarray) -> np.ndarray:
     values: dict[int, Any] = {region.source: x} | region.numbers
     for operation in region.operations:
-        name, operands = operation.name, [values[i] for i in operation.inputs]
-        if name in _REDUCTIONS:
-            found = _REDUCTIONS[name](operands[0], axis=tuple(operation.params["axes"]))
-        elif name in _MOVES:
-            found = operands[0].ravel()[moved(operation, row_major(operands[0].shape))[0]]
-        elif name in UNCHANGED:
-            found = operands[0]
-        else:
-            found = OPERATIONS[name](
-                *operands, *[operation.params.get("y")] * (name == "integer_pow")
-            )
-        values[operation.outputs[0]] = np.broadcast_to(found, operation.result.shape)
+        values[operation.outputs[0]] = on_host(operation, *(values[i] for i in operation.inputs))
     return values[region.operations[-1].outputs[0]]
 
 

@@ -14,10 +14,9 @@ from jax.extend.core import ClosedJaxpr
 
 from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin
 from uc_jax.graph.folding import folded
-from uc_jax.graph.moves import moved
 from uc_jax.graph.normalisers import Recogniser
 from uc_jax.graph.program import Operation, flatten
-from uc_jax.graph.rules import follow
+from uc_jax.graph.rules import ON_HOST, follow, on_host
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node, StructureError, ancestors, list_nodes, renumbered
 from uc_jax.networks.function import Classifier, is_float
@@ -109,12 +108,12 @@ def read_nodes(
 def _computed(operation: Operation, operands: Sequence[Constant]) -> list[Constant]:
     values = [x.value for x in operands]
     concrete = not any(isinstance(x, jax.core.Tracer) for x in values)
-    if (
-        concrete
-        and (operation.keeps_order() or operation.name == "transpose")
-        and is_float(values[0])
-    ):
-        results = moved(operation, np.asarray(values[0], operation.result.dtype))
+    avals = [x.aval for x in (*operation.equation.invars, *operation.equation.outvars)]
+    is_plain = operation.name in ON_HOST and len(operation.outputs) == 1
+    if concrete and is_plain and all(x.size and is_float(x) for x in avals):
+        # Such as BatchNorm's scales, for which JAX would compile a program for each step and shape.
+        arrays = (np.asarray(x, aval.dtype) for x, aval in zip(values, avals, strict=False))
+        results = [np.asarray(on_host(operation, *arrays), operation.result.dtype)]
     else:
         # The code's own numbers decide the structure, so they must be known even under `jit`.
         known = concrete and not any(x.weights for x in operands)

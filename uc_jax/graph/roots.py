@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from uc_jax._jax import map_equations
 
 
 def with_flat_roots(apply: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
     """The value of `apply(*arguments)`, with every derivative of its square roots 0 at 0."""
     program = jax.make_jaxpr(apply)(*arguments)
-    (result,) = jaxpr_as_fun(_rewritten(program))(*jax.tree.leaves(arguments))
+    (result,) = jaxpr_as_fun(map_equations(_with_flat_root, program))(*jax.tree.leaves(arguments))
     return result
 
 
@@ -23,22 +25,10 @@ def _root(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def _has_root(equation: JaxprEqn) -> bool:
-    inner = (x for called in jaxprs_in_params(equation.params) for x in called.eqns)
-    return equation.primitive is jax.lax.sqrt_p or any(map(_has_root, inner))
-
-
-def _rewritten(part: Any) -> Any:
-    """A jaxpr, an equation or an equation's parameter, with a call of `_root` for each root."""
-    if isinstance(part, Jaxpr):
-        return part.replace(eqns=[_rewritten(x) if _has_root(x) else x for x in part.eqns])
-    if isinstance(part, ClosedJaxpr):
-        return part.replace(jaxpr=_rewritten(part.jaxpr))
-    if not isinstance(part, JaxprEqn):
-        return tuple(map(_rewritten, part)) if type(part) is tuple else part
-    if part.primitive is not jax.lax.sqrt_p:
-        return part.replace(params={name: _rewritten(x) for name, x in part.params.items()})
-    aval: Any = part.invars[0].aval
+def _with_flat_root(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive is not jax.lax.sqrt_p:
+        return equation
+    aval: Any = equation.invars[0].aval
     operand = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
     (call,) = jax.make_jaxpr(jax.jit(_root))(operand).eqns
-    return part.replace(primitive=call.primitive, params=call.params)
+    return equation.replace(primitive=call.primitive, params=call.params)

@@ -21,6 +21,10 @@ from uc_jax.graph.program import Operation
 from uc_jax.graph.structure import StructureError
 
 UNCHANGED = ("copy", "device_put", "name", "sharding_constraint", "stop_gradient")
+REDUCTIONS: dict[str, Callable[..., Any]] = {"reduce_sum": np.sum, "reduce_max": np.max}
+REARRANGEMENTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+# The primitives that `on_host` computes.
+ON_HOST = {*OPERATIONS, *REDUCTIONS, *REARRANGEMENTS, *UNCHANGED}
 # Identifying an activation takes time quadratic in its length.
 _LONGEST_ACTIVATION = 48
 
@@ -37,6 +41,20 @@ def follow(builder: Builder, operation: Operation, operands: Sequence[Value]) ->
         if rule and (found := rule(builder, operation, *operands)) is not None:
             return [found]
     return _opaque(builder, operation, operands)
+
+
+def on_host(operation: Operation, *operands: Any) -> np.ndarray:
+    """The result of one of `ON_HOST`, with no program to compile. Its arithmetic is in float64."""
+    name, params = operation.name, operation.params
+    if name in REARRANGEMENTS:
+        return moves.moved(operation, *operands)[0]
+    if name in UNCHANGED:
+        return operands[0]
+    exact = [np.asarray(x, float) for x in operands]
+    if name in REDUCTIONS:
+        return REDUCTIONS[name](*exact, axis=tuple(params["axes"]))
+    result = OPERATIONS[name](*exact, *[params["y"]] if name == "integer_pow" else [])
+    return np.broadcast_to(result, operation.result.shape)
 
 
 def is_one_tensor(flows: Sequence[Flow]) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -181,23 +181,14 @@ def renumbered(nodes: Sequence[Node], kept: Sequence[int]) -> list[Node]:
     return [nodes[i]._replace(inputs=tuple(place[j] for j in nodes[i].inputs)) for i in kept]
 
 
-def sequence(ops: Iterable[Affine | Step], prepare: Link = ()) -> Graph:
-    """The graph of layers and elementwise steps in a row, of which the first is a layer."""
-    nodes: list[Node] = []
-    for op in ops:
-        if isinstance(op, Affine) and not nodes:
-            nodes.append(Node(SOURCE, (), op.inputs))
-        units = op.outputs if isinstance(op, Affine) else nodes[-1].units
-        nodes.append(Node(op, (len(nodes) - 1,), units))
-    return Graph(tuple(nodes), prepare)
-
-
 def mlp_graph(params: Params) -> Graph:
     """The graph of a `networks.MLP`, built from its parameters without tracing."""
-    ops: list[Affine | Step] = []
-    for kernel, bias in to_layers(params):
-        ops += Dense(kernel=_float64(kernel), bias=_float64(bias)), RELU
-    return sequence(ops[:-1])
+    layers = [Dense(kernel=_float64(k), bias=_float64(b)) for k, b in to_layers(params)]
+    nodes = [Node(SOURCE, (), layers[0].inputs)]
+    for layer in layers:
+        for op in layer, RELU:
+            nodes.append(Node(op, (len(nodes) - 1,), layer.outputs))
+    return Graph(tuple(nodes[:-1]))
 
 
 def _float64(array: Array) -> Array:

@@ -46,9 +46,7 @@ class _Whole:
 
     def blocks(self) -> np.ndarray:
         """Each tap's weight in each block, of shape (blocks, taps, inputs, outputs)."""
-        axis = self._axis
-        read = np.arange(axis.outputs) * axis.stride + _tap_offsets(axis) - axis.before
-        return (read == np.arange(axis.size)[:, None] * axis.upsampling)[None]
+        return (self._axis.reads().T[:, None] == np.arange(self._axis.size)[:, None])[None]
 
 
 class _Frequencies(_Whole):
@@ -56,7 +54,8 @@ class _Frequencies(_Whole):
 
     def __init__(self, axis: Axis) -> None:
         stride, upsampling = axis.stride, axis.upsampling
-        lag = _tap_offsets(axis) - axis.before % math.gcd(stride, upsampling)
+        offsets = np.arange(axis.taps)[:, None, None] * axis.dilation
+        lag = offsets - axis.before % math.gcd(stride, upsampling)
         lag = lag + np.arange(upsampling) * stride - np.arange(stride)[:, None] * upsampling
         delays, rest = np.divmod(lag, stride * upsampling)
         # An input phase that no tap reads is left out.
@@ -165,10 +164,6 @@ def _padding(
     if len(sides) != 2:
         raise _checks.InputError(f"padding must have an entry for each axis, not {padding!r}")
     return [_pair("padding", side, 0) for side in sides]
-
-
-def _tap_offsets(axis: Axis) -> np.ndarray:
-    return np.arange(axis.taps)[:, None, None] * axis.dilation
 
 
 def _cost(kernel: np.ndarray, axes: Sequence[_Whole]) -> float:
