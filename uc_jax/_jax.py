@@ -9,11 +9,12 @@ fusions off. Inside a caller's own `jax.jit`, which takes no such option, `separ
 anything that calls a user's model.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -41,6 +42,7 @@ _GUARDED = jax.make_user_context(False)
 _GENERATION = jax.make_user_context(None)
 # The compiled programs that `jit_by_jaxpr` keeps. A default report uses about ten.
 _MOST_PROGRAMS = 128
+_MOST_WAITING = 4
 # Parameters that only differentiation and batching read. A finished jaxpr undergoes neither.
 _RULES = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},
@@ -173,6 +175,19 @@ def float64() -> Iterator[None]:
         yield
 
 
+def paced(results: Iterable[Result]) -> Iterator[Result]:
+    """Yields results as they are dispatched, and keeps the host at most a few ahead of the device.
+
+    The device always has work waiting, and the inputs that wait with it take little memory.
+    """
+    waiting = collections.deque[Result]()
+    for result in results:
+        waiting.append(result)
+        if len(waiting) > _MOST_WAITING:
+            jax.block_until_ready(waiting.popleft())
+        yield result
+
+
 def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
     """Computes an array once. Left alone, XLA repeats a random generator inside each consumer.
 
@@ -274,8 +289,10 @@ def _key_of(part: Any, known: dict[int, Hashable]) -> Hashable:
     """All that a jaxpr, or a parameter in it, says. Numbers count by their bits."""
     if isinstance(part, Jaxpr | ClosedJaxpr):
         if id(part) not in known:
-            consts = _key_of(getattr(part, "consts", ()), known)
-            known[id(part)] = consts, *_equation_keys(getattr(part, "jaxpr", part), known)
+            consts, bare = (
+                (part.consts, part.jaxpr) if isinstance(part, ClosedJaxpr) else ([], part)
+            )
+            known[id(part)] = _key_of(consts, known), *_equation_keys(bare, known)
         return known[id(part)]
     if isinstance(part, tuple | list):
         return type(part), *(_key_of(x, known) for x in part)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from uc_jax import bounds, networks
-from uc_jax.experiments.trained import NetworkFlags, load_network
+from uc_jax.runs.trained import NetworkFlags, load_network
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -134,6 +134,6 @@ def test_initial_weights_from_an_export_that_merged_and_dropped_arrays(tmp_path)
     a, b, bias, start = X[:4], X[4:8], X[8], X[9:13]
     trained = save("a.onnx", "h = Gemm(x, a, bias) y = MatMul(h, b)", a=a, b=b, bias=bias)
     initial = save("b.onnx", "c = Identity(b) h = Gemm(x, b) y = MatMul(h, c)", b=start)
-    network = load_network(NetworkFlags(model=trained, init_params=initial), None, X[:2], None)
+    network = load_network(NetworkFlags(model=trained, init_params=initial), X[:2])
     found = report(*network[:3])["parameter_distance"].value
     assert found == pytest.approx(length([a - start, b - start, bias]))

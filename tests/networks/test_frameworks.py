@@ -134,8 +134,7 @@ def test_an_equinox_modules_dropout_rate_is_no_weight():
         assert values(*given, start=None)[1] == 10
 
 
-@pytest.mark.whole
-def test_a_pytorch_module_and_its_state_dict(expected):
+def pytorch_model(p):
     torch = pytest.importorskip("torch")
 
     class Model(torch.nn.Module):
@@ -157,8 +156,48 @@ def test_a_pytorch_module_and_its_state_dict(expected):
                 x + torch.dropout(self.odd(x @ self.first).relu(), 0.5, self.training)
             ) @ self.last
 
-    for start in Model(START), copy.deepcopy(Model(START).state_dict()):
-        np.testing.assert_allclose(values(Model(TRAINED), None, start=start), expected, rtol=1e-5)
+    return Model(p)
+
+
+@pytest.mark.whole
+def test_a_pytorch_module_and_its_state_dict(expected):
+    model, initial = pytorch_model(TRAINED), pytorch_model(START)
+    for start in initial, copy.deepcopy(initial.state_dict()):
+        np.testing.assert_allclose(values(model, None, start=start), expected, rtol=1e-5)
+
+
+def onnx_model(p, folder):
+    onnx = pytest.importorskip("onnx")
+    header = '<ir_version: 10, opset_import: ["": 18]> net (float[N,4] x) => (float[N,2] y)'
+    nodes = "h = MatMul(x, first) r = Relu(h) y = MatMul(r, last)"
+    model = onnx.parser.parse_model(f"{header} {{ {nodes} }}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(p[x], x) for x in ("first", "last"))
+    onnx.save(model, folder / "net.onnx")
+    return networks.from_onnx(folder / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(lambda p, _: (Linen(), linen_variables(p)), id="linen"),
+        pytest.param(lambda p, _: (Nnx(p), None), id="nnx"),
+        pytest.param(lambda p, _: (equinox_model(p), None), id="equinox"),
+        pytest.param(lambda p, _: (lambda w, x: plain(p | w, x), {"last": p["last"]}), id="lambda"),
+        pytest.param(onnx_model, id="onnx"),
+        pytest.param(lambda p, _: (pytorch_model(p), None), id="torch", marks=pytest.mark.whole),
+    ],
+)
+def test_a_second_report_compiles_nothing(build, compilations, tmp_path):
+    def report(p, start):
+        model, params = build(start, tmp_path)
+        initial = model if params is None else params
+        return bounds.report(*build(p, tmp_path), X, Y, initial, x_test=-X, y_test=Y)
+
+    first = report(TRAINED, START)
+    compilations.clear()
+    second = report(START, TRAINED)
+    assert not compilations
+    assert first["margin_q90"].value != second["margin_q90"].value
 
 
 def test_fresh_weights_owe_nothing_to_the_trained_ones():

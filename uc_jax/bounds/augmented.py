@@ -26,7 +26,7 @@ class Augmented:
         offset = np.zeros((1, chain.layers[0].inputs))
         for link, *pair in zip(chain.links, chain.layers, references, strict=True):
             hidden, slope = int(len(rows) < len(chain.layers) - 1), lipschitz(link)
-            layer, start = (x.having(slope * x.kernel, slope * x(offset)[0]) for x in pair)
+            layer, start = (x.having(slope * x.kernel, slope * x.apply(offset)[0]) for x in pair)
             own, moved = (
                 operators.column_squares(x) + x.bias**2
                 for x in (layer, operators.difference(layer, start))

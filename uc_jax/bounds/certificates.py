@@ -15,6 +15,7 @@ from uc_jax.data.independence import NO_EVIDENCE, Examination, Rows
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import require_fixed_steps, require_two_layers
 from uc_jax.graph.program import flatten
+from uc_jax.losses import zero_one
 from uc_jax.measures import Context, NotApplicable, operators
 from uc_jax.measures.margins import TEST_ERROR
 from uc_jax.measures.measure import joined
@@ -68,8 +69,12 @@ class Bound:
 
     def compute(self, context: Context, assumed: Assumptions) -> Limit:
         """The certificate, made safe by the guards. It raises `NotApplicable` if there is none."""
+        if any(x and x.groups is not None for x in (context.points, context.test_points)):
+            raise NotApplicable("it needs independent points, and these come in groups")
         if (log_sizes := self.log_sizes) is None:
             return _hold_out_bound(context, assumed)
+        if context.loss != zero_one:
+            raise NotApplicable(f"it bounds the 0-1 loss, not {context.loss.name}")
         require_fixed_steps(context.graph)
         if self.log_sizes is formulas.two_layers:
             require_two_layers(context.graph)
@@ -152,7 +157,7 @@ def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
     _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
     examination = context.cached(_examination, assumed)
     evidence = examination.against(_TEST) if examination else NO_EVIDENCE
-    return hold_out(~(context.test_margins > 0), repeats, assumed.delta, evidence)
+    return hold_out(context.test_losses, repeats, assumed.delta, evidence, context.loss)
 
 
 def _numbers_written_out(context: Context) -> int:

@@ -17,6 +17,7 @@ from uc_jax._checks import InputError
 from uc_jax.bounds.closures import UNKNOWN, held_by
 from uc_jax.data.inputs import to_numpy
 from uc_jax.graph.program import flatten
+from uc_jax.networks.importing.scalars import has_three_digits
 from uc_jax.networks.importing.source import Source
 from uc_jax.networks.statistics import is_optimizer_state
 
@@ -140,9 +141,8 @@ def _is_written_by_hand(array: np.ndarray) -> bool:
 
 def _is_round(number: float) -> bool:
     """A trained float32 passes about once in 200 times."""
-    forms = (number**power for power in (1, -1, 2, -2)) if number > 1e-100 else ()
-    is_round = any(math.isclose(x, float(f"{x:.3g}"), rel_tol=3e-7) for x in forms)
-    return is_round or bool(np.isclose(number, _ACTIVATIONS, 3e-7, 0).any())
+    is_known = bool(np.isclose(number, _ACTIVATIONS, 3e-7, 0).any())
+    return is_known or (number > 1e-100 and has_three_digits(number))
 
 
 def _is_triangle(array: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from uc_jax import theory
 from uc_jax.data.independence import NO_EVIDENCE, Evidence
 from uc_jax.data.repeats import Repeats
+from uc_jax.losses import Loss, zero_one
 from uc_jax.measures.measure import joined
 
 # The chance that test points of the same law seem to contradict a true certificate.
@@ -46,15 +47,31 @@ class HeldOut(NamedTuple):
 
 
 def hold_out(
-    wrong: np.ndarray, repeats: Repeats, delta: float, evidence: Evidence = NO_EVIDENCE
+    losses: np.ndarray,
+    repeats: Repeats,
+    delta: float,
+    evidence: Evidence = NO_EVIDENCE,
+    loss: Loss = zero_one,
 ) -> HeldOut:
-    """The exact binomial limit of the points that are `wrong`, safe from what the guards found."""
-    least = min(
-        float(theory.kl_inverse_lower(wrong[rows].mean(), -math.log(_FALSE_ALARM) / len(rows)))
-        for rows in repeats.samples()
+    """Bounds the true loss from each held-out point's, allowing for what the guards found.
+
+    The 0-1 loss gets the exact binomial limit. Any other gets the kl bound of its positive part.
+    A point that was also trained on takes the loss's upper limit.
+    """
+    shares, samples = np.maximum(losses, 0, dtype=float) / loss.upper, repeats.samples()
+    least = loss.upper * min(
+        float(theory.kl_inverse_lower(shares[rows].mean(), -math.log(_FALSE_ALARM) / len(rows)))
+        for rows in samples
     )
     if evidence.dependent:
         return HeldOut(None, least, f"there is no hold-out bound: {evidence.dependent}", False)
-    limit = repeats.largest(lambda errors, n: theory.binomial_upper_bound(errors, n, delta), wrong)
+
+    def upper(rows: np.ndarray) -> float:
+        total, n = np.where(repeats.twins, 1, shares)[rows].sum(), len(rows)
+        if loss == zero_one:
+            return float(theory.binomial_upper_bound(int(total), n, delta))
+        return loss.upper * float(theory.kl_inverse(total / n, -math.log(delta) / n))
+
     law = evidence.other_law and f"{evidence.other_law}, so the hold-out bound is for their law"
-    return HeldOut(limit, least, joined(law, repeats.note("test points")), not law)
+    note = joined(law, repeats.note("test points"))
+    return HeldOut(max(map(upper, samples)), least, note, not law)

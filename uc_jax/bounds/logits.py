@@ -9,6 +9,7 @@ import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._jax import float64, jit_by_jaxpr
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
 from uc_jax.bounds.reporting import reading_aids
 from uc_jax.bounds.rows import Entry, tabulate
@@ -19,36 +20,32 @@ from uc_jax.data.groups import require_no_groups
 from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
 from uc_jax.data.labels import describe_classes, flat_labels
 from uc_jax.data.options import DataOptions, listed_names
-from uc_jax.data.points import checked_test_points
+from uc_jax.data.points import as_test_points
 from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of, with_named_columns
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
-from uc_jax.data.sampled_columns import Sample
+from uc_jax.data.sampled_columns import TableSample
 from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
 from uc_jax.measures import Context
-from uc_jax.measures.context import once
+from uc_jax.measures.context import PointScores
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
 from uc_jax.measures.sample import margins_of
 
 
-class _Outputs(Context):
+class _GivenOutputs(Context):
     """The context of a function that returns its inputs."""
 
     @property
     def outputs(self) -> int:
         return self.inputs.shape[1]
 
-    @property
-    @once
-    def margins(self) -> np.ndarray:
-        return _margins("logits", self.inputs, self.y)
-
-    @property
-    @once
-    def test_margins(self) -> np.ndarray:
-        return _margins("logits_test", self.test_inputs, self.y_test)
+    def score(self, name: str, x: Any, y: np.ndarray) -> PointScores:
+        logits = _logits(name.replace("x", "logits"), x)
+        with float64():
+            losses = np.asarray(jit_by_jaxpr(self.loss)(logits, y), float)
+        return PointScores(margins_of(logits, y), losses)
 
 
-class _TestOutputs(_Outputs):
+class _TestOutputs(_GivenOutputs):
     """The same with no training points: the test points stand in their place too."""
 
     def repeats(self, natural_repeats: bool) -> list[Repeats]:
@@ -72,10 +69,16 @@ def report_logits(
     Give the training points' outputs, the test points', or both. Only the test points give a
     certificate.
 
+    A frame's columns are matched to the classes by the class in their names (`prob_Cat`, `cat`), in
+    any letter case, or by the number (`logit_0`, `V1`). Beside such columns, others such as `epoch`
+    or `pred` are left out, with a note, as text always is. Logits are taken before probabilities.
+    Columns with other names are taken in the classes' order, and are refused if one is named like
+    `epoch` or `confidence` or repeats the label, or if there are more than classes. Test rows are
+    refused if a column that is left out groups them, with each other or with the training rows.
+
     Args:
         logits: the outputs on the training points, of shape (n, classes). With shape (n,), each
-            is a logit whose sign is the class. Of probabilities, the logarithms are taken. A
-            frame's columns are matched by the class or the number in their names (docs/files.md).
+            is a logit whose sign is the class. Of rows that sum to 1, the logarithms are taken.
         y: their labels, as for `report`.
         delta: the probability with which the certificate may be false.
         logits_test: the outputs on points that had no part in training or in choosing the model.
@@ -111,11 +114,11 @@ def report_logits(
         raise InputError(f"logits has {train.shape[1]} columns, but logits_test {test.shape[1]}")
     if held_out:
         _require_new_groups(held_out, seen)
-    kind, points = (_TestOutputs, (test, y_test)) if train is None else (_Outputs, (train, y))
+    kind, points = (_TestOutputs, (test, y_test)) if train is None else (_GivenOutputs, (train, y))
     context = kind(lambda _, x: x, {}, *points, x_test=test, y_test=y_test, classes=classes)
     entries: list[Entry] = [HOLD_OUT, *[TEST_ERROR] * (test is not None)]
     if train is not None:
-        checked_test_points(context.inputs, test, y_test, natural_repeats=natural_repeats)
+        as_test_points(context.points, context.test_points, natural_repeats=natural_repeats)
         entries += [TRAIN_ERROR, *[GAP] * (test is not None), *QUANTILES]
     else:
         context.test_inputs = context.inputs
@@ -136,7 +139,7 @@ def _scores(
     classes: Sequence[Any] | None,
     known: list[str],
     keep: Sequence[str],
-) -> tuple[Any, list[str], Sample | None]:
+) -> tuple[Any, list[str], TableSample | None]:
     """One column for each class, any names that they have, and a sample with the other columns.
 
     Those `known` keep their order.
@@ -184,7 +187,7 @@ def _of_frame(
     return TableArray.of(scores, Origin(name, recipe, table[list(recipe.dropped)]))
 
 
-def _require_new_groups(test: Sample, train: Sample | None) -> None:
+def _require_new_groups(test: TableSample, train: TableSample | None) -> None:
     """Refuses test rows that a left-out column groups with each other, or with training rows."""
     require_no_groups(test, among=test.origin.recipe.dropped)
     if not train or train.y is None or test.y is None:
@@ -197,10 +200,10 @@ def _require_new_groups(test: Sample, train: Sample | None) -> None:
         numbers = np.vstack([train.numbers[shared][:, first], test.numbers[:, second]])
         cells = pd.concat([train.cells.loc[shared, [name]], test.cells[[name]]])
         y = np.append(train.y[shared], test.y)
-        require_no_groups(Sample(origin, numbers, places, cells, y), among=[name])
+        require_no_groups(TableSample(origin, numbers, places, cells, y), among=[name])
 
 
-def _margins(name: str, inputs: Any, y: np.ndarray) -> np.ndarray:
+def _logits(name: str, inputs: Inputs) -> np.ndarray:
     logits = in_memory(name, Inputs(inputs.source, np.dtype(float)))
     if logits.shape[1] == 1 and 0 <= logits.min() <= logits.max() <= 1:
         raise InputError(
@@ -209,4 +212,4 @@ def _margins(name: str, inputs: Any, y: np.ndarray) -> np.ndarray:
         )
     if are_probabilities(logits):
         logits = np.log(np.maximum(logits, np.finfo(np.float32).smallest_subnormal, dtype=float))
-    return margins_of(logits, y)
+    return logits

@@ -7,16 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from uc_jax._jax import jit
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.graph.dense import last_layer_input
 from uc_jax.graph.program import flatten
-from uc_jax.networks.function import Classifier
+from uc_jax.networks.function import Classifier, Model
 
 PRETRAINED_HELP = (
-    "Vouches that the initial weights, and any array that the model holds besides, never saw these "
-    "points. Without it, a certificate does not use ones that already classify the points or "
-    "trained running statistics, and certify refuses an array that it cannot draw afresh."
+    "Declares that the initial weights, and any other array in the model, were made without these "
+    "points. Without it, certificates do not use initial weights that already classify the points, "
+    "or trained running statistics, and certify refuses any array that it cannot initialise afresh."
 )
 LIFT = "--pretrained vouches that they never saw these points"
 # Standard errors from chance. What stays under this is less than a certificate's own slack.
@@ -57,17 +56,17 @@ def _classifies(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
     enough = max(_LEAST_POINTS, math.ceil((4 * _SIGNIFICANT * spread / kappa) ** 2))
     rows = np.sort(generator.choice(len(y), min(enough, len(y)), replace=False))
     x, y = as_inputs("x", x[rows]), y[rows]
-    own, by_luck = _agreement(start, x, y)[0], []
+    own, shuffled = _agreement(start, x, y)[0], []
     weights = max(sum(array.size for array in start.trained.values()), 1)
     for done in range(min(max(_SHUFFLED_WEIGHTS // weights, _LEAST_SHUFFLES), _MOST_SHUFFLES)):
-        by_luck.append(_agreement(start.replacing(_shuffled(generator, start)), x, y)[0])
+        shuffled.append(_agreement(start.replacing(_shuffled(generator, start)), x, y)[0])
         # If every shuffle does well, the function itself holds what was learnt.
-        if max(by_luck) >= own and min(by_luck) < own / 2:
+        if max(shuffled) >= own and min(shuffled) < own / 2:
             return False
         # Beating the first shuffles may itself be luck, unless it is by far.
-        if done + 1 == _LEAST_SHUFFLES and (_stands_out(own, by_luck) or max(by_luck) >= own):
+        if done + 1 == _LEAST_SHUFFLES and (_stands_out(own, shuffled) or max(shuffled) >= own):
             break
-    return bool(own > min(0.5, np.mean(by_luck) + 3 * np.std(by_luck) + 1e-9))
+    return bool(own > min(0.5, np.mean(shuffled) + 3 * np.std(shuffled) + 1e-9))
 
 
 def _has_trained_features(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
@@ -80,29 +79,29 @@ def _has_trained_features(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
     rows = np.sort(generator.choice(len(y), count, replace=False))
     size = min(start.batch_size, count)
     parts = [np.resize(part, (size, *part.shape[1:])) for part in batches("x", x[rows], size)]
-    program = flatten(start.trace(parts[0]))
-
-    @jit()
-    def features(weights: list[jax.Array], batch: Any) -> tuple[jax.Array, jax.Array]:
-        logits, hidden = start.apply(weights, batch), last_layer_input(program, [*weights, batch])
-        return logits, hidden if hidden.shape[:1] == (size,) else logits
 
     def scores(classifier: Classifier) -> np.ndarray:
-        found = [features(list(classifier.weights.values()), part) for part in parts]
+        found = jax.device_get([classifier.run(_logits_and_features, part) for part in parts])
         layers = (np.concatenate(layer, dtype=float)[:count] for layer in zip(*found, strict=True))
         return np.array([_probe(layer.reshape(count, -1), y[rows]) for layer in layers])
 
     own = scores(start)
-    by_luck: list[np.ndarray] = []
+    shuffled: list[np.ndarray] = []
     suspect = own > max(_PROBE_GAP, _SIGNIFICANT / math.sqrt(count))
-    while suspect.any() and len(by_luck) < _PROBE_SHUFFLES:
-        by_luck.append(scores(start.replacing(_shuffled(generator, start))))
-        suspect &= own > by_luck[-1] + _PROBE_GAP
-    return any(_stands_out(own[i], np.array(by_luck)[:, i]) for i in np.flatnonzero(suspect))
+    while suspect.any() and len(shuffled) < _PROBE_SHUFFLES:
+        shuffled.append(scores(start.replacing(_shuffled(generator, start))))
+        suspect &= own > shuffled[-1] + _PROBE_GAP
+    return any(_stands_out(own[i], np.array(shuffled)[:, i]) for i in np.flatnonzero(suspect))
 
 
-def _stands_out(own: float, by_luck: Any) -> bool:
-    return bool(own > np.mean(by_luck) + 6 * np.std(by_luck))
+def _logits_and_features(model: Model, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    features = last_layer_input(flatten(model.trace(x)), [*model.weights.values(), x])
+    logits = model.forward(x)
+    return logits, features if features.shape[:1] == x.shape[:1] else logits
+
+
+def _stands_out(own: float, shuffled: Any) -> bool:
+    return bool(own > np.mean(shuffled) + 6 * np.std(shuffled))
 
 
 def _probe(features: np.ndarray, y: np.ndarray) -> float:
@@ -114,25 +113,24 @@ def _probe(features: np.ndarray, y: np.ndarray) -> float:
             size=(features.shape[1], _PROBE_INPUTS)
         )
     features = np.column_stack([features / (features.std() or 1), np.ones(len(y))])
-    y, said = np.unique(y, return_inverse=True)[1], np.zeros(len(y), int)
+    y, predicted = np.unique(y, return_inverse=True)[1], np.zeros(len(y), int)
     for fitted, scored in (np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2]):
         z, targets = features[fitted], y[fitted, None] == np.arange(y.max() + 1)
         weights = np.linalg.solve(z.T @ z + np.eye(z.shape[1]), z.T @ targets)
-        said[scored] = (features[scored] @ weights).argmax(axis=1)
-    return _kappa(said, y, y.max() + 1)[0]
+        predicted[scored] = (features[scored] @ weights).argmax(axis=1)
+    return _kappa(predicted, y, y.max() + 1)[0]
 
 
 def _agreement(classifier: Classifier, x: Inputs, y: np.ndarray) -> tuple[float, float]:
     """Cohen's κ of the predictions and the labels, and √n times its deviation by chance."""
-    parts = batches("x", x, classifier.batch_size)
-    said = np.concatenate([classifier.predicted(part) for part in parts])
-    return _kappa(said, y, max(classifier.outputs, 2))
+    predicted = classifier.predicted(batches("x", x, classifier.batch_size))
+    return _kappa(predicted, y, max(classifier.outputs, 2))
 
 
-def _kappa(said: np.ndarray, y: np.ndarray, classes: int) -> tuple[float, float]:
-    shares = (np.bincount(z, minlength=classes) / len(y) for z in (said, y))
+def _kappa(predicted: np.ndarray, y: np.ndarray, classes: int) -> tuple[float, float]:
+    shares = (np.bincount(z, minlength=classes) / len(y) for z in (predicted, y))
     chance = min(float(np.dot(*shares)), 1 - 1e-12)
-    kappa = (np.mean(said == y) - chance) / (1 - chance)
+    kappa = (np.mean(predicted == y) - chance) / (1 - chance)
     return float(kappa), math.sqrt(min(chance / (1 - chance), 1))
 
 

@@ -12,9 +12,9 @@ from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
 from uc_jax.bounds.chance import baseline_of, diagnose
 from uc_jax.bounds.rows import chosen, tabulate
 from uc_jax.bounds.table import WARNING, Report, Row
-from uc_jax.data.column_guards import require_sound_columns
+from uc_jax.data.column_guards import guard_columns
 from uc_jax.data.labels import describe_classes
-from uc_jax.data.points import checked_points, checked_test_points, describe_point
+from uc_jax.data.points import as_points, as_test_points, describe_point
 from uc_jax.measures import DEFAULT, Context, Measure, NotApplicable
 from uc_jax.measures.context import Progress
 from uc_jax.measures.flatness import FLATNESS
@@ -57,7 +57,7 @@ def report(
 ) -> Report:
     """Computes the measures, terms and certificates of a trained classifier.
 
-    It runs on the host, and cannot be traced.
+    It cannot be traced. A second call on the same architecture and shapes compiles nothing.
 
     The certificates assume i.i.d. points, and that the architecture, the numbers written in
     `apply_fn`, and `init_params` were all fixed without looking at them. Where the data shows
@@ -112,15 +112,16 @@ def report(
     """
     entries = chosen([*(x.name for x in CERTIFICATES), *DEFAULT] if measures is None else measures)
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats, pretrained)
-    x, y = checked_points("x", x, "y", y, keep_columns)
+    points = as_points(x, y, keep_columns=keep_columns)
+    certifies = any(isinstance(entry, Bound) for entry in entries)
+    test = as_test_points(points, x_test, y_test, natural_repeats=natural_repeats or not certifies)
     context = Context(
         apply_fn,
         params,
-        x,
-        y,
+        points,
+        None,
         init_params,
-        x_test=x_test,
-        y_test=y_test,
+        x_test=test,
         classes=classes,
         margin=margin,
         margin_quantile=margin_quantile,
@@ -129,16 +130,10 @@ def report(
         statistics=statistics,
         progress=progress,
     )
-    if any(isinstance(entry, Bound) for entry in entries):
-        test = checked_test_points(
-            context.inputs,
-            context.test_inputs,
-            context.test_labels,
-            natural_repeats=natural_repeats,
-        )
-        require_sound_columns(x, y, test)
+    if certifies:
+        guard_columns(points, test)
     # Bad input is refused here, and not in the row of whichever measure meets it first.
-    _ = context.init_classifier, context.y, context.test_labels is None or context.y_test
+    _ = context.init_classifier, context.y, test is None or context.y_test
     rows, results, curves = tabulate(
         context, entries, assumed, skipped=() if flatness else FLATNESS, forgiving=True
     )
@@ -149,7 +144,8 @@ def report(
             if isinstance(results.get(x), NotApplicable)
         }
         rows = [row for row in rows if row.name not in absent]
-    margins = context.margins.copy() if curves or context.has_computed("margins") else np.empty(0)
+    has_run = curves or context.has_computed("margins") or context.has_computed("losses")
+    margins = context.margins.copy() if has_run else np.empty(0)
     facts = _facts(context) | reading_aids(context, rows)
     if error := next((row.value for row in rows if row.name == TRAIN_ERROR.name), 0):
         warning = diagnose(context.classifier, context.inputs, context.y, context.classes, error)
@@ -160,7 +156,7 @@ def report(
 def reading_aids(context: Context, rows: Sequence[Row]) -> dict[str, str]:
     """The facts to read errors and certificates by: a constant's error, and the assumptions."""
     errors = f"{baseline_of(context.y):.4f} of the points"
-    if context.test_labels is not None and context.test_inputs is not context.inputs:
+    if context.test_points and context.test_inputs is not context.inputs:
         errors += f", and {baseline_of(context.y_test):.4f} of the test points"
     facts = {"baseline": f"always giving the commonest class errs on {errors}"}
     return facts | ({"assumed": _ASSUMED} if any(x.kind == "certificate" for x in rows) else {})

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,84 +10,87 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
-from uc_jax._jax import jit_by_jaxpr
+from uc_jax._jax import jit, paced
 from uc_jax.data.inputs import batches
 from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
+from uc_jax.networks.function import Model
 
 DIFFERENTIABLE = "a function that JAX can differentiate"
 
 
 class Batch(NamedTuple):
-    """Points, padded to a fixed number. Each one's `share` of the mean is 1/n, or 0 for padding."""
+    """The `number`-th batch of points. Each one's `share` of the mean is 1/n, or 0 for padding."""
 
     x: Any
     y: Any
     share: Any
-
-
-class Function(NamedTuple):
-    """A classifier's `apply`, and the places of its `trained` arrays."""
-
-    apply: Callable[..., Any]
-    trained: tuple[int, ...]
-
-    def logits(self, vector: jax.Array, arrays: list[jax.Array], x: Any) -> jax.Array:
-        """Float32 logits of shape (points, classes), with `vector` for the trained `arrays`."""
-        arrays = list(arrays)
-        sizes = [arrays[index].size for index in self.trained]
-        parts = jax.lax.split(vector, sizes) if sizes else []
-        for index, part in zip(self.trained, parts, strict=True):
-            arrays[index] = part.reshape(arrays[index].shape).astype(arrays[index].dtype)
-        logits = jnp.reshape(with_flat_roots(self.apply, arrays, x), (len(x), -1)).astype(
-            jnp.float32
-        )
-        return jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
-
-    def losses(self, vector: jax.Array, arrays: list[jax.Array], batch: Batch) -> jax.Array:
-        """Each point's cross-entropy, with a gradient that is accurate where it is tiny."""
-        logits = self.logits(vector, arrays, batch.x)
-        own = jax.nn.one_hot(batch.y, logits.shape[1], dtype=bool)
-        rivals = jax.nn.logsumexp(logits, axis=1, where=~own)
-        return jax.nn.softplus(rivals - jnp.sum(logits, axis=1, where=own))
-
-
-class Landscape(NamedTuple):
-    """A function, the point at which its derivatives are taken, and their compiled programs."""
-
-    function: Function
-    vector: jax.Array
-    arrays: list[jax.Array]
-    programs: dict[Any, Callable[..., Any]]
-
-    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `program(function, vector, arrays, *arguments)`, compiled."""
-        if program not in self.programs:
-            self.programs[program] = jit_by_jaxpr(functools.partial(program, self.function))
-        return self.programs[program](self.vector, self.arrays, *arguments)
+    number: Any
 
 
 @once
-def landscape(context: Context) -> Landscape:
-    classifier, trained = context.classifier, context.weights
-    if not trained:
+def weight_vector(context: Context) -> jax.Array:
+    """The trained weights as one float32 vector."""
+    if not context.weights:
         raise NotApplicable("it has no weights")
-    places = tuple(index for index, name in enumerate(classifier.weights) if name in trained)
-    vector = np.concatenate([np.asarray(x, np.float32).ravel() for x in trained.values()])
-    arrays = list(classifier.weights.values())
-    return Landscape(
-        Function(classifier.apply, places), jnp.asarray(vector), arrays, classifier._programs
-    )
+    return context.classifier.run(_flattened)
 
 
-def one_pass(context: Context, size: int = 0) -> Iterator[Batch]:
+def _flattened(model: Model) -> jax.Array:
+    return jnp.concatenate([x.astype(jnp.float32).ravel() for x in model.trained.values()])
+
+
+def with_vector(model: Model, vector: jax.Array) -> Model:
+    """The model with a `weight_vector` for its trained weights."""
+    parts = jax.lax.split(vector, [array.size for array in model.trained.values()])
+    pairs = zip(model.trained.items(), parts, strict=True)
+    return model.replacing({name: z.reshape(x.shape).astype(x.dtype) for (name, x), z in pairs})
+
+
+def own_and_rivals(model: Model, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    """Each point's logit of its label, and all its logits with minus infinity for that one."""
+    logits = with_flat_roots(model.apply, list(model.weights.values()), x)
+    logits = logits.reshape(len(x), -1).astype(jnp.float32)
+    logits = jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
+    is_label = jax.nn.one_hot(y, logits.shape[1], dtype=bool)
+    return jnp.sum(logits, axis=1, where=is_label), jnp.where(is_label, -jnp.inf, logits)
+
+
+def cross_entropies(model: Model, batch: Batch) -> jax.Array:
+    """Each point's cross-entropy, with a gradient that is accurate where it is tiny."""
+    own, rivals = own_and_rivals(model, batch.x, batch.y)
+    return jax.nn.softplus(jax.nn.logsumexp(rivals, axis=1) - own)
+
+
+def batch_loss(model: Model, batch: Batch, vector: jax.Array) -> jax.Array:
+    """The batch's part of the mean cross-entropy, as a function of a `weight_vector`."""
+    return jnp.sum(batch.share * cross_entropies(with_vector(model, vector), batch))
+
+
+def padded_batches(context: Context, size: int) -> Iterator[Batch]:
     """All the training points, in order."""
-    size = size or context.classifier.batch_size
     for index, x in enumerate(batches("x", context.inputs, size)):
         y, share = context.y[index * size :][:size], (np.arange(size) < len(x)) / context.n
         x = x if len(x) == size else np.resize(x, (size, *x.shape[1:]))
-        yield Batch(x, np.resize(y, size), share.astype(np.float32))
+        yield Batch(x, np.resize(y, size), share.astype(np.float32), index)
+
+
+def total(results: Iterable[Any]) -> Any:
+    """Adds up pytrees on the device, as they are dispatched."""
+    return functools.reduce(_add, paced(results))
+
+
+def sum_over_batches(context: Context, program: Callable[..., Any], *arguments: Any) -> Any:
+    """The total of `program(classifier, batch, weight_vector, *arguments)` over all batches."""
+    model, vector = context.classifier, weight_vector(context)
+    each = padded_batches(context, model.batch_size)
+    return total(model.run(program, batch, vector, *arguments) for batch in each)
+
+
+@jit()
+def _add(one: Any, other: Any) -> Any:
+    return jax.tree.map(jnp.add, one, other)
 
 
 @contextlib.contextmanager

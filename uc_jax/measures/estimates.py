@@ -19,7 +19,7 @@ from uc_jax.graph.chain import require_two_layers
 from uc_jax.graph.conv import Axis, Conv
 from uc_jax.graph.propagation import log_gains, require_lipschitz, safe_log
 from uc_jax.graph.reading import graph_of
-from uc_jax.measures import operators
+from uc_jax.measures import lanczos, operators
 from uc_jax.measures.kernels import LayerNorms, euclidean, layer_norms, matrix_norm
 from uc_jax.networks import ordered_kernels
 from uc_jax.networks.frameworks import as_function
@@ -114,27 +114,12 @@ def _convolution_norm(kernel: jax.Array, axes: tuple[Axis, ...], groups: int) ->
 
 
 def _top_vector(layer: Conv) -> jax.Array:
-    """The Lanczos method on A·Aᵀ, with each vector made orthogonal to all before it."""
-    steps, adjoint, dtype = min(_LANCZOS_STEPS, layer.inputs), layer.adjoint(), layer.kernel.dtype
+    """The top eigenvector of A·Aᵀ."""
+    steps, adjoint = min(_LANCZOS_STEPS, layer.inputs), layer.adjoint()
 
-    def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.matmul(left, right, precision="highest")
+    def step(_: jax.Array, state: lanczos.Lanczos) -> lanczos.Lanczos:
+        return lanczos.step(state, adjoint.linear(layer.linear(state.vector[None]))[0])
 
-    def step(state: Any, index: jax.Array) -> tuple[Any, jax.Array]:
-        basis, vector = state
-        basis = basis.at[index].set(vector)
-        image = adjoint.linear(layer.linear(vector[None]))[0]
-        overlaps = product(basis, image)
-        rest = image - product(overlaps, basis)
-        rest -= product(product(basis, rest), basis)
-        # What is left of an exhausted subspace is rounding.
-        size = euclidean(rest)
-        return (basis, jnp.where(size > 1e-5 * euclidean(image), rest / size, 0)), overlaps
-
-    key = jax.random.key(0, impl="threefry2x32")
-    first = jax.random.normal(key, (layer.inputs,), jnp.float32).astype(dtype)
-    start = jnp.zeros((steps, layer.inputs), dtype), first / euclidean(first)
-    (basis, _), projected = jax.lax.scan(step, start, jnp.arange(steps))
-    projected = jnp.nan_to_num(jnp.tril(projected) + jnp.tril(projected, -1).T)
-    vector = product(jnp.linalg.eigh(projected)[1][:, -1], basis)
-    return vector / jnp.maximum(euclidean(vector), jnp.finfo(dtype).tiny)
+    first = jax.random.normal(jax.random.key(0, impl="threefry2x32"), (layer.inputs,), jnp.float32)
+    state = lanczos.start(first.astype(layer.kernel.dtype), steps, steps)
+    return lanczos.top_vector(jax.lax.fori_loop(0, steps, step, state))

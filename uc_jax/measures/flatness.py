@@ -1,18 +1,18 @@
 """PAC-Bayes flatness: how much Gaussian noise the weights bear, after Jiang et al. (2020)."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
-from uc_jax.data.inputs import batches
+from uc_jax._jax import float64, jit_by_jaxpr, unfused
+from uc_jax.losses import Loss
 from uc_jax.measures.context import Context
 from uc_jax.measures.folded_noise import Folding, folding_of, has_folds, noisy_graph
 from uc_jax.measures.measure import Measure, Value
 from uc_jax.measures.parameters import JIANG
-from uc_jax.measures.sample import margins_of
 from uc_jax.measures.thresholds import (
     FLOOR,
     PRECISION,
@@ -21,7 +21,9 @@ from uc_jax.measures.thresholds import (
     Threshold,
     find_threshold,
     seed_of,
+    some_points,
 )
+from uc_jax.networks.function import Model
 
 # The noise varies more between draws than between points, so a draw gets few of them.
 _POINTS = 256
@@ -38,54 +40,53 @@ def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Th
 
 
 def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
-    for_points, for_noise = jax.random.split(context.key)
-    seed, x, y, wrong = seed_of(for_points), context.inputs, context.y, ~(context.margins > 0)
-    count, trained = min(len(y), _POINTS), context.weights
-    classifier = context.classifier.batched(min(context.classifier.batch_size, count))
+    for_points, key = jax.random.split(context.key)
+    seed, loss = seed_of(for_points), context.loss
     folding = context.cached(folding_of) if folds else None
 
-    def rise(sigma: float, draw: int) -> float:
-        generator = np.random.default_rng([*seed, draw])
-        rows = np.sort(generator.choice(len(y), count, replace=False))
+    @jit_by_jaxpr
+    def rise_on_graph(draw: int, sigma: float, x: Any, y: Any, before: Any) -> jax.Array:
+        deviation = functools.partial(_deviation, sigma, relative)
+        graph = noisy_graph(jax.random.fold_in(key, draw), context.graph, deviation)
+        return jnp.mean(loss(graph.logits(graph.prepared(x)), y).astype(before.dtype) - before)
+
+    def rise(sigma: float, draw: int) -> jax.Array:
+        points = some_points(context, np.random.default_rng([*seed, draw]), _POINTS)
         if folds and not folding:
-            graph = noisy_graph(
-                generator,
-                context.graph,
-                lambda w: np.hypot(sigma * w, FLOOR) if relative else sigma,
-            )
-            with np.errstate(all="ignore"):
-                logits = graph.logits(graph.prepared(x[rows]))
-        else:
-            noisy = classifier.replacing(
-                _perturb(for_noise, draw, trained, sigma, relative, folding)
-            )
-            logits = np.concatenate([*map(noisy.logits, batches("x", x[rows], noisy.batch_size))])
-        return float(np.mean(~(margins_of(logits, y[rows]) > 0)) - wrong[rows].mean())
+            with float64():
+                return rise_on_graph(draw, sigma, *points)
+        arguments = key, draw, np.float32(sigma), relative, folding, *points
+        return context.classifier.run(_rise, *arguments, loss=loss)
 
     progress = functools.partial(context.progress, "flatness: draws at one σ")
     return find_threshold(rise, _EFFORT, "σ", progress)
 
 
-@jit()
-def _perturb(
+def _deviation(sigma: Any, relative: Any, weights: Any) -> jax.Array:
+    return jnp.where(relative, jnp.hypot(sigma * weights, FLOOR), sigma)
+
+
+def _rise(
+    model: Model,
     key: jax.Array,
     draw: int,
-    weights: dict[str, jax.Array],
-    sigma: float,
-    relative: bool,
+    sigma: jax.Array,
+    relative: jax.Array,
     folding: Folding | None,
-) -> dict[str, jax.Array]:
+    *points: jax.Array,
+    loss: Loss,
+) -> jax.Array:
+    """How much one draw of the noise raises the mean loss of `some_points`."""
+    (x, y, before), weights, noisy = points, dict(sorted(model.trained.items())), {}
     # One generator for all arrays, since each one more is compiled anew.
     ends = np.cumsum([0, *(array.size for array in weights.values())])
-    noise = jax.random.normal(jax.random.fold_in(key, draw), (ends[-1],), jnp.float32)
-    perturbed = {}
+    noise = unfused(lambda: jax.random.normal(jax.random.fold_in(key, draw), [ends[-1]], "f4"))
     for start, (name, array) in zip(ends, weights.items(), strict=False):
         exact = array.astype(jnp.float32)
         size, step = folding[name] if folding else (exact, 1)
-        deviation = step * jnp.where(relative, jnp.hypot(sigma * size, FLOOR), sigma)
         own = noise[start : start + array.size].reshape(array.shape)
-        perturbed[name] = (exact + deviation * own).astype(array.dtype)
-    return perturbed
+        noisy[name] = (exact + step * _deviation(sigma, relative, size) * own).astype(array.dtype)
+    return jnp.mean(model.replacing(noisy).losses(loss, x, y) - before)
 
 
 def _flatness(relative: bool, context: Context) -> Value:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.graph.reading import graph_of
 from uc_jax.graph.structure import Graph
 from uc_jax.measures.context import Context
@@ -26,13 +26,12 @@ def has_folds(context: Context) -> bool:
     return bool(statistics) or any(layer.closed_over for layer in context.graph.layers)
 
 
-def noisy_graph(
-    generator: np.random.Generator, graph: Graph, deviation: Callable[[np.ndarray], Any]
-) -> Graph:
+def noisy_graph(key: jax.Array, graph: Graph, deviation: Callable[[Any], jax.Array]) -> Graph:
     """The graph with Gaussian noise on each layer's kernel, and on its bias if it has one."""
+    keys = iter(jax.random.split(key, 2 * len(graph.layers)))
 
-    def noisy(array: np.ndarray) -> np.ndarray:
-        return array + deviation(array) * generator.standard_normal(array.shape)
+    def noisy(array: np.ndarray) -> jax.Array:
+        return array + deviation(array) * jax.random.normal(next(keys), array.shape, array.dtype)
 
     def moved(op: Any) -> Any:
         if not (op in graph.layers and op.weights):
@@ -52,7 +51,7 @@ def folding_of(context: Context) -> Folding | None:
     kernels = {name for layer in context.graph.layers for name in layer.weights}
     traced = classifier.trace(context.inputs[:1])
 
-    @jit()
+    @jit_by_jaxpr
     def gradients(trained: dict[str, jax.Array]) -> list[Any]:
         def totals(trained: dict[str, jax.Array]) -> list[Any]:
             maps = graph_of(traced, classifier.weights | trained, traced=True).maps

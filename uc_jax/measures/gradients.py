@@ -11,58 +11,53 @@ from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
     Batch,
-    Function,
+    batch_loss,
+    cross_entropies,
     differentiating,
     finite,
-    landscape,
-    one_pass,
+    padded_batches,
+    sum_over_batches,
+    total,
+    weight_vector,
+    with_vector,
 )
 from uc_jax.measures.measure import Measure
 from uc_jax.measures.parameters import JIANG
-
-# The entries of the gradients that are held at once.
-_ENTRIES = 2**24
+from uc_jax.networks.function import Model, batch_entries
 
 
 @differentiating()
 def _fisher_rao(context: Context) -> float:
-    slopes = ((x, landscape(context).run(_radial_slopes, x)) for x in one_pass(context))
-    return math.sqrt(finite(sum(x.share @ np.square(z, dtype=float) for x, z in slopes)))
+    return math.sqrt(finite(float(sum_over_batches(context, _radial_squares))))
 
 
 @differentiating()
 def _gradient_noise(context: Context) -> float:
-    at = landscape(context)
-    size = min(max(_ENTRIES // len(at.vector), 1), context.classifier.batch_size)
-    mean, square = np.zeros(len(at.vector)), 0.0
-    for batch in context.tracked("gradients", one_pass(context, size), -(-context.n // size)):
-        part, squares = jax.device_get(at.run(_moments, batch))
-        mean, square = mean + part, square + batch.share @ squares.astype(float)
+    model, vector = context.classifier, weight_vector(context)
+    size = min(max(2 * batch_entries() // len(vector), 1), model.batch_size)
+    each = context.tracked("gradients", padded_batches(context, size), -(-context.n // size))
+    moments = total(model.run(_moments, batch, vector) for batch in each)
+    mean, square = (np.asarray(x, float) for x in moments)
     return max(finite(square - mean @ mean), 0)
 
 
-def _radial_slopes(
-    function: Function, vector: jax.Array, arrays: list[jax.Array], batch: Batch
-) -> jax.Array:
-    return jax.jvp(lambda w: function.losses(w, arrays, batch), (vector,), (vector,))[1]
+def _radial_squares(model: Model, batch: Batch, vector: jax.Array) -> jax.Array:
+    """The batch's part of the mean of ⟨w, ∇ℓ⟩²."""
+    _, slopes = jax.jvp(lambda w: cross_entropies(with_vector(model, w), batch), [vector], [vector])
+    return jnp.sum(batch.share * slopes**2)
 
 
-def _moments(
-    function: Function, vector: jax.Array, arrays: list[jax.Array], batch: Batch
-) -> tuple[jax.Array, jax.Array]:
-    """The batch's part of the mean gradient, and the squared length of each point's."""
+def _moments(model: Model, batch: Batch, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The batch's parts of the mean gradient, and of the mean of its squared length."""
 
-    def square(point: Batch) -> Any:
-        def loss(moved: dict[int, jax.Array]) -> jax.Array:
-            own = [moved.get(index, array) for index, array in enumerate(arrays)]
-            return function._replace(trained=()).losses(vector[:0], own, point)[0]
-
+    def square(x: jax.Array, y: jax.Array) -> Any:
+        point = batch._replace(x=x[None], y=y[None])
         # Array by array, a dense layer's gradient is summed without being stored.
-        gradient = jax.grad(loss)({index: arrays[index] for index in function.trained})
+        gradient = jax.grad(lambda w: cross_entropies(model.replacing(w), point)[0])(model.trained)
         return sum(jnp.sum(jnp.square(x.astype(jnp.float32))) for x in gradient.values())
 
-    mean = jax.grad(lambda w: jnp.sum(batch.share * function.losses(w, arrays, batch)))(vector)
-    return mean, jax.vmap(square)(jax.tree.map(lambda x: x[:, None], batch))
+    mean = jax.grad(batch_loss, 2)(model, batch, vector)
+    return mean, jnp.sum(batch.share * jax.vmap(square)(batch.x, batch.y))
 
 
 GRADIENTS = (

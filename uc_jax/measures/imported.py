@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data.inputs import Inputs, batches
 from uc_jax.data.several import as_given, as_stored
 from uc_jax.graph.program import flatten
@@ -77,7 +77,7 @@ def _largest_numbers(source: Source, x: Inputs) -> Callable[[np.ndarray], np.nda
                 sizes.append(abs(floats[0]).max(initial=0))
         return jnp.stack(sizes).max()
 
-    compiled = jit()(jax.vmap(largest_integer))
+    compiled = jit_by_jaxpr(jax.vmap(largest_integer))
     has_integers = any(jnp.issubdtype(op.result.dtype, jnp.integer) for op in program.operations)
 
     def largest(batch: np.ndarray) -> np.ndarray:

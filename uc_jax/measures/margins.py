@@ -13,13 +13,13 @@ _PASS = "a forward pass"
 
 
 def _train_error(context: Context) -> Value:
-    errors = int(np.sum(~(context.margins > 0)))
-    return Value(errors / context.n, f"{errors:,} of {context.n:,}; ties are errors")
+    losses = context.losses
+    return Value(losses.mean(), f"{losses.sum():,.0f} of {len(losses):,}; ties are errors")
 
 
 def _test_error(context: Context) -> Value:
-    wrong = ~(context.test_margins > 0)
-    return Value(wrong.mean(), f"{wrong.sum():,} errors in {len(wrong):,} test points")
+    losses = context.test_losses
+    return Value(losses.mean(), f"{losses.sum():,.0f} errors in {len(losses):,} test points")
 
 
 def _gap(context: Context) -> float:
@@ -31,17 +31,17 @@ def _quantile(percent: int, context: Context) -> float:
 
 
 @once
-def _log_chances(context: Context) -> np.ndarray:
+def _log_probabilities(context: Context) -> np.ndarray:
     logits = np.pad(context.logits, [(0, 0), (int(context.outputs == 1), 0)])
     return special.log_softmax(logits, axis=1)
 
 
 def _cross_entropy(context: Context) -> float:
-    return -_log_chances(context)[np.arange(context.n), context.y].mean()
+    return -_log_probabilities(context)[np.arange(context.n), context.y].mean()
 
 
 def _negative_entropy(context: Context) -> float:
-    return -special.entr(np.exp(_log_chances(context))).sum(axis=1).mean()
+    return -special.entr(np.exp(_log_probabilities(context))).sum(axis=1).mean()
 
 
 TEST_ERROR = Measure(

@@ -84,7 +84,7 @@ PARAMETERS = (
     dataclasses.replace(
         DISTANCE,
         name="distance_from_init",
-        formula="`parameter_distance` in a report, but `kernel_distance` in `sweep.csv`",
+        formula="the same as `parameter_distance`",
     ),
     DISTANCE,
 )

@@ -2,40 +2,34 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.spatial import distance
 
-from uc_jax.data.inputs import batches
+from uc_jax._jax import float64, jit_by_jaxpr
 from uc_jax.data.several import packing_of
-from uc_jax.graph.affine import Diagonal
+from uc_jax.graph.affine import Affine, Diagonal
 from uc_jax.graph.conv import Conv
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node
 from uc_jax.measures.context import Context
+from uc_jax.measures.derivatives import Batch, padded_batches, total
 from uc_jax.measures.measure import Measure, NotApplicable, Value
-from uc_jax.measures.sample import margins_of
 from uc_jax.measures.thresholds import seed_of
+from uc_jax.networks.function import batch_entries
 
 _SOURCE = "Natekar and Sharma 2020"
-_POOL, _PAIRS, _ENTRIES = 4, 8192, 2**22
+_POOL, _PAIRS = 4, 8192
 
 
-def _first_features(context: Context) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Batches of the first matrix's outputs, activated and pooled, with their classes."""
-    graph = context.graph
+def _first_layer(graph: Graph) -> tuple[Graph, Affine]:
+    """The graph up to its first matrix and that one's activation, and the matrix."""
     layer = next((x for x in graph.layers if not isinstance(x, Diagonal)), graph.layers[0])
     end = next(index for index, node in enumerate(graph.nodes) if node.op is layer)
-    first = dataclasses.replace(
-        graph, nodes=(*graph.nodes[: end + 1], *_to_the_activation(graph, end))
-    )
-    size = max(_ENTRIES // max(layer.outputs, layer.inputs), 1)
-    for index, x in enumerate(batches("x", context.inputs, size)):
-        features = first.logits(graph.prepared(x))
-        if isinstance(layer, Conv):
-            features = _pooled(features.reshape(len(x), *(a.outputs for a in layer.axes), -1))
-        yield features.reshape(len(x), -1), context.y[index * size :][:size]
+    nodes = *graph.nodes[: end + 1], *_to_the_activation(graph, end)
+    return dataclasses.replace(graph, nodes=nodes), layer
 
 
 def _to_the_activation(graph: Graph, layer: int) -> list[Node]:
@@ -53,24 +47,40 @@ def _to_the_activation(graph: Graph, layer: int) -> list[Node]:
     return []
 
 
-def _pooled(maps: np.ndarray) -> np.ndarray:
-    for axis in range(1, maps.ndim - 1):
-        window, maps = min(_POOL, maps.shape[axis]), np.moveaxis(maps, axis, 0)
-        whole = maps[: len(maps) // window * window]
-        maps = np.moveaxis(whole.reshape(-1, window, *maps.shape[1:]).max(axis=1), 0, axis)
-    return maps
+def _pooled(features: jax.Array, layer: Affine) -> jax.Array:
+    if not isinstance(layer, Conv):
+        return features
+    maps = features.reshape(len(features), *(axis.outputs for axis in layer.axes), -1)
+    window = 1, *(min(_POOL, axis.outputs) for axis in layer.axes), 1
+    pooled = jax.lax.reduce_window(maps, -math.inf, jax.lax.max, window, window, "VALID")
+    return pooled.reshape(len(features), -1)
 
 
 def _davies_bouldin(context: Context) -> float:
     counts = np.bincount(context.y)
     if np.count_nonzero(counts) < 2:
         raise NotApplicable("the points have one class")
-    centres, spreads, shares = np.zeros((0, 0)), np.zeros(len(counts)), 1 / np.maximum(counts, 1)
-    for features, y in _first_features(context):
-        centres = centres if centres.size else np.zeros((len(counts), features.shape[1]))
-        np.add.at(centres, y, features * shares[y, None])
-    for features, y in _first_features(context):
-        np.add.at(spreads, y, np.linalg.norm(features - centres[y], axis=1) * shares[y])
+    graph, layer = _first_layer(context.graph)
+    size = min(max(batch_entries() // 2 // graph.widest, 1), context.batch_size)
+
+    @jit_by_jaxpr
+    def class_means(batch: Batch, centres: jax.Array) -> list[jax.Array]:
+        """The batch's parts of each class's mean features, and mean distance from its centre."""
+        features = _pooled(graph.logits(graph.prepared(batch.x)), layer)
+        shares = jnp.where(batch.share > 0, jnp.asarray(1 / np.maximum(counts, 1))[batch.y], 0)
+        parts = (
+            features * shares[:, None],
+            jnp.linalg.norm(features - centres[batch.y], axis=1) * shares,
+        )
+        return [jax.ops.segment_sum(part, batch.y, len(counts)) for part in parts]
+
+    with float64():
+        one = jax.ShapeDtypeStruct((1, graph.nodes[-1].units), float)
+        centres = np.zeros((len(counts), jax.eval_shape(lambda x: _pooled(x, layer), one).size))
+        # The first pass finds the centres, and the second the distances from them.
+        for _ in range(2):
+            parts = (class_means(batch, centres) for batch in padded_batches(context, size))
+            centres, spreads = jax.device_get(total(parts))
     centres, spreads = centres[counts > 0], spreads[counts > 0]
     apart = distance.cdist(centres, centres) + np.diag(np.full(len(centres), np.inf))
     if not apart.all():
@@ -89,15 +99,16 @@ def _mixup_error(context: Context) -> Value:
     first = generator.integers(counts[y])
     second = (first + generator.integers(1, counts[y])) % counts[y]
     pairs = np.argsort(context.y, kind="stable")[(np.cumsum(counts) - counts)[y] + [first, second]]
-    logits = []
-    for part in np.split(
-        pairs, range(classifier.batch_size, _PAIRS, classifier.batch_size), axis=1
-    ):
+    size = classifier.batch_size
+
+    def midpoints(part: np.ndarray) -> np.ndarray:
         # An array on disk takes its rows in rising order.
         rows, places = np.unique(part, return_inverse=True)
         ends = x[rows][places.reshape(part.shape)]
-        logits.append(classifier.logits(ends[0] / 2 + ends[1] / 2))
-    error = float(np.mean(~(margins_of(np.concatenate(logits), y) > 0)))
+        return ends[0] / 2 + ends[1] / 2
+
+    mixed = map(midpoints, np.split(pairs, range(size, _PAIRS, size), axis=1))
+    error = float(classifier.per_point(mixed, context.loss, y).mean(dtype=float))
     # With no error among the pairs, the estimate is still not exact.
     spread = math.sqrt(max(error * (1 - error), 1 / _PAIRS) / _PAIRS)
     return Value(error, f"on {_PAIRS:,} random pairs", uncertainty=spread)

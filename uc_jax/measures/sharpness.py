@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax.data.inputs import batches
+from uc_jax.losses import Loss
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
-    Function,
     differentiating,
     finite,
-    landscape,
+    own_and_rivals,
+    weight_vector,
+    with_vector,
 )
 from uc_jax.measures.measure import Measure, Value
-from uc_jax.measures.sample import margins_of
-from uc_jax.measures.thresholds import FLOOR, RISE, Effort, find_threshold, seed_of
+from uc_jax.measures.thresholds import FLOOR, RISE, Effort, find_threshold, seed_of, some_points
+from uc_jax.networks.function import Model
 
 _EFFORT = Effort(search=1, least=4, most=8, worst=True)
 _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
@@ -26,58 +27,46 @@ _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 
 @differentiating()
 def _sharpness(relative: bool, context: Context) -> Value:
-    at, x, y, wrong = landscape(context), context.inputs, context.y, ~(context.margins > 0)
-    seed, size = seed_of(context.key), min(context.classifier.batch_size, _STEP_POINTS, len(y))
+    model, vector, seed = context.classifier, weight_vector(context), seed_of(context.key)
+    size = min(model.batch_size, _STEP_POINTS, context.n)
     # The points that must turn have margins up to this, so the ascent need heed no larger ones.
-    reach = np.quantile(abs(context.margins), min(wrong.mean() + 2 * RISE, 1)) or 1.0
-    shape = abs(np.asarray(at.vector)) + FLOOR if relative else np.ones(len(at.vector))
-    sides = jnp.asarray(shape, jnp.float32)
+    reach = np.quantile(abs(context.margins), min(context.losses.mean() + 2 * RISE, 1)) or 1.0
+    zeros = np.zeros(len(vector), np.float32)
+    sides = jax.device_put(abs(np.asarray(vector)) + np.float32(FLOOR) if relative else zeros + 1)
 
-    zeros = np.zeros(len(sides), np.float32)
-    finite(
-        at.run(_ascend, sides, np.array([0, reach, 0], "f4"), (zeros, zeros), x[:size], y[:size])[1]
-    )
+    def ascend(state: Any, alpha: float, length: float, x: Any, y: Any) -> Any:
+        numbers = np.array([alpha, reach, length], np.float32)
+        return model.run(_ascend, vector, sides, numbers, state, x, y)
 
-    def rise(alpha: float, draw: int) -> float:
+    def rise(alpha: float, draw: int) -> jax.Array:
         generator = np.random.default_rng([*seed, draw])
-
-        def some(count: int) -> np.ndarray:
-            return np.sort(generator.choice(len(y), min(count, len(y)), replace=False))
-
-        state: Any = generator.random(len(sides), np.float32) / 2 - 0.25, zeros
+        state: Any = generator.random(len(vector), np.float32) / 2 - 0.25, zeros
         for step in range(_STEPS):
-            rows, numbers = some(size), np.array([alpha, reach, 2 / (2 + step)], "f4")
-            moved, state = at.run(_ascend, sides, numbers, state, x[rows], y[rows])
-        rows = some(_COUNTED_POINTS)
-        logits = [
-            np.asarray(at._replace(vector=moved).run(_logits, part))
-            for part in batches("x", x[np.resize(rows, -(-len(rows) // size) * size)], size)
-        ]
-        margins = margins_of(np.concatenate(logits)[: len(rows)], y[rows])
-        return float(np.mean(~(margins > 0)) - wrong[rows].mean())
+            x, y, _ = some_points(context, generator, size)
+            moved, state = ascend(state, alpha, 2 / (2 + step), x, y)
+        counted = some_points(context, generator, _COUNTED_POINTS)
+        return model.batched(size).run(_rise, moved, *counted, loss=context.loss)
 
+    finite(ascend((zeros, zeros), 0, 0, context.inputs[:size], context.y[:size])[1])
     progress = functools.partial(context.progress, "sharpness: ascents at one α")
     return find_threshold(rise, _EFFORT, "α", progress).inverse_square("α", "a box")
 
 
 def _ascend(
-    function: Function,
+    model: Model,
     vector: jax.Array,
-    arrays: list[jax.Array],
     sides: jax.Array,
-    numbers: np.ndarray,
+    numbers: jax.Array,
     state: tuple[jax.Array, jax.Array],
-    x: np.ndarray,
-    y: np.ndarray,
+    x: jax.Array,
+    y: jax.Array,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """A step along the signs of a smoothed error's gradient. The state is in the unit box."""
     (alpha, reach, length), (place, momentum) = numbers, state
 
     def smoothed_error(w: jax.Array) -> jax.Array:
-        logits = function.logits(w, arrays, x)
-        own = jax.nn.one_hot(y, logits.shape[1], dtype=bool)
-        rival = jnp.max(logits, axis=1, where=~own, initial=-jnp.inf)
-        return jnp.mean(jax.nn.sigmoid(2 * (rival - jnp.sum(logits, axis=1, where=own)) / reach))
+        own, rivals = own_and_rivals(with_vector(model, w), x, y)
+        return jnp.mean(jax.nn.sigmoid(2 * (rivals.max(axis=1) - own) / reach))
 
     # Far outside the threshold the weights may overflow, which only shows that they are.
     gradient = jax.grad(smoothed_error)(vector + alpha * sides * place)
@@ -88,10 +77,8 @@ def _ascend(
     return vector + alpha * sides * place, (place, momentum)
 
 
-def _logits(
-    function: Function, vector: jax.Array, arrays: list[jax.Array], x: np.ndarray
-) -> jax.Array:
-    return function.logits(vector, arrays, x)
+def _rise(model: Model, vector: jax.Array, x: Any, y: Any, before: Any, *, loss: Loss) -> jax.Array:
+    return jnp.mean(with_vector(model, vector).losses(loss, x, y) - before)
 
 
 SHARPNESS = tuple(

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax._jax import paced
+from uc_jax.measures.context import Context
 from uc_jax.measures.measure import NotApplicable, Value
 
 RISE = 0.1
@@ -51,24 +53,31 @@ def seed_of(key: jax.Array) -> list[int]:
     return np.asarray(jax.random.bits(key, (4,), jnp.uint32)).tolist()
 
 
+def some_points(context: Context, generator: np.random.Generator, count: int) -> tuple[Any, ...]:
+    """The inputs, class indices and losses of at most `count` random training points."""
+    rows = np.sort(generator.choice(context.n, min(count, context.n), replace=False))
+    return context.inputs[rows], context.y[rows], context.losses[rows].astype(np.float32)
+
+
 def find_threshold(
-    rise: Callable[[float, int], float],
+    rise: Callable[[float, int], jax.Array],
     effort: Effort,
     symbol: str,
     progress: Callable[[int, int], None],
 ) -> Threshold:
     """Brackets `RISE` between two sizes, and interpolates, with more draws until it is precise.
 
-    `rise(size, draw)` is the rise in the error. Each draw serves every size that is tried.
+    `rise(size, draw)` is the rise in the error, on the device. Each draw serves every size that is
+    tried.
     """
-    known: dict[int, list[float]] = {}
+    known: dict[int, list[jax.Array]] = {}
 
     def rises(level: int, draws: int) -> np.ndarray:
         found = known.setdefault(level, [])
-        for draw in range(len(found), draws):
-            progress(draw, draws)
-            found.append(rise(math.exp(_LOG_SIZES[level]), draw))
-        return np.array(found[:draws])
+        for result in paced(rise(math.exp(_LOG_SIZES[level]), i) for i in range(len(found), draws)):
+            progress(len(found), draws)
+            found.append(result)
+        return np.array(jax.device_get(found[:draws]), float)
 
     levels, draws = range(len(_LOG_SIZES)), effort.least
     pooled: Any = np.max if effort.worst else np.mean

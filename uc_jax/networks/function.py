@@ -12,8 +12,9 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import accelerator_bytes, jit, jit_by_jaxpr, trace_afresh
+from uc_jax._jax import accelerator_bytes, jit, jit_by_jaxpr, paced, trace_afresh
 from uc_jax._sharding import unsharded
+from uc_jax.losses import Loss
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision, find_logits
 from uc_jax.networks.statistics import find_statistics, is_optimizer_state, path_name
@@ -27,7 +28,51 @@ MOVES = ("broadcast_in_dim", "pad", "reshape", "rev", "slice", "squeeze", "trans
 _SIGN_TRIALS = 32
 
 
-class Model:
+class NamedWeights:
+    """The floating-point leaves of a parameter tree, checked to be finite.
+
+    Args:
+        params: the parameter tree.
+        statistics: glob patterns of the running statistics' paths. By default they are detected.
+
+    Attributes:
+        weights: the leaves, by their paths.
+        statistics: the paths of those that are running statistics.
+    """
+
+    def __init__(self, params: Params, statistics: Sequence[str] | None = None) -> None:
+        self.weights = named_weights("params", params)
+        self.statistics = find_statistics(params, self.weights, statistics)
+
+    @property
+    def trained(self) -> dict[str, jax.Array]:
+        """The weights, excluding running statistics and optimizer state."""
+        return {
+            name: array
+            for name, array in self.weights.items()
+            if name not in self.statistics and not is_optimizer_state(name)
+        }
+
+    def having(self, params: Params, what: str) -> Self:
+        """The same with another tree of the same shapes, which error messages call `what`."""
+        weights = named_weights(what, params)
+        for name in sorted(self.weights.keys() | weights.keys()):
+            ours, theirs = (
+                f"has shape {tree[name].shape}" if name in tree else "is missing"
+                for tree in (self.weights, weights)
+            )
+            if ours != theirs:
+                raise InputError(f"{name!r} {ours} in params, but {theirs} in {what}")
+        return self.replacing({x: weights[x].astype(own.dtype) for x, own in self.weights.items()})
+
+    def replacing(self, changes: dict[str, Any]) -> Self:
+        """The same with the weights of these names replaced."""
+        changed = copy.copy(self)
+        changed.weights = self.weights | changes
+        return changed
+
+
+class Model(NamedWeights):
     """A user's function with its weights, and the programs that are compiled from it.
 
     The function is traced once for each shape, so a `Model` and its copies keep what it closed over
@@ -38,11 +83,9 @@ class Model:
         params: the parameter tree.
         probe: a batch of inputs. Its length is the batch size, unless the model is too wide for
             that on this device.
-        statistics: glob patterns of the running statistics' paths. By default they are detected.
+        statistics: as for `NamedWeights`.
 
     Attributes:
-        weights: the tree's floating-point leaves, by their paths.
-        statistics: the paths of those that are running statistics.
         batch_size: the number of points that run at once.
         rounding: the name of the dtype that the model computes in, if coarser than float32.
         tolerance: the relative error that rounding may cause.
@@ -55,8 +98,9 @@ class Model:
         probe: np.ndarray,
         statistics: Sequence[str] | None = None,
     ) -> None:
-        self.weights = named_weights("params", params)
-        self.statistics = find_statistics(params, self.weights, statistics)
+        count = sum(map(np.size, weight_leaves(params).values()))
+        _checks.at_most("the number of weights", count, MAX_WEIGHTS)
+        super().__init__(params, statistics)
         self._function = of_weights(apply_fn, params)
         self._jaxprs: dict[Hashable, ClosedJaxpr] = {}
         self._programs: dict[Hashable, Callable[..., Any]] = {}
@@ -68,38 +112,11 @@ class Model:
         self.rounding = coarsest.dtype.name if coarsest.bits < 32 else ""
         self.tolerance = max(1e-3, 16 * float(coarsest.eps))
 
-    def having(self, params: Params, what: str) -> Self:
-        """The same model with another tree of the same shapes, which error messages call `what`."""
-        weights = named_weights(what, params)
-        for name in sorted(self.weights.keys() | weights.keys()):
-            ours, theirs = (
-                f"has shape {tree[name].shape}" if name in tree else "is missing"
-                for tree in (self.weights, weights)
-            )
-            if ours != theirs:
-                raise InputError(f"{name!r} {ours} in params, but {theirs} in {what}")
-        return self.replacing({x: weights[x].astype(own.dtype) for x, own in self.weights.items()})
-
-    def replacing(self, changes: dict[str, Any]) -> Self:
-        """The same function with the weights of these names replaced."""
-        changed = copy.copy(self)
-        changed.weights = self.weights | changes
-        return changed
-
     def batched(self, size: int) -> Self:
         """The same function, for batches of another size."""
         changed = copy.copy(self)
         changed.batch_size = size
         return changed
-
-    @property
-    def trained(self) -> dict[str, jax.Array]:
-        """The weights, excluding running statistics and optimizer state."""
-        return {
-            name: array
-            for name, array in self.weights.items()
-            if name not in self.statistics and not is_optimizer_state(name)
-        }
 
     def trace(self, x: Any) -> ClosedJaxpr:
         """The jaxpr of `apply` on a batch of the shape of `x`."""
@@ -118,18 +135,25 @@ class Model:
         (outputs,) = jaxpr_as_fun(self._jaxpr(weights, x))(*weights, x)
         return outputs
 
-    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `program(model, *arguments)`, compiled, and does not wait for the result.
+    def run(self, program: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:
+        """Calls `program(model, *arguments, **static)`, compiled, and does not wait for the result.
 
         Args:
             program: a hashable function, traced once for this model and its copies. The `model`
-                that it gets has tracers for weights. Of its attributes, `batch_size` is static.
+                that it gets has tracers for weights. Its products are at full precision.
             *arguments: pytrees of arrays.
+            **static: values that are part of the program, as the model's `batch_size` is.
         """
-        if (key := (program, self.batch_size)) not in self._programs:
+        if (key := (program, self.batch_size, *static.items())) not in self._programs:
             # It must hold no weights, which would stay in memory for as long as any copy does.
             bare = self.replacing(dict.fromkeys(self.weights))
-            self._programs[key] = jit_by_jaxpr(lambda w, *rest: program(bare.replacing(w), *rest))
+
+            def call(weights: dict[str, jax.Array], *arguments: Any) -> Any:
+                # A custom derivative in the model is traced only now.
+                with jax.default_matmul_precision("highest"):
+                    return program(bare.replacing(weights), *arguments, **static)
+
+            self._programs[key] = jit_by_jaxpr(call)
         return self._programs[key](self.weights, *arguments)
 
     def forward(self, x: Any) -> jax.Array:
@@ -137,6 +161,13 @@ class Model:
         outputs = self.apply(list(self.weights.values()), x)
         outputs = outputs if outputs.dtype == np.float64 else outputs.astype(np.float32)
         return outputs.reshape(len(x), -1) if outputs.ndim < 2 else outputs
+
+    def losses(self, loss: Loss, x: Any, y: Any) -> jax.Array:
+        """The uncompiled loss of each of a few batches' worth of points, for a `run` program."""
+        size = min(self.batch_size, len(x))
+        batches = [jnp.resize(z, (-(-len(x) // size), size, *z.shape[1:])) for z in (x, y)]
+        found = jax.lax.map(lambda batch: loss(self.forward(batch[0]), batch[1]), batches)
+        return found.ravel()[: len(x)]
 
     def per_point(self, x: Any, read: Callable[..., Any] | None = None, *columns: Any) -> Any:
         """Runs the model on any number of points, and waits for the device once, at the end.
@@ -151,23 +182,24 @@ class Model:
         Returns:
             That pytree for all the points, as NumPy arrays.
         """
-        size, count, found = self.batch_size, 0, []
+        size, lengths = self.batch_size, list[int]()
         if read and read not in self._programs:
             self._programs[read] = jit_by_jaxpr(read)
-        if isinstance(x, Iterator):
-            batches = ((len(batch), _window(batch, 0, size)) for batch in x)
-        else:
-            batches = ((min(size, len(x) - i), _window(x, i, size)) for i in range(0, len(x), size))
-        for length, batch in batches:
-            outputs = self.run(Model.forward, batch)
-            beside = [_window(column, count, size) for column in columns]
-            found.append(self._programs[read](outputs, *beside) if read else outputs)
-            count += length
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(found))
+
+        def dispatch(batch: Any, start: int) -> Any:
+            outputs = self.run(Model.forward, _window(batch, start, size))
+            beside = [_window(column, len(lengths) * size, size) for column in columns]
+            lengths.append(min(len(batch) - start, size))
+            return self._programs[read](outputs, *beside) if read else outputs
+
+        parts = x if isinstance(x, Iterator) else [x]
+        results = paced(dispatch(part, i) for part in parts for i in range(0, len(part), size))
+        found = jax.device_get(list(results))
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[: sum(lengths)], *found)
 
     def _jaxpr(self, weights: Sequence[Any], x: Any) -> ClosedJaxpr:
         shapes = [jax.ShapeDtypeStruct(z.shape, jax.typeof(z).dtype) for z in (*weights, x)]
-        if (key := (*shapes, jax.config.jax_enable_x64)) not in self._jaxprs:
+        if (key := (*shapes, jnp.result_type(float))) not in self._jaxprs:
             self._jaxprs[key] = self._rewritten(_traced(self._function, shapes[:-1], shapes[-1]))
         return self._jaxprs[key]
 
@@ -366,9 +398,8 @@ def weight_leaves(params: Params, what: str = "params") -> dict[str, Any]:
 
 def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
     """The `weight_leaves` as JAX arrays, checked to be finite."""
-    leaves, weights = weight_leaves(params, what), {}
-    _checks.at_most("the number of weights", sum(map(np.size, leaves.values())), MAX_WEIGHTS)
-    for name, leaf in leaves.items():
+    weights = {}
+    for name, leaf in weight_leaves(params, what).items():
         with np.errstate(over="ignore"):
             weights[name] = jnp.asarray(in_native_order(unsharded(leaf)))
         if not np.isfinite(np.asarray(weights[name])).all():

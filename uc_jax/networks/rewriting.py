@@ -96,7 +96,7 @@ class _Tail:
                 is_same = _is(rest[0], jnp.finfo(first.aval.dtype).max)
             else:
                 is_same = equation.primitive.name in _SAME_VALUES
-            if not is_same or first.aval.size != variable.aval.size or _reorders(equation):
+            if not is_same or first.aval.size != variable.aval.size or reorders(equation):
                 break
             variable = first
         return variable
@@ -166,8 +166,8 @@ def _is(variable: Any, number: Any) -> bool:
     return isinstance(variable, Literal) and not jnp.ndim(variable.val) and variable.val == number
 
 
-def _reorders(equation: Any) -> bool:
-    """`reshape` and `broadcast_in_dim` can transpose as well."""
+def reorders(equation: Any) -> bool:
+    """Whether a `reshape` or a `broadcast_in_dim` also transposes."""
     axes = list(
         equation.params.get("broadcast_dimensions") or equation.params.get("dimensions") or ()
     )

@@ -72,6 +72,14 @@ class RunContext(Context):
         return self._training.y
 
     @property
+    def margins(self) -> np.ndarray:
+        return self.sample.margins
+
+    @property
+    def losses(self) -> np.ndarray:
+        return (self.margins <= 0).astype(float)
+
+    @property
     def rounding(self) -> str:
         return ""
 

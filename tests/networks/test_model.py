@@ -1,0 +1,111 @@
+"""A `Model` compiles once, is never stale, and runs over any number of points."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+from uc_jax import bounds, losses, measures
+from uc_jax.bounds.holdout import hold_out
+from uc_jax.data.inputs import as_inputs
+from uc_jax.data.points import Points
+from uc_jax.data.repeats import Repeats
+from uc_jax.measures import context
+from uc_jax.networks.function import Model
+
+GENERATOR = np.random.default_rng(0)
+X, W = (np.float32(GENERATOR.normal(size=shape)) for shape in [(50, 3), (3, 2)])
+Y = (X @ W).argmax(axis=1)
+ABSOLUTE = losses.Loss(lambda z, y: jnp.minimum(abs(z[0] - y), 4), 4.0, "absolute")
+
+
+def linear(w, x):
+    return x @ w
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda *arguments: jax.lax.cond(True, f, f, *arguments),
+    ],
+    ids=["plain", "jit", "checkpoint", "cond"],
+)
+def test_a_report_sees_a_closed_over_array_as_it_is_now(wrap, in_place):
+    held = {"signs": np.ones((1, 2), np.float32)}
+    apply_fn = wrap(lambda w, x: x @ w * held["signs"])
+
+    def errors():
+        names = ["train_error", "holdout_certificate"]
+        found = bounds.report(apply_fn, W, X, Y, x_test=-X, y_test=1 - Y, measures=names)
+        return [found[name].value for name in names]
+
+    assert errors() == pytest.approx([0, 1 - 0.05 ** (1 / 50)])
+    held["signs"] = np.negative(held["signs"], out=held["signs"] if in_place else None)
+    assert errors() == [1, 1]
+
+
+def test_no_measure_compiles_again(compilations):
+    def report(w):
+        def apply_fn(params, x):
+            return jax.nn.relu(x @ params[0]) @ params[1]
+
+        return bounds.report(apply_fn, [w, w[:2]], X, Y, [-w, w[1:]], measures=measures.ALL)
+
+    report(W)
+    compilations.clear()
+    report(W + 0.125)
+    assert not compilations
+
+
+def test_errors_and_margins_take_no_float64_pass():
+    found = measures.Context(linear, W, X, Y)
+    assert not found.losses.any()
+    np.testing.assert_allclose(found.margins, abs(np.diff(X @ W)[:, 0]), atol=1e-6)
+    assert not found.has_computed("graph")
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, jnp.asarray, lambda x: iter(np.split(x, [16, 32, 48]))]
+)
+def test_per_point_outputs_and_losses_of_a_regression(form):
+    model, expected = Model(linear, W[:, 0], X[:16]), X @ W[:, 0]
+    np.testing.assert_allclose(model.per_point(form(X))[:, 0], expected, atol=1e-6)
+    found = model.per_point(form(X), ABSOLUTE, X[:, 0])
+    np.testing.assert_allclose(found, np.minimum(abs(expected - X[:, 0]), 4), atol=1e-6)
+
+
+def test_the_batch_follows_the_devices_memory(monkeypatch):
+    def batch_size(memory):
+        monkeypatch.setattr("uc_jax.networks.function.accelerator_bytes", lambda: memory)
+        return Model(lambda w, x: jnp.sin(jnp.tile(x @ w, 2**19)).sum(axis=1), W, X).batch_size
+
+    assert [batch_size(memory) for memory in (None, 2**36)] == [8, 32]
+
+
+def test_weights_need_no_data_and_outputs_no_targets():
+    tree = {"kernel": W, "moving_mean": W[0]}
+    assert list(context.WeightContext(tree).init_weights) == ["kernel"]
+    found = context.OutputContext(lambda w, x: abs(x @ w[:, 0]), W, as_inputs("x", X)).logits
+    np.testing.assert_allclose(found[:, 0], abs(X @ W[:, 0]), atol=1e-6)
+
+
+def test_a_hold_out_bound_in_the_losss_units_where_twins_take_its_upper_limit():
+    twins = np.arange(200) < 10
+    found = hold_out(np.full(200, 0.5), Repeats(twins, twins & False), 0.05, loss=ABSOLUTE).limit
+    mean = (10 * 4 + 190 * 0.5) / 200 / 4
+
+    def excess(p):
+        return special.rel_entr([mean, 1 - mean], [p, 1 - p]).sum() - np.log(20) / 200
+
+    assert found == pytest.approx(4 * optimize.brentq(excess, mean, 0.9), rel=1e-9)
+
+
+def test_points_in_groups_get_no_certificate_that_assumes_independence():
+    test = Points(as_inputs("x", -X), 1 - Y, np.arange(50) // 5)
+    found = bounds.report(linear, W, X, Y, x_test=test, measures=["holdout_certificate"])
+    assert "groups" in found.results["holdout_certificate"].reason

@@ -1,0 +1,65 @@
+"""The Lanczos iteration for a symmetric operator, as a state and a pure step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from uc_jax._jax import jit
+from uc_jax.measures.kernels import euclidean
+
+# A remainder that is this small beside its image is rounding: the Krylov subspace is exhausted.
+EXHAUSTED = 1e-5
+
+
+class Lanczos(NamedTuple):
+    """The iteration after some steps. The caller multiplies `vector` by the operator.
+
+    Attributes:
+        vector: the next unit vector of the basis, or 0 once the subspace is exhausted.
+        basis: the latest vectors, in a ring. Each new one is made orthogonal to them. Two rows give
+            the three-term recurrence, and a row for each step gives full reorthogonalisation.
+        diagonal: that of the operator in the basis, with 0 for steps not yet taken.
+        off_diagonal: the length of each step's remainder, which joins it to the next step.
+        steps: how many have been taken.
+    """
+
+    vector: jax.Array
+    basis: jax.Array
+    diagonal: jax.Array
+    off_diagonal: jax.Array
+    steps: jax.Array
+
+
+@jit("steps", "kept")
+def start(vector: Any, steps: int, kept: int) -> Lanczos:
+    """Starts from `vector`, with room for `steps`, and keeps the last `kept` basis vectors."""
+    basis, zeros = jnp.zeros((kept, len(vector)), vector.dtype), jnp.zeros(steps, vector.dtype)
+    return Lanczos(vector / euclidean(vector), basis, zeros, zeros, jnp.int32(0))
+
+
+@jit()
+def step(state: Lanczos, image: jax.Array) -> Lanczos:
+    """Takes one step, given the operator's `image` of `state.vector`."""
+    row = state.steps % len(state.basis)
+    basis = state.basis.at[row].set(state.vector)
+    with jax.default_matmul_precision("highest"):
+        overlaps = basis @ image
+        rest = image - overlaps @ basis
+        rest -= (basis @ rest) @ basis
+    length = euclidean(rest)
+    return Lanczos(
+        jnp.where(length > EXHAUSTED * euclidean(image), rest / length, 0),
+        basis,
+        state.diagonal.at[state.steps].set(overlaps[row]),
+        state.off_diagonal.at[state.steps].set(length),
+        state.steps + 1,
+    )
+
+
+def top_vector(state: Lanczos) -> jax.Array:
+    """The unit Ritz vector of the largest value, after all steps, if all vectors were kept."""
+    beside = jnp.diag(state.off_diagonal[:-1], 1)
+    projected = jnp.nan_to_num(jnp.diag(state.diagonal) + beside + beside.T)
+    vector = jnp.matmul(jnp.linalg.eigh(projected)[1][:, -1], state.basis, precision="highest")
+    return vector / jnp.maximum(euclidean(vector), jnp.finfo(vector.dtype).tiny)
