@@ -181,13 +181,25 @@ def test_memory_does_not_grow_with_the_trials():
         return run.lower(KEY).compile().memory_analysis().temp_size_in_bytes
 
     # All 100,000 samples at once would be 40 GB.
-    assert scratch_bytes(100_000) < 20e6
+    if jax.default_backend() == "cpu":
+        assert scratch_bytes(100_000) < 20e6
+    else:
+        # An accelerator's chunks are larger, since they follow its memory.
+        assert scratch_bytes(400_000) < 1.1 * scratch_bytes(100_000) + 20e6
 
 
-def test_auto_is_direct_up_to_a_million_entries():
-    assert surrogate.choose_sampler(Setting(m=100, noise_dim=10_000)) == "direct"
-    assert surrogate.choose_sampler(Setting(m=100, noise_dim=10_001)) == "exact"
+def test_auto_is_direct_for_small_matrices_and_those_that_are_not_wide():
+    for m, widest in (10, 10_000), (100, 1000), (200, 2000), (500, 2000):
+        assert surrogate.choose_sampler(Setting(m, widest)) == "direct"
+        assert surrogate.choose_sampler(Setting(m, widest + 1)) == "exact"
     assert surrogate.choose_sampler(Setting(m=100, noise_dim=10**5), "direct") == "direct"
+
+
+def test_each_of_the_papers_curves_in_m_or_d_has_settings_that_are_drawn_directly():
+    series = experiments.SurrogateConfig().series()
+    del series["vary_ratio"]
+    for curve in series.values():
+        assert sum(surrogate.choose_sampler(setting) == "direct" for setting in curve) >= 3
 
 
 @pytest.mark.parametrize(

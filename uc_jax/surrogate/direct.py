@@ -12,7 +12,7 @@ import optax
 
 from uc_jax._jax import unfused
 from uc_jax.surrogate.noise import normal_pairs, random_words
-from uc_jax.surrogate.trials import Scalars, Trials, normal_tail, reflect
+from uc_jax.surrogate.trials import Scalars, Trials, error_rate, normal_tail, reflect
 
 
 class Tiling(NamedTuple):
@@ -49,41 +49,33 @@ def choose_tiling(m: int, noise_dim: int, trials: int, signal_dim: int = 0) -> T
     return Tiling(1, m, 2 * -(-noise_dim // (2 * blocks)))
 
 
-def direct_trial(key: jax.Array, scalars: Scalars, *, tiling: Tiling, signal_dim: int) -> Trials:
+@jax.default_matmul_precision("highest")
+def direct_trial(key: jax.Array, scalars: Scalars, tiling: Tiling, signal_dim: int) -> Trials:
     """Draws a sample and a fresh point, trains, and measures the classifier."""
-    seed = jax.random.key_data(key)
-    with jax.default_matmul_precision("highest"):
-        y = _sample_labels(seed, scalars, tiling.tiles * tiling.rows)
-        return trial_from_sums(seed, scalars, _noise_sums(seed, scalars, y, tiling), signal_dim)
-
-
-def trial_from_sums(seed: jax.Array, scalars: Scalars, unit: Sums, signal_dim: int) -> Trials:
-    """The rest of a trial, given the sums for noise of variance 1."""
-    m, y = scalars.m, _sample_labels(seed, scalars, len(unit.squares))
+    seed, m = jax.random.key_data(key), scalars.m
+    points = jnp.arange(tiling.tiles * tiling.rows, dtype=jnp.int32)
+    # Padding has the label 0, and so no part in the loss.
+    y = unfused(lambda: jnp.where(points < m, _labels(seed, scalars, points), 0))
     present, count = y != 0, m.astype(jnp.float32)
     variance = scalars.k2_squared / scalars.noise_dim
     centre = jnp.full(signal_dim, scalars.k1 / jnp.sqrt(signal_dim * count))
     signal = jnp.outer(y, centre)
 
-    def error_rate(margins: jax.Array) -> jax.Array:
-        return jnp.sum(present & (margins <= 0), dtype=jnp.int32).astype(jnp.float32) / count
-
-    with jax.default_matmul_precision("highest"):
-        w = gradient_step(signal, y)
-        sums = Sums(*(variance * part for part in unit))
-        from_signal, from_noise = y * (signal @ w), y * sums.with_weights
-        cross_terms = jnp.where(present, from_noise - sums.squares, 0)
-        return Trials(
-            cross_term=cross_terms[0],
-            max_cross_term=jnp.abs(cross_terms).max(),
-            test_term=_labels(seed, scalars, m) * sums.fresh_with_weights,
-            negated_margin=(from_signal - from_noise).sum() / count,
-            train_error=error_rate(from_signal + from_noise),
-            test_error=normal_tail(centre @ w / jnp.sqrt(variance * sums.weight_square)),
-            negated_error=error_rate(from_signal - from_noise),
-            # (Q·A)·w2 = Q·(A·w2), so the reflected noise need not be formed.
-            reflected_error=error_rate(from_signal + reflect(from_noise, scalars)),
-        )
+    w = gradient_step(signal, y)
+    sums = Sums(*(variance * part for part in _noise_sums(seed, scalars, y, tiling)))
+    from_signal, from_noise = y * (signal @ w), y * sums.with_weights
+    cross_terms = jnp.where(present, from_noise - sums.squares, 0)
+    return Trials(
+        cross_term=cross_terms[0],
+        max_cross_term=jnp.abs(cross_terms).max(),
+        test_term=_labels(seed, scalars, m) * sums.fresh_with_weights,
+        negated_margin=(from_signal - from_noise).sum() / count,
+        train_error=error_rate(from_signal + from_noise, m),
+        test_error=normal_tail(centre @ w / jnp.sqrt(variance * sums.weight_square)),
+        negated_error=error_rate(from_signal - from_noise, m),
+        # (Q·A)·w2 = Q·(A·w2), so the reflected noise need not be formed.
+        reflected_error=error_rate(from_signal + reflect(from_noise, scalars), m),
+    )
 
 
 def gradient_step(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -103,12 +95,6 @@ def _index(scalars: Scalars, point: jax.Array, column: jax.Array) -> jax.Array:
 def _labels(seed: jax.Array, scalars: Scalars, points: jax.Array) -> jax.Array:
     word, _ = random_words(seed, _index(scalars, points, scalars.columns))
     return jnp.where(word & 1, jnp.float32(1), jnp.float32(-1))
-
-
-def _sample_labels(seed: jax.Array, scalars: Scalars, size: int) -> jax.Array:
-    """Padding has the label 0, and so no part in the loss."""
-    points = jnp.arange(size, dtype=jnp.int32)
-    return unfused(lambda: jnp.where(points < scalars.m, _labels(seed, scalars, points), 0))
 
 
 def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling) -> Sums:

@@ -68,7 +68,7 @@ def sample_margins(key: jax.Array, setting: Setting, *, delta: float = 0.05) -> 
     return _draw_margins(key, Scalars.of(setting, delta), setting.m)
 
 
-def exact_trial(key: jax.Array, scalars: Scalars, *, m: int, rank: int) -> Trials:
+def exact_trial(key: jax.Array, scalars: Scalars, m: int, rank: int) -> Trials:
     """Runs one trial from the Bartlett decomposition of the Gram matrix, G = (k2²/D)·T·Tᵀ.
 
     T is m × `rank` and lower triangular, where `rank` = min(m, D). Drawing G·1 alone would not do,
@@ -98,10 +98,10 @@ def exact_trial(key: jax.Array, scalars: Scalars, *, m: int, rank: int) -> Trial
         max_cross_term=unit * jnp.abs(cross).max(),
         test_term=unit * jnp.sqrt(m * v) * fresh,
         negated_margin=scalars.balance - unit * (own_excess + cross).mean(),
-        train_error=error_rate(margins.train),
+        train_error=error_rate(margins.train, m),
         test_error=margins.test_error,
-        negated_error=error_rate(margins.negated),
-        reflected_error=error_rate(margins.reflected),
+        negated_error=error_rate(margins.negated, m),
+        reflected_error=error_rate(margins.reflected, m),
     )
 
 

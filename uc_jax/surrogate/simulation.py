@@ -15,7 +15,6 @@ from uc_jax.surrogate.setting import Setting
 from uc_jax.surrogate.trials import Scalars, Trials, trial_key
 
 SAMPLERS = ("auto", "direct", "exact")
-AUTO_DIRECT_ENTRIES = 10**6
 MAX_TRIAL_ENTRIES = 2**27
 MAX_TRIALS = 10**8
 
@@ -30,8 +29,9 @@ def choose_sampler(setting: Setting, sampler: str = "auto") -> str:
 
     Args:
         setting: Parameters of the model, with sample size :math:`m` and noise dimension :math:`D`.
-        sampler: `"direct"`, `"exact"` or `"auto"`. The last is `"direct"` if :math:`mD \le 10^6`,
-            and `"exact"` otherwise.
+        sampler: `"direct"`, `"exact"` or `"auto"`. The last is `"direct"` if :math:`mD \le 10^5`,
+            or if :math:`mD \le 10^6` and :math:`D \le 10m`, where the exact sampler would save
+            little. It is `"exact"` otherwise.
 
     Returns:
         `"direct"` or `"exact"`.
@@ -45,7 +45,8 @@ def choose_sampler(setting: Setting, sampler: str = "auto") -> str:
         'exact'
     """
     if _checks.one_of("sampler", sampler, SAMPLERS) == "auto":
-        sampler = "direct" if setting.m * setting.noise_dim <= AUTO_DIRECT_ENTRIES else "exact"
+        most = 10**6 if setting.noise_dim <= 10 * setting.m else 10**5
+        sampler = "direct" if setting.m * setting.noise_dim <= most else "exact"
     instead = "the exact sampler" if sampler == "direct" else "surrogate.sample_margins"
     _checks.at_most(
         f"the {sampler} sampler's matrix size at m = {setting.m} and D = {setting.noise_dim}",
@@ -93,21 +94,19 @@ def simulate(
         0.00 0.12
     """
     trials = _checks.whole("trials", trials, 1, MAX_TRIALS)
-    sampler = choose_sampler(setting, sampler)
-    sizes: dict[str, Any] = {"m": setting.m, "rank": min(setting.m, setting.noise_dim)}
-    trial: Callable[..., Trials] = exact_trial
-    held, scalars = _entries(setting, sampler), Scalars.of(setting, delta)
-    if sampler == "direct":
+    trial: Callable[..., Trials]
+    shape: tuple[Any, int]
+    if choose_sampler(setting, sampler) == "direct":
         tiling = choose_tiling(setting.m, setting.noise_dim, trials, setting.signal_dim)
-        sizes = {"tiling": tiling, "signal_dim": setting.signal_dim}
-        trial, held = (
-            direct_trial,
-            tiling.tiles * tiling.rows * (tiling.columns + setting.signal_dim),
-        )
+        trial, shape = direct_trial, (tiling, setting.signal_dim)
+        held = tiling.tiles * tiling.rows * (tiling.columns + setting.signal_dim)
+    else:
+        trial, shape = exact_trial, (setting.m, min(setting.m, setting.noise_dim))
+        held = _entries(setting, "exact")
     memory = _jax.accelerator_bytes()
     room = min(memory // _BYTES_AN_ENTRY, _MAX_ENTRIES) if memory else _CPU_ENTRIES
     chunks = -(-trials // max(1, room // held))
-    return _run(key, scalars, trial, tuple(sizes.items()), trials, chunks)
+    return _run(key, Scalars.of(setting, delta), trial, shape, trials, chunks)
 
 
 def _entries(setting: Setting, sampler: str) -> int:
@@ -116,17 +115,17 @@ def _entries(setting: Setting, sampler: str) -> int:
     return setting.m * min(setting.m, setting.noise_dim)
 
 
-@jit("trial", "sizes", "trials", "chunks")
+@jit("trial", "shape", "trials", "chunks")
 def _run(
     key: jax.Array,
     scalars: Scalars,
     trial: Callable[..., Trials],
-    sizes: tuple[tuple[str, Any], ...],
+    shape: tuple[Any, int],
     trials: int,
     chunks: int,
 ) -> Trials:
     def one(index: jax.Array) -> Trials:
-        return trial(trial_key(key, index), scalars, **dict(sizes))
+        return trial(trial_key(key, index), scalars, *shape)
 
     if chunks == trials:
         # Under a vmap of one, XLA draws the noise twice: once with the batch axis, once without.

@@ -1,7 +1,7 @@
 """The results of a trial, and helpers that the samplers share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,9 +94,10 @@ def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return unfused(lambda: math.sqrt(2) * jax.lax.erf_inv(uniform))
 
 
-def error_rate(margins: jax.Array) -> jax.Array:
-    """The fraction of margins that are at most 0."""
-    return jnp.sum(margins <= 0, dtype=jnp.int32).astype(jnp.float32) / len(margins)
+def error_rate(margins: jax.Array, m: Any) -> jax.Array:
+    """The fraction of the first `m` margins that are at most 0. Any others are padding."""
+    errs = (jnp.arange(len(margins), dtype=jnp.int32) < m) & (margins <= 0)
+    return jnp.sum(errs, dtype=jnp.int32).astype(jnp.float32) / jnp.float32(m)
 
 
 def normal_tail(z: jax.Array) -> jax.Array:

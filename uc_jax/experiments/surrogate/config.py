@@ -39,7 +39,7 @@ class SurrogateConfig:
     sampler: str = option(
         "auto",
         "direct draws the input vectors; exact draws only their Gram matrix, with the same "
-        "distribution; auto is direct up to m·D = 1e6 and exact beyond.",
+        "distribution; auto is direct up to m·D = 1e5, or 1e6 if D ≤ 10·m, and exact beyond.",
     )
     signal_dim: int = option(10, "K, the dimension of the signal.")
     fixed_m: int = option(100, "The sample size m wherever it is not varied.", grid=True)

@@ -12,7 +12,7 @@ from uc_jax._keys import identity_key
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.experiments.surrogate.config import SurrogateConfig
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, Store, open_store
+from uc_jax.runs.folder import PathLike, Record, RunFile, Store, open_store
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.shares import shard_of
@@ -84,9 +84,8 @@ def run_surrogate(
     costs = shard_of({name: _cost(config, setting) for name, setting in settings.items()}, shard)
     store = surrogate_store(config, out)
 
-    def compute(name: str) -> str:
-        store.save(name, _simulate(config, settings[name]))
-        return name
+    def compute(name: str) -> RunFile:
+        return store.save(name, _simulate(config, settings[name]))
 
     summaries, environments = finish_runs(
         store,
@@ -121,10 +120,8 @@ def _simulate(config: SurrogateConfig, setting: Setting) -> Record:
     sampler = choose_sampler(setting, config.sampler)
     identity = "surrogate", config.root_seed, _name(setting)
     run = functools.partial(simulate, trials=config.trials, sampler=sampler, delta=config.delta)
-    repeats = [
-        jax.device_get(run(identity_key(*identity, repeat), setting))
-        for repeat in range(config.repeats)
-    ]
+    keys = [identity_key(*identity, repeat) for repeat in range(config.repeats)]
+    repeats = jax.device_get([run(key, setting) for key in keys])
     row = {
         "m": setting.m,
         "noise_dim": setting.noise_dim,
