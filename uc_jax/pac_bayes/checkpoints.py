@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._files import atomic_write, digest_of
@@ -29,7 +28,7 @@ def load(path: Path, state: Any) -> tuple[Any, list[np.ndarray]]:
     if not path.exists():
         return state, []
     arrays, (leaves, structure) = read_npz(path), jax.tree.flatten(state)
-    leaves = [jnp.asarray(arrays[f"arr_{index}"]) for index in range(len(leaves))]
+    leaves = [arrays[f"arr_{index}"] for index in range(len(leaves))]
     return jax.tree.unflatten(structure, leaves), list(arrays["rows"])
 
 

@@ -1,9 +1,12 @@
 """A Gaussian over a dense layer's weights, with a full covariance on its inputs' leading axes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
+
+from uc_jax._jax import float64, jit
 
 
 class CorrelatedGaussian(NamedTuple):
@@ -22,8 +25,8 @@ class CorrelatedGaussian(NamedTuple):
     axes: np.ndarray
     factor: np.ndarray
 
-    def colour(self, noise: np.ndarray) -> np.ndarray:
-        """Turns standard normal noise into draws.
+    def colour(self, noise: Any) -> np.ndarray:
+        """Turns standard normal noise into draws, in float64.
 
         Args:
             noise: of shape (draws, inputs, outputs).
@@ -31,22 +34,10 @@ class CorrelatedGaussian(NamedTuple):
         Returns:
             Draws of U, of the same shape.
         """
-        return self.mean + self.spread(noise)
+        return in_float64(draw, self, noise)[0]
 
-    def spread(self, noise: np.ndarray, *, transposed: bool = False) -> np.ndarray:
-        """Multiplies by a square root of the covariance.
-
-        :meta private:
-        """
-        leading = self._leading(noise)
-        solved = linalg.solve_triangular(
-            self.factor, leading.T, trans=int(not transposed), lower=True, check_finite=False
-        )
-        change = (solved.T - leading).reshape(-1, self.axes.shape[1]) @ self.axes.T
-        return noise + change.reshape(len(noise), -1, len(self.axes)).swapaxes(1, 2)
-
-    def log_ratio(self, draws: np.ndarray) -> np.ndarray:
-        """Computes ln(dQ/dP), the logarithm of its density over the prior's.
+    def log_ratio(self, draws: Any) -> np.ndarray:
+        """Computes ln(dQ/dP), the logarithm of its density over the prior's, in float64.
 
         Args:
             draws: values of U, of shape (draws, inputs, outputs).
@@ -54,20 +45,36 @@ class CorrelatedGaussian(NamedTuple):
         Returns:
             Nats, of shape (draws,).
         """
-        leading = self._leading(draws - self.mean)
-        # ‖U‖² - ‖U - mean‖², without the two large squares.
-        shift = np.sum((2 * draws - self.mean) * self.mean, axis=(1, 2))
-        narrowing = np.sum(leading**2 - (leading @ self.factor) ** 2, axis=1)
-        return (shift + narrowing) / 2 + np.log(np.diag(self.factor)).sum()
+        return in_float64(_log_ratio, self, draws)
 
-    def kl_divergence(self, trace: float) -> float:
-        """The mean of `log_ratio`, given the `trace` of the covariance on the axes.
 
-        :meta private:
-        """
-        nats = (np.sum(self.mean**2) + trace - len(self.factor)) / 2
-        return float(nats + np.log(np.diag(self.factor)).sum())
+def in_float64(function: Any, *arguments: Any) -> Any:
+    """The results of a JAX function, as NumPy arrays, from float64 copies of its arguments."""
+    with float64():
+        return jax.tree.map(np.array, function(*jax.tree.map(np.float64, arguments)))
 
-    def _leading(self, matrices: np.ndarray) -> np.ndarray:
-        columns = matrices.swapaxes(1, 2).reshape(-1, len(self.axes))
-        return (columns @ self.axes).reshape(len(matrices), -1)
+
+@jit()
+@jax.default_matmul_precision("highest")
+def draw(gaussian: CorrelatedGaussian, noise: Any) -> tuple[jax.Array, jax.Array]:
+    """The draws from this standard normal noise, and ln(dQ/dP) at each."""
+    leading = _on_axes(gaussian, noise)
+    solved = jax.lax.linalg.triangular_solve(gaussian.factor, leading, lower=True)
+    change = (solved - leading).reshape(len(noise), noise.shape[2], -1)
+    draws = gaussian.mean[None] + noise + jnp.einsum("dor,ir->dio", change, gaussian.axes)
+    return draws, _log_ratio(gaussian, draws)
+
+
+@jit()
+@jax.default_matmul_precision("highest")
+def _log_ratio(gaussian: CorrelatedGaussian, draws: Any) -> jax.Array:
+    mean = gaussian.mean[None]
+    leading = _on_axes(gaussian, draws - mean)
+    # ‖U‖² - ‖U - mean‖², without the two large squares.
+    shift = jnp.sum((2 * draws - mean) * mean, axis=(1, 2))
+    narrowing = jnp.sum(leading**2 - (leading @ gaussian.factor) ** 2, axis=1)
+    return (shift + narrowing) / 2 + jnp.log(jnp.diagonal(gaussian.factor)).sum()
+
+
+def _on_axes(gaussian: CorrelatedGaussian, matrices: Any) -> jax.Array:
+    return jnp.einsum("dio,ir->dor", matrices, gaussian.axes).reshape(len(matrices), -1)

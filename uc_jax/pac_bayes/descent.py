@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from uc_jax._checks import InputError
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data import Dataset
 from uc_jax.pac_bayes import checkpoints
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
@@ -49,10 +49,10 @@ def descend(
         The last state, and a row for each stretch: the steps done, then each figure's mean.
         `report` is told each row.
     """
-    on_device, rows = jax.device_put(points), list[np.ndarray]()
+    given, rows = jax.device_put(_Given(key, fixed, points, np.int32(steps))), list[np.ndarray]()
     # Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient.
-    run = _one_by_one if network.convolves() and jax.default_backend() == "cpu" else _stretch
-    given = _Given(key, fixed, on_device, steps)
+    singly = network.convolves() and jax.default_backend() == "cpu"
+    run = jit_by_jaxpr(functools.partial(_take_steps, step, network, batch_size, singly))
     stretch, saved = min(-(-steps // _STRETCHES), _MAX_STRETCH), time.monotonic()
     if folder:
         inputs = network.fingerprint(), jax.random.key_data(key), fixed, state, points
@@ -60,10 +60,12 @@ def descend(
         state, rows = checkpoints.load(path, state)
     for start in range(len(rows) * stretch, steps, stretch):
         end = min(start + stretch, steps)
-        state, figures = run(step, network, batch_size, given, state, start, end)
-        if not all(np.isfinite(array).all() for array in jax.tree.leaves((state, figures))):
+        totals = np.zeros(_MAX_FIGURES, np.float32)
+        for first in range(start, end) if singly else [start]:
+            state, totals, finite = run(given, state, totals, np.int32(first), np.int32(end))
+        if not finite:
             raise divergence(end)
-        rows.append(np.append(end, np.asarray(figures, np.float64)))
+        rows.append(np.append(end, np.asarray(totals) / np.float32(end - start)))
         due = time.monotonic() - saved >= checkpoints.EVERY_SECONDS
         if folder and (due or (end == steps and path.exists())):
             checkpoints.save(path, state, rows)
@@ -84,49 +86,37 @@ def rate_at(share: jax.Array) -> Any:
     return jnp.minimum(ramp(share), decay(share))
 
 
-@jit("step", "network", "batch_size")
-def _stretch(
+def zero_moments(optimizer: optax.GradientTransformation, variables: Any) -> optax.OptState:
+    """Adam's first state, made on the host, where `init` would compile a program for each shape."""
+    shapes = jax.eval_shape(optimizer.init, variables)
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+
+def _take_steps(
     step: Update,
     network: RandomisedNetwork,
     batch_size: int,
+    singly: bool,
     given: _Given,
     state: Any,
+    totals: Any,
     start: Any,
     end: Any,
-) -> tuple[Any, jax.Array]:
-    one = functools.partial(_one_step, step, network, batch_size, given)
-    state, totals = jax.lax.fori_loop(start, end, one, (state, jnp.zeros(_MAX_FIGURES, "float32")))
-    return state, totals / jnp.float32(end - start)
+) -> tuple[Any, jax.Array, jax.Array]:
+    """Takes the steps from `start` to `end`, or `singly` the first alone.
 
+    Returns:
+        The state, the `totals` with each step's figures added, and whether all that is finite.
+    """
 
-def _one_by_one(
-    step: Update,
-    network: RandomisedNetwork,
-    batch_size: int,
-    given: _Given,
-    state: Any,
-    start: int,
-    end: int,
-) -> tuple[Any, jax.Array]:
-    carry = state, jnp.zeros(_MAX_FIGURES, "float32")
-    for index in range(start, end):
-        carry = _one_step(step, network, batch_size, given, index, carry)
-    return carry[0], carry[1] / (end - start)
+    def take(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        for_rows, for_step = jax.random.split(jax.random.fold_in(given.key, index))
+        rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y), jnp.int32)
+        batch = jax.tree.map(lambda array: array[rows], given.points)
+        share = jnp.float32(index) / jnp.float32(given.steps)
+        state, figures = step(network, given.fixed, carry[0], for_step, batch, share)
+        return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))
 
-
-@jit("step", "network", "batch_size")
-def _one_step(
-    step: Update,
-    network: RandomisedNetwork,
-    batch_size: int,
-    given: _Given,
-    index: Any,
-    carry: tuple[Any, jax.Array],
-) -> tuple[Any, jax.Array]:
-    """Takes a step from the state in `carry`, and adds its figures to the totals there."""
-    for_rows, for_step = jax.random.split(jax.random.fold_in(given.key, index))
-    rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y), jnp.int32)
-    batch = jax.tree.map(lambda array: array[rows], given.points)
-    share = jnp.float32(index) / jnp.float32(given.steps)
-    state, figures = step(network, given.fixed, carry[0], for_step, batch, share)
-    return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))
+    carry = state, totals
+    carry = take(start, carry) if singly else jax.lax.fori_loop(start, end, take, carry)
+    return *carry, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(carry)]).all()

@@ -1,4 +1,4 @@
-"""The law that the drawn network comes from, and its numbered draws, on the host in float64.
+"""The candidates for the drawn network, by number. Their noise is made on the host, in float64.
 
 A weight is the prior's mean, plus the prior's deviation times a *standardised* value, which is
 standard normal a priori. The *head* is a dense last layer, and the *body* is every other weight.
@@ -6,22 +6,22 @@ standard normal a priori. The *head* is a dense last layer, and the *body* is ev
 
 import hashlib
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from uc_jax._files import digest_of
-from uc_jax.pac_bayes import transforms
+from uc_jax.pac_bayes import correlated, transforms
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
-from uc_jax.pac_bayes.head_training import MAX_CORRELATED, Start
 from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Head, Weights
 
-# With fewer axes than this for each output, the diagonal posterior is kept.
-_LEAST_AXES = 16
+# The most coordinates with a full covariance: the number of leading axes, times the outputs. With
+# fewer axes than the second number, the diagonal posterior is kept.
+_MAX_CORRELATED, _LEAST_AXES = 2560, 16
 _BODIES, _LEAST_HEADS, _MOST_CANDIDATES = 8, 16, 4096
 # The multiplications that scoring the heads may take by default.
 _SCORING_BUDGET = 2**36
@@ -41,19 +41,19 @@ class Draw(NamedTuple):
     head_posterior: CorrelatedGaussian | None
 
 
-class Law:
-    """The diagonal posterior in standardised units, with the noise of its draws.
+class Candidates:
+    """The numbered draws from a trained diagonal posterior. Verification makes them again.
 
     Args:
-        seed: whole numbers that fix all the noise, along with a hash of each posterior. So no
-            posterior can be fitted to the noise that it will get.
-        problem: with the points in their own axes.
-        prior: in the turned axes, as training gives it.
-        posterior: in the same axes.
+        seed: whole numbers. The noise is derived from them and from a hash of the posterior, so
+            training cannot exploit the noise that will be drawn.
+        problem: with the points as they are before any rotation.
+        prior: for the rotated inputs, as training gives it.
+        posterior: for the same inputs.
         learnt: whether the prior is learnt.
 
     Attributes:
-        prior: in the inputs' own axes.
+        prior: for the inputs before any rotation.
         head: the layer that gets a posterior of its own, if any.
         head_shape: that of its joined matrix.
     """
@@ -72,7 +72,7 @@ class Law:
         self.head: Head | None = problem.network.head()
         self.head_shape = self.head.joined(self._shift).shape if self.head else (0, 0)
         inputs, outputs = self.head_shape
-        if inputs > transforms.MAX_ROTATED or outputs * min(inputs, _LEAST_AXES) > MAX_CORRELATED:
+        if inputs > transforms.MAX_ROTATED or outputs * min(inputs, _LEAST_AXES) > _MAX_CORRELATED:
             self.head = None
         self._body = [name for name in self._shift if name not in (self.head or ())[:2]]
 
@@ -99,19 +99,34 @@ class Law:
             values = transforms.rotated(self._problem.network, values, rotation.T)
         return values, float(log_ratio)
 
-    def start_of(self, head: Head) -> Start:
-        """The diagonal posterior of the head."""
-        basis, rotation = np.eye(self.head_shape[0]), self._problem.transform.rotation
-        if rotation is not None and self._problem.network.first_layer() == (head.kernel, head.axis):
-            basis[: len(rotation), : len(rotation)] = rotation
-        return Start(basis @ head.joined(self._shift), basis, head.joined(self._spread))
+    def diagonal_head(self, head: Head, x: Any) -> CorrelatedGaussian:
+        """The head's trained posterior, made diagonal on the leading axes of its inputs `x`."""
+        rotation, (inputs, outputs) = self._problem.transform.rotation, self.head_shape
+        is_rotated = rotation is not None and self._problem.network.is_first(head)
+        basis = rotation if is_rotated else transforms.principal_axes(x)
+        basis = linalg.block_diag(basis, np.eye(inputs - len(basis)))
+        mean, precision = (
+            head.joined(self._shift),
+            np.clip(head.joined(self._spread), 1e-4, 1) ** -2,
+        )
+        mean, precision = (
+            (basis @ mean, precision) if is_rotated else (mean, basis.T**2 @ precision)
+        )
+        leading = np.arange(inputs)[::-1][: _MAX_CORRELATED // outputs]
+        factor = np.diag(np.sqrt(precision[leading].T.ravel()))
+        return CorrelatedGaussian(mean, basis.take(leading, axis=1), factor)
+
+    def head_noise(
+        self, posterior: CorrelatedGaussian, body: int
+    ) -> Callable[[Iterable[int]], np.ndarray]:
+        """A function from heads' numbers to their noise, of shape (draws, inputs, outputs)."""
+        place = [1, int(digest_of(posterior), 16), body]
+        return lambda indices: np.array(
+            [self._noise([*place, x], self.head_shape) for x in indices]
+        )
 
     def heads(self, posterior: CorrelatedGaussian, body: int, indices: Iterable[int]) -> np.ndarray:
-        """These draws of the standardised head, of shape (draws, inputs, outputs)."""
-        place = [1, int(digest_of(posterior), 16), body]
-        return posterior.colour(
-            np.array([self._noise([*place, x], self.head_shape) for x in indices])
-        )
+        return self.head_noise(posterior, body)(indices)
 
     def weights(self, standardised: Weights) -> Weights:
         """The weights themselves, rounded once to the model's dtype."""
@@ -125,9 +140,9 @@ class Law:
         """A candidate's weights, and ln(dQ/dP) there, which is the body's plus the head's."""
         values, log_ratio = self.body(draw.body)
         if self.head and draw.head_posterior:
-            heads = self.heads(draw.head_posterior, draw.body, [draw.head])
-            values |= self.head.parted(heads[0], values)
-            log_ratio += float(draw.head_posterior.log_ratio(heads)[0])
+            noise = self.head_noise(draw.head_posterior, draw.body)([draw.head])
+            (head,), (ratio,) = correlated.in_float64(correlated.draw, draw.head_posterior, noise)
+            values, log_ratio = values | self.head.parted(head, values), log_ratio + float(ratio)
         return self.weights(values), log_ratio
 
     def _noise(self, place: list[int], shape: tuple[int, ...]) -> np.ndarray:
@@ -135,3 +150,6 @@ class Law:
         # NumPy keeps a bit generator's stream across versions, which it does not for `normal`.
         bits = np.random.PCG64(int(seed, 16)).random_raw(math.prod(shape))
         return special.ndtri(((bits >> 12) + 0.5) / 2**52).reshape(shape)
+
+
+Law = Candidates

@@ -1,7 +1,8 @@
 """The randomised predictor's errors, counted over independent draws."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks, theory
-from uc_jax._jax import jit
+from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
-from uc_jax.measures.sample import margins_of
+from uc_jax.losses import Loss, zero_one
 from uc_jax.networks.function import ApplyFn, Classifier, named_weights
 from uc_jax.networks.statistics import find_statistics
 from uc_jax.pac_bayes.gaussians import Gaussian, sample_weights
@@ -22,6 +23,9 @@ from uc_jax.pac_bayes.randomised import RandomisedNetwork
 StageProgress = Callable[[str, int, int], None]
 
 _EXPLICIT_ENTRIES = 2**22
+# The host waits for the device about so many times, and adds up in float64. In between, float32
+# counts up to so many errors exactly.
+_WAITS, _MOST_BETWEEN_WAITS = 10, 2**24
 
 
 def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any) -> np.ndarray:
@@ -41,7 +45,17 @@ def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any
     network = RandomisedNetwork(apply_fn, posterior.mean, x, fixed)
     trained = network.classifier.trained
     gaussian = Gaussian(trained, {name: std[name] for name in trained})
-    return np.concatenate([logits for _, logits in _stream(key, network, gaussian, x, len(x))])
+    network, gaussian = network.exact_for(gaussian.std), jax.device_put(gaussian)
+    run, size = jit_by_jaxpr(functools.partial(_batch_logits, network)), network.batch_size
+    batches = [
+        run(
+            key, _counter(start), gaussian, np.resize(x[start : start + size], (size, *x.shape[1:]))
+        )
+        for start in range(0, len(x), size)
+    ]
+    logits = np.concatenate(jax.device_get(batches))[: len(x)]
+    _require_finite(np.isfinite(logits).all())
+    return logits
 
 
 def draws_for_slack(error: float, slack: float, delta: float = 0.01) -> int:
@@ -68,11 +82,16 @@ def draws_for_slack(error: float, slack: float, delta: float = 0.01) -> int:
 
 
 def count_errors(
-    key: jax.Array, network: RandomisedNetwork, gaussian: Gaussian, points: Dataset, draws: int
-) -> tuple[int, int]:
-    """The errors in the fewest whole passes that make `draws` draws, and the draws in those."""
-    errors, passes = errors_by_point(key, network, gaussian, points, draws)
-    return int(errors.sum()), passes * len(errors)
+    key: jax.Array,
+    network: RandomisedNetwork,
+    gaussian: Gaussian,
+    points: Dataset,
+    draws: int,
+    loss: Loss = zero_one,
+) -> tuple[float, int]:
+    """The total loss in the fewest whole passes that make `draws` draws, and the draws in those."""
+    totals, passes = errors_by_point(key, network, gaussian, points, draws, loss=loss)
+    return float(totals.sum()), passes * len(totals)
 
 
 def errors_by_point(
@@ -82,16 +101,24 @@ def errors_by_point(
     points: Dataset,
     draws: int,
     progress: StageProgress | None = None,
+    loss: Loss = zero_one,
 ) -> tuple[np.ndarray, int]:
-    """Each point's errors in the fewest whole passes that make `draws` draws, and those passes."""
-    n, done = len(points.y), 0
-    errors, passes = np.zeros(n, np.int64), math.ceil(draws / n)
-    for rows, logits in _stream(key, network, gaussian, points.x, n * passes):
-        np.add.at(errors, rows[margins_of(logits, points.y[rows]) <= 0], 1)
-        done += len(rows)
+    """Each point's total loss in the fewest whole passes that make `draws` draws, and the passes."""
+    network, n = network.exact_for(gaussian.std), len(points.y)
+    run = jit_by_jaxpr(functools.partial(_sum_losses, network, loss))
+    given, size = jax.device_put((gaussian, points)), network.batch_size
+    totals, passes = np.zeros(n), math.ceil(draws / n)
+    stretch = size * min(-(-n * passes // (size * _WAITS)), _MOST_BETWEEN_WAITS // size)
+    for start in range(0, n * passes, stretch):
+        count = min(stretch, n * passes - start)
+        sums, finite = jax.device_get(
+            run(key, _counter(start), *given, np.int32(start % n), np.int32(count))
+        )
+        _require_finite(finite)
+        totals += sums
         if progress:
-            progress("Monte Carlo", done, n * passes)
-    return errors, passes
+            progress("Monte Carlo", start + count, n * passes)
+    return totals, passes
 
 
 def explicit_errors(
@@ -101,46 +128,67 @@ def explicit_errors(
 
     It runs the model's own function, and so shares no shortcut with `errors_by_point`.
     """
-
-    @jit()
-    def logits(keys: jax.Array, gaussian: Gaussian, x: Any) -> jax.Array:
-        def one(key: jax.Array, x: jax.Array) -> jax.Array:
-            weights = classifier.weights | sample_weights(key, gaussian)
-            return classifier.apply(list(weights.values()), x[None]).ravel()
-
-        return jax.vmap(one)(keys, x)
-
-    entries = points.x[0].size + sum(np.size(array) for array in gaussian.mean.values())
-    size, wrong = min(max(_EXPLICIT_ENTRIES // entries, 1), 256), []
-    gaussian = jax.tree.map(jnp.asarray, gaussian)
-    for start in range(0, len(rows), size):
-        own = np.resize(rows[start : start + size], size)
-        found = logits(
-            jax.random.split(jax.random.fold_in(key, start), size), gaussian, points.x[own]
-        )
-        wrong.append(~(margins_of(np.asarray(found), points.y[own]) > 0))
-    return np.concatenate(wrong)[: len(rows)]
+    entries = math.prod(points.x.shape[1:]) + sum(map(np.size, gaussian.mean.values()))
+    size = min(max(_EXPLICIT_ENTRIES // entries, 1), 256)
+    given = jax.device_put((gaussian, points))
+    batches = np.resize(np.int32(rows), (-(-len(rows) // size), size))
+    losses = [
+        classifier.run(_explicit_losses, key, np.uint32(index * size), *given, batch)
+        for index, batch in enumerate(batches)
+    ]
+    return np.concatenate(jax.device_get(losses))[: len(rows)] > 0
 
 
-def _stream(
-    key: jax.Array, network: RandomisedNetwork, gaussian: Gaussian, x: np.ndarray, total: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    network, gaussian = network.exact_for(gaussian.std), jax.tree.map(jnp.asarray, gaussian)
-    for start in range(0, total, network.batch_size):
-        rows = np.arange(start, start + network.batch_size) % len(x)
-        counter = np.array(divmod(start, 2**31), np.uint32)
-        logits = np.asarray(_logits(network, key, counter, gaussian, x[rows]))[: total - start]
-        if not np.isfinite(logits).all():
-            raise _checks.InputError(
-                "with drawn weights the model gives a NaN or an infinity, or numbers too small "
-                "for float32: rescale its inputs"
-            )
-        yield rows[: len(logits)], logits
+def _explicit_losses(
+    model: Classifier, key: jax.Array, start: Any, gaussian: Gaussian, points: Dataset, rows: Any
+) -> jax.Array:
+    def outputs(key: jax.Array, x: jax.Array) -> jax.Array:
+        weights = model.weights | sample_weights(key, gaussian)
+        return model.apply(list(weights.values()), x[None]).ravel()
+
+    keys = jax.random.split(jax.random.fold_in(key, start), len(rows))
+    return zero_one(jax.vmap(outputs)(keys, points.x[rows]), points.y[rows])
 
 
-@jit("network")
-def _logits(
+def _sum_losses(
+    network: RandomisedNetwork,
+    loss: Loss,
+    key: jax.Array,
+    counter: Any,
+    gaussian: Gaussian,
+    points: Dataset,
+    first_row: Any,
+    count: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """Each point's total over `count` draws, which take the rows in turn, and if all were finite."""
+    n, size = len(points.y), network.batch_size
+
+    def add_batch(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+        draws = index * size + jnp.arange(size, dtype="int32")
+        rows, own = (first_row + draws) % n, (counter[0], counter[1] + draws[0].astype("uint32"))
+        outputs = _batch_logits(network, key, own, gaussian, points.x[rows])
+        losses = jnp.where(draws < count, loss(outputs, points.y[rows]).astype("float32"), 0)
+        return carry[0].at[rows].add(losses), carry[1] & jnp.isfinite(outputs).all()
+
+    start = jnp.zeros(n, "float32"), jnp.array(True)
+    return jax.lax.fori_loop(np.int32(0), (count + size - 1) // size, add_batch, start)
+
+
+def _batch_logits(
     network: RandomisedNetwork, key: jax.Array, counter: Any, gaussian: Gaussian, x: Any
 ) -> jax.Array:
     key = jax.random.fold_in(jax.random.fold_in(key, counter[0]), counter[1])
     return network.logits(key, gaussian, x)
+
+
+def _counter(draws: int) -> np.ndarray:
+    """The number of earlier draws, in two words. The second has room to count on."""
+    return np.array(divmod(draws, 2**31), np.uint32)
+
+
+def _require_finite(finite: Any) -> None:
+    if not finite:
+        raise _checks.InputError(
+            "with drawn weights the model gives a NaN or an infinity, or numbers too small for "
+            "float32: rescale its inputs"
+        )

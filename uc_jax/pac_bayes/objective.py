@@ -30,3 +30,15 @@ def log_chance_right(key: jax.Array, mean: jax.Array, std: jax.Array, y: jax.Arr
 def _log_cdf(z: jax.Array) -> jax.Array:
     # Far out, the chance is 0 either way, and float32 loses the true slope.
     return log_ndtr(jnp.clip(z, -_FAR, _FAR) - jnp.log1p(jax.nn.relu(-_FAR - z)))
+
+
+def next_slope_ratio(ratio: jax.Array, error: jax.Array, budget: jax.Array) -> jax.Array:
+    """A Newton step toward the kl bound's slope in the error, over its slope in the budget.
+
+    That ratio is the log odds of the bound less those of the error. The gradient of
+    `ratio * error + budget` is a multiple of the bound's, and does not vanish where the bound is 1.
+    """
+    q = jnp.clip(error, 1e-4, 0.99)
+    total = 1 + q * jnp.expm1(ratio)
+    excess, slope = jnp.log(total) - q * ratio - budget, q * jnp.exp(ratio) / total - q
+    return jnp.clip(ratio - excess / slope, 0.02, 10)

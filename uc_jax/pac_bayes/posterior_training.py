@@ -18,10 +18,10 @@ import pandas as pd
 from uc_jax import theory
 from uc_jax.data import Dataset
 from uc_jax.pac_bayes import scales
-from uc_jax.pac_bayes.descent import descend, divergence, rate_at
+from uc_jax.pac_bayes.descent import descend, divergence, rate_at, zero_moments
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.objective import log_chance_right
+from uc_jax.pac_bayes.objective import log_chance_right, next_slope_ratio
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
 
@@ -30,10 +30,15 @@ _adam = functools.partial(optax.adam, b2=0.99)
 _WARM, _ROUNDED = 0.3, 0.6
 
 
-class Trained(NamedTuple):
+class TrainedPosterior(NamedTuple):
+    """The prior with its chosen scales, the posterior, and the estimates over training."""
+
     prior: Gaussian
     posterior: Gaussian
     history: pd.DataFrame
+
+
+Trained = TrainedPosterior
 
 
 class _Variables(NamedTuple):
@@ -46,8 +51,9 @@ class _Variables(NamedTuple):
 class _State(NamedTuple):
     variables: _Variables
     moments: optax.OptState
-    error: jax.Array
-    gap: jax.Array
+    # A running mean of the error, and the `next_slope_ratio` that follows it.
+    error: Any
+    slope_ratio: Any
 
 
 class _Fixed(NamedTuple):
@@ -70,7 +76,7 @@ def train_posterior(
     overhead: float,
     progress: StageProgress | None,
     checkpoints: Path | None,
-) -> Trained:
+) -> TrainedPosterior:
     """Trains against the bound for `n` points, with `overhead` nats besides the KL and the scales.
 
     `mean` is the prior's, and the posterior's starts there or at `start`.
@@ -79,9 +85,9 @@ def train_posterior(
     usual = scales.usual_powers(mean, network.last, learnt=learnt)
     deviations = {name: scales.deviation(power, ()) for name, power in usual.items()}
     fixed = _Fixed(mean, deviations, float(n), overhead, settings.learning_rate, float(not learnt))
-    fixed = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), fixed)
+    fixed = jax.tree.map(lambda x: np.asarray(x, np.float32), fixed)
     variables = _initial(mean, deviations, start)
-    state = _State(variables, _adam(1.0).init(variables), jnp.float32(0.5), jnp.float32(1))
+    state = _State(variables, zero_moments(_adam(1.0), variables), np.float32(0.5), np.float32(1))
 
     def estimates(figures: np.ndarray) -> tuple[Any, Any, Any]:
         """The error, the KL and the bound, from the figures of one stretch or of each."""
@@ -114,7 +120,7 @@ def train_posterior(
     finite = all(np.isfinite(array).all() for array in jax.tree.leaves(posterior))
     if not finite or kl_divergence(posterior, Gaussian(mean, std)) == math.inf:
         raise divergence(settings.steps)
-    return Trained(Gaussian(mean, std), posterior, history)
+    return TrainedPosterior(Gaussian(mean, std), posterior, history)
 
 
 def _initial(mean: Weights, usual: Weights, start: Weights | None) -> _Variables:
@@ -125,7 +131,7 @@ def _initial(mean: Weights, usual: Weights, start: Weights | None) -> _Variables
         variables.shift[name] = moved / scale
         variables.log_ratio[name] = np.zeros(moved.shape)
         variables.log_scale[name] = math.log(scale / usual[name])
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), variables)
+    return jax.tree.map(lambda x: np.asarray(x, np.float32), variables)
 
 
 def _step(
@@ -140,7 +146,7 @@ def _step(
     # warm-up weighs the KL less, and bends the loss from a logarithmic one into the 0-1 loss.
     cold = fixed.warm_up * jnp.maximum(1 - share / _WARM, 0)
     bend, held = 1 - 0.9 * cold, share >= _ROUNDED
-    kl_weight = 1 / jnp.maximum(state.gap, 3 * cold) / fixed.n
+    kl_weight = 1 / jnp.maximum(state.slope_ratio, 3 * cold) / fixed.n
 
     def objective(variables: _Variables) -> tuple[jax.Array, Any]:
         log_right = _log_chances(key, network, _posterior(fixed, variables), batch)
@@ -158,20 +164,12 @@ def _step(
         moved.log_scale,
     )
     average = state.error + 0.05 * (error - state.error)
-    gap = _next_gap(state.gap, average, (cost.sum() + fixed.overhead) / fixed.n)
-    return _State(moved._replace(log_scale=log_scale), moments, average, gap), [error, gap, *cost]
-
-
-def _next_gap(gap: jax.Array, error: jax.Array, budget: jax.Array) -> jax.Array:
-    """A Newton step toward the log odds of the bound less those of the error.
-
-    That gap is the bound's slope in the error over its slope in the budget. So the objective's
-    gradient is a multiple of the bound's, and lives on where the bound is 1.
-    """
-    q = jnp.clip(error, 1e-4, 0.99)
-    total = 1 + q * jnp.expm1(gap)
-    excess, slope = jnp.log(total) - q * gap - budget, q * jnp.exp(gap) / total - q
-    return jnp.clip(gap - excess / slope, 0.02, 10)
+    ratio = next_slope_ratio(state.slope_ratio, average, (cost.sum() + fixed.overhead) / fixed.n)
+    return _State(moved._replace(log_scale=log_scale), moments, average, ratio), [
+        error,
+        ratio,
+        *cost,
+    ]
 
 
 def _posterior(fixed: _Fixed, variables: _Variables) -> Gaussian:

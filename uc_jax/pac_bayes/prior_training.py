@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from uc_jax.data import Dataset
-from uc_jax.pac_bayes.descent import descend, rate_at
+from uc_jax.pac_bayes.descent import descend, rate_at, zero_moments
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
@@ -30,8 +30,7 @@ def train_prior(
     progress: StageProgress | None,
     checkpoints: Path | None,
 ) -> Weights:
-    weights = jax.tree.map(jnp.asarray, initial)
-    state, rate = (weights, _adamw(1.0).init(weights)), settings.prior_learning_rate
+    state, rate = (initial, zero_moments(_adamw(1.0), initial)), settings.prior_learning_rate
 
     def report(done: int, figures: np.ndarray) -> None:
         if progress:

@@ -64,18 +64,18 @@ class RandomisedNetwork:
         self,
         apply_fn: ApplyFn,
         params: Params,
-        x: np.ndarray,
+        x: Any,
         statistics: Sequence[str] | None = None,
     ) -> None:
-        probe = np.resize(x[:8], (8, *x.shape[1:]))
+        probe = np.resize(np.asarray(x[:8]), (8, *x.shape[1:]))
         self.classifier = Classifier(apply_fn, params, probe, statistics)
         weights, trained = self.classifier.weights, self.classifier.trained
         if not trained or any(array.dtype.itemsize < 4 for array in trained.values()):
             raise InputError("the model must have weights, in float32")
-        self._names, self._program = list(weights), flatten(self.classifier.trace(x[:1]))
-        self.widest = max(x[0].size, widest_activation(self._program, len(weights)))
+        self._names, self._program = list(weights), flatten(self.classifier.trace(probe[:1]))
+        self.widest = max(probe[0].size, widest_activation(self._program, len(weights)))
         values = (x.aval.size for op in self._program.operations for x in op.equation.outvars)
-        self._entries = x[0].size + max(values, default=0)
+        self._entries = probe[0].size + max(values, default=0)
         free = {index for index, name in enumerate(weights) if name in trained}
         self._draw_locally(dense_layers(self._program, free))
 
@@ -101,17 +101,23 @@ class RandomisedNetwork:
         is_matrix = len(summed) == 1 and self.classifier.weights[kernel].ndim == 2
         return Head(kernel, next(iter(bias), None), summed[0]) if is_matrix else None
 
-    def head_inputs(self, weights: Weights, x: Any) -> jax.Array:
-        """What the `head` takes from each point under these weights, of shape (points, inputs)."""
-        layer, product = self._last_product()
-        (wanted,) = set(product.inputs) - {layer.kernel}
+    def is_first(self, head: Head) -> bool:
+        """Whether the head reads the inputs themselves."""
+        return self.first_layer() == (head.kernel, head.axis)
 
-        def one(x: jax.Array) -> jax.Array:
+    def outputs_and_head_inputs(self, weights: Weights, x: Any) -> tuple[jax.Array, Any]:
+        """Each point's outputs under these fixed weights, and what any `head` takes from it."""
+        wanted = None
+        if self.head():
+            layer, product = self._last_product()
+            (wanted,) = set(product.inputs) - {layer.kernel}
+
+        def one(x: jax.Array) -> tuple[jax.Array, Any]:
             values = self._arguments(weights, x)
             for operation in self._program.operations:
                 results = operation.run(*(values[index] for index in operation.inputs))
                 values.update(zip(operation.outputs, results, strict=True))
-            return values[wanted].ravel()
+            return values[self._program.output].ravel(), wanted and values[wanted].ravel()
 
         return jax.vmap(one)(x)
 

@@ -3,118 +3,129 @@
 The bound holds for all candidates at once, so the scores here may be rough.
 """
 
+import functools
 import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import theory
-from uc_jax._jax import jit
-from uc_jax.data import Dataset
+from uc_jax._jax import jit_by_jaxpr
+from uc_jax.losses import Loss, zero_one
+from uc_jax.pac_bayes import correlated
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
-from uc_jax.pac_bayes.draws import Draw, Law
-from uc_jax.pac_bayes.head_training import MAX_ROUNDS, fit_head
-from uc_jax.pac_bayes.leads import Features, Task
+from uc_jax.pac_bayes.draws import Candidates, Draw
+from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.head_fit import fit_head
+from uc_jax.pac_bayes.head_margins import affine
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.predictor import fixed_network, indices_of
 from uc_jax.pac_bayes.problem import Problem
-from uc_jax.pac_bayes.randomised import Head, RandomisedNetwork, Weights
+from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
 
-# The head is fitted on as many points as keep its inputs, and its logits, within these sizes.
-_FEATURE_ENTRIES, _LOGIT_ENTRIES = 2**27, 2**22
-# Float32 can square and sum features up to this.
-_LARGEST = 1e12
+# Candidates are scored on as many points as keep the head's inputs and outputs within these sizes.
+_INPUT_ENTRIES, _OUTPUT_ENTRIES = 2**27, 2**22
 
 
-def pick(
-    problem: Problem, law: Law, settings: Settings, charges: float, progress: StageProgress
+def select_draw(
+    problem: Problem,
+    candidates: Candidates,
+    settings: Settings,
+    charges: float,
+    progress: StageProgress,
+    loss: Loss = zero_one,
 ) -> Draw:
     """The candidate with the least bound, given the nats of all its `charges`."""
-    network, points = problem.network, problem.bound_points()
-    n, (bodies, heads) = len(problem.findings.bound.samples()[-1]), law.counts(settings.candidates)
+    network, head, points = problem.network, candidates.head, problem.bound_points()
+    n = len(problem.findings.bound.samples()[-1])
+    bodies, heads = candidates.counts(settings.candidates)
     overhead = charges + math.log(bodies * heads * 2 * math.sqrt(n) / settings.delta)
-    errors, ratios = np.zeros((2, bodies))
-    for index in range(bodies * (bodies > 1)):
-        values, ratios[index] = law.body(index)
-        labels = indices_of(fixed_network(network, law.weights(values)), points.x)
-        errors[index] = np.mean(labels != points.y)
-        progress("drawing networks", index + 1, bodies)
-    values, _ = law.body(0)
-    head_nats = np.sum(law.head.joined(values) ** 2) / 2 if law.head else 0
-    body = _best(errors, ratios + head_nats + overhead, n)
-    if not law.head:
+    x, y = jax.device_put(points.x), np.asarray(points.y)
+    rows = _batches_of_rows(len(y), network.batch_size, candidates)
+    run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)))
+
+    body, (values, ratio) = 0, candidates.body(0)
+    if bodies > 1:
+        losses, ratios = [], np.zeros(bodies)
+        for index in range(bodies):
+            values, ratios[index] = candidates.body(index)
+            losses.append(run(candidates.weights(values), x, y, rows)[0])
+            progress("drawing networks", index + 1, bodies)
+        head_nats = np.sum(head.joined(values) ** 2) / 2 if head else 0
+        body = _least_bound(np.array(losses) / loss.upper, ratios + head_nats + overhead, n)
+        values, ratio = candidates.body(body)
+    if not head:
         return Draw(body, 0, None)
 
-    values, ratio = law.body(body)
-    task, least = _task(network, law, law.head, law.weights(values), points), math.inf
-    for done, fit in enumerate(fit_head(task, law.start_of(law.head), n, overhead + ratio), 1):
-        if fit.bound <= least:
-            posterior, least = fit.posterior, fit.bound
-        progress(f"last layer: error {fit.error:.3f}, bound {fit.bound:.3f}", done, MAX_ROUNDS)
-    # It is stored in float32.
-    posterior = posterior._replace(factor=posterior.factor.astype(np.float32).astype(float))
-    errors, ratios = _score_heads(law, posterior, body, heads, task)
-    return Draw(body, _best(errors, ratios + ratio + overhead, n), posterior)
+    # The head of a linear model takes the points themselves, and needs no copy of them.
+    if not (network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y)):
+        x, y = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
+    prior = Gaussian(head.joined(candidates.prior.mean), head.joined(candidates.prior.std)[:, 0])
+    posterior = fit_head(
+        x, y, prior, candidates.diagonal_head(head, x), n, overhead + ratio, progress
+    )
+
+    score = jit_by_jaxpr(functools.partial(_score_heads, loss))
+    given = *jax.device_put(jax.tree.map(np.float32, (prior, posterior))), x, jax.device_put(y)
+    most = _OUTPUT_ENTRIES // (max(len(y), len(prior.mean)) * prior.mean.shape[1])
+    noise = candidates.head_noise(posterior, body)
+    # Each batch's noise is made while the device scores the one before.
+    scored = [
+        score(*given, np.float32(noise(part))) for part in _in_batches(np.arange(heads), most)
+    ]
+    losses, ratios = np.hstack(jax.device_get(scored))[:, :heads].astype(float)
+    return Draw(body, _least_bound(losses / loss.upper, ratios + ratio + overhead, n), posterior)
 
 
-def _best(errors: np.ndarray, nats: np.ndarray, n: int) -> int:
-    bounds = theory.kl_inverse(np.clip(errors, 0, 1), np.maximum(nats, 0) / n)
-    return int(np.lexsort([errors, bounds])[0])
+def pick(*arguments: Any) -> Draw:
+    return select_draw(*arguments)
 
 
-def _task(
-    network: RandomisedNetwork, law: Law, head: Head, weights: Weights, points: Dataset
-) -> Task:
-    inputs, outputs = law.head_shape
-    most = min(_FEATURE_ENTRIES // inputs, _LOGIT_ENTRIES // outputs)
-    if len(points.y) > most:
-        points = points.take(np.sort(np.random.default_rng(0).choice(len(points.y), most, False)))
-    x, unit = _head_inputs(network, head, weights, points.x)
-    mean, std = head.joined(law.prior.mean), head.joined(law.prior.std)[:, 0]
-    # The labels do not depend on the logits' unit, so it is one that suits float32.
-    size = max(unit * std[0], std[-1] * bool(head.bias))
-    constants = np.ones(int(bool(head.bias)))
-    offset = Features(x, unit / size, constants / size).times(mean)
-    offset = np.clip(np.nan_to_num(offset), -_LARGEST, _LARGEST).astype(float)
-    return Task(Features(x, unit * std[0] / size, constants * std[-1] / size), offset, points.y)
+def _least_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> int:
+    bounds = theory.kl_inverse(np.clip(losses, 0, 1), np.maximum(nats, 0) / n)
+    return int(np.lexsort([losses, bounds])[0])
 
 
-def _head_inputs(
-    network: RandomisedNetwork, head: Head, weights: Weights, x: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """What the head takes from the points, in float32 and in a unit that suits that type."""
-    is_linear = network.first_layer() == (head.kernel, head.axis) and x.dtype == np.float32
-    if is_linear and 0.01 < max(x.max(), -x.min()) < 100:
-        return x.reshape(len(x), -1), 1.0
-    found = np.empty((len(x), weights[head.kernel].shape[head.axis]), np.float32)
-    size, weights, unit = fixed_network(network, {}).batch_size, jax.device_put(weights), 0.0
-    for start in range(0, len(x), size):
-        batch = x[np.arange(start, start + size) % len(x)]
-        part = np.nan_to_num(_run_body(network, weights, batch)).astype(float)[: len(x) - start]
-        unit = unit or float(np.median(np.linalg.norm(part, axis=1))) or 1.0
-        found[start : start + size] = np.clip(part / unit, -_LARGEST, _LARGEST)
-    return found, unit
+def _batches_of_rows(points: int, size: int, candidates: Candidates) -> np.ndarray:
+    inputs, outputs = candidates.head_shape
+    most = min(_INPUT_ENTRIES // inputs, _OUTPUT_ENTRIES // outputs) if candidates.head else points
+    return _in_batches(np.sort(np.random.default_rng(0).permutation(points)[:most]), size)
+
+
+def _in_batches(indices: np.ndarray, most: int) -> np.ndarray:
+    """The fewest equal rows of at most this length. The last is filled with the first indices."""
+    count = -(-len(indices) // max(most, 1))
+    return np.resize(np.int32(indices), (count, -(-len(indices) // count)))
+
+
+def _run_body(
+    network: RandomisedNetwork,
+    loss: Loss,
+    has_head: bool,
+    weights: Weights,
+    x: Any,
+    y: Any,
+    rows: Any,
+) -> tuple[jax.Array, Any]:
+    """The mean loss of these weights on the batches of `rows`, and what any head takes there."""
+
+    def on_batch(rows: jax.Array) -> tuple[jax.Array, Any]:
+        outputs, inputs = network.outputs_and_head_inputs(weights, x[rows])
+        return loss(outputs, y[rows]), jnp.nan_to_num(
+            inputs.astype("float32")
+        ) if has_head else None
+
+    losses, inputs = jax.lax.map(on_batch, rows)
+    return losses.mean(), inputs.reshape(rows.size, -1) if has_head else None
 
 
 def _score_heads(
-    law: Law, posterior: CorrelatedGaussian, body: int, count: int, task: Task
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each head's error on the task, and its ln(dQ/dP)."""
-    errors, ratios = np.empty((2, count))
-    size = max(_LOGIT_ENTRIES // max(task.offset.size, posterior.mean.size), 1)
-    for start in range(0, count, size):
-        part = slice(start, start + size)
-        heads = law.heads(posterior, body, range(count)[part])
-        logits = task.features.times(np.hstack(list(heads))).reshape(len(task.y), len(heads), -1)
-        logits += task.offset[:, None]
-        labels = logits.argmax(axis=2) if logits.shape[2] > 1 else logits[..., 0] > 0
-        errors[part] = np.mean(labels != task.y[:, None], axis=0)
-        ratios[part] = posterior.log_ratio(heads)
-    return errors, ratios
-
-
-@jit("network")
-def _run_body(network: RandomisedNetwork, weights: Weights, x: Any) -> jax.Array:
-    return network.head_inputs(weights, x)
+    loss: Loss, prior: Gaussian, posterior: CorrelatedGaussian, x: Any, y: Any, noise: Any
+) -> jax.Array:
+    """The mean loss and ln(dQ/dP) of the heads with this noise, as two rows."""
+    heads, ratios = correlated.draw(posterior, noise)
+    weights = prior.mean[None] + prior.std[None, :, None] * heads
+    outputs = affine(x, weights.mT.reshape(-1, len(prior.mean))).reshape(len(x), len(heads), -1)
+    return jnp.stack([jax.vmap(loss, (1, None))(outputs, y).mean(axis=1).astype("float32"), ratios])

@@ -1,12 +1,20 @@
-"""Scaling and rotation of the inputs, and what the bound pays for them."""
+"""Scaling and rotation of the inputs, and what the bound pays for them.
+
+A scaling is applied on the device, but fitted on the host. Verification fits it again, and its
+powers of two are rounded from sums, whose order must not depend on the device: with two one-hot
+columns, for one, a row's length lies exactly between two powers.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks, theory
+from uc_jax._jax import float64, jit
 from uc_jax.data.inputs import to_numpy
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.scales import charge
@@ -38,50 +46,62 @@ class InputTransform(NamedTuple):
 
     def __call__(self, x: Any) -> np.ndarray:
         """Gives the network's float32 inputs for a batch `x`, as a new array."""
-        x = to_numpy(x)
-        found = to_numpy(self.features(x)) if self.features else x
-        copy = True if np.may_share_memory(found, x) or not found.flags.writeable else None
-        self.apply_in_place(found := np.array(found, np.float32, copy=copy, order="C"))
+        x = to_numpy(self.features(to_numpy(x)) if self.features else x)
+        found = np.array(x, np.float32, order="C")
+        # Batches are padded to a power of two, so that few shapes are compiled.
+        size = min(2 ** (len(x) - 1).bit_length(), _ROWS)
+        for start in range(0, len(x) if self.arrays() else 0, size):
+            part = found[start : start + size]
+            padded = np.resize(part, (size, *x.shape[1:]))
+            part[:] = np.asarray(self.scale_and_rotate(padded))[: len(part)]
         return found
+
+    def scale_and_rotate(self, batches: Any) -> Any:
+        """Applies the steps after `features` to a tree of float32 batches, on the device.
+
+        :meta private:
+        """
+        if self.scale is not None:
+            with float64():
+                batches = _scale(batches, self.shift, self.scale)
+        if self.rotation is not None:
+            batches = _rotate(batches, np.float32(self.rotation))
+        return jax.device_put(batches)
 
     def apply_in_place(self, x: np.ndarray) -> None:
         """:meta private:"""
-        rows = x.reshape(len(x), -1)
-        rotation = None if self.rotation is None else self.rotation.astype(x.dtype)
-        for start in range(0, len(rows), _ROWS):
-            part = rows[start : start + _ROWS]
-            if self.scale is not None:
-                with np.errstate(over="ignore"):
-                    part[:] = (part - self.shift) / self.scale
-            if rotation is not None:
-                part[:] = part @ rotation
+        x[:] = self.scale_and_rotate(x)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns those of `shift`, `scale` and `rotation` that are used, by name."""
         return {name: x for name, x in self._asdict().items() if isinstance(x, np.ndarray)}
 
 
+def fit_scaling(x: Any, split: Split, learnt: bool) -> tuple[InputTransform, dict[str, float]]:
+    """A scaling for the points `x`, and its charge. It is free if fitted on the prior's split."""
+    x = np.asarray(x).reshape(len(x), -1)
+    if len(split.prior):
+        scaling = (standard_scaling if learnt else scaling_by_range)(x[split.prior])
+    else:
+        scaling = paid_scaling(x)
+    return InputTransform(shift=scaling.shift, scale=scaling.scale), {"input scaling": scaling.nats}
+
+
 def scale_in_place(
     arrays: list[np.ndarray], split: Split, learnt: bool
 ) -> tuple[InputTransform, dict[str, float]]:
-    """Fits a scaling to the first array, applies it to all, and gives its charge too."""
-    x = arrays[0].reshape(len(arrays[0]), -1)
-    if len(split.prior):
-        scaling = (fitted_scaling if learnt else scaling_by_range)(x[split.prior])
-    else:
-        scaling = paid_scaling(x)
-    transform = InputTransform(shift=scaling.shift, scale=scaling.scale)
+    transform, charges = fit_scaling(arrays[0], split, learnt)
     for array in arrays:
         transform.apply_in_place(array)
-    return transform, {"input scaling": scaling.nats}
+    return transform, charges
 
 
-def rotation_for(x: np.ndarray, stored: bool | np.ndarray) -> np.ndarray:
+def rotation_for(x: Any, stored: bool | np.ndarray) -> np.ndarray:
     """The principal axes of the points `x`, or else the `stored` matrix."""
-    x = x.reshape(len(x), -1)
-    _checks.at_most("the number of inputs to rotate", x.shape[1], MAX_ROTATED)
+    inputs = math.prod(x.shape[1:])
+    _checks.at_most("the number of inputs to rotate", inputs, MAX_ROTATED)
     rotation = stored if isinstance(stored, np.ndarray) else principal_axes(x)
-    if len(rotation) != x.shape[1]:
+    if len(rotation) != inputs:
         raise _checks.InputError("the stored rotation does not fit the inputs")
     return rotation
 
@@ -93,7 +113,7 @@ def kernel_to_rotate(network: RandomisedNetwork) -> tuple[str, int]:
 
 
 def rotated(network: RandomisedNetwork, weights: Weights, rotation: np.ndarray) -> Weights:
-    """The weights, with the first kernel turned as the inputs are.
+    """The weights, with the first kernel rotated as the inputs are.
 
     Its prior is isotropic, so the prior's law over functions stays the same, and no charge is due.
     """
@@ -110,14 +130,14 @@ class Scaling(NamedTuple):
     nats: float = 0.0
 
 
-def fitted_scaling(x: np.ndarray) -> Scaling:
+def standard_scaling(x: np.ndarray) -> Scaling:
     """Standardises, for points that are not certified on."""
     mean, std = _moments(x)
     return Scaling(mean, np.where(std > 0, std, 1) * math.sqrt(len(std)))
 
 
 def scaling_by_range(x: np.ndarray) -> Scaling:
-    """The same from a few points, on which a column that is seldom lit has no reliable variance."""
+    """Scales by the range: on a few points, a column that is mostly 0 has no reliable variance."""
     mean, spans = x.mean(axis=0, dtype=np.float64), np.ptp(x.astype(np.float64), axis=0)
     # A column that is constant here must not drown the others where it is not.
     spans = np.where(spans > 0, spans, np.maximum(abs(mean), spans.max() or 1))
@@ -127,7 +147,7 @@ def scaling_by_range(x: np.ndarray) -> Scaling:
 def paid_scaling(x: np.ndarray) -> Scaling:
     """One power of two for all columns. A column unlike the rest gets its own, and a shift."""
     mean, std = _moments(x)
-    # By its range, a pixel that is seldom lit is like the others.
+    # Ranges are compared, since a pixel that is mostly 0 has a small variance but the usual range.
     spans = x.max(axis=0).astype(np.float64) - x.min(axis=0)
     usual = round(math.log2(np.median(spans[spans > 0]))) if spans.any() else 0
     relative = np.where(spans > 0, spans, np.maximum(abs(mean), 2.0**usual)) / 2.0**usual
@@ -144,17 +164,10 @@ def paid_scaling(x: np.ndarray) -> Scaling:
     return Scaling(shifts * grain, 2 ** (powers + common), float(nats))
 
 
-def principal_axes(x: np.ndarray, constants: Any = ()) -> np.ndarray:
-    """An orthogonal matrix, in float64, whose columns make the inputs' second moments diagonal.
-
-    The inputs are `x`, with a further column for each of `constants`.
-    """
-    taken, moments = x[:: -(-len(x) // _AXES_POINTS)], np.zeros((x.shape[1] + len(constants),) * 2)
-    for start in range(0, len(taken), _ROWS):
-        rows = taken[start : start + _ROWS]
-        rows = np.hstack([rows, np.tile(constants, (len(rows), 1))], dtype=np.float64)
-        moments += rows.T @ rows
-    return np.linalg.eigh(moments)[1]
+def principal_axes(x: Any) -> np.ndarray:
+    """The eigenvectors of the points' second moments, as float64 columns, the leading one last."""
+    with float64():
+        return np.asarray(_principal_axes(x))
 
 
 def is_orthonormal(matrix: np.ndarray, rows: int) -> bool:
@@ -168,3 +181,31 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = x.mean(axis=0, dtype=np.float64)
     parts = (x[start : start + _ROWS] - mean for start in range(0, len(x), _ROWS))
     return mean, np.sqrt(sum(np.square(part).sum(axis=0) for part in parts) / len(x))
+
+
+@jit()
+def _scale(batches: Any, shift: Any, scale: Any) -> Any:
+    """Computes in float64, and rounds once."""
+
+    def scaled(x: jax.Array) -> jax.Array:
+        rows = x.reshape(len(x), -1).astype("float64")
+        return ((rows - shift[None]) / scale[None]).astype("float32").reshape(x.shape)
+
+    return jax.tree.map(scaled, batches)
+
+
+@jit()
+def _rotate(batches: Any, rotation: Any) -> Any:
+    def turned(x: jax.Array) -> jax.Array:
+        return jnp.matmul(x.reshape(len(x), -1), rotation, precision="highest").reshape(x.shape)
+
+    return jax.tree.map(turned, batches)
+
+
+@jit()
+def _principal_axes(x: Any) -> jax.Array:
+    """The moments may be rough, but the axes must be orthogonal to float64's precision."""
+    rows = x.reshape(len(x), -1)[:: -(-len(x) // _AXES_POINTS)].astype("float32")
+    rows /= jnp.maximum(abs(rows).max(), jnp.finfo("float32").tiny)
+    moments = jnp.einsum("ni,nj->ij", rows, rows, precision="highest")
+    return jnp.linalg.eigh(moments.astype("float64"), symmetrize_input=False)[1]
