@@ -46,13 +46,15 @@ class InputTransform(NamedTuple):
 
     def __call__(self, x: Any) -> np.ndarray:
         """Gives the network's float32 inputs for a batch `x`, as a new array."""
-        x = to_numpy(self.features(to_numpy(x)) if self.features else x)
-        found = np.array(x, np.float32, order="C")
+        x = to_numpy(x)
+        found = to_numpy(self.features(x)) if self.features else x
+        copy = True if np.may_share_memory(found, x) or not found.flags.writeable else None
+        found = np.array(found, np.float32, copy=copy, order="C")
         # Batches are padded to a power of two, so that few shapes are compiled.
         size = min(2 ** (len(x) - 1).bit_length(), _ROWS)
         for start in range(0, len(x) if self.arrays() else 0, size):
             part = found[start : start + size]
-            padded = np.resize(part, (size, *x.shape[1:]))
+            padded = np.resize(part, (size, *part.shape[1:]))
             part[:] = np.asarray(self.scale_and_rotate(padded))[: len(part)]
         return found
 
