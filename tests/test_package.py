@@ -15,8 +15,8 @@ import uc_jax
 ROOT = Path(__file__).parents[1]
 # A package imports only from the rows above its own.
 ROWS = [
-    ["_checks", "_files", "_jax", "_keys", "_latex", "_tuples"],
-    ["_kernel", "_options", "_sharding", "study"],
+    ["_checks", "_files", "_jax", "_keys", "_latex", "_xp"],
+    ["_options", "_sharding", "study"],
     ["losses", "storage"],
     ["data", "networks", "flax"],
     ["theory"],

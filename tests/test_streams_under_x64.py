@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from uc_jax.experiments.theory.tradeoffs import bias_variance_table
 
 from uc_jax import experiments
 from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import Dataset
-from uc_jax.experiments.theory.tradeoffs import bias_variance_table
 from uc_jax.pac_bayes.descent import descend
 
 

@@ -14,8 +14,6 @@ import pytest
 from scipy import stats
 
 from uc_jax import cli, experiments, pac_bayes
-from uc_jax.experiments.certify import problem
-from uc_jax.experiments.certify.stored import save_certificate
 from uc_jax.pac_bayes import randomised, transforms
 from uc_jax.storage import ownership
 
@@ -73,9 +71,9 @@ def test_the_stored_files_give_the_certificate_again(folder, prior, n, capsys):
 def test_the_rotated_prior_is_one_law_whatever_the_data(folder):
     stored = experiments.load_certificate(folder / "data_free")
     mean, std = (tree["params"]["Dense_0"]["kernel"] for tree in stored.prior)
-    key = problem.key_of(stored.config, "layer 0")
+    key = stored.design.seeds.key_for("layer 0")
     drawn = jax.random.normal(key, (3, 16)) * 8**-0.5
-    np.testing.assert_allclose(stored.transform["rotation"] @ mean, drawn, atol=1e-6)
+    np.testing.assert_allclose(stored.transform.rotation @ mean, drawn, atol=1e-6)
     assert np.ptp(std) == 0
 
 
@@ -188,7 +186,7 @@ def test_a_folder_from_before_the_guards_is_rejected_if_it_rests_on_copies(tmp_p
     flags = ["certify", f"--data={data}", "--natural_repeats"]
     assert cli.main([*flags, *SMALL, f"--out={tmp_path}"]) == 0
     summary = json.loads((tmp_path / "certificate.json").read_text())
-    del summary["settings"]["natural_repeats"], summary["notes"]
+    del summary["settings"]["natural_repeats"], summary["settings"]["guarded"], summary["notes"]
     (tmp_path / "certificate.json").write_text(json.dumps(summary))
     assert experiments.load_certificate(tmp_path).config.natural_repeats
     assert verify(tmp_path, data) == 1
@@ -216,14 +214,16 @@ def test_a_save_that_stops_at_any_rename_leaves_one_whole_certificate(
         for name in "rename", "replace":
             patch.setattr(Path, name, or_fail(getattr(Path, name)))
         with pytest.raises(OSError, match=str(out)) if failing < 20 else contextlib.nullcontext():
-            save_certificate(second, out)
+            second.save(out)
     # Eight files are staged and recorded, and the twelfth rename decides.
     found, expected = experiments.load_certificate(out), second if failing > 11 else first
     assert (found.certificate, found.drawn) == (expected.certificate, expected.drawn)
     np.testing.assert_equal(found.drawn_params, expected.drawn_params)
-    np.testing.assert_equal((*found[2:4], found.transform), (*expected[2:4], expected.transform))
+    np.testing.assert_equal(
+        *((x.prior, x.posterior, x.transform.arrays()) for x in (found, expected))
+    )
     assert (out / "report.html").exists() == (failing <= 11)
-    save_certificate(first, out)
+    first.save(out)
     assert experiments.load_certificate(out).certificate == first.certificate
     assert {path.name for path in out.glob(".*")} <= {ownership.LOCK, ownership.RECORD}
 

@@ -55,18 +55,15 @@ def test_the_stored_network_predicts_with_numpy_alone_and_makes_the_certified_er
     stored, x = experiments.load_certificate(folder / "out"), X
     layers = runs.load_weights(folder / "out/drawn.npz")["params"].values()
     for index, layer in enumerate(layers):
-        x = (
-            np.maximum(x, 0)
-            if index
-            else (x - stored.transform["shift"]) / stored.transform["scale"]
-        )
+        x = np.maximum(x, 0) if index else (x - stored.transform.shift) / stored.transform.scale
         x = x @ layer["kernel"] + layer["bias"]
     labels, rows = LABELS[x.argmax(axis=1)], stored.split.bound
     np.testing.assert_array_equal(stored.predict(X), labels)
     assert stored.drawn.errors == np.sum(labels[rows] != TRAIN["label"][rows])
     # The scaling took √900 rows, and the choice between two networks one bit.
     assert (stored.drawn.n, len(stored.split.prior)) == (870, 30)
-    assert stored.drawn.charges["design"] == pytest.approx(17 * np.log(2))
+    assert stored.drawn.charges.keys() == {"prior scales", "choice of hidden layer"}
+    assert stored.drawn.charges["choice of hidden layer"] == pytest.approx(np.log(2))
     assert stored.drawn.certificate < 0.15
     assert not (folder / "out/checkpoints").exists()
     with pytest.raises(InputError, match="the built-in network"):

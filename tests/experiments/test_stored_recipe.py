@@ -1,5 +1,6 @@
 """A stored network reads a frame as its training table was read, and knows its own model."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -10,11 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow
 import pytest
-from flax import nnx
 
 from uc_jax import InputError, data, experiments, pac_bayes
-from uc_jax.experiments.certify.problem import problem_of
-from uc_jax.pac_bayes.fresh import DISCARDED
 
 GENERATOR = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -56,7 +54,7 @@ def folder(table):
 
 def labels_by_numpy(stored):
     layer, scaling = stored.drawn_params["params"]["Dense_0"], stored.transform
-    logits = (X - scaling["shift"]) / scaling["scale"] @ layer["kernel"] + layer["bias"]
+    logits = (X - scaling.shift) / scaling.scale @ layer["kernel"] + layer["bias"]
     return np.array(stored.classes)[logits.argmax(axis=1)]
 
 
@@ -72,8 +70,8 @@ def frames(table):
 
 def test_a_frame_goes_by_name_with_no_need_of_the_data(folder, table):
     stored = experiments.load_certificate(folder)
-    stored = stored._replace(data_digest="gone")
-    expected, network = labels_by_numpy(stored), stored.drawn_network()
+    stored = dataclasses.replace(stored, find_recipe=None)
+    expected, network = labels_by_numpy(stored), stored.drawn_network
     assert len(set(expected)) == 2
     for frame in frames(table):
         np.testing.assert_array_equal(network.predict(frame), expected)
@@ -93,7 +91,7 @@ def test_a_folder_with_no_recipe_rebuilds_it_or_refuses_a_frame(folder, table, t
     expected = labels_by_numpy(stored := experiments.load_certificate(old))
     np.testing.assert_array_equal(stored.predict(next(frames(table))), expected)
     FRAME[FRAME.columns[::-1]].to_csv(moved, index=False)
-    network = experiments.load_certificate(old).drawn_network()
+    network = experiments.load_certificate(old).drawn_network
     np.testing.assert_array_equal(network.predict(X), expected)
     with pytest.raises(InputError, match=r"does not name its columns.*load_unlabelled"):
         network.predict(FRAME)
@@ -108,13 +106,6 @@ def test_another_model_is_refused(table, tmp_path, numpy_semantics):
     for activation in "tanh", "gelu", "relu6":
         with pytest.raises(InputError, match="give the same architecture"):
             stored.predict(X, model=Net(activation))
-
-
-def test_a_module_that_holds_weights_is_told_that_they_are_discarded(table, numpy_semantics):
-    config = experiments.CertifyConfig(data=table, features="none", scaling_points=0, **READING)
-    file = data.load_data(table, **READING)
-    assert problem_of(config, file, nnx.Linear(7, 2, rngs=nnx.Rngs(0))).notes[0] == DISCARDED
-    assert DISCARDED not in problem_of(config, file, None).notes
 
 
 def test_the_network_from_python_knows_the_files_columns(table):

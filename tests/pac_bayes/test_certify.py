@@ -8,8 +8,6 @@ from scipy import stats
 
 from uc_jax import InputError, pac_bayes
 from uc_jax.data import Dataset
-from uc_jax.pac_bayes.problem import pose
-from uc_jax.pac_bayes.solving import solve
 
 KEY, N, DIM = jax.random.key(0), 300, 30
 ZERO = {"w": np.zeros((DIM, 1), np.float32)}
@@ -34,24 +32,14 @@ def true_error(posterior, signal):
     return stats.norm.sf(signal * w[:, 0] / np.linalg.norm(w, axis=1)).mean()
 
 
-@pytest.fixture(scope="module")
-def certified():
-    # One network serves all the runs, since each new one is compiled anew.
-    networks = []
-
-    def run(seed, signal, **changes):
-        settings, key = pac_bayes.Settings(**SMALL | changes, pretrained=True), jax.random.key(seed)
-        split = pac_bayes.split_points(key, N, 0.5 * (settings.prior == "learnt"))
-        problem = pose(linear, ZERO, *draw(seed, signal), settings, split)
-        networks.append(problem.network)
-        return solve(key, problem._replace(network=networks[0]), settings)
-
-    return run
+def certified(seed, signal, **changes):
+    settings = pac_bayes.Settings(**SMALL | changes, prior_fraction=0.5, pretrained=True)
+    return pac_bayes.certify(jax.random.key(seed), linear, ZERO, *draw(seed, signal), settings)
 
 
 @pytest.mark.parametrize("prior", ["data_free", "learnt"])
 @pytest.mark.slow
-def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(certified, prior):
+def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(prior):
     runs = [
         certified(seed, 2, prior=prior, delta=0.1, prior_learning_rate=0.1) for seed in range(20)
     ]
@@ -63,18 +51,18 @@ def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(certi
 
 
 @pytest.mark.parametrize("prior", ["data_free", "learnt"])
-def test_on_random_labels_it_is_never_below_chance(certified, prior):
+def test_on_random_labels_it_is_never_below_chance(prior):
     for seed in range(5):
         found = certified(seed, 0, prior=prior)
         assert min(found.certificate.certificate, found.drawn.certificate) > 0.5
 
 
-def test_a_nan_in_training_is_an_error(certified):
+def test_a_nan_in_training_is_an_error():
     with pytest.raises(InputError, match="NaN or an infinity by step"):
         certified(0, 2, learning_rate=1e30)
 
 
-def test_each_choice_is_charged_once(certified):
+def test_each_choice_is_charged_once():
     found = certified(0, 2, design_bits=10)
     power = 4 * np.log2(found.prior.std["w"][0, 0])
     k = abs(round(power))
@@ -180,8 +168,6 @@ def test_scaling_and_rotation_keep_the_priors_function_and_the_scaling_is_paid_f
     moments = (scaled @ rotation).T @ (scaled @ rotation)
     np.testing.assert_allclose(moments, np.diag(np.diag(moments)), atol=1e-4)
     assert found.certificate.charges["input scaling"] > 0
-    assert found._replace(history=None).transform is found.transform
-    assert len(found) == 5
 
 
 def test_rotation_is_refused_where_it_would_change_the_prior():

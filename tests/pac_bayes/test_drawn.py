@@ -9,8 +9,7 @@ from scipy import linalg, stats
 
 from uc_jax import InputError, pac_bayes
 from uc_jax.pac_bayes import checkpoints
-from uc_jax.pac_bayes.draws import Law
-from uc_jax.pac_bayes.problem import pose
+from uc_jax.pac_bayes.draws import Candidates
 
 KEY, N = jax.random.key(0), 400
 SMALL = {"steps": 200, "batch_size": 32, "draws": 2000, "learning_rate": 0.1, "candidates": 32}
@@ -139,17 +138,20 @@ def test_a_further_attempt_has_fresh_noise_and_pays_for_it(found):
     assert (first != second).all()
 
 
-def test_the_noise_changes_with_either_posterior_so_that_none_can_be_fitted_to_it():
+def test_the_noise_changes_with_either_posterior_so_that_none_can_be_fitted_to_it(problem_of):
     x, y = draw(0)
-    split = pac_bayes.split_points(KEY, N, 0)
-    problem = pose(MLP.apply, MLP.init(KEY, x), x, y, pac_bayes.Settings(pretrained=True), split)
+    problem = problem_of(
+        KEY, MLP.apply, MLP.init(KEY, x), x, y, pac_bayes.Settings(pretrained=True)
+    )
     prior = pac_bayes.Gaussian(problem.initial, jax.tree.map(np.ones_like, problem.initial))
     bodies, heads = [], []
     for shift in np.float32([0, 1e-3]):
         moved = prior._replace(mean=jax.tree.map(shift.__add__, prior.mean))
-        bodies.append(Law([0], problem, prior, moved, False).body(0)[0]["params/layers_0/kernel"])
+        bodies.append(
+            Candidates([0], problem, prior, moved, False).body(0)[0]["params/layers_0/kernel"]
+        )
         head = pac_bayes.CorrelatedGaussian(np.full((7, 3), shift), np.eye(7), np.eye(21))
-        heads.append(Law([0], problem, prior, prior, False).heads(head, 0, [0]))
+        heads.append(Candidates([0], problem, prior, prior, False).heads(head, 0, [0]))
     assert min(np.std(first - second) for first, second in (bodies, heads)) > 0.7
 
 

@@ -3,6 +3,8 @@
 Each version with a charge left out must fail more often than δ, or the simulation has no power.
 """
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from uc_jax import pac_bayes
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import as_inputs
 from uc_jax.pac_bayes import deterministic, selection
-from uc_jax.pac_bayes.problem import pose
+from uc_jax.pac_bayes.design import Seeds
+from uc_jax.pac_bayes.input_form import InputForm
 
 DELTA, RUNS = 0.1, 40
 # More failures than this refute a rate of δ, at a significance level of 0.001.
@@ -23,19 +26,25 @@ def linear(params, x):
     return x @ params["w"]
 
 
-def posed(points, settings, **given):
-    zero = {"w": np.zeros((points.x.shape[1], 1), np.float32)}
-    split = pac_bayes.split_points(jax.random.key(0), len(points.y), 0)
-    return pose(linear, zero, *points, settings, split, **given)
+@pytest.fixture
+def posed(problem_of):
+    def problem(points, settings, **given):
+        zero = {"w": np.zeros((points.x.shape[1], 1), np.float32)}
+        return problem_of(jax.random.key(0), linear, zero, *points, settings, **given)
+
+    return problem
 
 
-def drawn(seed, problem, settings):
+def drawn(seed, problem):
     """All that `certify` does after training, from a posterior that is the prior."""
+    problem = problem._replace(design=dataclasses.replace(problem.design, seeds=Seeds(seed)))
     prior = pac_bayes.Gaussian(problem.initial, {"w": np.ones_like(problem.initial["w"])})
-    law = deterministic.law_of(jax.random.key(seed), problem, prior, prior, settings)
-    weights, ratio = law.network(selection.pick(problem, law, settings, 0, lambda *_: None))
-    network = deterministic.network_with(problem, weights)
-    return weights["w"][:, 0], deterministic.evaluate_drawn(problem, law, network, ratio, settings)
+    candidates = deterministic.candidates_of(problem, prior, prior)
+    draw = selection.select_draw(problem, candidates, problem.settings, 0, lambda *_: None)
+    weights, ratio = candidates.network(draw)
+    form = InputForm({"": {"shape": problem.points.x.shape[1:], "dtype": "float32"}})
+    network = deterministic.network_with(problem, weights, form)
+    return weights["w"][:, 0], deterministic.evaluate_drawn(problem, candidates, network, ratio)
 
 
 def gaussians(seed, signal, n, dim):
@@ -45,13 +54,13 @@ def gaussians(seed, signal, n, dim):
     return Dataset(np.float32(x), np.int32(y))
 
 
-def failures(signal, n, dim, candidates):
+def failures(posed, signal, n, dim, candidates):
     """How often the whole bound fails, and each version without one of its terms."""
     settings = pac_bayes.Settings(delta=DELTA, candidates=candidates, pretrained=True)
     problem, failed = posed(gaussians(0, signal, n, dim), settings), []
     for seed in range(RUNS):
         points = gaussians(seed, signal, n, dim)
-        w, (found, _) = drawn(seed, problem._replace(points=points), settings)
+        w, (found, _) = drawn(seed, problem._replace(points=points))
         # The prior was not chosen, so its scale's charge would only hide a fault.
         versions = (found.log_ratio, candidates), (found.log_ratio, 1), (0, candidates)
         limits = [
@@ -68,14 +77,14 @@ def failures(signal, n, dim, candidates):
     [(0, 30, 60, 4096, "no ln K"), (1, 200, 200, 16, "no ratio")],
 )
 @pytest.mark.slow
-def test_the_drawn_network(signal, n, dim, candidates, left_out):
-    failed = failures(signal, n, dim, candidates)
+def test_the_drawn_network(posed, signal, n, dim, candidates, left_out):
+    failed = failures(posed, signal, n, dim, candidates)
     assert failed["whole"] <= DELTA * RUNS
     assert failed[left_out] > TOO_MANY
 
 
 @pytest.mark.slow
-def test_your_own_network():
+def test_your_own_network(posed):
     def draw(generator, n):
         y = generator.integers(2, size=n)
         x = np.c_[(2 * y - 1) * generator.uniform(1, 2, n), generator.normal(size=n)]
@@ -91,7 +100,7 @@ def test_your_own_network():
     for seed in range(RUNS):
         further = problem.comparison._replace(unlabelled=as_inputs("x", draw(generator, 30).x))
         fresh = problem._replace(points=draw(generator, 5000), comparison=further)
-        found = drawn(seed, fresh, settings)[1].own_network
+        found = drawn(seed, fresh)[1][1]
         counted = found.drawn_certificate + found.disagreements / found.points
         failed.append([error > found.certificate, error > counted])
     whole, without_the_limit = np.sum(failed, axis=0)

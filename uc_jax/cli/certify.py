@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import secrets
-from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
@@ -14,39 +13,36 @@ from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
+from uc_jax.data.points import as_points
+from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.curve import curve_folder
-from uc_jax.experiments.certify.problem import BuiltOnExample
-from uc_jax.experiments.certify.run import CERTIFICATE, keep_certificate, make_certificate
-from uc_jax.experiments.certify.verification import CHANGEABLE
-from uc_jax.experiments.importing import import_model
-from uc_jax.experiments.trained import NetworkFlags, load_own_network
-from uc_jax.networks.frameworks import holds_weights
+from uc_jax.experiments.certify.run import certify_files, read_files, save_and_tidy
+from uc_jax.experiments.certify.stored import CHANGEABLE, read_for_verification
+from uc_jax.pac_bayes.folder import OUTPUTS
+from uc_jax.pac_bayes.fresh import has_weights
 from uc_jax.pac_bayes.summary import summarise
+from uc_jax.runs.trained import NetworkFlags, load_own_network
+from uc_jax.runs.user_code import import_model
 from uc_jax.storage.destination import Destination
 
-_OWN = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"} | {"drawn_model"}
-_WITH_VERIFY = {
-    "verify",
-    "data",
-    "test_data",
-    "model",
-    "unlabelled",
-    "cores",
-    "compile_cache",
-    "out",
-}
+# The flags that describe a trained network of the user's, besides --model.
+_TRAINED = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"}
+_WITH_VERIFY = {"verify", "data", "test_data", "model", "drawn_model", "unlabelled"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Flags(NetworkFlags):
     model: str = text_option(
-        "An architecture in place of the built-in one: file.onnx, or file.py:name of a module of "
-        "linen, nnx, Equinox or PyTorch. Its weights are drawn afresh. With --unlabelled it is "
-        "instead your own trained network, as in bounds."
+        "Your model: file.onnx, or file.py:name of a linen, nnx, Equinox or PyTorch module. With "
+        "--params or --unlabelled, it is the trained network to certify, as in bounds. Alone, it "
+        "is short for --drawn_model."
     )
-    drawn_model: str = text_option("With --unlabelled: an architecture for the drawn network.")
-    verify: str = text_option("A certificate's folder, to recompute on --data with fresh draws.")
-    sizes: tuple[int, ...] = option((0,), "Draws the certificate on the spheres against these m.")
+    drawn_model: str = text_option(
+        "The architecture of the network that is trained from fresh weights and drawn, as "
+        "file.onnx or file.py:name. By default it is the built-in ReLU network."
+    )
+    verify: str = text_option("Recomputes the certificate in this folder on --data.")
+    sizes: tuple[int, ...] = option((0,), "Plots the certificate on the spheres at these sizes m.")
     seeds: int = option(1, "How many seeds to run at each of --sizes.")
 
 
@@ -56,57 +52,59 @@ def define_flags() -> FlagValues:
 
 def run(values: FlagValues) -> int:
     config, given = flags.build(experiments.CertifyConfig, values), flags.build(_Flags, values)
-    typed = {name for name in values if values[name].present}
-    curve = given.sizes != (0,)
-    if given.verify:
-        flags.refuse(
-            typed - _WITH_VERIFY - _OWN - CHANGEABLE,
-            "with --verify, which takes the folder's settings",
-        )
-    elif curve:
-        flags.refuse(typed & {"model", "m", "seed", "unlabelled"}, "with --sizes")
-    else:
-        flags.refuse(typed & {"seeds"}, "without --sizes")
-    if not config.unlabelled:
-        flags.refuse(typed & _OWN, "without --unlabelled, which certifying your own network needs")
-    flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
-    outputs = ("curve", "curve figure") if curve else (*CERTIFICATE, "certify report")
+    typed, is_curve = flags.typed(values), given.sizes != (0,)
+    _refuse_unused(typed, given, config, is_curve=is_curve)
+    outputs = ("curve", "curve figure") if is_curve else (*OUTPUTS, "certify report")
     out = None if given.verify else flags.destination(values, *outputs)
     flags.build(Devices, values).start()
-    architecture = given.drawn_model if config.unlabelled else given.model
+    if config.unlabelled:
+        given.check()
+    architecture = given.drawn_model or ("" if config.unlabelled else given.model)
     model = import_model(architecture) if architecture else None
-    if out and (isinstance(model, Path) or holds_weights(model)):
-        print(_discarded(architecture, drawn=bool(config.unlabelled)), flush=True)
-    # The network is loaded once the data's form is known.
-    own = BuiltOnExample(functools.partial(load_own_network, given)) if config.unlabelled else None
-    if own:
-        given.stored_run()
     if out is None:
-        return _verify(given.verify, config, model, own, typed & CHANGEABLE)
-    if curve:
+        return _verify(config, given, model, typed & CHANGEABLE)
+    if is_curve:
         _curve(config, given, out)
         return 0
+    if has_weights(model):
+        print(
+            f"Any trained weights in {architecture} are discarded: only its architecture is used, "
+            "and a new network is trained. To certify the trained one, give it as --model with "
+            "unseen inputs as --unlabelled, or use uc-jax bounds --test_data."
+        )
     with terminal.Bar(_stages(config)) as progress:
-        stored = make_certificate(config, model, own, out, progress)
+        files = read_files(config)
+        result = certify_files(config, files, model, _trained(given, files), out, progress)
     # It is printed first, so that a full disk does not lose the figure.
-    print(stored.summary(), flush=True)
-    report = functools.partial(figures.write_certify_report, stored)
-    # A job on other data may have taken the default folder meanwhile.
-    folder = out.folder(lambda folder: keep_certificate(stored, folder, report))
+    print(result.summary())
+    folder = save_and_tidy(result, out, functools.partial(figures.write_certify_report, result))
     print(f"\nThe report is {folder / 'report.html'}")
     return 0
 
 
-def _discarded(architecture: str, *, drawn: bool) -> str:
-    remedy = (
-        "give it as --model"
-        if drawn
-        else "give unseen inputs as --unlabelled, or use uc-jax bounds --test_data"
-    )
-    return (
-        f"Any trained weights in {architecture} are discarded: only its architecture is used, and "
-        f"a new network is trained. To certify the trained one, {remedy}."
-    )
+def _refuse_unused(
+    typed: set[str], given: _Flags, config: experiments.CertifyConfig, *, is_curve: bool
+) -> None:
+    if given.verify:
+        flags.refuse(
+            typed - flags.EVERY_MODE - _WITH_VERIFY - _TRAINED - CHANGEABLE,
+            "with --verify, which takes the folder's settings",
+        )
+    elif is_curve:
+        flags.refuse(typed & {"model", "drawn_model", "m", "seed", "unlabelled"}, "with --sizes")
+    else:
+        flags.refuse(typed & {"seeds"}, "without --sizes")
+    if not config.unlabelled:
+        reason = "without --unlabelled, which certifying your own network needs"
+        flags.refuse(typed & {*_TRAINED, *["model"] * bool(given.drawn_model)}, reason)
+    flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
+
+
+def _trained(given: _Flags, files: dict[str, Any]) -> Any:
+    """The user's trained network, if there are unlabelled points to certify it on."""
+    if files["unlabelled"] is None:
+        return None
+    return load_own_network(given, first_two(as_points(files["x"], files["y"]).x))
 
 
 def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
@@ -121,26 +119,17 @@ def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
     return {stage: share for stage, share in shares.items() if share}
 
 
-def _verify(
-    folder: str, config: experiments.CertifyConfig, model: Any, own: Any, typed: set[str]
-) -> int:
-    key = identity_key("verify", secrets.token_hex())
+def _verify(config: experiments.CertifyConfig, given: _Flags, model: Any, typed: set[str]) -> int:
+    stored = experiments.load_certificate(given.verify, model)
+    changes = {name: getattr(config, name) for name in typed}
     with terminal.Bar({"inputs": 1, "Monte Carlo": 2, "explicit draws": 2}) as progress:
         progress("inputs", 0, 1)
-        found = experiments.verify_certificate(
-            key,
-            folder,
-            config.data,
-            test_data=config.test_data,
-            model=model,
-            progress=progress,
-            changes={name: getattr(config, name) for name in typed},
-            own_network=own,
-            unlabelled=config.unlabelled,
-        )
-    stored = experiments.load_certificate(folder)
+        paths = config.data, config.test_data, config.unlabelled
+        files = read_for_verification(stored, *paths, changes)
+        key = identity_key("verify", secrets.token_hex())
+        found = stored.verify(key, **files, own_network=_trained(given, files), progress=progress)
     print(f"Recomputed:\n{summarise(found.fresh, found.drawn, found.own_network).details()}\n")
-    if stored.own_network and not own:
+    if stored.own_network and not config.unlabelled:
         print("The disagreements were not recounted: give your own network and --unlabelled again.")
     verdict = f"rejected: {'; '.join(found.faults)}" if found.faults else "confirmed"
     print(f"The stored certificate of {rounded_up(stored.summary().certificate)} is {verdict}.")

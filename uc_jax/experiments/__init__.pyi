@@ -1,21 +1,18 @@
 from .certify.config import CertifyConfig
 from .certify.curve import CertificateCurve, run_certificate_curve
 from .certify.run import run_certify
-from .certify.stored import StoredCertificate, load_certificate
-from .certify.verification import Verification, verify_certificate
+from .certify.stored import Verification, load_certificate, verify_certificate
 from .claims import Claim
 from .study.config import StudyConfig
-from .study.planning import StudyPlan
-from .study.run import StudyResults, run_study
+from .study.run import StudyPlan, StudyResults, run_study
 from .surrogate.claims import surrogate_claims
 from .surrogate.config import SurrogateConfig
 from .surrogate.run import SurrogateResults, run_surrogate
 from .sweep.claims import sweep_claims
 from .sweep.config import SweepConfig
 from .sweep.published import compare_with_published, published_curves
-from .sweep.run import SweepResults, load_sweep_table, run_sweep
+from .sweep.run import Execution, SweepResults, load_sweep_table, run_sweep
 from .sweep.stored import StoredRun, load_run
-from .sweep.strategies import Execution
 from .theory.claims import theory_claims
 from .theory.config import TheoryConfig
 from .theory.run import TheoryResults, run_theory
@@ -25,7 +22,6 @@ __all__ = [
     "CertifyConfig",
     "Claim",
     "Execution",
-    "StoredCertificate",
     "StoredRun",
     "StudyConfig",
     "StudyPlan",

@@ -8,20 +8,20 @@ from uc_jax._checks import InputError
 from uc_jax.bounds import Report
 from uc_jax.experiments import (
     CertificateCurve,
-    StoredCertificate,
     StudyResults,
     SurrogateResults,
     SweepResults,
     TheoryResults,
 )
 from uc_jax.figures.drawing import Figures, drawn
-from uc_jax.figures.pac_bayes import certificate_curve, training
+from uc_jax.figures.pac_bayes import certificate, certificate_curve, training
 from uc_jax.figures.reports.bounds import bounds_figures
 from uc_jax.figures.reports.surrogate import surrogate_figures
 from uc_jax.figures.reports.sweep import sweep_figures
 from uc_jax.figures.reports.theory import theory_figures
 from uc_jax.figures.study import study_figures
 from uc_jax.figures.style import paper_style
+from uc_jax.pac_bayes import Certified
 from uc_jax.study import Scores
 
 
@@ -33,7 +33,7 @@ def figures_of(results: Any) -> dict[str, Figure]:
 
     Args:
         results: the outcome of `run_surrogate`, `run_sweep`, `run_theory`, `run_study`,
-            `run_certify`, `run_certificate_curve`, `study.evaluate` or `bounds.report`.
+            `certify`, `run_certificate_curve`, `study.evaluate` or `bounds.report`.
 
     Returns:
         Matplotlib figures, by their files' names.
@@ -54,8 +54,8 @@ def _figures(results: Any) -> Figures:
             return theory_figures(results)
         case Report():
             return bounds_figures(results)
-        case StoredCertificate():
-            return drawn(results, training)
+        case Certified():
+            return drawn(results, certificate, training)
         case CertificateCurve():
             return drawn(results, certificate_curve)
     raise InputError(f"there are no figures of this {type(results).__name__}")

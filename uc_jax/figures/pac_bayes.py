@@ -1,9 +1,12 @@
-"""PAC-Bayes figures: a posterior's training curves, and the certificate against the sample size."""
+"""PAC-Bayes figures: a certificate's parts, the training curves, and certificates against m."""
+
+import math
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from uc_jax.bounds.table import rounded_up
-from uc_jax.experiments import CertificateCurve, StoredCertificate
+from uc_jax.experiments import CertificateCurve
 from uc_jax.experiments.sweep.measurements import TERMS
 from uc_jax.figures.style import (
     BLUE,
@@ -18,9 +21,48 @@ from uc_jax.figures.style import (
     size_axis,
 )
 from uc_jax.figures.sweep import band
+from uc_jax.pac_bayes import Certified
 
 
-def training(stored: StoredCertificate) -> Figure:
+def certificate(result: Certified) -> Figure:
+    """The certificate to quote beside its network's errors, and the nats that the bound pays."""
+    own, drawn, randomised = result.own_network, result.drawn, result.certificate
+    found: Any = own or drawn or randomised
+    name = (
+        "Your own network" if own else "The drawn network" if drawn else "The randomised predictor"
+    )
+    figure, grid = panels(f"{name}, at δ = {found.delta:g}", 1, 2, height=2.0)
+    errors, costs = grid.flat
+    limits = {"certificate": found.certificate, "hold-out bound": found.holdout_certificate}
+    measured = {"test error": found.test_error, "commonest class's error": found.baseline}
+    if own:
+        limits |= {"drawn network": own.drawn_certificate, "disagreement": own.disagreement_limit}
+    else:
+        on_points = drawn.train_error if drawn else randomised.empirical_error
+        measured = {"training error": on_points} | measured
+    for values, colour, text in (limits, ORANGE, rounded_up), (measured, BLUE, "{:.4f}".format):
+        known = {label: x for label, x in values.items() if x is not None}
+        bars = errors.barh(list(known), list(known.values()), color=colour)
+        errors.bar_label(bars, list(map(text, known.values())), padding=2)
+    errors.set(title="Upper limits, and measured errors", xlabel="error")
+
+    if drawn:
+        nats = {"density ratio": drawn.log_ratio, "candidates": math.log(drawn.candidates)}
+        nats |= drawn.charges | {"confidence": math.log(2 * math.sqrt(drawn.n) / drawn.delta)}
+    else:
+        confidence = math.log(2 * math.sqrt(randomised.n) / randomised.delta_pac_bayes)
+        nats = {"KL": randomised.kl} | randomised.charges | {"confidence": confidence}
+    costs.bar_label(costs.barh(list(nats), list(nats.values()), color=GREEN), fmt="%.1f", padding=2)
+    whose = "the drawn network's" if own else "the"
+    costs.set(title=f"What {whose} bound pays for", xlabel="nats")
+    for axes in errors, costs:
+        axes.invert_yaxis()
+        axes.margins(x=0.3)
+        axes.grid(visible=False, axis="y")
+    return figure
+
+
+def training(stored: Certified) -> Figure:
     figure, grid = panels("The posterior's training", 1, 2)
     errors, divergence = grid.flat
     history, found = stored.history.set_index("step"), stored.certificate

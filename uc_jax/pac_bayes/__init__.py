@@ -16,11 +16,12 @@ from uc_jax.pac_bayes.inequalities import (
 )
 from uc_jax.pac_bayes.monte_carlo import draws_for_slack, sample_logits
 from uc_jax.pac_bayes.predictor import DrawnNetwork
+from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
-from uc_jax.pac_bayes.solving import Certified
 from uc_jax.pac_bayes.split import Split, split_points
 from uc_jax.pac_bayes.summary import Summary
 from uc_jax.pac_bayes.transforms import InputTransform
+from uc_jax.pac_bayes.verification import Verification
 
 __all__ = [
     "Certificate",
@@ -35,6 +36,7 @@ __all__ = [
     "Settings",
     "Split",
     "Summary",
+    "Verification",
     "catoni_bound",
     "certify",
     "draws_for_slack",

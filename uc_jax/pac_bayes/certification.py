@@ -1,58 +1,85 @@
-"""One call from a model and its data to a certificate."""
+"""`certify`: from points, and perhaps a model, to a trained network with its certificate."""
 
+import dataclasses
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
-from uc_jax.data.points import checked_points
 from uc_jax.data.several import first_two
-from uc_jax.networks.frameworks import as_function, holds_weights
-from uc_jax.networks.function import ApplyFn
+from uc_jax.losses import Loss, zero_one
+from uc_jax.networks.frameworks import as_function, by_name
+from uc_jax.networks.function import with_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.disagreement import as_pair
-from uc_jax.pac_bayes.fresh import DISCARDED, fresh_weights
+from uc_jax.pac_bayes import deterministic, selection
+from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE
+from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
+from uc_jax.pac_bayes.evaluation import evaluate_posterior
+from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
+from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.given_data import GivenData, check_data
+from uc_jax.pac_bayes.input_form import InputForm, fingerprint_of
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.problem import pose
+from uc_jax.pac_bayes.posterior_training import TrainedPosterior, train_posterior
+from uc_jax.pac_bayes.prior_training import train_prior
+from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem, features_of
+from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
-from uc_jax.pac_bayes.solving import Certified, solve
 from uc_jax.pac_bayes.split import Split, split_points
+from uc_jax.pac_bayes.transforms import InputTransform
+from uc_jax.storage.environment import describe_environment
+
+# Of one layer's activations in a training step: 8 GB, and its gradient as much again.
+MAX_STEP_ENTRIES = 2**31
+_TAKEN_FOR_IMAGES = (
+    "The inputs were taken for images: --features=none keeps their overall brightness too."
+)
 
 
 @on_one_device
 def certify(
     key: jax.Array,
-    apply_fn: ApplyFn,
-    init_params: Params,
-    x: Any,
-    y: Any,
+    apply_fn: Any = None,
+    init_params: Params = None,
+    x: Any = None,
+    y: Any = None,
     settings: Settings | None = None,
     *,
-    trained: Params | None = None,
-    split: Split | None = None,
     x_test: Any = None,
     y_test: Any = None,
+    test_fraction: float = 0.0,
     classes: Sequence[Any] | None = None,
-    progress: StageProgress | None = None,
+    keep_columns: Sequence[str | int] = (),
+    loss: Loss = zero_one,
+    hidden: int | Sequence[int] | None = None,
+    features: FeatureMap | str | None = None,
+    scale_inputs: bool | None = None,
+    rotate: bool | None = None,
+    trained: Params | None = None,
+    split: Split | None = None,
     statistics: Sequence[str] | None = None,
-    features: Callable[[np.ndarray], np.ndarray] | None = None,
-    scale_inputs: bool = False,
-    rotate: bool = False,
     own_network: Any = None,
     unlabelled: Any = None,
+    progress: StageProgress | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
-    keep_columns: Sequence[str | int] = (),
 ) -> Certified:
-    r"""Trains a Gaussian posterior over a model's weights, and certifies a network drawn from it.
+    r"""Trains a network, and bounds its true error with no point held out.
 
-    The result's `drawn` is the certificate of one network with fixed weights, by
-    `finish_drawn_certificate`. Its `certificate` is that of the randomised predictor, which samples
-    new weights for each input: with probability :math:`1 - \delta`, that one's error is at most
+    `certify(key, x=x, y=y)` trains the built-in network, as `uc-jax certify` does, and
+    `jax.random.key(s)` gives the result of `--root_seed=s`. With a model, the inputs are used as
+    they are, unless `features`, `scale_inputs` or `rotate` is given.
+
+    It trains a Gaussian posterior over the weights, and draws a network from it. The result's
+    `drawn` is that network's certificate, by `finish_drawn_certificate`. Its `certificate` is that
+    of the randomised predictor, which samples new weights for each input: with probability
+    :math:`1 - \delta`, that predictor's error is at most
 
     .. math::
         \mathrm{kl}^{-1}\left(q, \frac{\mathrm{KL} + C + \ln(2\sqrt n/\delta_1)}{n}\right),
@@ -61,87 +88,250 @@ def certify(
     prior did not see, KL is the posterior's divergence from the prior, :math:`C` pays for each
     choice of prior that looked at those points, and :math:`\delta_1 = 5\delta/7`.
 
-    The points must be i.i.d. The function and `init_params` must not depend on them. Where the
-    data shows otherwise, the certificate rises to a figure that is still safe, or is refused. An
-    array that the model or `features` holds, and that gets no posterior, needs
-    `settings.pretrained` (docs/guards.md).
+    The points must be i.i.d. The model and `init_params` must not depend on them. Where the data
+    shows otherwise, the certificate rises to a figure that is still safe, or is refused. An array
+    that the model or `features` holds, and that gets no posterior, needs `settings.pretrained`
+    (docs/guards.md).
 
     Args:
-        key: the random key of the split, the training and the Monte Carlo draws.
-        apply_fn: `apply_fn(params, batch)` gives logits in inference mode. Or a module, as for
-            `bounds.report`.
+        key: the random key of the split, the initial weights, the training and the draws.
+        apply_fn: the model. `apply_fn(params, batch)` gives logits in inference mode. Or a module
+            as for `bounds.report`, or an ONNX file's path. None is the built-in ReLU network.
         init_params: the initial weights: a data-free prior's mean, or where a learnt one starts.
-            None draws a module's afresh, by `fresh_weights`, since its own may be trained.
+            None draws a module's afresh, since its own may be trained.
         x: the inputs, of shape (points, ...), or in another form that `bounds.report` takes.
         y: their labels, as for `bounds.report`.
         settings: the kind of prior, δ, and how to train.
-        trained: weights to start from. With a data-free prior they may have seen every point. With
-            a learnt one they are its mean, and `split` must say which points they saw.
-        split: for a learnt prior. By default it is drawn from `key`.
         x_test: inputs for a test error and a hold-out bound beside the certificate.
         y_test: their labels.
+        test_fraction: the share of `x` to hold out at random for that, in place of `x_test`.
         classes: the label of each logit, where `y` does not tell.
-        progress: is called with a stage's name, its steps that are done, and their total.
-        statistics: the running statistics, which get no noise, as for `bounds.report`.
-        features: a function that maps each point of a batch on its own, and that was fixed without
-            looking at the points, such as `data.scattering_features`. The model takes its outputs.
+        keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
+            to number, sort or group the rows: a frame's names, or a matrix's positions.
+        loss: what is certified. It must be `losses.zero_one`.
+        hidden: the widths of the built-in network's hidden layers, or 0 for none. By default a
+            table tries none and 1000, for one bit. docs/certify.md has the other defaults.
+        features: `"none"`, `"scattering"`, or a function that maps each point of a batch on its
+            own, and that was fixed without looking at the points. The network takes its outputs.
+            The built-in one takes scattering features of images by default. They cost 16 bits.
         scale_inputs: whether to bring the columns to one size. A data-free prior pays for that in
             :math:`C`, or spends `settings.scaling_points`. A learnt one uses its own points.
         rotate: whether the posterior is diagonal in the inputs' principal axes, which is free and
             often tighter. It needs a data-free prior, and a first layer that is dense.
+        trained: weights to start from. With a data-free prior they may have seen every point. With
+            a learnt one they are its mean, and `split` must say which points they saw.
+        split: for a learnt prior. By default it is drawn from `key`.
+        statistics: the running statistics, which get no noise, as for `bounds.report`.
         own_network: a trained network to certify as it is, through its disagreement with the drawn
             one: `(apply_fn, params)`, or a module that holds its weights. It takes `x` as given,
             has the same classes, and may have seen every point of `x`.
         unlabelled: further i.i.d. inputs for that, which neither network has seen.
+        progress: is called with a stage's name, its steps that are done, and their total.
         checkpoints: a folder in which a long training saves its state, and from which the same
             call resumes. The files stay there.
-        keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
-            to number, sort or group the rows: a frame's names, or a matrix's positions.
 
     Returns:
-        The certificates, with the drawn network, the prior and the posterior.
+        The certificates, with the network. `summary().certificate` is the figure to quote.
 
     References:
         Langford and Seeger, "Bounds for averaging classifiers", 2001. Maurer, "A note on the PAC
         Bayesian theorem", 2004.
     """
-    settings = settings or Settings()
-    for_split, for_rest = jax.random.split(key)
-    learnt = settings.prior == "learnt"
-    if split and not learnt:
-        raise InputError('a split is for a learnt prior: set prior="learnt"')
-    if learnt and trained is not None and not split:
+    # A subclass's further fields would be stored, though they had no effect.
+    names = [field.name for field in dataclasses.fields(Settings)] if settings else []
+    settings = Settings(**{name: getattr(settings, name) for name in names})
+    seeds, tell = Seeds.of(key), progress or (lambda *_: None)
+    test_fraction = _checks.real("test_fraction", test_fraction, 0, 1, allow_low=True)
+    if loss != zero_one:
+        raise InputError("certify bounds the classification error: loss must be losses.zero_one")
+    if apply_fn is None and any(x is not None for x in (init_params, trained, statistics)):
+        raise InputError("init_params, trained and statistics need a model: give it as apply_fn")
+    if split and (settings.prior != "learnt" or test_fraction):
+        raise InputError('a split is for a learnt prior: set prior="learnt", and no test_fraction')
+    if settings.prior == "learnt" and trained is not None and not split:
         raise InputError("give the split that says which points the trained weights saw")
-    x, y = checked_points("x", x, "y", y, keep_columns)
-    if settings.scaling_points > 0 and (learnt or not scale_inputs):
-        raise InputError("scaling_points is for scale_inputs under a data-free prior")
-    share = settings.prior_share(len(y)) if learnt or scale_inputs else 0
-    example = first_two(x)
-    own_network = None if own_network is None else as_pair(own_network, example)
-    example = features(example) if features and holds_weights(apply_fn) else example
-    afresh = init_params is None and holds_weights(apply_fn)
-    apply_fn, init_params, trained = as_function(apply_fn, init_params, trained, example)
-    if afresh:
-        for_weights, for_rest = jax.random.split(for_rest)
-        vouched = settings.pretrained
-        init_params = fresh_weights(for_weights, apply_fn, init_params, example, pretrained=vouched)
-    problem = pose(
-        apply_fn,
-        init_params,
+    if scale_inputs and trained is not None:
+        raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
+    if own_network is not None and not settings.candidates:
+        raise InputError("your own network is certified through a drawn one: raise candidates")
+    tell("inputs", 0, 1)
+    data = check_data(
+        seeds,
         x,
         y,
-        settings,
-        split or split_points(for_split, len(y), share),
-        trained=trained,
         x_test=x_test,
         y_test=y_test,
-        classes=classes,
-        statistics=statistics,
-        features=features,
-        scale_inputs=scale_inputs,
-        rotate=bool(rotate),
+        test_fraction=test_fraction,
         own_network=own_network,
         unlabelled=unlabelled,
+        keep_columns=keep_columns,
+        natural_repeats=settings.natural_repeats,
     )
-    problem = problem._replace(notes=[*[DISCARDED] * afresh, *problem.notes])
-    return solve(for_rest, problem, settings, progress, Path(checkpoints) if checkpoints else None)
+    designs, settings = resolve_defaults(
+        seeds,
+        data.train,
+        settings,
+        built_in=apply_fn is None,
+        hidden=hidden,
+        features=features,
+        scale_inputs=scale_inputs,
+        rotate=rotate,
+    )
+    check_step(settings.batch_size, max(designs[-1].hidden or [0]))
+    given_prior = init_params is not None or trained is not None or bool(split)
+    design, *others = (
+        dataclasses.replace(x, test_fraction=test_fraction, given_prior=given_prior)
+        for x in designs
+    )
+    model = None
+    if apply_fn is not None:
+        example = first_two(data.train.x)
+        if design.features != "none":
+            example = InputTransform(features_of(design, features))(example)
+        model = _model_of(apply_fn, init_params, trained, example, design, settings)
+        model = model._replace(statistics=statistics)
+    points = len(data.train)
+    problem = build_problem(
+        data,
+        design,
+        settings,
+        split or split_points(seeds.key_for("split"), points, settings.prior_share(points)),
+        model,
+        features=features,
+        classes=classes,
+        # Beside a trained network, a guess at which label is which logit could be wrong.
+        indices_first=own_network is None or init_params is not None,
+    )
+    notes = [DISCARDED] * (init_params is None and has_weights(apply_fn))
+    notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
+    problem = problem._replace(notes=[*notes, *problem.notes], loss=loss)
+    problems = [problem, *map(problem.with_built_in, others)]
+    posteriors = [
+        fit_posterior(each, _part_of(tell, index, len(problems)), checkpoints)
+        for index, each in enumerate(problems)
+    ]
+    # The choice comes before any draw that a certificate rests on.
+    best = min(range(len(problems)), key=lambda index: _estimated_bound(posteriors[index]))
+    return certify_posterior(data, problems[best], posteriors[best], model, tell)
+
+
+def fit_posterior(
+    problem: Problem, progress: StageProgress, checkpoints: str | os.PathLike[str] | None
+) -> TrainedPosterior:
+    """Trains the prior if it is learnt, then the posterior."""
+    settings, folder = problem.settings, Path(checkpoints) if checkpoints else None
+    check_step(settings.batch_size, problem.network.widest)
+    problem = problem.rotated()
+    network, mean = problem.network, problem.initial
+    for_prior, for_posterior, _ = _training_keys(problem)
+    if settings.prior == "learnt" and problem.start is None:
+        if not (seen := problem.prior_points):
+            raise InputError("the split leaves no point to train the prior on")
+        mean = train_prior(for_prior, network, mean, seen, settings, progress, folder)
+    n = len(problem.findings.bound.samples()[-1])
+    overhead = math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
+    overhead += sum(problem.charges.values())
+    return train_posterior(
+        for_posterior,
+        network,
+        mean,
+        problem.start,
+        problem.points,
+        settings,
+        n,
+        overhead,
+        progress,
+        folder,
+    )
+
+
+def certify_posterior(
+    data: GivenData,
+    problem: Problem,
+    trained: TrainedPosterior,
+    model: OwnModel | None,
+    progress: StageProgress,
+) -> Certified:
+    """Certifies the randomised predictor, then draws a network and certifies that."""
+    prior, posterior, history = trained
+    key = _training_keys(problem)[2]
+    result = Certified(
+        certificate=evaluate_posterior(
+            key, problem.rotated(), prior, posterior, progress
+        ).certificate,
+        prior=_over_the_tree(problem, prior),
+        posterior=_over_the_tree(problem, posterior),
+        split=data.in_given_rows(problem.split),
+        history=history,
+        transform=problem.transform,
+        classes=problem.classes.tolist(),
+        config=problem.settings,
+        design=problem.design,
+        form=InputForm.of(data.train),
+        data_digest=data.digest,
+        environment=describe_environment(),
+        model=model and (model.apply_fn, problem.params),
+    )
+    if not problem.settings.candidates:
+        return result
+    candidates = deterministic.candidates_of(problem, prior, posterior)
+    nats = sum(deterministic.drawn_charges(problem, candidates).values())
+    draw = selection.select_draw(problem, candidates, problem.settings, nats, progress)
+    weights, log_ratio = candidates.network(draw)
+    network = deterministic.network_with(problem, weights, result.form)
+    drawn, own_network = deterministic.evaluate_drawn(problem, candidates, network, log_ratio)
+    return dataclasses.replace(
+        result,
+        drawn=drawn,
+        drawn_params=network.params,
+        draw=draw,
+        fingerprint=fingerprint_of(network) if model else None,
+        own_network=own_network,
+        comparison_digest=problem.comparison.digest() if problem.comparison else "",
+    )
+
+
+def check_step(batch_size: int, widest: int) -> None:
+    size = batch_size * widest
+    _checks.at_most("batch_size × the widest layer", size, MAX_STEP_ENTRIES, ": lower either")
+
+
+def _model_of(
+    model: Any,
+    init_params: Params,
+    trained: Params,
+    example: Any,
+    design: Design,
+    settings: Settings,
+) -> OwnModel:
+    """The function and trees of any kind of model. Missing initial weights come from the seed."""
+    if init_params is not None:
+        return OwnModel(*as_function(model, init_params, trained, example))
+    key = design.seeds.key_for("weights")
+    apply_fn, params = untrained(key, model, example, pretrained=settings.pretrained)
+    if trained is not None and has_weights(model):
+        trained = by_name(params, trained)
+    return OwnModel(apply_fn, params, trained)
+
+
+def _training_keys(problem: Problem) -> jax.Array:
+    """The keys of the prior's training, the posterior's, and the Monte Carlo draws."""
+    return jax.random.split(problem.design.seeds.key_for("training"), 3)
+
+
+def _over_the_tree(problem: Problem, gaussian: Gaussian) -> Gaussian:
+    """A Gaussian over the trained weights, as one over the model's whole parameter tree."""
+    weights = jax.device_get(problem.network.classifier.weights)
+    zeros = jax.tree.map(np.zeros_like, weights)
+    mean, std = weights | gaussian.mean, zeros | gaussian.std
+    return Gaussian(with_weights(problem.params, mean), with_weights(problem.params, std))
+
+
+def _part_of(progress: StageProgress, index: int, count: int) -> StageProgress:
+    """Reports training `index` of `count` as a part of one stage."""
+    return lambda stage, done, total: progress(stage, index * total + done, count * total)
+
+
+def _estimated_bound(trained: TrainedPosterior) -> float:
+    """The bound by the last tenth of the training batches."""
+    return trained.history["bound"].tail(-(-len(trained.history) // 10)).mean()

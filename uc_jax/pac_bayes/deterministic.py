@@ -1,7 +1,7 @@
 """Certifies a drawn network, and the caller's own network through it, with the guards."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +14,11 @@ from uc_jax.pac_bayes import disagreement
 from uc_jax.pac_bayes.certificate import sentences
 from uc_jax.pac_bayes.disagreement import Comparison, OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
-from uc_jax.pac_bayes.draws import Law
+from uc_jax.pac_bayes.draws import Candidates
 from uc_jax.pac_bayes.evaluation import all_charges
 from uc_jax.pac_bayes.gaussians import Gaussian
-from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, indices_of
+from uc_jax.pac_bayes.input_form import InputForm
+from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, indices_of, losses_of
 from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.settings import Settings
@@ -30,50 +31,44 @@ _UNSEEN = "Neither network may have been trained, tuned or picked on the unlabel
 Deterministic = TypeVar("Deterministic", DrawnCertificate, OwnNetworkCertificate)
 
 
-class Evaluation(NamedTuple):
-    """The certificates of the `drawn` network, and of the caller's `own_network`, if any."""
-
-    drawn: DrawnCertificate
-    own_network: OwnNetworkCertificate | None
-
-
-def law_of(
-    key: jax.Array, problem: Problem, prior: Gaussian, posterior: Gaussian, settings: Settings
-) -> Law:
-    """The law of the draws for the run's `key`. No training step uses their noise."""
+def candidates_of(problem: Problem, prior: Gaussian, posterior: Gaussian) -> Candidates:
+    """The networks that may be drawn from this posterior. No training step uses their noise."""
+    settings, key = problem.settings, problem.design.seeds.key_for("training")
     seed = [*jax.random.key_data(key).tolist(), settings.attempt, settings.candidates]
-    return Law(seed, problem, prior, posterior, settings.prior == "learnt")
+    return Candidates(seed, problem, prior, posterior, settings.prior == "learnt")
 
 
-def drawn_charges(problem: Problem, law: Law, settings: Settings) -> dict[str, float]:
-    attempt = settings.attempt and math.log(settings.attempt * (settings.attempt + 1))
-    return all_charges(problem, law.prior, settings) | {"attempt": attempt}
+def drawn_charges(problem: Problem, candidates: Candidates) -> dict[str, float]:
+    attempt = problem.settings.attempt
+    nats = math.log(attempt * (attempt + 1)) if attempt else 0.0
+    return all_charges(problem, candidates.prior) | {"attempt": nats}
 
 
-def network_with(problem: Problem, weights: Weights) -> DrawnNetwork:
+def network_with(problem: Problem, weights: Weights, form: InputForm) -> DrawnNetwork:
     """The model with these weights, on inputs that are not rotated."""
     classifier = fixed_network(problem.network, weights)
     params = with_weights(problem.params, jax.device_get(classifier.weights))
     transform = problem.transform._replace(rotation=None)
-    return DrawnNetwork(params, transform, problem.classes, classifier, problem.given)
+    return DrawnNetwork(params, transform, problem.classes, classifier, form.probes())
 
 
 def evaluate_drawn(
-    problem: Problem, law: Law, network: DrawnNetwork, log_ratio: float, settings: Settings
-) -> Evaluation:
-    """Counts the errors of the function that the user gets, and certifies it."""
-    points, test, findings = problem.bound_points(), problem.test, problem.findings
-    wrong = (indices_of(network.classifier, points.x) != points.y) | findings.bound.twins
-    wrong_on_test = test and indices_of(network.classifier, test.x) != test.y
-    candidates, charges = (
-        math.prod(law.counts(settings.candidates)),
-        drawn_charges(problem, law, settings),
+    problem: Problem, candidates: Candidates, network: DrawnNetwork, log_ratio: float
+) -> tuple[DrawnCertificate, OwnNetworkCertificate | None]:
+    """Certifies the function that the user gets, and through it any network of their own."""
+    points, test, findings = problem.points, problem.test, problem.findings
+    settings, loss = problem.settings, problem.loss
+    losses = np.where(findings.bound.twins, loss.upper, losses_of(network.classifier, points, loss))
+    on_test = losses_of(network.classifier, test, loss) if test else None
+    count, charges = (
+        math.prod(candidates.counts(settings.candidates)),
+        drawn_charges(problem, candidates),
     )
 
     def certified(delta: float) -> DrawnCertificate:
         figures = (
             finish_drawn_certificate(
-                int(wrong[rows].sum()), len(rows), log_ratio, candidates, delta, charges
+                int(losses[rows].sum()), len(rows), log_ratio, count, delta, charges
             )
             for rows in findings.bound.samples()
         )
@@ -81,15 +76,14 @@ def evaluate_drawn(
         repeats = findings.bound.note("points", "a point that the prior saw")
         notes = *problem.notes, *sentences([repeats])
         found = found._replace(notes=notes, baseline=baseline_of(points.y))
-        return _beside_the_test(found, problem, wrong_on_test)
+        return _beside_the_test(found, problem, on_test)
 
     if not (problem.comparison and findings.unlabelled):
-        return Evaluation(certified(settings.delta), None)
+        return certified(settings.delta), None
     limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
     own = _through_disagreement(problem.comparison, findings.unlabelled, network, limit, settings)
     own = own._replace(baseline=baseline_of(points.y), warning=problem.comparison.warning)
-    own_wrong = test.y != problem.comparison.on_test if test else None
-    return Evaluation(certified(settings.delta), _beside_the_test(own, problem, own_wrong))
+    return certified(settings.delta), _beside_the_test(own, problem, problem.comparison.on_test)
 
 
 def _through_disagreement(
@@ -113,17 +107,17 @@ def _through_disagreement(
 
 
 def _beside_the_test(
-    found: Deterministic, problem: Problem, wrong: np.ndarray | None
+    found: Deterministic, problem: Problem, losses: np.ndarray | None
 ) -> Deterministic:
     """Adds the test error and its hold-out bound, which replaces a limit that it refutes."""
     notes: list[str] = []
-    if wrong is not None and problem.findings.test:
+    if losses is not None and problem.findings.test:
         held_out = hold_out(
-            wrong, problem.findings.test, found.delta, problem.findings.against_test
+            losses > 0, problem.findings.test, found.delta, problem.findings.against_test
         )
         limit, contradiction = held_out.settled(found.certificate)
         found = found._replace(
-            certificate=limit, test_error=float(wrong.mean()), holdout_certificate=held_out.limit
+            certificate=limit, test_error=float(losses.mean()), holdout_certificate=held_out.limit
         )
         notes += [held_out.note, contradiction]
         if held_out.tighter_than(limit):

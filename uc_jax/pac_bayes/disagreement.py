@@ -1,19 +1,23 @@
 """The certificate of any network, through its disagreement with a certified one."""
 
+import itertools
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from uc_jax import _checks, theory
+from uc_jax._files import digest_of
 from uc_jax.bounds.chance import diagnose
 from uc_jax.bounds.table import rounded_up
 from uc_jax.data import Dataset
-from uc_jax.data.inputs import Inputs, as_inputs
+from uc_jax.data.inputs import Inputs, as_inputs, parts
+from uc_jax.losses import zero_one
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.certificate import as_text, closing_lines
-from uc_jax.pac_bayes.predictor import BATCH_SIZE, indices_of
+from uc_jax.pac_bayes.predictor import BATCH_SIZE, losses_of
 
 # Of δ, for the drawn network's bound. The rest goes to the disagreement.
 DRAWN_SHARE = 1 / 2
@@ -110,7 +114,7 @@ class Comparison(NamedTuple):
 
     Attributes:
         classifier: the network.
-        on_test: the class that it gives each test point.
+        on_test: its loss on each test point.
         unlabelled: the further inputs, as they were given. Only their certificate reads them.
         warning: why it errs on the training points, if it is no better than chance there.
     """
@@ -119,6 +123,12 @@ class Comparison(NamedTuple):
     on_test: np.ndarray | None
     unlabelled: Inputs
     warning: str
+
+    def digest(self) -> str:
+        """A hash of the network's weights and of the unlabelled inputs."""
+        weights = jax.device_get(list(self.classifier.weights.values()))
+        inputs = (x.astype(np.float32).reshape(len(x), -1) for x in parts(self.unlabelled))
+        return digest_of(itertools.chain(weights, inputs))
 
 
 def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
@@ -129,21 +139,20 @@ def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
     return as_function(model, next(iter(params), None), None, example)[:2]
 
 
+def own_classifier(apply_fn: ApplyFn, params: Params, x: np.ndarray) -> Classifier:
+    """The caller's network, checked on the inputs `x`."""
+    return Classifier(apply_fn, params, np.resize(x[:BATCH_SIZE], (BATCH_SIZE, *x.shape[1:])))
+
+
 def compare(
-    network: tuple[ApplyFn, Params],
-    points: Dataset,
-    test: Dataset | None,
-    classes: np.ndarray,
-    unlabelled: Inputs,
+    classifier: Classifier, given: list[Dataset], classes: np.ndarray, unlabelled: Inputs
 ) -> Comparison:
-    """Runs the caller's network on the training and test points, as they were given."""
-    classifier = Classifier(
-        *network, np.resize(points.x[:BATCH_SIZE], (BATCH_SIZE, *points.x.shape[1:]))
-    )
+    """Runs the caller's network on the training points and any test points, as they were given."""
     if (count := max(classifier.outputs, 2)) != len(classes):
         raise _checks.InputError(
             f"your own network has {count} classes, and the drawn one {len(classes)}"
         )
-    warning = diagnose(classifier, as_inputs("x", points.x), points.y, classes)
-    on_test = indices_of(classifier, test.x) if test else None
+    train, *test = given
+    warning = diagnose(classifier, as_inputs("x", train.x), train.y, classes)
+    on_test = losses_of(classifier, test[0], zero_one) if test else None
     return Comparison(classifier, on_test, unlabelled, warning)

@@ -1,4 +1,4 @@
-"""The certificate of one network drawn from a posterior. docs/deterministic.md derives it."""
+"""The certificate of one network drawn from a posterior. docs/pac_bayes.md derives it."""
 
 import math
 from collections.abc import Mapping

@@ -1,6 +1,5 @@
 """Certifies a fixed posterior, and sets the test error and the hold-out bounds beside it."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,6 @@ from uc_jax.pac_bayes.certificate import Certificate, finish_certificate, senten
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress, count_errors, errors_by_point
 from uc_jax.pac_bayes.problem import Problem
-from uc_jax.pac_bayes.settings import Settings
 
 _TEST_DRAWS = 100_000
 
@@ -30,16 +28,11 @@ class PosteriorEvaluation(NamedTuple):
     least: float
 
 
-def fixed_charges(problem: Problem, settings: Settings) -> dict[str, float]:
-    """The nats for each choice of prior but its scales."""
-    return problem.charges | {"design": settings.design_bits * math.log(2)}
-
-
-def all_charges(problem: Problem, prior: Gaussian, settings: Settings) -> dict[str, float]:
-    usual = scales.usual_powers(prior.mean, problem.network.last, learnt=settings.prior == "learnt")
-    return {"prior scales": scales.scale_charge(prior.std, usual)} | fixed_charges(
-        problem, settings
-    )
+def all_charges(problem: Problem, prior: Gaussian) -> dict[str, float]:
+    """The nats for each choice of prior: the problem's, and the scales that training chose."""
+    learnt = problem.settings.prior == "learnt"
+    usual = scales.usual_powers(prior.mean, problem.network.last, learnt=learnt)
+    return {"prior scales": scales.scale_charge(prior.std, usual)} | problem.charges
 
 
 def evaluate_posterior(
@@ -47,23 +40,18 @@ def evaluate_posterior(
     problem: Problem,
     prior: Gaussian,
     posterior: Gaussian,
-    settings: Settings,
     progress: StageProgress | None,
 ) -> PosteriorEvaluation:
     """Counts the posterior's errors, and certifies it. `key` must have had no part in training."""
-    network, points, test, findings = (
-        problem.network,
-        problem.bound_points(),
-        problem.test,
-        problem.findings,
-    )
+    network, points, test = problem.network, problem.points, problem.test
+    settings, findings, loss = problem.settings, problem.findings, problem.loss
     for_bound, for_test, for_holdout = jax.random.split(key, 3)
     learnt, delta = settings.prior == "learnt", settings.delta
-    paid, kl = all_charges(problem, prior, settings), kl_divergence(posterior, prior)
+    paid, kl = all_charges(problem, prior), kl_divergence(posterior, prior)
     errors, passes = errors_by_point(
-        for_bound, network, posterior, points, settings.draws, progress
+        for_bound, network, posterior, points, settings.draws, progress, loss=loss
     )
-    counted = np.where(findings.bound.twins, passes, errors)
+    counted = np.where(findings.bound.twins, passes * loss.upper, errors)
     figures = (
         finish_certificate(int(counted[rows].sum()), passes * len(rows), kl, len(rows), delta, paid)
         for rows in findings.bound.samples()
@@ -74,14 +62,14 @@ def evaluate_posterior(
 
     if learnt:
         fixed = Gaussian(prior.mean, jax.tree.map(np.zeros_like, prior.mean))
-        wrong = errors_by_point(for_holdout, network, fixed, points, 1)[0] > 0
+        wrong = errors_by_point(for_holdout, network, fixed, points, 1, loss=loss)[0] > 0
         found = found._replace(
             prior_holdout_certificate=hold_out(wrong, findings.bound, delta).limit
         )
     if test and findings.test:
         draws = min(settings.draws, _TEST_DRAWS)
-        test_errors, draws = count_errors(for_test, network, posterior, test, draws)
-        wrong = errors_by_point(for_holdout, network, posterior, test, 1)[0] > 0
+        test_errors, draws = count_errors(for_test, network, posterior, test, draws, loss=loss)
+        wrong = errors_by_point(for_holdout, network, posterior, test, 1, loss=loss)[0] > 0
         held_out = hold_out(wrong, findings.test, delta, findings.against_test)
         limit, contradiction = held_out.settled(found.certificate)
         found = found._replace(

@@ -1,16 +1,21 @@
 """A trained model's architecture, with weights that have seen no data."""
 
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax import _checks
 from uc_jax.bounds.fixed_arrays import is_table, require_untrained_model
 from uc_jax.data.several import for_one_example
 from uc_jax.graph.initial import draw_weights
+from uc_jax.networks import from_onnx
+from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, of_weights, trace, weight_leaves, with_weights
 from uc_jax.networks.importing.source import source_of
+from uc_jax.networks.linen import initialised
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import find_statistics
 
@@ -18,6 +23,41 @@ DISCARDED = (
     "The model's own weights were discarded, and only its architecture was kept. To certify them, "
     "give the model as your own network, with --unlabelled points."
 )
+
+
+def has_weights(model: Any) -> bool:
+    """Whether the model is an ONNX file's path, or a module that holds its weights."""
+    return isinstance(model, str | os.PathLike) or holds_weights(model)
+
+
+def untrained(
+    key: jax.Array, model: Any, example: Any, *, pretrained: bool
+) -> tuple[ApplyFn, Params]:
+    """A model's function, with initial weights that depend on `key` alone.
+
+    A linen module is initialised. Any other model's own weights are replaced by `fresh_weights`.
+    """
+    if isinstance(model, str | os.PathLike):
+        apply_fn, params = from_onnx(model, example)
+    elif holds_weights(model):
+        apply_fn, params, _ = as_function(model, None, None, example)
+    else:
+        return _initialised_linen(key, model, example)
+    return apply_fn, fresh_weights(key, apply_fn, params, example, pretrained=pretrained)
+
+
+def _initialised_linen(key: jax.Array, model: Any, example: Any) -> tuple[ApplyFn, Params]:
+    # Zeros, since a model may set its initial weights from the batch that it is given.
+    zeros = jax.tree.map(lambda x: np.zeros_like(x[:1]), example)
+    try:
+        params = initialised(model, key, zeros)
+        return as_function(model, params, None, example)[0], params
+    except Exception as error:
+        raise _checks.InputError(
+            "with no initial weights, the model must be a module of linen, nnx, Equinox or "
+            f"PyTorch, that takes inputs of shape {jax.tree.map(np.shape, zeros)}: "
+            f"{_checks.first_line(error)}"
+        ) from error
 
 
 def fresh_weights(

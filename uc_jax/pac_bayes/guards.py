@@ -8,17 +8,16 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax.bounds import reference
 from uc_jax.data import Dataset
-from uc_jax.data.exchangeable import too_near
 from uc_jax.data.independence import Evidence, Examination, Rows
 from uc_jax.data.inputs import Inputs, as_inputs
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
-from uc_jax.data.sketches import NEIGHBOURS, sketch
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
 
 # Maurer's 2√n is over 5/4 of the exact constant from n = 5, which leaves room for a second prior.
 _FALLBACK_NATS = math.log(5)
+ZERO_MEAN_CHARGE = "prior of mean zero"
 _TEST, _UNLABELLED = "test points", "unlabelled points"
 
 
@@ -39,13 +38,16 @@ class Findings(NamedTuple):
 
 
 def guard_points(
-    points: Dataset,
-    test: Dataset | None,
+    given: list[Dataset],
     unlabelled: Inputs | None,
     split: Split,
     natural_repeats: bool,
 ) -> Findings:
-    """Finds repeated rows, and refuses training or unlabelled points that break the assumptions."""
+    """Finds repeated rows, and refuses training or unlabelled points that break the assumptions.
+
+    `given` holds the training points, and then any test points.
+    """
+    points, test = given[0], next(iter(given[1:]), None)
     x, others = as_inputs("x", points.x), {}
     ids, *test_ids = row_ids(x, *(test or ())[:1], natural_repeats=natural_repeats)
     if test:
@@ -68,24 +70,15 @@ def guard_points(
         )
     if against.dependent:
         raise InputError(against.dependent)
-    if len(split.prior) > NEIGHBOURS:
-        _require_apart(points, split, bound)
-    test_repeats, unlabelled_repeats = (
-        others[name].repeats if name in others else None for name in (_TEST, _UNLABELLED)
-    )
-    return Findings(bound, test_repeats, unlabelled_repeats, examination.against(_TEST))
-
-
-def _require_apart(points: Dataset, split: Split, bound: Repeats) -> None:
-    """A caller's split may give the prior some points, and the bound their noisy copies."""
-    (whole,) = sketch([as_inputs("x", points.x)])
-    is_seen, is_bound, twins = np.zeros((3, len(points.y)), bool)
-    is_seen[split.prior], is_bound[split.bound], twins[split.bound] = True, True, bound.twins
-    if too_near(whole.without(~is_seen), whole.without(~is_bound), twins):
+    if examination.is_split_too_near(split.prior, split.bound, bound.twins):
         raise InputError(
             "the split's bound points lie nearer to the prior's points than those lie to each "
             "other, as noisy copies do: give the rows as they were before that"
         )
+    test_repeats, unlabelled_repeats = (
+        others[name].repeats if name in others else None for name in (_TEST, _UNLABELLED)
+    )
+    return Findings(bound, test_repeats, unlabelled_repeats, examination.against(_TEST))
 
 
 def trusted_prior(
@@ -108,7 +101,7 @@ def trusted_prior(
                 "the model classifies these points whatever its weights are, so it holds trained "
                 f"arrays: make them weights, or {reference.LIFT}"
             )
-        charges["prior of mean zero"] = _FALLBACK_NATS
+        charges[ZERO_MEAN_CHARGE] = _FALLBACK_NATS
         notes.append(
             f"The {reason}, so they are not used, and the prior's mean is zero: {reference.LIFT}."
         )

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.points import checked_inputs
+from uc_jax.losses import Loss
 from uc_jax.networks.function import Classifier
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
@@ -29,7 +32,7 @@ class DrawnNetwork:
         transform: the features and the scaling. That function takes `transform(x)`.
         classes: the label of each logit.
         classifier: the compiled function, with those weights.
-        like: training inputs, whose form other inputs must have.
+        like: a few inputs, whose form other inputs must have.
         prepare: what is done to new inputs before they are checked against `like`.
     """
 
@@ -58,9 +61,12 @@ class DrawnNetwork:
         """:meta private:"""
         rows = 32 * self.classifier.batch_size
         parts = (x[start : start + rows] for start in range(0, len(x), rows))
-        plain = self.transform.features is None and not self.transform.arrays()
-        inputs = (part if plain else self.transform(part) for part in parts)
+        inputs = (part if is_identity(self.transform) else self.transform(part) for part in parts)
         return np.concatenate([read(self.classifier, part) for part in inputs])
+
+
+def is_identity(transform: InputTransform) -> bool:
+    return all(step is None for step in transform)
 
 
 def fixed_network(network: RandomisedNetwork, weights: Weights) -> Classifier:
@@ -69,24 +75,41 @@ def fixed_network(network: RandomisedNetwork, weights: Weights) -> Classifier:
     return changed.batched(min(network.batch_size, BATCH_SIZE))
 
 
-def logits_of(classifier: Classifier, x: np.ndarray | Inputs) -> np.ndarray:
+def logits_of(classifier: Classifier, x: Any) -> np.ndarray:
     """Logits of shape (points, classes). A single one is the second of two, whose first is 0."""
-    size = classifier.batch_size
-    logits = np.concatenate([classifier.logits(x[i : i + size]) for i in range(0, len(x), size)])
-    if not np.isfinite(logits).all():
-        raise InputError("a network gives a NaN or an infinity on these inputs: rescale them")
+    logits = classifier.logits(x)
+    _require_finite(np.isfinite(logits))
     return np.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
 
 
-def indices_of(classifier: Classifier, x: np.ndarray | Inputs) -> np.ndarray:
+def indices_of(classifier: Classifier, x: Any) -> np.ndarray:
     """The class with the largest logit. A tie goes to the first."""
-    rows = 8 * classifier.batch_size
-    parts = (logits_of(classifier, x[start : start + rows]) for start in range(0, len(x), rows))
-    return np.concatenate([logits.argmax(axis=1) for logits in parts])
+    return logits_of(classifier, x).argmax(axis=1)
 
 
-def near_ties(classifier: Classifier, x: np.ndarray | Inputs) -> np.ndarray:
+def losses_of(classifier: Classifier, points: Dataset, loss: Loss) -> np.ndarray:
+    """Each point's loss, with a tie between logits decided as `indices_of` decides it."""
+
+    def read(logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
+        is_first = jnp.arange(logits.shape[1])[None] == logits.argmax(axis=1, keepdims=True)
+        is_tied = (logits == logits.max(axis=1, keepdims=True)) & ~is_first
+        # The next number below 0 is subnormal, and a CPU would round it back to 0.
+        below = jnp.minimum(jnp.nextafter(logits, -jnp.inf), logits - jnp.finfo(logits.dtype).tiny)
+        return loss(jnp.where(is_tied, below, logits), y), jnp.isfinite(logits).all(axis=1)
+
+    losses, is_finite = classifier.per_point(points.x, read, points.y)
+    _require_finite(is_finite)
+    return losses.astype(np.float64)
+
+
+def near_ties(classifier: Classifier, x: Any) -> np.ndarray:
     """Whether rounding may decide each point's class."""
     logits = np.sort(logits_of(classifier, x), axis=1)
     lead = logits[:, -1] - logits[:, -2]
     return (lead > 0) & (lead < _CLOSE * np.median(abs(logits).max(axis=1)))
+
+
+def _require_finite(is_finite: np.ndarray) -> None:
+    if not is_finite.all():
+        raise InputError("a network gives a NaN or an infinity on these inputs: rescale them")

@@ -1,27 +1,28 @@
-"""Everything about a certificate that is settled before training: its data, prior and charges."""
+"""Everything about a certificate that is fixed before training: its data, prior and charges."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax._jax import shareable_copy
+from uc_jax._jax import jit
 from uc_jax.bounds.fixed_arrays import require_untrained_features, require_untrained_model
 from uc_jax.data import Dataset
-from uc_jax.data.column_guards import require_sound_columns
-from uc_jax.data.inputs import Inputs, in_memory
+from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, find_classes
-from uc_jax.data.points import checked_inputs, checked_points, checked_test_points
-from uc_jax.data.several import Packed, first_two, for_rows, packing_of
+from uc_jax.data.several import for_rows
+from uc_jax.losses import Loss, zero_one
 from uc_jax.measures.imported import require_same_as_source
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes import transforms
-from uc_jax.pac_bayes.disagreement import Comparison, compare
+from uc_jax.pac_bayes import built_in, transforms
+from uc_jax.pac_bayes.design import Design, FeatureMap, feature_map
+from uc_jax.pac_bayes.disagreement import Comparison, compare, own_classifier
+from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.guards import Findings, guard_points, trusted_prior
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
@@ -29,32 +30,47 @@ from uc_jax.pac_bayes.split import Split
 from uc_jax.pac_bayes.transforms import InputTransform
 
 
+class OwnModel(NamedTuple):
+    """The caller's architecture, with the arguments of `certify` of these names."""
+
+    apply_fn: ApplyFn
+    init_params: Params
+    trained: Params | None = None
+    statistics: Sequence[str] | None = None
+
+
 class Problem(NamedTuple):
     """A certificate to be trained. Verification rebuilds it, and compares it with the stored one.
 
     Attributes:
+        design: the network, and what is done to its inputs.
+        settings: how to train, and δ.
         network: the model, with its dense layers found.
         params: the tree that gives the Gaussians their structure and their fixed leaves.
         initial: the mean of a data-free prior, or where a learnt one starts.
         start: the caller's trained weights, if any.
-        given: the training inputs as they were given, of which two are kept.
-        points: the training points after `transform`, but for its rotation.
+        points: the n points that the bound is on, on the device. They have been through
+            `transform`, but for its rotation.
+        prior_points: those that a learnt prior is trained on, in the same form.
         test: the test points, in the same form.
         classes: the label of each class.
-        split: the points that a learnt prior or the scaling sees, and those that the bound is on.
+        split: the training points that a learnt prior or the scaling sees, and the n others.
         transform: what is done to the inputs.
-        charges: nats for each choice of prior that looked at the points.
+        charges: nats for each choice of prior that looked at the points, but for its scales.
         findings: the repeated rows, and what else the guards found among the points.
-        notes: what the guards did to the initial weights, and what the user vouched for.
+        notes: what the guards did to the initial weights.
         comparison: the caller's own network, and unlabelled points to compare it on.
+        loss: what is certified.
     """
 
+    design: Design
+    settings: Settings
     network: RandomisedNetwork
     params: Params
     initial: Weights
     start: Weights | None
-    given: Inputs
     points: Dataset
+    prior_points: Dataset | None
     test: Dataset | None
     classes: np.ndarray
     split: Split
@@ -63,125 +79,118 @@ class Problem(NamedTuple):
     findings: Findings
     notes: list[str]
     comparison: Comparison | None
+    loss: Loss = zero_one
 
     def bound_points(self) -> Dataset:
-        """The n points that the prior does not see."""
-        return _taken(self.points, self.split.bound)
+        return self.points
 
-    def turned(self) -> "Problem":
-        """A copy of the points and weights in the axes in which the posterior is diagonal."""
+    def rotated(self) -> "Problem":
+        """The same problem in the axes in which the posterior is diagonal."""
         if (rotation := self.transform.rotation) is None:
             return self
-
-        def turn(points: Dataset) -> Dataset:
-            InputTransform(rotation=rotation).apply_in_place(x := shareable_copy(points.x))
-            return Dataset(x, points.y)
-
+        x, x_test = InputTransform(rotation=rotation).scale_and_rotate(
+            (self.points.x, self.test.x if self.test else None)
+        )
         return self._replace(
             initial=transforms.rotated(self.network, self.initial, rotation),
             start=self.start and transforms.rotated(self.network, self.start, rotation),
-            points=turn(self.points),
-            test=self.test and turn(self.test),
+            points=self.points._replace(x=x),
+            test=self.test and self.test._replace(x=x_test),
         )
 
+    def with_built_in(self, design: Design) -> "Problem":
+        """The same points, for the built-in network of a design with other hidden layers."""
+        example = np.zeros((1, *self.points.x.shape[1:]), np.float32)
+        params = built_in.initial_params(design, example.size, len(self.classes))
+        network = RandomisedNetwork(built_in.relu_network, params, example)
+        initial = jax.device_get(network.classifier.trained)
+        return self._replace(design=design, network=network, params=params, initial=initial)
 
-def pose(
-    apply_fn: ApplyFn,
-    init_params: Params,
-    x: Any,
-    y: Any,
+
+def build_problem(
+    data: GivenData,
+    design: Design,
     settings: Settings,
     split: Split,
+    model: OwnModel | None,
     *,
-    trained: Params | None = None,
-    x_test: Any = None,
-    y_test: Any = None,
+    features: Any = None,
     classes: Sequence[Any] | None = None,
-    statistics: Sequence[str] | None = None,
-    features: Callable[[np.ndarray], np.ndarray] | None = None,
-    scale_inputs: bool = False,
-    rotate: bool | np.ndarray = False,
     indices_first: bool = True,
-    own_network: tuple[ApplyFn, Params] | None = None,
-    unlabelled: Any = None,
+    rotation: np.ndarray | None = None,
 ) -> Problem:
-    """Checks the arguments of `certify`, and transforms the inputs. `rotate` may be a matrix."""
-    x, y = checked_points("x", x, "y", y)
-    given = checked_test_points(x, x_test, y_test, natural_repeats=settings.natural_repeats)
-    split.require_within(len(y))
-    if packing_of(x) and (features or scale_inputs or rotate is not False):
-        raise InputError("features, scale_inputs and rotate are for one array of inputs")
+    """Applies the guards, transforms the inputs, and builds the prior's mean.
+
+    Args:
+        data: the checked points.
+        design: the network, and what is done to its inputs.
+        settings: with their defaults resolved.
+        split: of the training points.
+        model: the caller's architecture, or None for the built-in network.
+        features: the caller's feature map, if the design has one.
+        classes: the label of each logit, where the labels do not tell.
+        indices_first: as for `find_classes`.
+        rotation: a stored one, in place of the points' principal axes.
+    """
     learnt = settings.prior == "learnt"
-    if scale_inputs and trained is not None:
-        raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
-    if learnt and rotate is not False:
-        raise InputError("rotate is for a data-free prior")
-    if (own_network is None) != (unlabelled is None):
-        raise InputError("own_network and unlabelled must be given together")
-    if own_network and not settings.candidates:
-        raise InputError("your own network is certified through a drawn one: raise candidates")
-    further = checked_inputs("unlabelled", unlabelled, x) if own_network else None
-    require_sound_columns(x, y, given, further)
-    tested = given[0] if given else None
-    if not features:
-        require_same_as_source(apply_fn, x=x, x_test=tested)
-    if own_network:
-        require_same_as_source(own_network[0], x=x, x_test=tested, unlabelled=further)
-    if features and not settings.pretrained:
-        require_untrained_features(features)
-    as_given = [in_memory("x", x), *([in_memory("x_test", tested)] if given else [])]
-    arrays, labels = as_given, [y, *(given or ())[1:]]
+    split.require_within(len(data.train))
+    _require_sound_functions(data, design, settings, model, features)
+    parts = {"x": data.train} | ({"x_test": data.test} if data.test else {})
+    given = [Dataset(in_memory(name, part.x), part.y) for name, part in parts.items()]
     # Scaling and rotation round, so equal rows are sought before them.
-    findings = guard_points(*_datasets(arrays, labels), further, split, settings.natural_repeats)
+    findings = guard_points(given, data.unlabelled, split, settings.natural_repeats)
 
-    transform, charges = InputTransform(features), dict[str, float]()
-    if features or scale_inputs or rotate is not False:
-        arrays = [transform(array) for array in arrays]
-    if scale_inputs:
-        transform, charges = transforms.scale_in_place(arrays, split, learnt)
-        transform = transform._replace(features=features)
-    if rotate is not False:
-        transform = transform._replace(rotation=transforms.rotation_for(arrays[0], rotate))
-    # Running statistics come from the same tree as the prior's mean, and stay as they are.
-    centre = trained if learnt and trained is not None else init_params
-    network = RandomisedNetwork(for_rows(apply_fn, x), centre, arrays[0], statistics)
-    if not settings.pretrained:
-        model = network.classifier
-        traced = model.trace(arrays[0][:1])
-        require_untrained_model(traced, model.weights, model.statistics, source_of(apply_fn))
-    if rotate is not False:
-        transforms.kernel_to_rotate(network)
-    known = find_classes(labels, network.classifier.outputs, classes, indices_first=indices_first)
-    labels = [encode_labels(each, known) for each in labels]
-    points, test = _datasets(arrays, labels)
-    comparison = None
-    if own_network and further is not None:
-        own_function = for_rows(own_network[0], x), own_network[1]
-        comparison = compare(own_function, *_datasets(as_given, labels), known, further)
+    transform = InputTransform(features_of(design, features))
+    inputs = [part.x for part in given]
+    if transform.features or design.scale_inputs or design.rotate:
+        inputs = [transform(x) for x in inputs]
+    charges = design.charges() | {"design": settings.design_bits * math.log(2)}
+    if design.scale_inputs:
+        scaling, paid = transforms.fit_scaling(inputs[0], split, learnt)
+        transform, charges = scaling._replace(features=transform.features), paid | charges
+    inputs = transform.scale_and_rotate(inputs)
+    example = inputs[0][:8]
+    if design.rotate:
+        axes = transforms.rotation_for(inputs[0], True if rotation is None else rotation)
+        transform = transform._replace(rotation=axes)
 
-    own = None if trained is None else network.classifier.having(trained, "trained")
-    initial, start = network.classifier.trained, own.trained if own else None
-    if start and not learnt and all(np.array_equal(start[name], initial[name]) for name in start):
-        raise InputError("init_params equal the trained weights: keep a copy from before training")
-    notes: list[str] = []
-    # A learnt prior's mean that the caller trained has every right to classify well.
-    if not (learnt and start):
-        network, notes, paid = trusted_prior(network, _taken(points, split.bound), settings)
-        charges = charges | paid
-    weights = network.classifier.weights
-    if own and any(not np.array_equal(own.weights[x], weights[x]) for x in own.statistics):
-        notes.append(
-            "The trained running statistics saw the points, so the initial ones were used."
+    labels, own = [part.y for part in given], None
+    if data.own_network:
+        own = own_classifier(
+            for_rows(data.own_network[0], data.train.x), data.own_network[1], given[0].x
         )
-    initial = jax.device_get(network.classifier.trained)
+    if model:
+        # Running statistics come from the same tree as the prior's mean, and stay as they are.
+        params = model.trained if learnt and model.trained is not None else model.init_params
+        network = _own_model(data, design, settings, model, params, example)
+        known = find_classes(
+            labels, network.classifier.outputs, classes, indices_first=indices_first
+        )
+    else:
+        known = find_classes(labels, own.outputs if own else None, classes)
+        params = built_in.initial_params(design, example.shape[1], len(known))
+        network = RandomisedNetwork(built_in.relu_network, params, example)
+    given = [Dataset(part.x, encode_labels(part.y, known)) for part in given]
+    train, *test = (Dataset(x, part.y) for x, part in zip(inputs, given, strict=True))
+    points = _take(train, split.bound)
+
+    start, notes = None, list[str]()
+    if model:
+        network, start, notes, paid = _guard_weights(network, model, points, settings)
+        charges |= paid
+    comparison = None
+    if own and data.unlabelled is not None:
+        comparison = compare(own, given, known, data.unlabelled)
     return Problem(
+        design,
+        settings,
         network,
-        centre,
-        initial,
+        params,
+        jax.device_get(network.classifier.trained),
         start,
-        outline(x),
         points,
-        test,
+        _take(train, split.prior) if learnt and len(split.prior) else None,
+        next(iter(test), None),
         known,
         split,
         transform,
@@ -192,16 +201,72 @@ def pose(
     )
 
 
-def outline(x: Inputs) -> Inputs:
-    """Two of the points, so that the others need not stay in memory."""
-    two = first_two(x)
-    return dataclasses.replace(x, source=Packed("x", two) if packing_of(x) else two, scale=1.0)
+def features_of(design: Design, own: Any) -> FeatureMap | None:
+    """The first step of a design's `InputTransform`. `own` is the caller's feature map, if any."""
+    if design.hidden is not None:
+        return built_in.Flattened(feature_map(design.features, own))
+    return None if design.features == "none" else feature_map(design.features, own)
 
 
-def _datasets(arrays: list[np.ndarray], labels: list[np.ndarray]) -> tuple[Dataset, Dataset | None]:
-    points, *test = map(Dataset, arrays, labels)
-    return points, next(iter(test), None)
+def _require_sound_functions(
+    data: GivenData, design: Design, settings: Settings, model: OwnModel | None, features: Any
+) -> None:
+    """Refuses an imported model that differs from its source, and features that were trained."""
+    inputs = {"x": data.train.x, "x_test": data.test.x if data.test else None}
+    if model and design.features == "none":
+        require_same_as_source(model.apply_fn, **inputs)
+    if data.own_network:
+        require_same_as_source(data.own_network[0], **inputs, unlabelled=data.unlabelled)
+    if design.features == "own" and not settings.pretrained:
+        require_untrained_features(features)
 
 
-def _taken(points: Dataset, rows: np.ndarray) -> Dataset:
-    return points if np.array_equal(rows, np.arange(len(points.y))) else points.take(rows)
+def _own_model(
+    data: GivenData,
+    design: Design,
+    settings: Settings,
+    model: OwnModel,
+    params: Params,
+    example: np.ndarray,
+) -> RandomisedNetwork:
+    apply_fn = for_rows(model.apply_fn, data.train.x)
+    network = RandomisedNetwork(apply_fn, params, example, model.statistics)
+    if not settings.pretrained:
+        found, source = network.classifier, source_of(model.apply_fn)
+        require_untrained_model(found.trace(example[:1]), found.weights, found.statistics, source)
+    if design.rotate:
+        transforms.kernel_to_rotate(network)
+    return network
+
+
+def _guard_weights(
+    network: RandomisedNetwork, model: OwnModel, points: Dataset, settings: Settings
+) -> tuple[RandomisedNetwork, Weights | None, list[str], dict[str, float]]:
+    """The network with weights that may be a prior's, any trained ones, notes, and charges."""
+    if model.trained is None:
+        network, notes, charges = trusted_prior(network, points, settings)
+        return network, None, notes, charges
+    trained = network.classifier.having(model.trained, "trained")
+    if settings.prior == "learnt":
+        # A learnt prior's mean that the caller trained has every right to classify well.
+        return network, trained.trained, [], {}
+    if all(np.array_equal(trained.weights[x], w) for x, w in network.classifier.trained.items()):
+        raise InputError("init_params equal the trained weights: keep a copy from before training")
+    network, notes, charges = trusted_prior(network, points, settings)
+    initial = network.classifier.weights
+    if any(not np.array_equal(trained.weights[x], initial[x]) for x in trained.statistics):
+        notes.append(
+            "The trained running statistics saw the points, so the initial ones were used."
+        )
+    return network, trained.trained, notes, charges
+
+
+def _take(points: Dataset, rows: np.ndarray) -> Dataset:
+    if np.array_equal(rows, np.arange(len(points.y))):
+        return points
+    return Dataset(_rows(points.x, rows), points.y[rows])
+
+
+@jit()
+def _rows(x: Any, rows: np.ndarray) -> Any:
+    return x[rows]

@@ -1,19 +1,19 @@
 """How a posterior is trained and certified."""
 
 import dataclasses
-import math
 
 from uc_jax import _checks
 from uc_jax._options import option
 from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 
-DESIGN_BITS_HELP = (
-    "If you tried up to 2^bits priors on this data, adds bits × ln 2 to the KL (a union bound)."
+_DESIGN_BITS_HELP = (
+    "If you tried up to 2^bits priors on this data, adds bits × ln 2 to the KL (a union bound). "
+    "The choices that uc_jax makes are charged without it."
 )
 SCALING_POINTS_HELP = (
-    "A data-free prior scales the columns on this many random points, which leave n. -1 is about "
-    "√n for a table. 0 looks at all the points, and pays in nats."
+    "How many random points a data-free prior sets aside to standardise the columns. They do not "
+    "count in n. -1 takes about √n for a table. 0 uses all the points, and adds a charge to the KL."
 )
 PRIORS = ("data_free", "learnt")
 MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
@@ -21,11 +21,14 @@ MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of `certify`. docs/pac_bayes.md says which of them may be tuned for free."""
+    """The options of `certify`. docs/pac_bayes.md says which of them may be tuned for free.
+
+    Where `scaling_points` is None, it is -1 for the built-in network and 0 for your own model.
+    """
 
     prior: str = option("data_free", "data_free, or learnt: trained on a split of the points.")
     delta: float = option(0.035, "The probability with which the certificate may be false.")
-    design_bits: float = option(0.0, DESIGN_BITS_HELP)
+    design_bits: float = option(0.0, _DESIGN_BITS_HELP)
     steps: int = option(5000, "Training steps of the posterior.")
     batch_size: int = option(256, "Examples in a step.")
     learning_rate: float = option(0.03, "Adam's peak rate, in units of the prior's deviation.")
@@ -37,16 +40,16 @@ class Settings:
     pretrained: bool = option(False, PRETRAINED_HELP, before=True)
     candidates: int = option(
         -1,
-        "The drawn network is the best of this many draws, for their logarithm in nats. -1 takes "
-        "8 to 4096, by the problem's size. 0 draws no network.",
+        "How many networks to draw from the posterior. The best is kept, which adds ln(candidates) "
+        "to the KL. -1 takes 8 to 4096, by the problem's size. 0 draws none.",
         before=0,
     )
     attempt: int = option(
         0,
-        "If you may keep the best drawn network of several runs, number them from 1. Run r draws "
-        "with fresh noise, and pays ln(r(r+1)) nats.",
+        "If you will run this several times and keep the best result, number the runs from 1. "
+        "Run r uses fresh noise, and adds ln(r(r+1)) to the KL.",
     )
-    scaling_points: int = option(0, SCALING_POINTS_HELP, before=0)
+    scaling_points: int | None = option(None, SCALING_POINTS_HELP, before=0)
 
     def __post_init__(self) -> None:
         _checks.assign(
@@ -63,17 +66,15 @@ class Settings:
             prior_learning_rate=_checks.real("prior_learning_rate", self.prior_learning_rate, 0),
             candidates=_checks.whole("candidates", self.candidates, -1, MAX_CANDIDATES),
             attempt=_checks.whole("attempt", self.attempt, 0, 2**30),
-            scaling_points=_checks.whole("scaling_points", self.scaling_points, -1, 2**31),
         )
+        if self.scaling_points is not None:
+            count = _checks.whole("scaling_points", self.scaling_points, -1, 2**31)
+            _checks.assign(self, scaling_points=count)
 
     def prior_share(self, points: int) -> float:
-        """The share of the points that a learnt prior, or the scaling, takes from the bound.
+        """The share of the points that a learnt prior, or a resolved `scaling_points`, takes.
 
         :meta private:
         """
-        if self.prior == "learnt":
-            return self.prior_fraction
-        usual = min(max(math.isqrt(points), 16), points // 4)
-        taken = usual if self.scaling_points < 0 else self.scaling_points
-        _checks.at_most("scaling_points", taken, points - 1, ": some must be left to certify on")
-        return taken / points
+        learnt = self.prior == "learnt"
+        return self.prior_fraction if learnt else max(self.scaling_points or 0, 0) / points

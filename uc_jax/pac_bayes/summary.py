@@ -18,6 +18,15 @@ _SEVERAL = (
     "Each certificate below holds alone at its δ. The least of them holds only at the sum, so the "
     "one above was chosen beforehand."
 )
+_MAIN_PARTS = (
+    "training error",
+    "empirical error",
+    "density ratio",
+    "KL",
+    "drawn network",
+    "disagreement",
+    "hold-out bound",
+)
 # A training error within this share of the baseline's is the same but for noise.
 _NO_BETTER = 0.95
 
@@ -42,6 +51,12 @@ class Summary(NamedTuple):
     def details(self) -> str:
         """Returns the sections as text."""
         return "\n\n".join(f"{title}\n{as_text(lines)}" for title, lines in self.sections.items())
+
+    def brief(self) -> str:
+        """Returns the headline, and the main parts of the certificate that it quotes."""
+        first = next(iter(self.sections.values()))
+        parts = as_text(line for line in first if line[0] in _MAIN_PARTS)
+        return f"{self.headline}\n{parts}\n`summary()` has all the parts, and the assumptions."
 
     def __str__(self) -> str:
         return "\n\n".join(filter(None, [self.headline, self.caution, self.details()]))

@@ -139,7 +139,8 @@ OUTPUTS = {
     ),
     "drawn network": Output({"(drawn|head_posterior).npz": b"PK"}, _certificate(b"draw")),
     "certify report": Output(
-        _figures("training") | _page("certify"), _page("certify") | _certificate(b"settings")
+        _figures("certificate", "training") | _page("certify"),
+        _page("certify") | _certificate(b"settings"),
     ),
     "curve": _plain(_CURVE),
     "curve figure": Output(

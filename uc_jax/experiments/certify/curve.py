@@ -10,12 +10,15 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
-from uc_jax.experiments.certify.run import CERTIFICATE, run_certify
-from uc_jax.experiments.certify.stored import SUMMARY, StoredCertificate, load_certificate
+from uc_jax.experiments.certify.run import run_certify
+from uc_jax.experiments.certify.stored import load_certificate
 from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
 from uc_jax.experiments.sweep.sources import Source
-from uc_jax.pac_bayes.solving import check_step
+from uc_jax.pac_bayes import Certified
+from uc_jax.pac_bayes.certification import check_step
+from uc_jax.pac_bayes.design import WIDTH
+from uc_jax.pac_bayes.folder import OUTPUTS, SUMMARY
 from uc_jax.runs.finishing import Progress
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.storage.destination import PathLike, output_folder
@@ -94,7 +97,7 @@ def curve_folder(config: CertifyConfig, sizes: Sequence[int], seeds: int, out: P
     for m, seed in itertools.product(paper.sizes, range(paper.seeds)):
         path = folder / "runs" / "certify" / _name(dataclasses.replace(config, m=m, seed=seed))
         if not latest(path, SUMMARY).exists():
-            output_folder(path, *CERTIFICATE)
+            output_folder(path, *OUTPUTS)
     return folder
 
 
@@ -108,13 +111,14 @@ def _configs(
     chosen: dict[str, Any] = {
         x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")
     }
-    config = dataclasses.replace(config, features="none", **chosen)
+    hidden = (WIDTH,) if config.hidden == (-1,) else config.hidden
+    config = dataclasses.replace(config, features="none", hidden=hidden, **chosen)
     paper = SweepConfig(
         input_dims=(config.input_dim,),
         sizes=tuple(sizes),
         stopping=("validation",),
         seeds=seeds,
-        width=(*config.widths(), SweepConfig.width)[0],
+        width=hidden[0] or SweepConfig.width,
         delta=config.delta,
         root_seed=config.root_seed,
     )
@@ -125,12 +129,18 @@ def _name(config: CertifyConfig) -> str:
     return f"m{config.m}_seed{config.seed}"
 
 
-def _stored(path: Path, config: CertifyConfig) -> StoredCertificate | None:
+def _stored(path: Path, config: CertifyConfig) -> Certified | None:
     if not latest(path, SUMMARY).exists():
         return None
     stored = load_certificate(path)
-    # On the spheres, with the built-in network, no guard applies.
-    free = {x: getattr(stored.config, x) for x in ("m", "seed", "natural_repeats", "pretrained")}
-    if stored.config != dataclasses.replace(config, **free) or path.name != _name(stored.config):
+    if not isinstance(held := stored.config, CertifyConfig):
+        raise TakenError(f"{path} holds a certificate for other data: choose another folder")
+    # No guard applies to the built-in network on the spheres, and more design bits are still valid.
+    free = {name: getattr(held, name) for name in ("m", "seed", "natural_repeats", "pretrained")}
+    wanted = dataclasses.replace(
+        config, design_bits=max(config.design_bits, held.design_bits), **free
+    )
+    resolved = dataclasses.replace(held, hidden=stored.design.hidden or ())
+    if resolved != wanted or path.name != _name(held):
         raise TakenError(f"{path} holds results for other settings: choose another folder")
     return stored

@@ -1,39 +1,25 @@
-"""Trains, certifies and stores."""
+"""The command's work: it reads files, calls `pac_bayes.certify`, and saves what that returns."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from uc_jax.experiments.certify.config import CertifyConfig
-from uc_jax.experiments.certify.drawn import StoredDraw
-from uc_jax.experiments.certify.problem import (
-    architectures,
-    key_of,
-    problem_of,
-    read_points,
-    settled,
-)
-from uc_jax.experiments.certify.stored import (
-    SUMMARY,
-    StoredCertificate,
-    read_summary,
-    save_certificate,
-)
-from uc_jax.pac_bayes import checkpoints
+from uc_jax import pac_bayes
+from uc_jax._checks import InputError
+from uc_jax.data import DataFile, load_data
+from uc_jax.data.files import read_unlabelled
+from uc_jax.data.formats.arrays import existing
+from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
+from uc_jax.experiments.sweep.sources import sphere_points
+from uc_jax.pac_bayes import Certified, checkpoints
+from uc_jax.pac_bayes.design import Seeds, default_widths
+from uc_jax.pac_bayes.folder import OUTPUTS, require_room, save_certificate
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.posterior_training import Trained
-from uc_jax.pac_bayes.solving import check_step, finish, train
-from uc_jax.runs import describe_environment
 from uc_jax.storage.destination import Destination, PathLike, output_folder
-from uc_jax.storage.files import latest, require_own_pending
-from uc_jax.storage.ownership import TakenError, is_ours, locked
 
-CERTIFICATE = "certificate", "drawn network"
 _CHECKPOINTS = "checkpoints"
-# The settings that pick a sample on the spheres.
-_SAMPLE = "input_dim", "m", "seed", "root_seed"
-_SCATTERED = "The inputs were taken for images: --features=none keeps their overall brightness too."
 
 
 def run_certify(
@@ -43,10 +29,8 @@ def run_certify(
     model: Any = None,
     progress: StageProgress | None = None,
     own_network: Any = None,
-) -> StoredCertificate:
-    """Trains a posterior on a data file or the spheres, and certifies and stores a draw from it.
-
-    This is `pac_bayes.certify` with the files, the built-in network and the seeds of the command.
+) -> Certified:
+    """Calls `pac_bayes.certify` on a data file or the spheres, and saves the result.
 
     Args:
         config: the data, the network and the settings.
@@ -60,110 +44,90 @@ def run_certify(
             `(apply_fn, params)`, or a module that holds its weights.
 
     Returns:
-        The certificates, with all that the folder holds.
+        The certificates, with the network.
     """
-    destination = Destination(out, CERTIFICATE, (config.data, config.test_data, config.unlabelled))
+    destination = Destination(out, OUTPUTS, (config.data, config.test_data, config.unlabelled))
     # Most of what would be refused shows before the data is read.
-    folder = destination.folder()
-    stored = make_certificate(config, model, own_network, destination, progress)
-    keep_certificate(stored, folder)
-    return stored
+    destination.folder()
+    result = certify_files(config, read_files(config), model, own_network, destination, progress)
+    save_and_tidy(result, destination)
+    return result
 
 
-def make_certificate(
+def read_files(config: CertifyConfig) -> dict[str, Any]:
+    """The data that the config names, as arguments of `certify` and of `Certified.verify`."""
+    if config.data == SPHERES:
+        sample, test = sphere_points(config.root_seed, config.input_dim, config.m, config.seed)
+        file, like = DataFile(*sample, *test), None
+    else:
+        file = load_data(config.data, test_path=config.test_data, **config.reading())
+        like = existing(config.data)
+    further = None
+    if config.unlabelled:
+        further = read_unlabelled(existing(config.unlabelled), config, like, file if like else None)
+    return file._asdict() | {"unlabelled": further}
+
+
+def has_natural_repeats(config: CertifyConfig) -> bool:
+    """The spheres' points are independent draws, so any that repeat do so by chance."""
+    return config.natural_repeats or (config.data == SPHERES and not config.unlabelled)
+
+
+def certify_files(
     config: CertifyConfig,
+    files: dict[str, Any],
     model: Any,
     own_network: Any,
-    destination: Destination,
+    out: Destination,
     progress: StageProgress | None,
-) -> StoredCertificate:
-    """Does the work of `run_certify` if the folder suits the data, and writes only checkpoints."""
-    check_step(config.batch_size, max(config.hidden))
-    points, key = read_points(config), key_of(config, "training")
-    digest = points.digest
-    folder = destination.folder(lambda folder: require_room(folder, config, digest))
-    if progress:
-        progress("inputs", 0, 1)
-    choices = architectures(settled(config, points.file, model), points.file, model)
-    problems = [problem_of(choice, points.file, model, own_network) for choice in choices]
-    split = points.in_file(problems[0].split)
-    del points
-    trained = [
-        train(key, problem, choice, _part_of(progress, index, len(choices)), folder / _CHECKPOINTS)
-        for index, (problem, choice) in enumerate(zip(problems, choices, strict=True))
-    ]
-    # The choice comes before any draw that a certificate rests on.
-    best = min(range(len(choices)), key=lambda index: _estimate(trained[index]))
-    decided, problem = choices[best], problems[best]
-    del problems
-    found = finish(key, problem, trained[best], decided, progress)
-    notes = [_SCATTERED] * (config.features == "auto" and decided.features != "none")
-    stored = StoredCertificate(
-        found.certificate.noting(*notes),
-        decided,
-        found.prior,
-        found.posterior,
-        split,
-        found.history,
-        problem.transform.arrays(),
-        problem.classes.tolist(),
-        digest,
-        model is not None,
-        describe_environment(),
+) -> Certified:
+    """Certifies the `files` of `read_files` if `out` has room. It writes only checkpoints."""
+    if model is not None and config.features == "scattering":
+        raise InputError("features is for the built-in network, not a model")
+    settings = dataclasses.replace(config, natural_repeats=has_natural_repeats(config))
+    hidden = None if config.hidden == (-1,) else config.hidden
+    digest = "" if config.data == SPHERES else DataFile(files["x"], files["y"]).digest()
+    if config.data == SPHERES:
+        # They are no table: they get the paper's network, and have no columns in unlike units.
+        settings = dataclasses.replace(settings, scaling_points=max(config.scaling_points, 0))
+        hidden = hidden or (default_widths("none", learnt=False) if model is None else None)
+
+    def check(folder: Path) -> None:
+        require_room(folder, dataclasses.asdict(config), digest)
+        if (folder / _CHECKPOINTS).exists():
+            output_folder(folder / _CHECKPOINTS)
+
+    result = pac_bayes.certify(
+        Seeds(config.root_seed, config.seed).as_key(),
+        model,
+        settings=settings,
+        test_fraction=config.test_fraction,
+        classes=config.classes or None,
+        hidden=hidden,
+        features=config.features,
+        rotate=None if config.rotate else False,
+        own_network=own_network,
+        progress=progress,
+        checkpoints=out.folder(check) / _CHECKPOINTS,
+        **files,
     )
-    if found.drawn and found.drawn_network and found.draw:
-        stored.drawn = found.drawn._replace(notes=(*found.drawn.notes, *notes))
-        stored.own_network = found.own_network
-        stored.drawn_params = found.drawn_network.params
-        stored.record = StoredDraw.of(
-            found.draw, found.drawn_network, problem.comparison, own_model=stored.own_model
-        )
-    return stored
+    design = result.design
+    config = dataclasses.replace(
+        config,
+        features=design.features,
+        hidden=config.hidden if design.hidden is None else design.hidden,
+        scaling_points=result.config.scaling_points or 0,
+    )
+    return dataclasses.replace(result, config=config, data_digest=digest)
 
 
-def require_room(folder: Path, config: CertifyConfig, digest: str) -> None:
-    """Refuses a folder that cannot take a certificate for these points, or its checkpoints."""
-    require_own_pending(folder, SUMMARY)
-    if (folder / _CHECKPOINTS).exists():
-        output_folder(folder / _CHECKPOINTS)
-    require_same_data(folder, config, digest)
-
-
-def require_same_data(folder: Path, config: CertifyConfig, digest: str) -> None:
-    """Refuses a folder with a certificate for other points. The spheres have no `digest`."""
-    if not is_ours(folder / SUMMARY) and latest(folder, SUMMARY) == folder / SUMMARY:
-        return
-    summary = read_summary(folder)
-    held = summary["settings"]
-    other = [] if digest else [f"{x}={held[x]}" for x in _SAMPLE if held[x] != getattr(config, x)]
-    if other or summary["data_digest"] != digest:
-        data = held["data"] if summary["data_digest"] else " ".join([held["data"], *other])
-        raise TakenError(
-            f"{folder} holds a certificate for other data ({data}): choose another folder"
-        )
-
-
-def keep_certificate(
-    stored: StoredCertificate, folder: Path, add_report: Callable[[Path], Any] | None = None
-) -> None:
-    """Saves the certificate, and then drops the checkpoints."""
-    # Another job may have finished there since this one started.
-    with locked(folder):
-        require_room(folder, stored.config, stored.data_digest)
-        save_certificate(stored, folder, add_report)
+def save_and_tidy(
+    result: Certified, out: Destination, add_report: Callable[[Path], Any] | None = None
+) -> Path:
+    """Saves the certificate, and then drops the checkpoints of its training."""
+    folder = save_certificate(result, out, add_report)
     if any((folder / _CHECKPOINTS).glob("*")):
         checkpoints.remove_all(folder / _CHECKPOINTS)
         with contextlib.suppress(OSError):
             (folder / _CHECKPOINTS).rmdir()
-
-
-def _part_of(progress: StageProgress | None, index: int, count: int) -> StageProgress | None:
-    """Reports training `index` of `count` as a part of one stage."""
-    if progress is None:
-        return None
-    return lambda stage, done, total: progress(stage, index * total + done, count * total)
-
-
-def _estimate(trained: Trained) -> float:
-    """The bound by the last tenth of the training batches."""
-    return trained.history["bound"].tail(-(-len(trained.history) // 10)).mean()
+    return folder

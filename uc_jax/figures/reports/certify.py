@@ -1,41 +1,37 @@
 """A certificate's figures and report."""
 
-import dataclasses
 from pathlib import Path
 
-from flax import traverse_util
-
-from uc_jax.experiments import (
-    CertificateCurve,
-    StoredCertificate,
-)
-from uc_jax.experiments.certify.run import require_same_data
+from uc_jax.experiments import CertificateCurve
 from uc_jax.figures.drawing import drawn, save_figures
-from uc_jax.figures.pac_bayes import certificate_curve, training
+from uc_jax.figures.pac_bayes import certificate, certificate_curve, training
 from uc_jax.figures.page import report_folder, write_page
+from uc_jax.networks.function import weight_leaves
+from uc_jax.pac_bayes import Certified
+from uc_jax.pac_bayes.folder import require_room, settings_of
 from uc_jax.storage.destination import PathLike, output_folder
 
 
-def write_certify_report(stored: StoredCertificate, out: PathLike) -> Path:
-    """Writes a certificate's `training` figure and `report.html`.
+def write_certify_report(stored: Certified, out: PathLike) -> Path:
+    """Writes a certificate's figures and `report.html`.
 
     Args:
-        stored: the outcome of `run_certify` or `load_certificate`.
+        stored: the outcome of `certify`, `run_certify` or `load_certificate`.
         out: the folder to write to.
 
     Returns:
         The path of the page.
     """
     folder = report_folder(out, "certify")
-    require_same_data(folder, stored.config, stored.data_digest)
-    deviations = traverse_util.flatten_dict(stored.prior.std, sep="/")
+    require_room(folder, settings_of(stored), stored.data_digest)
+    deviations = weight_leaves(stored.prior.std)
     write_page(
         folder,
         "certify",
-        save_figures(drawn(stored, training), folder),
+        save_figures(drawn(stored, certificate, training), folder),
         summary=stored.summary(),
         scales={f"{name} {x.shape}": f"deviation {x.max():.3g}" for name, x in deviations.items()},
-        settings=dataclasses.asdict(stored.config) | {"classes": stored.classes},
+        settings=settings_of(stored) | {"classes": stored.classes},
         environment=stored.environment,
     )
     return folder / "report.html"

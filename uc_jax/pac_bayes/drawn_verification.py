@@ -1,57 +1,52 @@
 """Recomputes a folder's drawn network from its posterior and seed, and counts its errors again."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.experiments.certify.config import CertifyConfig
-from uc_jax.experiments.certify.drawn import StoredDraw, comparison_digest
-from uc_jax.experiments.certify.problem import key_of
-from uc_jax.experiments.certify.stored import StoredCertificate, flat, require_fitting
-from uc_jax.pac_bayes import (
-    Draw,
-    DrawnCertificate,
-    DrawnNetwork,
-    Gaussian,
-    OwnNetworkCertificate,
-    finish_drawn_certificate,
-    finish_own_network_certificate,
-)
+from uc_jax.networks.function import weight_leaves
 from uc_jax.pac_bayes.deterministic import (
     Deterministic,
-    Evaluation,
+    candidates_of,
     evaluate_drawn,
-    law_of,
     network_with,
 )
-from uc_jax.pac_bayes.disagreement import DRAWN_SHARE
-from uc_jax.pac_bayes.draws import Law
-from uc_jax.pac_bayes.predictor import near_ties
+from uc_jax.pac_bayes.disagreement import (
+    DRAWN_SHARE,
+    OwnNetworkCertificate,
+    finish_own_network_certificate,
+)
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
+from uc_jax.pac_bayes.draws import Candidates, Draw
+from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.predictor import DrawnNetwork, near_ties
 from uc_jax.pac_bayes.problem import Problem
+from uc_jax.pac_bayes.stored_model import require_fitting
 from uc_jax.pac_bayes.transforms import is_orthonormal
+
+if TYPE_CHECKING:
+    from uc_jax.pac_bayes.result import Certified
 
 _SLACK = 1e-8
 
 
 def check_drawn(
-    stored: StoredCertificate,
-    record: StoredDraw,
-    config: CertifyConfig,
-    problem: Problem,
-    prior: Gaussian,
-    posterior: Gaussian,
-) -> tuple[Evaluation, dict[str, bool]]:
-    """The certificates as they come out now, and whether each possible fault is absent."""
-    law = law_of(key_of(config, "training"), problem, prior, posterior, config)
-    _require_a_candidate(law, record.draw, config.candidates)
-    if problem.comparison and comparison_digest(problem.comparison) != record.comparison_digest:
+    stored: "Certified", problem: Problem, prior: Gaussian, posterior: Gaussian
+) -> tuple[DrawnCertificate, OwnNetworkCertificate | None, dict[str, bool]]:
+    """The two certificates as they come out now, and whether each possible fault is absent."""
+    assert stored.drawn
+    assert stored.draw
+    candidates = candidates_of(problem, prior, posterior)
+    _require_a_candidate(candidates, stored.draw, problem.settings.candidates)
+    if problem.comparison and problem.comparison.digest() != stored.comparison_digest:
         raise InputError("these are not the weights and unlabelled points that were certified")
-    redrawn, log_ratio = law.network(record.draw)
-    weights, expected = flat(stored.drawn_params), problem.network.classifier.weights | redrawn
-    require_fitting(weights, expected)
-    network = network_with(problem, weights)
-    fresh = evaluate_drawn(problem, law, network, log_ratio, config)
+    redrawn, log_ratio = candidates.network(stored.draw)
+    weights = weight_leaves(stored.drawn_params)
+    require_fitting(weights, expected := problem.network.classifier.weights | redrawn)
+    network = network_with(problem, weights, stored.form)
+    drawn, own = evaluate_drawn(problem, candidates, network, log_ratio)
     # Another machine may round a weight, or a prior's random mean, the other way.
     is_draw = all(
         np.allclose(weights[name], x, rtol=0, atol=1e-6 * np.max(np.abs(x), initial=0))
@@ -59,15 +54,12 @@ def check_drawn(
     )
     checks = {"the drawn weights are not the draw that the posterior and the seed give": is_draw}
     # It may also decide a near tie the other way.
-    ties = _forgiven(near_ties(network.classifier, problem.bound_points().x))
-    least = fresh.drawn._replace(errors=max(fresh.drawn.errors - ties, 0))
-    if stored.drawn:
-        checks |= _drawn_checks(stored.drawn, least)
+    ties = _forgiven(near_ties(network.classifier, problem.points.x))
+    least = drawn._replace(errors=max(drawn.errors - ties, 0))
+    checks |= _drawn_checks(stored.drawn, least)
     if stored.own_network:
-        checks |= _own_checks(
-            stored.own_network, fresh.own_network, least, problem, network, config.attempt
-        )
-    return fresh, checks
+        checks |= _own_checks(stored.own_network, own, least, problem, network)
+    return drawn, own, checks
 
 
 def _forgiven(ties: np.ndarray) -> int:
@@ -75,14 +67,16 @@ def _forgiven(ties: np.ndarray) -> int:
     return min(int(ties.sum()), 1 + len(ties) // 10_000)
 
 
-def _require_a_candidate(law: Law, draw: Draw, candidates: int) -> None:
-    bodies, heads = law.counts(candidates)
-    if not (candidates and 0 <= draw.body < bodies and 0 <= draw.head < heads):
+def _require_a_candidate(candidates: Candidates, draw: Draw, count: int) -> None:
+    bodies, heads = candidates.counts(count)
+    if not (count and 0 <= draw.body < bodies and 0 <= draw.head < heads):
         raise InputError("the drawn network is none of the candidates that were paid for")
-    if not law.head and not draw.head_posterior:
+    if not candidates.head and not draw.head_posterior:
         return
     mean, axes, factor = draw.head_posterior or [np.empty((0, 0))] * 3
-    fits = law.head and mean.shape == law.head_shape and is_orthonormal(axes, len(mean))
+    fits = (
+        candidates.head and mean.shape == candidates.head_shape and is_orthonormal(axes, len(mean))
+    )
     if not (
         fits
         and factor.shape == 2 * (axes.shape[1] * mean.shape[1],)
@@ -124,12 +118,11 @@ def _own_checks(
     least: DrawnCertificate,
     problem: Problem,
     network: DrawnNetwork,
-    attempt: int,
 ) -> dict[str, bool]:
     """Without the user's network and points there is no `fresh` count to hold it to."""
     drawn = _limit(least, DRAWN_SHARE * least.delta)
     again = finish_own_network_certificate(
-        drawn, stored.disagreements, stored.points, least.delta, attempt
+        drawn, stored.disagreements, stored.points, least.delta, problem.settings.attempt
     )
     checks = {
         "your own network's certificate is less than its parts give": stored.delta == least.delta

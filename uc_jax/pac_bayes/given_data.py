@@ -1,0 +1,90 @@
+"""The data that `certify` and verification are given, checked once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uc_jax._checks import InputError
+from uc_jax._keys import host_generator
+from uc_jax.data import DataFile
+from uc_jax.data.column_guards import guard_columns
+from uc_jax.data.inputs import Inputs
+from uc_jax.data.points import (
+    Points,
+    as_points,
+    as_test_points,
+    checked_inputs,
+    held_out_count,
+    refuse_a_second_test_set,
+)
+from uc_jax.data.several import as_given, first_two
+from uc_jax.networks.function import ApplyFn
+from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes.design import Seeds
+from uc_jax.pac_bayes.disagreement import as_pair
+from uc_jax.pac_bayes.split import Split
+
+
+class GivenData(NamedTuple):
+    """Checked points, and the caller's own network with the points to compare it on.
+
+    Attributes:
+        train: the points that the prior and the bound share.
+        test: the test points, if any.
+        rows: where each training point stands among the points that were given.
+        digest: a hash of the points that were given, with any that `test_fraction` holds out.
+        own_network: the function and weights of a network to certify as it is, if any.
+        unlabelled: further inputs, on which that network is compared with the drawn one.
+    """
+
+    train: Points
+    test: Points | None
+    rows: np.ndarray
+    digest: str
+    own_network: tuple[ApplyFn, Params] | None
+    unlabelled: Inputs | None
+
+    def in_given_rows(self, split: Split) -> Split:
+        """Renumbers a split of the training points by the rows that they were given in."""
+        return Split(self.rows[split.prior], self.rows[split.bound])
+
+
+def check_data(
+    seeds: Seeds,
+    x: Any,
+    y: Any,
+    *,
+    x_test: Any,
+    y_test: Any,
+    test_fraction: float,
+    own_network: Any,
+    unlabelled: Any,
+    keep_columns: Sequence[str | int],
+    natural_repeats: bool,
+) -> GivenData:
+    """Checks these arguments of `certify`, and holds out the test points."""
+    if x is None:
+        raise InputError("give the points as x and y: certify(key, x=x, y=y)")
+    if (own_network is None) != (unlabelled is None):
+        raise InputError("own_network and unlabelled must be given together")
+    train = as_points(x, y, keep_columns=keep_columns)
+    if train.groups is not None:
+        raise InputError("the certificates are for independent points, and these have groups")
+    rows, digest = np.arange(len(train)), DataFile(as_given(train.x, train.x[:]), train.y).digest()
+    test = as_test_points(train, x_test, y_test, natural_repeats=natural_repeats)
+    if test_fraction:
+        refuse_a_second_test_set(test.y if test else None)
+        if own_network is not None:
+            raise InputError(
+                "your own network may have seen any row of the data, so test_fraction holds none "
+                "out from it: give separate test points"
+            )
+        order = host_generator(seeds.key_for("test split")).permutation(rows)
+        held_out, rows = map(np.sort, np.split(order, [held_out_count(len(rows), test_fraction)]))
+        train, test = train.take(rows), train.take(held_out)
+    if own_network is not None:
+        own_network = as_pair(own_network, first_two(train.x))
+        unlabelled = checked_inputs("unlabelled", unlabelled, train.x)
+    guard_columns(train, test, unlabelled)
+    return GivenData(train, test, rows, digest, own_network, unlabelled)

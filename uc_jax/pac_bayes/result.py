@@ -1,0 +1,257 @@
+"""`Certified`, the result of `certify`: it predicts, prints, saves and verifies."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from uc_jax._checks import InputError
+from uc_jax._jax import separate_sums
+from uc_jax._sharding import on_one_device
+from uc_jax.data.inputs import as_inputs
+from uc_jax.data.recipe import Recipe
+from uc_jax.data.several import first_two, for_rows
+from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
+from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes import folder, verification
+from uc_jax.pac_bayes.built_in import relu_network
+from uc_jax.pac_bayes.certificate import Certificate
+from uc_jax.pac_bayes.design import Design
+from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate
+from uc_jax.pac_bayes.draws import Draw
+from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.given_data import check_data
+from uc_jax.pac_bayes.input_form import Fingerprint, InputForm, has_fingerprint
+from uc_jax.pac_bayes.monte_carlo import StageProgress
+from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, is_identity
+from uc_jax.pac_bayes.randomised import RandomisedNetwork
+from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.split import Split
+from uc_jax.pac_bayes.stored_model import require_fitting, stored_function
+from uc_jax.pac_bayes.summary import Summary, summarise
+from uc_jax.pac_bayes.transforms import InputTransform
+from uc_jax.storage.destination import Destination, PathLike
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Certified:
+    """A trained network with its certificates, from `certify` or `experiments.load_certificate`.
+
+    `summary().certificate` is the figure to quote.
+
+    Attributes:
+        drawn: the certificate of the network that `predict` runs. It is None with `candidates=0`.
+        own_network: the certificate of the network that was given as `own_network`, if any.
+        certificate: the certificate of the randomised predictor.
+        drawn_params: the drawn network's weights, as a plain tree for `apply`.
+        classes: the label of each logit.
+        transform: the features, scaling and rotation. The posterior's network takes `transform(x)`.
+        prior: a Gaussian over the model's parameter tree.
+        posterior: the Gaussian that defines the randomised predictor.
+        draw: which candidate the drawn network is, and its last layer's posterior.
+        split: the rows of the data that the prior saw, and those that the bound is on.
+        history: the `step`, and estimates of the `error`, `kl` and `bound`, over training.
+        config: the settings, with their defaults resolved. The command's are a `CertifyConfig`.
+        design: the network, the features and the seeds.
+        form: the shape and the columns that new inputs must have.
+        fingerprint: a few logits of your own model, by which another model is refused.
+        data_digest: a hash of the points, by which other data is refused.
+        comparison_digest: a hash of the weights of `own_network` and of the unlabelled inputs.
+        environment: the versions and the device.
+        model: your own model, if the certificate is for one and it is known. It is never stored.
+        find_recipe: reads the columns from the data file, for a folder that does not name them.
+    """
+
+    drawn: DrawnCertificate | None = None
+    own_network: OwnNetworkCertificate | None = None
+    certificate: Certificate
+    drawn_params: Params = None
+    classes: list[Any]
+    transform: InputTransform
+    prior: Gaussian
+    posterior: Gaussian
+    draw: Draw | None = None
+    split: Split
+    history: pd.DataFrame
+    config: Settings
+    design: Design
+    form: InputForm
+    fingerprint: Fingerprint | None = None
+    data_digest: str
+    comparison_digest: str = ""
+    environment: dict[str, str]
+    model: Any = None
+    find_recipe: Callable[[], Recipe | None] | None = None
+
+    def summary(self) -> Summary:
+        """Returns all the certificates, led by the one to quote. It prints as text."""
+        return summarise(self.certificate, self.drawn, self.own_network)
+
+    def __repr__(self) -> str:
+        return self.summary().brief()
+
+    def predict(self, x: Any, model: Any = None) -> np.ndarray:
+        """Runs the network that `drawn` certifies.
+
+        Args:
+            x: inputs in the form of the training inputs, before any features or scaling. If those
+                came from a table, a frame goes by its columns' names, in any order and letter
+                case. Its categories are encoded as that table's, and other columns are ignored.
+            model: your own model, for a certificate that was loaded without it.
+
+        Returns:
+            One of `classes` for each point.
+
+        Raises:
+            InputError: if the model is not the one that was certified.
+        """
+        result = self if model is None else dataclasses.replace(self, model=model)
+        if not result.drawn_network:
+            raise InputError("this certificate has no drawn network: certify with candidates")
+        return result.drawn_network.predict(x)
+
+    @functools.cached_property
+    def drawn_network(self) -> DrawnNetwork | None:
+        """The compiled network that `drawn` certifies, or None with `candidates=0`."""
+        if not self.drawn:
+            return None
+        (apply_fn, params), probes = self._function, self.form.probes()
+        require_fitting(weights := weight_leaves(self.drawn_params), weight_leaves(params))
+        params, transform = with_weights(params, weights), self.transform._replace(rotation=None)
+        example = probes[:2] if is_identity(transform) else transform(probes[:2])
+        classifier = fixed_network(
+            RandomisedNetwork(for_rows(apply_fn, probes), params, example), {}
+        )
+        classes = np.array(self.classes)
+        network = DrawnNetwork(params, transform, classes, classifier, probes, self._by_name)
+        if self.fingerprint and not has_fingerprint(network, self.fingerprint):
+            raise InputError(
+                "this model gives other logits with the stored weights than the one that was "
+                "certified: give the same architecture, with the same activations and options"
+            )
+        return network
+
+    def inputs(self, x: Any, *, drawn: bool = False) -> Any:
+        """Applies the features, the scaling and the rotation.
+
+        Args:
+            x: a batch of inputs, as `predict` takes them.
+            drawn: whether they are for `drawn_params`, which need no rotation.
+
+        Returns:
+            The inputs that `apply` takes.
+        """
+        x = self._by_name(x)
+        transform = self.transform._replace(rotation=None) if drawn else self.transform
+        return x if is_identity(transform) else transform(x)
+
+    @separate_sums()
+    def apply(self, params: Params, x: Any) -> Any:
+        """Runs the model's function.
+
+        Args:
+            params: `drawn_params`, or a draw from `posterior`.
+            x: a batch from `inputs`.
+
+        Returns:
+            Logits of shape (points, classes).
+        """
+        apply_fn, like = self._function
+        return apply_fn(with_weights(like, weight_leaves(params)), x)
+
+    def save(self, out: PathLike) -> Path:
+        """Writes the folder that `uc-jax certify --verify` and `experiments.load_certificate` read.
+
+        Args:
+            out: the folder. A certificate in it is replaced if it is for the same data, and
+                refused if not.
+
+        Returns:
+            The folder's path.
+        """
+        return folder.save_certificate(self, Destination(out, folder.OUTPUTS))
+
+    @on_one_device
+    def verify(
+        self,
+        key: jax.Array,
+        x: Any,
+        y: Any = None,
+        *,
+        x_test: Any = None,
+        y_test: Any = None,
+        own_network: Any = None,
+        unlabelled: Any = None,
+        keep_columns: Sequence[str | int] = (),
+        natural_repeats: bool | None = None,
+        pretrained: bool | None = None,
+        progress: StageProgress | None = None,
+    ) -> verification.Verification:
+        """Recomputes the KL, n, the charges and the errors from the points. Other data is refused.
+
+        The randomised predictor's errors are counted twice, with new draws: as `certify` does, and
+        with the model's own function on weights that are sampled explicitly. The drawn network is
+        drawn again from the posterior, which gives its density ratio, and its errors are
+        recounted. That checks arithmetic, and adds no confidence.
+
+        A data-free prior is rebuilt from its seed. A learnt prior, and weights or a split that you
+        gave, are taken on trust.
+
+        Args:
+            key: the random key of the new draws.
+            x: the inputs that were certified on.
+            y: their labels.
+            x_test: inputs that must not contradict the certificates.
+            y_test: their labels.
+            own_network: as for `certify`. Without it, the stored count of disagreements is trusted.
+            unlabelled: the inputs on which that count was made.
+            keep_columns: as for `certify`.
+            natural_repeats: replaces the setting of that name.
+            pretrained: replaces the setting of that name.
+            progress: is called with a stage's name, its steps that are done, and their total.
+
+        Returns:
+            Fresh certificates, and any faults of the stored ones.
+        """
+        if unlabelled is not None and not self.own_network:
+            raise InputError("this holds no certificate of your own network")
+        settings = verification.vouched(self, natural_repeats, pretrained)
+        data = check_data(
+            self.design.seeds,
+            x,
+            y,
+            x_test=x_test,
+            y_test=y_test,
+            test_fraction=self.design.test_fraction,
+            own_network=own_network,
+            unlabelled=unlabelled,
+            keep_columns=keep_columns,
+            natural_repeats=settings.natural_repeats,
+        )
+        return verification.verify(key, self, data, settings, progress)
+
+    @functools.cached_property
+    def _function(self) -> tuple[ApplyFn, Params]:
+        example = first_two(self.form.probes()) if self.form.point else None
+        found = stored_function(self, example, pretrained=True)
+        return found or (relu_network, self.prior.mean)
+
+    def _by_name(self, x: Any) -> Any:
+        """A frame as an array of inputs, by the training table's recipe. An array is unchanged."""
+        if not hasattr(x, "columns"):
+            return x
+        recipe = self.form.recipe
+        if not recipe and self.find_recipe and any(isinstance(name, str) for name in x.columns):
+            recipe = self.find_recipe()
+        if not recipe:
+            return x
+        found = as_inputs("the new data", recipe.arranged("the new data", x))[:]
+        # A few rows of a column of fractions may all be whole numbers.
+        dtype = np.dtype(self.form.point.get("", {}).get("dtype", "float32"))
+        return found.astype(dtype) if dtype.kind == "f" else found
