@@ -9,6 +9,7 @@ import pytest
 
 from uc_jax import InputError, cli, data, experiments, runs
 from uc_jax.pac_bayes import checkpoints, predictor
+from uc_jax.runs.user_code import import_model
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.whole
@@ -145,7 +146,7 @@ def test_a_pytorch_network_is_certified_through_a_drawn_model_of_your_own(folder
     assert cli.main(["certify", *SMALL, *flags, given, f"--out={tmp_path}"]) == 0
     stored, model = (
         experiments.load_certificate(tmp_path),
-        experiments.importing.import_model(f"{source}:drawn"),
+        import_model(f"{source}:drawn"),
     )
     labels = LABELS[np.argmax(model.apply(stored.drawn_params, X_MORE), axis=1)]
     np.testing.assert_array_equal(stored.predict(X_MORE, model), labels)

@@ -151,7 +151,7 @@ def test_the_noise_changes_with_either_posterior_so_that_none_can_be_fitted_to_i
             Candidates([0], problem, prior, moved, False).body(0)[0]["params/layers_0/kernel"]
         )
         head = pac_bayes.CorrelatedGaussian(np.full((7, 3), shift), np.eye(7), np.eye(21))
-        heads.append(Candidates([0], problem, prior, prior, False).heads(head, 0, [0]))
+        heads.append(Candidates([0], problem, prior, prior, False).head_noise(head, 0)([0]))
     assert min(np.std(first - second) for first, second in (bodies, heads)) > 0.7
 
 

@@ -108,10 +108,11 @@ def test_a_linen_module_gets_its_weights_from_the_key_which_verification_repeats
 
 @pytest.mark.slow
 def test_a_prior_that_fell_back_on_zero_keeps_its_charge_in_verification():
-    start = [(np.float32([[0, 0], [1, -1], [0, 0]]), np.zeros(2, np.float32))]
-    found = pac_bayes.certify(KEY, affine, start, X, Y, SETTINGS)
+    x, trained = np.float32(np.random.default_rng(1).normal(size=(N, 40))), np.resize(W, (40, 2))
+    y = (x @ trained).argmax(axis=1)
+    found = pac_bayes.certify(KEY, affine, [(trained, 0 * W[0])], x, y, SETTINGS)
     assert found.drawn.charges["prior of mean zero"] == pytest.approx(np.log(5))
-    verified = found.verify(KEY, X, Y)
+    verified = found.verify(KEY, x, y)
     assert not verified.faults
     assert verified.drawn.charges == found.drawn.charges
 

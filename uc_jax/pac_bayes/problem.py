@@ -11,6 +11,7 @@ from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.bounds.fixed_arrays import require_untrained_features, require_untrained_model
 from uc_jax.data import Dataset
+from uc_jax.data.images import scattering_on_device
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.several import for_rows
@@ -141,15 +142,17 @@ def build_problem(
     findings = guard_points(given, data.unlabelled, split, settings.natural_repeats)
 
     transform = InputTransform(features_of(design, features))
-    inputs = [part.x for part in given]
-    if transform.features or design.scale_inputs or design.rotate:
+    inputs: list[Any] = [part.x for part in given]
+    if design.features == "scattering":
+        inputs = [scattering_on_device(x) for x in inputs]
+    elif transform.features or design.scale_inputs or design.rotate:
         inputs = [transform(x) for x in inputs]
     charges = design.charges() | {"design": settings.design_bits * math.log(2)}
     if design.scale_inputs:
         scaling, paid = transforms.fit_scaling(inputs[0], split, learnt)
         transform, charges = scaling._replace(features=transform.features), paid | charges
     inputs = transform.scale_and_rotate(inputs)
-    example = inputs[0][:8]
+    example = np.asarray(inputs[0][:8])
     if design.rotate:
         axes = transforms.rotation_for(inputs[0], True if rotation is None else rotation)
         transform = transform._replace(rotation=axes)
