@@ -41,7 +41,7 @@ class Points:
     @property
     def recipe(self) -> Recipe | None:
         """The recipe that puts a frame in the form of `x`, if `x` came from a table."""
-        return frame_recipe(self.x)
+        return _recipe_for_frames(self.x)
 
     def take(self, rows: slice | np.ndarray) -> "Points":
         """The points in these rows, in that order. An index array makes a copy."""
@@ -85,13 +85,6 @@ def checked_points(
 ) -> tuple[Inputs, np.ndarray]:
     points = as_points(x, y, keep_columns=keep_columns, names=(name, label_name))
     return points.x, points.y
-
-
-def checked_test_points(
-    x: Inputs, x_test: Any, y_test: Any, *, natural_repeats: bool
-) -> tuple[Inputs, np.ndarray] | None:
-    test = as_test_points(Points(x, np.empty(0)), x_test, y_test, natural_repeats=natural_repeats)
-    return (test.x, test.y) if test else None
 
 
 def _checked_pair(x: Any, y: Any, names: tuple[str, str]) -> Points:
@@ -159,7 +152,7 @@ def _index_of(frame: Any) -> pd.DataFrame | None:
     return pd.DataFrame(named) if named else None
 
 
-def frame_recipe(x: Inputs) -> Recipe | None:
+def _recipe_for_frames(x: Inputs) -> Recipe | None:
     """The recipe that puts a frame in the form of the checked inputs `x`, if there is one."""
     if not x.origin or not (recipe := recipe_of(x)):
         return None
@@ -171,7 +164,7 @@ def frame_recipe(x: Inputs) -> Recipe | None:
 
 def _by_recipe(name: str, x: Any, like: Inputs) -> Any:
     """Reads a frame by the recipe of the training inputs `like`. Anything else stays as it is."""
-    if not (recipe := frame_recipe(like)) or not hasattr(x, "columns"):
+    if not (recipe := _recipe_for_frames(like)) or not hasattr(x, "columns"):
         return x
     found = _as_inputs(name, recipe.arranged(name, x))
     # A few rows of a column of fractions may all be whole numbers.

@@ -36,9 +36,6 @@ class TableSample(NamedTuple):
         return f"column {column}" if is_position else repr(column)
 
 
-Sample = TableSample
-
-
 class PooledColumns(NamedTuple):
     """The columns of one or more samples. Text is coded by its rank in sorted order.
 
