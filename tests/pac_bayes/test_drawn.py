@@ -184,7 +184,7 @@ def test_a_stopped_run_resumes_to_the_same_posterior_and_another_starts_afresh(
         steps = []
 
         def progress(stage, done, _):
-            steps.append(done)
+            steps.extend([done] * (stage != "inputs"))
             if done == stop:
                 raise KeyboardInterrupt
 
