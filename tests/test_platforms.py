@@ -18,7 +18,7 @@ pytestmark = pytest.mark.whole
 
 KEY = jax.random.key(0)
 HOT = {
-    "steps_from", "_evaluate", "advance",
+    "steps_from", "_evaluate", "_end_epoch", "advance_lanes",
     "_run", "_normals", "_stretch", "_logits", "_scatter"
 }  # fmt: skip
 
@@ -64,7 +64,7 @@ def test_no_float64_no_host_callback_and_no_coarse_product(programs, platform):
 
 def test_the_lanes_ask_the_host_about_ends_of_epochs_ticks_and_rounds_only(programs):
     for (name, *_), traced in programs.items():
-        if name == "advance":
+        if name == "advance_lanes":
             assert str(traced.jaxpr).count("while[") == 3
 
 

@@ -13,7 +13,7 @@ from uc_jax.experiments import SweepConfig
 from uc_jax.training import MarginStopping
 from uc_jax.training.batches import padded, padded_rows
 from uc_jax.training.blocked import UNROLLED_BLOCK
-from uc_jax.training.program import RECORDS, Lane, Position, Task, advance
+from uc_jax.training.program import RECORDS, Lane, Position, Task, advance_lanes
 
 _LANES = 64
 _NO_KERNEL = ("bitcast", "constant", "get-tuple-element", "parameter", "tuple")
@@ -40,7 +40,7 @@ def count_launches(config: SweepConfig) -> Launches | None:
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((_LANES, *x.shape), x.dtype, sharding=on_gpu), one
     )
-    program = jax.jit(functools.partial(advance, recipe, 0, config.learning_rate))
+    program = jax.jit(functools.partial(advance_lanes, recipe, 0, config.learning_rate))
     return read_launches(program.lower(*shapes).compile().as_text() or "")
 
 

@@ -38,7 +38,7 @@ class Counts(NamedTuple):
 
 def replay(config: SweepConfig, epochs: Mapping[Run, int], devices: int) -> Counts:
     """The counts on this many devices. The ticks are the slowest one's, over the longest run's."""
-    rows, named = tick_rows(config.batch_size, in_lanes=True), {run.name: run for run in epochs}
+    rows, named = tick_rows(config.batch_size), {run.name: run for run in epochs}
     recipe = Recipe(MLP(width=1), optax.sgd(0.0), sigmoid_loss, rows, max(epochs.values()))
     ticks, lane_ticks, tiles = np.zeros(devices), 0, 0
     costs = {name: expected_cost(run) for name, run in named.items()}

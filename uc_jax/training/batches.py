@@ -13,8 +13,8 @@ from uc_jax.data import Dataset
 TILE = 256
 # Any sample within both limits is padded to the same number of rows.
 _SHARED_ROWS, _SHARED_ENTRIES = 2**14, 2**21
-# The rows that a run trains on between two checks for the end of an epoch.
-_TICK_IN_LANES, _TICK_ALONE = 128, 2048
+# About so many rows make a tick: what each lane trains on between two looks for an epoch's end.
+_TICK = 128
 
 
 class Epoch(NamedTuple):
@@ -67,8 +67,8 @@ def resized(array: Any, shape: tuple[int, ...]) -> np.ndarray:
     return result
 
 
-def tick_rows(batch_size: int, in_lanes: bool) -> int:
-    return max((_TICK_IN_LANES if in_lanes else _TICK_ALONE) // batch_size, 1) * batch_size
+def tick_rows(batch_size: int) -> int:
+    return max(_TICK // batch_size, 1) * batch_size
 
 
 @jit("rows", "shuffle")

@@ -47,7 +47,7 @@ def blocked_steps(
     """Takes an `MLP`'s step of plain SGD on each of so many `rows` of the epoch, from `start`."""
     (kernel, bias), *head = to_layers(params)
     if in_lanes or jax.default_backend() != "cpu":
-        steps, length = _unrolled, tick_rows(1, in_lanes=True)
+        steps, length = _unrolled, tick_rows(1)
     elif len(kernel) < _FEW_INPUTS:
         steps, length = _plain, _PLAIN_ROWS
     else:

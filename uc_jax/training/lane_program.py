@@ -4,4 +4,4 @@ from uc_jax.training.batches import tick_rows
 
 
 def trained_rows(batch_size: int) -> int:
-    return tick_rows(batch_size, in_lanes=True)
+    return tick_rows(batch_size)

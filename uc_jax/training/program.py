@@ -1,15 +1,13 @@
-"""The compiled training loop: steps, scoring and the stopping rule, for one run or for many.
+"""The training loop: an epoch's steps, its scoring and the stopping rule, for one run or many.
 
-Many runs train under `vmap`, each in a lane. In a tick every lane takes its next training rows, so
-lanes need not be in step. When some have ended an epoch, only those are scored: their watched rows
-are cut into tiles, and each round of scoring fills its slots with tiles of any lanes. An
-accelerator asks its host about each turn of a loop of unknown length, so a tick holds no such loop.
-
-A single run takes the same code with no lane axis, and no `vmap`.
+Many runs train in one program under `vmap`, each in a lane. In a tick every lane takes its next
+training rows, so lanes need not be in step. When some have ended an epoch, only those are scored:
+their watched rows are cut into tiles, and each round of scoring fills its slots with tiles of any
+lanes. An accelerator asks its host about each turn of a loop of unknown length, so a tick has none.
 """
 
 import functools
-from collections.abc import Callable
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -33,8 +31,8 @@ DIVERGED_LOSS = 1e3
 RECORDS = 256
 # The most tiles in a round of scoring.
 SLOTS = 16
-# A call returns after so many ticks, in case a checkpoint is due.
-_TICKS_IN_LANES, _TICKS_ALONE = 256, 16
+# A call returns after so many ticks, or a single run's after so long, in case a checkpoint is due.
+_TICKS, _SECONDS = 256, 1.0
 # Once a lane waits for the host, the others take so many more ticks, so that one visit serves many.
 GRACE = 8
 
@@ -68,7 +66,7 @@ class Position(NamedTuple):
 class Lane(NamedTuple):
     """What training changes. Row e % RECORDS of `log` is epoch e + 1's score, errors and loss."""
 
-    state: State
+    state: Any
     kept: Params
     position: Position
     log: Any
@@ -82,7 +80,7 @@ class Work(NamedTuple):
 
 
 @jit("recipe", "last_batch")
-def advance(
+def advance_lanes(
     recipe: Recipe,
     last_batch: int,
     rate: float | None,
@@ -96,11 +94,10 @@ def advance(
     Args:
         recipe: from `steps.compiled_form`, as is `rate`.
         last_batch: from `steps.last_batch`, which is the same for all runs.
-        lanes: one run's, or many runs' along a first axis. So are `samples`, `keys` and `tasks`.
+        lanes: with the runs along a first axis, as `samples`, `keys` and `tasks` have too.
     """
-    in_lanes = tasks.size.ndim == 1
-    each, tick = jax.vmap if in_lanes else _alone, tick_rows(recipe.batch_size, in_lanes)
-    train = functools.partial(steps.steps_from, recipe, rate, in_lanes=in_lanes)
+    tick = tick_rows(recipe.batch_size)
+    train = functools.partial(steps.steps_from, recipe, rate, in_lanes=True)
     begin = functools.partial(order_and_key, rows=samples.y.shape[-1], shuffle=recipe.shuffle)
 
     def is_active(now: Position) -> jax.Array:
@@ -113,53 +110,56 @@ def advance(
     def to_an_epochs_end(carry: tuple[Lane, Work, jax.Array]) -> tuple[Lane, Work, jax.Array]:
         lanes, work, limit = carry
         now, active = lanes.position, is_active(lanes.position)
-        epochs = Epoch(samples, tasks.n_train, *each(begin)(keys, now.epoch, tasks.n_train))
+        epochs = Epoch(samples, tasks.n_train, *jax.vmap(begin)(keys, now.epoch, tasks.n_train))
         left = jnp.where(active, tasks.n_train - last_batch - now.cursor, 0)
         ticks = jnp.where(active, (left + tick - 1) // tick, limit).min()
         ticks = jnp.minimum(ticks, limit - work.ticks)
 
         def one_tick(index: jax.Array, state: State) -> State:
             rows = jnp.clip(left - index * tick, 0, tick)
-            return each(train)(state, epochs, now.cursor + index * tick, rows)
+            return jax.vmap(train)(state, epochs, now.cursor + index * tick, rows)
 
         state = jax.lax.fori_loop(jnp.int32(0), ticks, one_tick, lanes.state)
         ended = active & (left <= ticks * tick)
-        last = each(functools.partial(steps.last_step, recipe, last_batch))(state, epochs)
-        state = each(select)(ended, last, state) if last_batch else state
+        if last_batch:
+            last = jax.vmap(functools.partial(steps.last_step, recipe, last_batch))(state, epochs)
+            state = jax.vmap(select)(ended, last, state)
         now = now._replace(cursor=now.cursor + jnp.minimum(left, ticks * tick))
+        seen = steps.rounded_like(lanes.kept, state[0])
+        totals, rounds = _score(recipe, seen, samples, tasks, ended)
         lanes = lanes._replace(state=state, position=now)
-        lanes, rounds = end_epochs(recipe, lanes, samples, tasks, ended)
+        lanes = jax.vmap(select)(ended, jax.vmap(_apply_rule)(lanes, tasks, seen, totals), lanes)
         work = Work(work.ticks + ticks, work.rounds + rounds)
         waits = (active & ~is_active(lanes.position)).any()
         return lanes, work, jnp.where(waits, jnp.minimum(limit, work.ticks + GRACE), limit)
 
-    limit = jnp.int32(_TICKS_IN_LANES if in_lanes else _TICKS_ALONE)
-    start = lanes, Work(jnp.int32(0), jnp.int32(0)), limit
+    start = lanes, Work(jnp.int32(0), jnp.int32(0)), jnp.int32(_TICKS)
     return jax.lax.while_loop(goes_on, to_an_epochs_end, start)[:2]
 
 
-def advance_by_steps(
-    recipe: Recipe, lane: Lane, sample: Dataset, key: Any, task: Task
-) -> tuple[Lane, Work]:
-    """One epoch of one run, with the host as its loop: see `steps.is_slow_in_a_loop`."""
-    drawn = order_and_key(key, lane.position.epoch, task.n_train, len(sample.y), recipe.shuffle)
-    state = steps.whole_epoch(recipe, None, lane.state, Epoch(sample, task.n_train, *drawn))
-    scoring = Recipe(recipe.model, loss=recipe.loss)
-    lane, rounds = end_epochs(scoring, lane._replace(state=state), sample, task, True)
-    return lane, Work(1, rounds)
+def advance_alone(
+    recipe: Recipe, rate: float | None, lane: Lane, sample: Dataset, key: Any, task: Task
+) -> Lane:
+    """The same for a single run, which has no lane axis, and no neighbours to keep in step with.
+
+    Its steps and its scoring are separate programs, so another optimizer compiles only the steps.
+    """
+    scoring, deadline = Recipe(recipe.model, loss=recipe.loss), time.monotonic() + _SECONDS
+    state, lane, placed = lane.state, lane._replace(state=None), jax.device_put(task)
+    for epoch in range(lane.position.epoch, task.pause):
+        drawn = order_and_key(key, epoch, placed.n_train, len(sample.y), recipe.shuffle)
+        state = steps.whole_epoch(recipe, rate, state, Epoch(sample, task.n_train, *drawn))
+        lane = _end_epoch(scoring, lane, state[0], sample, placed)
+        if int(lane.position.status) != RUNNING or time.monotonic() > deadline:
+            break
+    return lane._replace(state=state)
 
 
 @jit("recipe")
-def end_epochs(
-    recipe: Recipe, lanes: Lane, samples: Dataset, tasks: Task, ended: Any
-) -> tuple[Lane, jax.Array]:
-    """Scores the runs that have `ended` an epoch, applies their rules, and counts the rounds."""
-    seen = steps.rounded_like(lanes.kept, lanes.state[0])
-    if ended.ndim:
-        totals, rounds = _score(recipe, seen, samples, tasks, ended)
-        return jax.vmap(_apply_rule)(lanes, tasks, ended, seen, totals), rounds
-    totals, rounds = _score(recipe, *_with_an_axis((seen, samples, tasks, ended)))
-    return _apply_rule(lanes, tasks, ended, seen, totals[0]), rounds
+def _end_epoch(recipe: Recipe, lane: Lane, variables: Params, sample: Dataset, task: Task) -> Lane:
+    seen = steps.rounded_like(lane.kept, variables)
+    as_one_lane = jax.tree.map(lambda x: x[None], (seen, sample, task, jnp.array(True)))
+    return _apply_rule(lane, task, seen, _score(recipe, *as_one_lane)[0][0])
 
 
 def _score(
@@ -194,25 +194,18 @@ def _score(
     return jax.lax.fori_loop(jnp.int32(0), rounds, one_round, table).sum(axis=1), rounds
 
 
-def _apply_rule(lane: Lane, task: Task, ended: Any, seen: Params, totals: jax.Array) -> Lane:
+def _apply_rule(lane: Lane, task: Task, seen: Params, totals: jax.Array) -> Lane:
+    """Records the epoch that led to the variables `seen`, and decides whether the run goes on."""
     now, (misses, errors, loss) = lane.position, totals
     loss /= (task.size - task.first_watched).astype("float32")
     score, epoch = task.rule.score(misses, loss), now.epoch + 1
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(seen)]).all()
     sound = finite & (loss <= DIVERGED_LOSS)
-    keeps = ended & sound & task.rule.keeps(score, now.kept_score)
+    keeps = sound & task.rule.keeps(score, now.kept_score)
     before = lane.kept, now.kept_epoch, now.kept_score
     kept, kept_epoch, kept_score = select(keeps, (seen, epoch, score), before)
     endings = [~sound, task.rule.stops(score, epoch - kept_epoch), epoch >= task.max_epochs]
     status = jnp.select(endings, [DIVERGED, OK, EPOCH_LIMIT], RUNNING).astype("int32")
     position = Position(status, epoch, kept_epoch, kept_score, jnp.zeros_like(now.cursor))
     log = lane.log.at[now.epoch % RECORDS].set(jnp.stack([score, errors, loss]))
-    return Lane(lane.state, kept, *select(ended, (position, log), (now, lane.log)))
-
-
-def _alone(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
-
-
-def _with_an_axis(tree: Any) -> Any:
-    return jax.tree.map(lambda array: array[None], tree)
+    return Lane(lane.state, kept, position, log)

@@ -161,7 +161,7 @@ def steps_from(
         moved = batch_step(recipe, size, state, epoch, start + offset)
         return select(offset < rows, moved, state) if in_lanes else moved
 
-    count = tick_rows(size, in_lanes) // size if in_lanes else (rows + size - 1) // size
+    count = tick_rows(size) // size if in_lanes else (rows + size - 1) // size
     return jax.lax.fori_loop(0, count, one, state)
 
 
@@ -184,7 +184,7 @@ def whole_epoch(recipe: Recipe, rate: float | None, state: State, epoch: Epoch) 
     """Takes all of one run's steps in an epoch. The epoch's size must not be traced."""
     short = last_batch(recipe, int(epoch.size))
     rows = int(epoch.size) - short
-    if is_slow_in_a_loop(recipe, state[0], epoch.sample.x):
+    if _is_slow_in_a_loop(recipe, state[0], epoch.sample.x):
         for start in range(0, rows, recipe.batch_size):
             state = batch_step(recipe, recipe.batch_size, state, epoch, np.int32(start))
     else:
@@ -192,7 +192,7 @@ def whole_epoch(recipe: Recipe, rate: float | None, state: State, epoch: Epoch) 
     return last_step(recipe, short, state, epoch)
 
 
-def is_slow_in_a_loop(recipe: Recipe, variables: Params, x: Any) -> bool:
+def _is_slow_in_a_loop(recipe: Recipe, variables: Params, x: Any) -> bool:
     """Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient."""
     if type(recipe.model) is MLP or jax.default_backend() != "cpu":
         return False

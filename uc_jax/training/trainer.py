@@ -17,7 +17,7 @@ from uc_jax.training import program
 from uc_jax.training.batches import key_or_default, padded, padded_rows, resized
 from uc_jax.training.program import RECORDS, Lane, Position, Task, Work
 from uc_jax.training.snapshots import Snapshot, Status
-from uc_jax.training.steps import Recipe, compiled_form, is_slow_in_a_loop, last_batch
+from uc_jax.training.steps import Recipe, compiled_form, last_batch
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
 
 # Lanes that one call fills or fetches.
@@ -79,7 +79,7 @@ def train_runs(
         rows: the largest size among them, if that is not the first one's.
         input_dim: if given, an `MLP`'s inputs and first kernel are padded with zeros to this, so
             that runs of any smaller dimension train together. Those weights stay at zero.
-        on_work: is told what each call of the program did.
+        on_work: is told what each call of the lanes' program did.
 
     Yields:
         Each run as it ends.
@@ -87,45 +87,54 @@ def train_runs(
     waiting = iter(waiting)
     if (first := next(waiting, None)) is None:
         return
-    waiting, max_epochs = itertools.chain([first], waiting), recipe.max_epochs
-    recipe, rate = compiled_form(recipe, first.snapshot.state[0])
-    task = _task(first, max_epochs)
+    waiting, task = itertools.chain([first], waiting), _task(first, recipe.max_epochs)
     entries = input_dim or math.prod(first.sample.x.shape[1:])
     rows = padded_rows(max(rows, int(task.size)), entries, recipe.shuffle)
     short = last_batch(recipe, int(task.n_train))
+    compiled, rate = compiled_form(recipe, first.snapshot.state[0])
     # A free lane has some run's task, whose pause has passed.
     tasks, positions = [task] * lanes, [_position(first, task)] * lanes
     runs: dict[int, AnyTrainee] = {}
     held: Any = None
     while True:
-        entering = dict(zip([x for x in range(lanes) if x not in runs], waiting, strict=False))
-        for lane, run in entering.items():
-            runs[lane], tasks[lane] = run, _task(run, max_epochs)
-            positions[lane] = _position(run, tasks[lane])
+        entering = {}
+        for lane, run in zip([x for x in range(lanes) if x not in runs], waiting, strict=False):
+            runs[lane], tasks[lane] = run, _task(run, recipe.max_epochs)
             assert tasks[lane].size <= rows
             assert last_batch(recipe, tasks[lane].n_train) == short
+            positions[lane] = _position(run, tasks[lane])
+            entering[lane] = _arrays(recipe, run, rows, input_dim)
         if not runs:
             return
-        arrays = {lane: _arrays(recipe, run, rows, input_dim) for lane, run in entering.items()}
-        held = _put(held, arrays, lanes)
+        weights, *inputs = _put(held, entering, lanes)
 
         looks = {}
         for lane, run in runs.items():
             looks[lane] = max(run.next_look(run.snapshot.epoch), run.snapshot.epoch + 1)
             pause = min(looks[lane], run.snapshot.epoch + RECORDS)
             tasks[lane] = tasks[lane]._replace(pause=np.int32(pause))
-        held, positions, logs, work = _advance(recipe, short, rate, held, tasks, positions)
-        on_work(work)
+        logs = np.zeros((lanes, RECORDS, 3), np.float32)
+        if lanes == 1:
+            start = Lane(*weights, positions[0], logs[0])
+            after, work = program.advance_alone(compiled, rate, start, *inputs, tasks[0]), None
+        else:
+            start = Lane(*weights, _stacked(positions), logs)
+            after, work = program.advance_lanes(
+                compiled, short, rate, start, *inputs, _stacked(tasks)
+            )
+        held = (after.state, after.kept), *inputs
+        columns, log, work = jax.device_get((after.position, after.log, work))
+        positions, logs = list(map(Position, *map(np.atleast_1d, columns))), log.reshape(logs.shape)
+        if work:
+            on_work(work)
 
         for lane, run in runs.items():
-            _record(run, tasks[lane], positions[lane].epoch, logs[lane])
+            new = logs[lane, np.arange(run.snapshot.epoch, positions[lane].epoch) % RECORDS]
+            run.snapshot.records.extend(map(tuple, (new / _units(tasks[lane])).tolist()))
         due = [x for x in runs if positions[x].status or positions[x].epoch == looks[x]]
-        for lane, weights in zip(due, _take(held[0], due, lanes), strict=True):
-            run, now = runs[lane], positions[lane]
-            state, kept = _like(run.snapshot, weights) if input_dim else weights
-            status = _STATUSES.get(int(now.status))
-            run.see(Snapshot(state, kept, int(now.kept_epoch), run.snapshot.records, status))
-            if status:
+        for lane, taken in zip(due, _take(held[0], due, lanes), strict=True):
+            runs[lane].see(_snapshot(runs[lane].snapshot, taken, positions[lane]))
+            if positions[lane].status:
                 yield runs.pop(lane)
 
 
@@ -149,12 +158,6 @@ def _units(task: Task) -> np.ndarray:
     return np.array([1 if task.rule.on_loss else watched, watched, 1], np.float64)
 
 
-def _record(run: Trainee, task: Task, epochs: int, log: np.ndarray) -> None:
-    if epochs > run.snapshot.epoch:
-        new = log[np.arange(run.snapshot.epoch, epochs) % RECORDS] / _units(task)
-        run.snapshot.records.extend(map(tuple, new.tolist()))
-
-
 def _arrays(recipe: Recipe, run: Trainee, rows: int, input_dim: int) -> Any:
     """What a run holds on the device: its weights, sample and key."""
 
@@ -169,34 +172,19 @@ def _arrays(recipe: Recipe, run: Trainee, rows: int, input_dim: int) -> Any:
     return jax.device_put((weights, padded(run.sample, rows, input_dim), key))
 
 
-def _like(snapshot: Snapshot, weights: Any) -> Any:
-    """The state and the kept variables, cut to the snapshot's shapes."""
-    own = snapshot.state, snapshot.kept
-    return jax.tree.map(lambda new, old: resized(new, np.shape(old)), weights, own)
+def _snapshot(before: Snapshot, weights: Any, now: Position) -> Snapshot:
+    """The snapshot of these weights, with any padding of the first kernel cut off."""
+
+    def cut(new: Any, old: Any) -> Any:
+        return new if new.shape == np.shape(old) else resized(new, old.shape)
+
+    state, kept = jax.tree.map(cut, weights, (before.state, before.kept))
+    status = _STATUSES.get(int(now.status))
+    return Snapshot(state, kept, int(now.kept_epoch), before.records, status)
 
 
-def _advance(
-    recipe: Recipe,
-    short: int,
-    rate: float | None,
-    held: Any,
-    tasks: list[Task],
-    positions: list[Position],
-) -> tuple[Any, list[Position], np.ndarray, Work]:
-    """Calls the program, and waits for each lane's position and log."""
-    (weights, samples, keys), alone = held, len(tasks) == 1
-    each = [
-        (*pair, np.zeros((RECORDS, 3), np.float32)) for pair in zip(tasks, positions, strict=True)
-    ]
-    task, *rest = each[0] if alone else jax.tree.map(lambda *x: np.array(x), *each)
-    arguments = Lane(*weights, *rest), samples, keys, task
-    if alone and is_slow_in_a_loop(recipe, weights[0][0], samples.x):
-        lanes, work = program.advance_by_steps(recipe, *arguments)
-    else:
-        lanes, work = program.advance(recipe, short, rate, *arguments)
-    now, logs, work = jax.device_get((lanes.position, lanes.log, work))
-    positions = list(map(Position, *map(np.atleast_1d, now)))
-    return (lanes[:2], samples, keys), positions, logs.reshape(-1, RECORDS, 3), work
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 
 
 def _put(held: Any, entering: dict[int, Any], count: int) -> Any:

@@ -168,6 +168,7 @@ def test_runs_that_end_at_about_one_time_share_a_wait_for_the_device():
     assert works[1:] == [(5, 5)]
 
 
+@pytest.mark.slow
 def test_a_history_longer_than_the_devices_log_is_whole():
     recipe = SGD._replace(max_epochs=program.RECORDS + 44)
     runs = [trainee(recipe, 0, 10, NEVER)]
