@@ -1,5 +1,6 @@
 """Each kind of layer is read for what it is, and an unknown one costs only what needs it."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -288,11 +289,11 @@ def test_a_bare_shift_and_an_interpolation_are_no_layers_but_count_in_the_limits
     assert "layer3_spectral" not in found.results
     exact = np.linalg.norm(W, 2) * np.linalg.norm(V[:6], 2) / 4
     assert found["log_product_distance_spectral"].value == pytest.approx(math.log(exact))
-    jacobian = jax.jacobian(lambda x: apply_fn(params, x[None])[0])(X[0]).reshape(2, -1)
+    jacobian = jit()(jax.jacobian(lambda x: apply_fn(params, x[None])[0]))(X[0]).reshape(2, -1)
     assert math.log(np.linalg.norm(jacobian, 2)) <= found["log_lipschitz"].value
     options = {"margin": 1, "n": 8, "data_radius": np.linalg.norm(X, axis=(1, 2)).max()}
-    traced = bounds.pac_bayes_term(params, start, apply_fn=apply_fn, example=X, **options)
-    assert traced == pytest.approx(found["pac_bayes_term"].value, rel=1e-4)
+    term = functools.partial(bounds.pac_bayes_term, apply_fn=apply_fn, example=X, **options)
+    assert jit()(term)(params, start) == pytest.approx(found["pac_bayes_term"].value, rel=1e-4)
 
 
 @pytest.mark.parametrize("index", [[2, 0, 1, 5, 4, 3], [0, 0, 0, 0, 1, 2]])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from uc_jax import bounds
+from uc_jax._jax import jit
 from uc_jax.bounds import branched
 from uc_jax.measures import Context, norms
 
@@ -129,7 +130,7 @@ def test_no_perturbation_moves_the_logits_further_than_the_certificates_lemma_al
                 return node.op.apply(*values)
             noise = generator.normal(1, 1, (node.op.inputs + 1, node.units))
             noise *= eta * next(sizes) / np.linalg.norm(noise, 2)
-            return node.op(*values) + values[0] @ noise[:-1] + noise[-1]
+            return node.op.apply(*values) + values[0] @ noise[:-1] + noise[-1]
 
         moved = np.linalg.norm(graph.propagate(np.float64(x), perturbed) - logits, axis=1).max()
         assert 0 < moved <= longest * ((1 + eta) ** net.depth - 1)
@@ -162,8 +163,8 @@ def test_the_terms_of_a_residual_block_by_hand():
     for name, exact in ("covering_term", covering), ("pac_bayes_term", pac_bayes):
         assert found[name].value == pytest.approx(exact, rel=1e-5)
         options = {"margin": 2, "n": 100, "data_radius": abs(x).max(), "example": x}
-        traced = getattr(bounds, name)(TRAINED, START, apply_fn=residual, **options)
-        assert traced == pytest.approx(exact, rel=1e-4)
+        term = functools.partial(getattr(bounds, name), apply_fn=residual, **options)
+        assert jit()(term)(TRAINED, START) == pytest.approx(exact, rel=1e-4)
 
 
 def certificate(x, y, start=START, **options):

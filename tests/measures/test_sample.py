@@ -55,6 +55,11 @@ def test_a_point_without_a_finite_margin_is_named():
         measured(two_layers(), two_layers(), x, np.zeros(300, int), 100)
 
 
+def compiled_logits(graph, x):
+    with float64():
+        return np.asarray(jit()(lambda x: graph.logits(graph.prepared(x)))(x))
+
+
 class Everything(nn.Module):
     """Each kind of layer and step that is computed in float64 from the weights as they are."""
 
@@ -77,7 +82,7 @@ def test_every_kind_of_step_is_the_models_own_in_float64():
     with float64():
         exact = np.asarray(jit()(model.apply)(*jax.tree.map(np.float64, (params, x))))
     graph = Context(model.apply, params, x, np.arange(6) % 3).graph
-    for found in sample.graph_logits(graph, [x]), graph.logits(graph.prepared(x)):
+    for found in compiled_logits(graph, x), graph.logits(graph.prepared(x)):
         np.testing.assert_allclose(found, exact, rtol=0, atol=1e-12 * abs(exact).max())
     np.testing.assert_allclose(
         sample.input_squares(graph, [x]), (np.float64(x) ** 2).sum((1, 2, 3))
@@ -92,5 +97,5 @@ def test_tokens_normalisers_and_opaque_steps_are_traced_too():
 
     tokens = GENERATOR.integers(7, size=(6, 3), dtype=np.int32)
     context = Context(apply_fn, [normal(7, 4), normal(9, 2)], tokens, np.arange(6) % 2)
-    found = sample.graph_logits(context.graph, [tokens])
+    found = compiled_logits(context.graph, tokens)
     np.testing.assert_allclose(found, context.logits, atol=1e-5 * abs(found).max())

@@ -37,11 +37,16 @@ class Affine(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def inputs(self) -> int: ...
+    def shape(self) -> tuple[int, int]:
+        """The shape of A: (inputs, outputs)."""
 
     @property
-    @abc.abstractmethod
-    def outputs(self) -> int: ...
+    def inputs(self) -> int:
+        return self.shape[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[1]
 
     @property
     def kernel_entries(self) -> int:
@@ -61,8 +66,6 @@ class Affine(abc.ABC):
         result += repeated(self.bias, self.outputs)[None]
         return result
 
-    __call__ = apply
-
     def column_sums(self) -> Array:
         """The sum of each column of A, of shape (outputs,)."""
         return self.linear(xp.ones_like(self.kernel, shape=(1, self.inputs)))[0]
@@ -77,12 +80,8 @@ class Dense(Affine):
     """A dense layer, with a kernel of shape (inputs, outputs)."""
 
     @property
-    def inputs(self) -> int:
-        return len(self.kernel)
-
-    @property
-    def outputs(self) -> int:
-        return self.kernel.shape[1]
+    def shape(self) -> tuple[int, int]:
+        return self.kernel.shape
 
     def linear(self, x: Array) -> Array:
         return x @ self.kernel
@@ -101,12 +100,8 @@ class Embedding(Affine):
     positions: int
 
     @property
-    def inputs(self) -> int:
-        return self.positions
-
-    @property
-    def outputs(self) -> int:
-        return self.positions * self.kernel.shape[1]
+    def shape(self) -> tuple[int, int]:
+        return self.positions, self.positions * self.kernel.shape[1]
 
     def linear(self, x: Array) -> Array:
         return xp.take(self.kernel, x.astype(int), axis=0, mode="clip").reshape(len(x), -1)
@@ -133,12 +128,8 @@ class Diagonal(Affine):
     ties: np.ndarray | None
 
     @property
-    def inputs(self) -> int:
-        return self.units
-
-    @property
-    def outputs(self) -> int:
-        return self.units
+    def shape(self) -> tuple[int, int]:
+        return self.units, self.units
 
     @property
     def kernel_entries(self) -> int:

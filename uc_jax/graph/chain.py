@@ -22,7 +22,7 @@ class Chain(NamedTuple):
 
 
 def require_fixed_steps(graph: Graph) -> None:
-    """A certificate needs each step to have a Lipschitz constant, and to be free of the sample."""
+    """Refuses a step that has no Lipschitz constant, or that may depend on the sample."""
     require_lipschitz(graph)
     graph.refuse(
         lambda node: isinstance(node.op, Step) and node.op.closed_over,
@@ -31,7 +31,7 @@ def require_fixed_steps(graph: Graph) -> None:
 
 
 def chain_of(graph: Graph) -> Chain:
-    """The graph as a chain. It raises a `StructureError` that says why it is none."""
+    """The graph as a chain. If it is not one, a `StructureError` says why."""
     require_fixed_steps(graph)
     graph.refuse(
         lambda node: len(node.inputs) > 1,

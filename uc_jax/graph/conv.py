@@ -77,12 +77,9 @@ class Conv(Affine):
         return self.kernel.shape[-2] * self.groups
 
     @property
-    def inputs(self) -> int:
-        return math.prod(axis.size for axis in self.axes) * self.channels
-
-    @property
-    def outputs(self) -> int:
-        return math.prod(axis.outputs for axis in self.axes) * self.kernel.shape[-1]
+    def shape(self) -> tuple[int, int]:
+        inputs = math.prod(axis.size for axis in self.axes) * self.channels
+        return inputs, math.prod(axis.outputs for axis in self.axes) * self.kernel.shape[-1]
 
     @property
     def kernel_entries(self) -> int:
@@ -129,6 +126,7 @@ class Conv(Affine):
         return f"{'transposed ' * self.is_transposed}convolution {taps}, {channels} on {sizes}"
 
     def _by_patches(self, x: Array) -> Array:
+        """One matrix product of all patches (im2col)."""
         groups, taps, (inputs, _) = self.groups, self.taps, self.kernel.shape[-2:]
         kernel = self.by_group().reshape(taps, groups, inputs, -1).swapaxes(0, 1)
         # Of shape (groups, points, positions, in / groups), with a last position of zeros.

@@ -24,7 +24,7 @@ class DenseLayer(NamedTuple):
 
 
 def dense_layers(program: Program, weights: Collection[int]) -> Iterator[DenseLayer]:
-    """Given all other weights, such a layer's outputs are independent Gaussians."""
+    """Finds the dense layers whose Gaussian outputs can be drawn in place of their weights."""
     users = collections.defaultdict(list)
     for operation in program.operations:
         for variable in operation.inputs:
@@ -57,7 +57,7 @@ def dense_layers(program: Program, weights: Collection[int]) -> Iterator[DenseLa
 
 
 def first_kernel(program: Program, example: int) -> tuple[int, int] | None:
-    """The matrix that alone takes the variable `example`, and the axis that it sums over."""
+    """The first layer's kernel and input axis, if one dense layer alone reads `example`."""
     while len(users := [op for op in program.operations if example in op.inputs]) == 1:
         (user,) = users
         if user.name == "dot_general" and _takes_one_row(user, side := user.inputs.index(example)):
@@ -70,7 +70,7 @@ def first_kernel(program: Program, example: int) -> tuple[int, int] | None:
 
 
 def last_layer_input(program: Program, arguments: Sequence[Any]) -> Any:
-    """Runs the program, and gives what its last product takes from the last argument, the batch."""
+    """The input of the last dense or convolutional layer. The last argument is the batch."""
     values = program.constants | dict(enumerate(arguments))
     found, reached = arguments[-1], {len(arguments) - 1}
     for operation in program.operations:

@@ -1,4 +1,4 @@
-"""The abstract values on which a program is run, and the graph that grows meanwhile."""
+"""The abstract values on which a jaxpr is interpreted, and the builder of its graph."""
 
 import dataclasses
 import functools
@@ -61,7 +61,7 @@ class Flow(NamedTuple):
     Attributes:
         node: the index of the node whose units it holds, each exactly once.
         layout: integers in the tensor's shape: each entry's index among those units.
-        expression: elementwise operations applied since that node, which are no node yet.
+        expression: elementwise operations applied since that node, which have no node yet.
     """
 
     node: int
@@ -69,7 +69,7 @@ class Flow(NamedTuple):
     expression: Expression = INPUT
 
 
-Value = Flow | Constant
+Operand = Flow | Constant
 
 
 class Builder:
@@ -160,7 +160,7 @@ def row_major(shape: Sequence[int]) -> np.ndarray:
 
 
 def _shortest_period(values: np.ndarray) -> np.ndarray:
-    """The start of a vector that repeats it, such as a channel's index at each position."""
+    """One period of a periodic vector, such as the channel of each unit. Any other stays whole."""
     period = int(np.argmax(values[1:] == values[0])) + 1 if len(values) > 1 else 1
     repeats = not len(values) % period and (values.reshape(-1, period) == values[:period]).all()
     return values[:period].copy() if repeats else values

@@ -59,7 +59,7 @@ def _before_attention(nodes: Sequence[Node]) -> set[int]:
 
 
 def _without_ends(nodes: list[Node]) -> Graph:
-    """Sets the preprocessing apart, and a final log-softmax."""
+    """Moves the preprocessing into `Graph.prepare`, and a final log-softmax into `Graph.after`."""
     after: steps.Link = ()
     if isinstance(last := nodes[-1].op, steps.Step) and last.name == "log-softmax":
         after, nodes = (last,), nodes[:-1]
@@ -88,7 +88,7 @@ def _composed(first: Affine, second: Affine) -> Affine | None:
         kept, bias = _outputs_scaled(first, second), shift * scale + bias
     elif isinstance(first, Diagonal) and isinstance(second, Dense | Conv):
         kept = _inputs_scaled(first, second)
-        bias = second(repeated(first.bias, first.units)[None])[0]
+        bias = second.apply(repeated(first.bias, first.units)[None])[0]
     else:
         return None
     return kept and dataclasses.replace(kept, bias=bias, closed_over=closed_over)
@@ -114,7 +114,7 @@ def _inputs_scaled(diagonal: Diagonal, layer: Dense | Conv) -> Affine | None:
 
 
 def _product(first: Diagonal, second: Diagonal) -> Diagonal:
-    """It takes the name of a scale in preference to that of a shift."""
+    """Multiplies two diagonal layers. The result is named after a scale, or else after a shift."""
     named = sorted((x for x in (first, second) if x.weights), key=lambda x: x.ties is None)
     length, ties = math.lcm(len(first.kernel), len(second.kernel)), None
     if scales := [repeated(x.ties, length) for x in (first, second) if x.ties is not None]:

@@ -1,4 +1,4 @@
-"""Draws a network's weights afresh, by the part that each plays in its graph."""
+"""Draws a network's weights afresh, each by its role in the graph: kernel, scale or shift."""
 
 import math
 from collections.abc import Mapping

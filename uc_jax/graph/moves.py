@@ -8,7 +8,7 @@ import numpy as np
 
 from uc_jax import _xp as xp
 from uc_jax.graph import steps
-from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin, row_major
+from uc_jax.graph.flow import Builder, Constant, Flow, Operand, origin, row_major
 from uc_jax.graph.program import Operation
 from uc_jax.networks.function import MOVES
 
@@ -23,7 +23,7 @@ _INDEXING = dataclasses.replace(
 )
 
 
-def is_move(operation: Operation, operands: Sequence[Value]) -> bool:
+def is_move(operation: Operation, operands: Sequence[Operand]) -> bool:
     """Whether it copies entries, from places that do not depend on the input or the weights."""
     if operation.name not in _SOURCES:
         return False
@@ -53,8 +53,8 @@ def moved(operation: Operation, *arrays: np.ndarray) -> list[np.ndarray]:
         return [np.asarray(x) for x in operation.run(*arrays)]
 
 
-def move(builder: Builder, operation: Operation, operands: Sequence[Value]) -> list[Flow]:
-    """Numbers the entries of all operands, the flows' first, and sees where the numbers go."""
+def move(builder: Builder, operation: Operation, operands: Sequence[Operand]) -> list[Flow]:
+    """Reads a move by applying it to the indices of its operands' entries, the flows' first."""
     count = _SOURCES[operation.name] or len(operands)
     flows = [x for x in operands if isinstance(x, Flow)]
     whole, layouts = (flows[0], [flows[0].layout]) if len(flows) == 1 else _joined(builder, flows)
@@ -97,7 +97,7 @@ def _before_rearranging(builder: Builder, flow: Flow) -> tuple[int, np.ndarray]:
 
 
 def _narrowed(builder: Builder, whole: Flow, index: np.ndarray) -> tuple[Flow, np.ndarray]:
-    """A slice within one part of a concatenation, as a scan's last output, needs only that."""
+    """Skips a concatenation if `index` reads only one of its parts, such as a scan's last step."""
     node, units = _before_rearranging(builder, whole._replace(layout=index))
     if builder.nodes[node].op is not steps.CONCATENATION or units.min() < 0:
         return whole, index
@@ -111,7 +111,7 @@ def _narrowed(builder: Builder, whole: Flow, index: np.ndarray) -> tuple[Flow, n
 
 
 def _filled(builder: Builder, whole: Flow, index: np.ndarray, fills: Sequence[Constant]) -> Flow:
-    """Entries from constants, such as a class token, are zeros that are then shifted."""
+    """Takes `index`. Entries from constants, such as a class token, become zeros plus a bias."""
     if not fills:
         return builder.taken(*_narrowed(builder, whole, index))
     size = whole.layout.size

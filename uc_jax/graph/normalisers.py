@@ -13,13 +13,13 @@ import numpy as np
 
 from uc_jax import _xp as xp
 from uc_jax.graph.affine import Array
-from uc_jax.graph.flow import Builder, Constant, Flow, Value, row_major
+from uc_jax.graph.flow import Builder, Constant, Flow, Operand, row_major
 from uc_jax.graph.program import Operation
 from uc_jax.graph.rules import ON_HOST, REARRANGEMENTS, REDUCTIONS, is_one_tensor, on_host
 from uc_jax.graph.steps import Step
 
 _LONGEST = 40
-# They lie on both sides of any √ε in use.
+# Sizes of the test inputs, on both sides of any √ε in use.
 _SCALES = 1.0, 1e-3, 1e-7, 1e3, 1e7
 
 
@@ -41,9 +41,9 @@ class _Region(NamedTuple):
 
 
 class Recogniser:
-    """Looks back from an operation, through the `values` and the `producers` of its variables."""
+    """Finds normalisations, given the `values` and the `producers` of a program's variables."""
 
-    def __init__(self, values: Mapping[int, Value], producers: Mapping[int, Operation]) -> None:
+    def __init__(self, values: Mapping[int, Operand], producers: Mapping[int, Operation]) -> None:
         self._values, self._producers = values, producers
         self._known: dict[str, tuple[_Form, np.ndarray] | None] = {}
 
@@ -122,7 +122,7 @@ def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _groups(region: _Region, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Follows each entry's index to the first reduction."""
+    """The (groups, members) indices of the entries that the first reduction combines."""
     places = {region.source: row_major(shape)}
     for operation in region.operations:
         place = next(places[i] for i in operation.inputs if i in places)
@@ -145,7 +145,7 @@ def _evaluate(region: _Region, x: np.ndarray) -> np.ndarray:
 
 
 def _forms(region: _Region, members: int) -> Iterator[_Form]:
-    """docs/graphs.md derives the constants. ε is one of the numbers in the code."""
+    """The candidates, with each number in the code as ε. docs/graphs.md derives the constants."""
     yield _Form("softmax", 0.5, functools.partial(xp.softmax, axis=-1))
     yield _Form("log-softmax", math.sqrt(members), functools.partial(xp.log_softmax, axis=-1))
     for epsilon in sorted({0.0, *(x for x in region.numbers.values() if 0 < x < math.inf)}):

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 
+from uc_jax.networks.rewriting import reorders
+
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-_RESHAPES = ("reshape", "broadcast_in_dim", "squeeze")
 # A `scan` that would pass either limit stays one operation.
 MAX_SCAN_LENGTH, _MAX_OPERATIONS = 1024, 200_000
 
@@ -46,11 +47,9 @@ class Operation(NamedTuple):
         return len({variable.aval.size for variable in variables}) == 1
 
     def keeps_order(self) -> bool:
-        """Whether it only reshapes. `reshape` and `broadcast_in_dim` can transpose as well."""
-        if self.name not in _RESHAPES:
-            return False
-        axes = list(self.params.get("broadcast_dimensions") or self.params.get("dimensions") or ())
-        return self.keeps_size() and (self.name == "squeeze" or axes == sorted(axes))
+        """Whether it only reshapes, and moves no entry."""
+        is_reshape = self.name in ("reshape", "broadcast_in_dim") and not reorders(self.equation)
+        return self.name == "squeeze" or (is_reshape and self.keeps_size())
 
 
 class Program(NamedTuple):

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin
+from uc_jax.graph.flow import Builder, Constant, Flow, Operand, origin
 from uc_jax.graph.folding import folded
 from uc_jax.graph.normalisers import Recogniser
 from uc_jax.graph.program import Operation, flatten
@@ -22,8 +22,9 @@ from uc_jax.graph.structure import Graph, Node, StructureError, ancestors, list_
 from uc_jax.networks.function import Classifier, is_float
 from uc_jax.networks.statistics import without_box
 
-# The check takes examples until their nodes have this many units, and few if it must loop on them.
+# The check runs on examples with this many units in all, or on a few if some node is opaque.
 _CHECKED_UNITS, _FEW = 2**24, 16
+# It takes them in parts whose widest node has about this many entries.
 _PART_ENTRIES = 2**21
 
 
@@ -83,7 +84,7 @@ def read_nodes(
     program = flatten(traced_function, unroll=True)
     builder = Builder(traced_function.in_avals[-1].shape, traced=traced)
     arguments = [Constant(array, (without_box(name),)) for name, array in weights.items()]
-    values: dict[int, Value] = dict(enumerate([*arguments, builder.example]))
+    values: dict[int, Operand] = dict(enumerate([*arguments, builder.example]))
     for number, array in program.constants.items():
         values[number] = Constant(array, closed_over=number in program.closed_over)
     recogniser = Recogniser(values, {i: x for x in program.operations for i in x.outputs})
@@ -91,7 +92,7 @@ def read_nodes(
         for operation in program.operations:
             operands, builder.scope = [values[i] for i in operation.inputs], operation.scope
             constants = [x for x in operands if isinstance(x, Constant)]
-            results: Sequence[Value]
+            results: Sequence[Operand]
             if len(constants) == len(operands):
                 results = _computed(operation, constants)
             elif (flow := recogniser.normalised(builder, operation)) is not None:

@@ -16,7 +16,7 @@ from uc_jax.graph import moves, steps
 from uc_jax.graph.activations import OPERATIONS, Expression
 from uc_jax.graph.affine import Affine, Array, Dense, Embedding
 from uc_jax.graph.conv import Axis, Conv
-from uc_jax.graph.flow import Builder, Constant, Flow, Value, origin, row_major
+from uc_jax.graph.flow import Builder, Constant, Flow, Operand, origin, row_major
 from uc_jax.graph.program import Operation
 from uc_jax.graph.structure import StructureError
 
@@ -29,7 +29,7 @@ ON_HOST = {*OPERATIONS, *REDUCTIONS, *REARRANGEMENTS, *UNCHANGED}
 _LONGEST_ACTIVATION = 48
 
 
-def follow(builder: Builder, operation: Operation, operands: Sequence[Value]) -> list[Flow]:
+def follow(builder: Builder, operation: Operation, operands: Sequence[Operand]) -> list[Flow]:
     """Applies an operation to operands of which at least one depends on the input."""
     avals = [x.aval for x in (*operation.equation.invars, *operation.equation.outvars)]
     if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in avals):
@@ -63,8 +63,8 @@ def is_one_tensor(flows: Sequence[Flow]) -> bool:
     return all(x.node == first.node and np.array_equal(x.layout, first.layout) for x in flows[1:])
 
 
-def _opaque(builder: Builder, operation: Operation, operands: Sequence[Value]) -> list[Flow]:
-    """A node for each output. It can be run, on one example at a time, and no more is known."""
+def _opaque(builder: Builder, operation: Operation, operands: Sequence[Operand]) -> list[Flow]:
+    """An operation with no rule: a node for each output, which can only be evaluated."""
     flows = [x for x in operands if isinstance(x, Flow)]
     attention = operation.name == "dot_general" and len(flows) == 2
     name = "attention (`dot_general`)" if attention else f"`{operation.name}`"
@@ -94,7 +94,7 @@ def _opaque(builder: Builder, operation: Operation, operands: Sequence[Value]) -
     return [builder.add(step(index), flows, x.aval.shape) for index, x in outputs]
 
 
-def _elementwise(builder: Builder, operation: Operation, *operands: Value) -> Flow | None:
+def _elementwise(builder: Builder, operation: Operation, *operands: Operand) -> Flow | None:
     name, result = operation.name, operation.result
     flows = [x for x in operands if isinstance(x, Flow)]
     constants = [x for x in operands if isinstance(x, Constant)]
@@ -164,7 +164,7 @@ def _dot(builder: Builder, operation: Operation, *operands: Any) -> Flow | None:
     return result._replace(layout=layout.reshape(operation.result.shape))
 
 
-def _conv(builder: Builder, operation: Operation, flow: Value, constant: Value) -> Flow | None:
+def _conv(builder: Builder, operation: Operation, flow: Operand, constant: Operand) -> Flow | None:
     params = operation.params
     if isinstance(flow, Constant) or isinstance(constant, Flow) or params["batch_group_count"] > 1:
         return None
@@ -193,7 +193,7 @@ def _conv(builder: Builder, operation: Operation, flow: Value, constant: Value) 
     return result._replace(layout=result.layout.transpose(np.argsort(order)))
 
 
-def _embedding(builder: Builder, operation: Operation, table: Value, ids: Value) -> Flow | None:
+def _embedding(builder: Builder, operation: Operation, table: Operand, ids: Operand) -> Flow | None:
     """A `gather` of whole rows of a matrix."""
     if isinstance(table, Flow) or isinstance(ids, Constant) or np.ndim(table.value) != 2:
         return None
@@ -224,7 +224,7 @@ def _pool(builder: Builder, operation: Operation, flow: Flow) -> Flow | None:
     return builder.add(step, [builder.in_order(flow)], operation.result.shape)
 
 
-def _unchanged(builder: Builder, operation: Operation, flow: Flow, *others: Value) -> Flow | None:
+def _unchanged(builder: Builder, operation: Operation, flow: Flow, *others: Operand) -> Flow | None:
     return None if others else flow
 
 

@@ -26,7 +26,7 @@ class StructureError(InputError):
 
 
 class Node(NamedTuple):
-    """A layer or a step in its place.
+    """A layer or a step, and the nodes that feed it.
 
     Attributes:
         op: what it computes, on flat vectors of units.
@@ -74,7 +74,7 @@ class Graph:
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, ...]:
-        """All affine nodes, in order. A certificate pays for each."""
+        """All affine maps, in order, including those that are no `layers`. Certificates use all."""
         return tuple(node.op for node in self.nodes if isinstance(node.op, Affine))
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class Graph:
     @property
     def widest(self) -> int:
         """The most entries that one point needs in a node. A convolution holds all its patches."""
-        layers = (max(x.inputs, x.outputs) * getattr(x, "taps", 1) for x in self.maps)
+        layers = (max(x.shape) * getattr(x, "taps", 1) for x in self.maps)
         return max(self.entries, *layers, *(node.units for node in self.nodes))
 
     def prepared(self, x: Array) -> Array:
@@ -153,7 +153,7 @@ class Graph:
         return f"{len(self.layers)} layers, with {steps or 'no activation'}"
 
     def _past_embeddings(self) -> list[int]:
-        """All nodes but the arithmetic on token indices, which no row depends on."""
+        """The indices of all nodes, except those that only compute an embedding's token ids."""
         return ancestors(self.nodes, lambda node: not isinstance(node.op, Embedding))
 
 
@@ -167,7 +167,7 @@ def list_nodes(nodes: Sequence[Node]) -> str:
 
 
 def ancestors(nodes: Sequence[Node], passes: Callable[[Node], bool] = bool) -> list[int]:
-    """The sorted indices of the last node, and of all that reach it where `passes` allows."""
+    """The sorted indices of the last node and its ancestors, stopping where `passes` is False."""
     reached = {len(nodes) - 1}
     for index in reversed(range(len(nodes))):
         if index in reached and passes(nodes[index]):
@@ -176,7 +176,7 @@ def ancestors(nodes: Sequence[Node], passes: Callable[[Node], bool] = bool) -> l
 
 
 def renumbered(nodes: Sequence[Node], kept: Sequence[int]) -> list[Node]:
-    """The nodes of these indices, which include all their inputs."""
+    """The `kept` nodes, with their inputs renumbered. Those inputs must be kept too."""
     place = {index: new for new, index in enumerate(kept)}
     return [nodes[i]._replace(inputs=tuple(place[j] for j in nodes[i].inputs)) for i in kept]
 
@@ -202,6 +202,6 @@ def _has_own_matrix(op: Affine) -> bool:
 
 
 def _signature(kernel: np.ndarray) -> np.ndarray:
-    """Moments of the entries, which neither their order nor a common factor changes."""
+    """Moments of a kernel's entries, which stay the same if it is transposed or scaled."""
     entries = kernel.ravel() / (abs(kernel).max() or 1)
     return np.array([abs(entries.mean()), abs(entries).mean(), entries @ entries / len(entries)])

@@ -34,11 +34,11 @@ _ROUND_UP = 1 + 1e-10
 
 
 class _Whole:
-    """An axis as one block.
+    """An axis that is kept whole, as one block of the Jacobian.
 
     Attributes:
         shape: the number of blocks, and each one's inputs and outputs.
-        factor: what makes the largest block's norm a bound.
+        factor: the largest block's norm times this is an upper bound.
     """
 
     def __init__(self, axis: Axis) -> None:
@@ -125,7 +125,8 @@ def layer_operator_norm(layer: Conv) -> float:
     if _cost(kernel, choices[0]) <= _CHEAP:
         return scale * _upper(kernel, choices[0])
     cheapest, *others = sorted(choices, key=lambda axes: _cost(kernel, axes))
-    upper, lower = _upper(kernel, cheapest), _lower(layer) / scale
+    upper = _upper(kernel, cheapest)
+    lower = _lower(layer, enough=scale * upper / _CLOSE_ENOUGH) / scale
     for axes in others:
         if upper > _CLOSE_ENOUGH * lower and _cost(kernel, axes) < math.inf:
             upper = min(upper, _upper(kernel, axes))
@@ -167,7 +168,7 @@ def _padding(
 
 
 def _cost(kernel: np.ndarray, axes: Sequence[_Whole]) -> float:
-    """`kernel` has the shape (*taps, groups, in, out), here and below."""
+    """The multiplications that `_upper` takes. `kernel` has the shape (*taps, groups, in, out)."""
     count, *sides = np.prod([axis.shape for axis in axes], axis=0, dtype=float)
     groups, (short, long) = kernel.shape[-3], sorted(np.multiply(sides, kernel.shape[-2:]))
     fits = groups * short * long <= _MAX_BLOCK_ENTRIES
@@ -175,6 +176,7 @@ def _cost(kernel: np.ndarray, axes: Sequence[_Whole]) -> float:
 
 
 def _upper(kernel: np.ndarray, axes: Sequence[_Whole]) -> float:
+    """The upper bound from the largest norm among all blocks, rounded up."""
     first, *others = (axis.blocks() for axis in axes)
     # The kernel is real, so opposite frequencies have the same norm.
     first, found = _shuffled(first[: len(first) // 2 + 1]), [0.0]
@@ -206,16 +208,16 @@ def _matrices(kernel: np.ndarray, blocks: Sequence[np.ndarray]) -> Iterator[np.n
 
 
 def _shuffled(blocks: np.ndarray) -> np.ndarray:
-    """In an order that jumps about, the largest norm so far is soon seldom passed."""
+    """A random order finds a large norm early, so most blocks need only a Cholesky test."""
     return np.random.default_rng(0).permutation(blocks)
 
 
-def _lower(layer: Conv) -> float:
-    """Power iteration, which only decides whether a dearer upper bound is worth computing."""
-    image, size = np.random.default_rng(0).normal(size=(1, layer.inputs)), 0.0
+def _lower(layer: Conv, enough: float) -> float:
+    """A lower bound by power iteration. It only decides whether to try a costlier upper bound."""
+    image = np.random.default_rng(0).normal(size=(1, layer.inputs))
+    size = float(np.linalg.norm(image))
     for each in [layer, layer.adjoint()] * 10:
-        image = each.linear(image)
-        if not (size := float(np.linalg.norm(image))):
+        image = each.linear(image / size)
+        if not 0 < (size := float(np.linalg.norm(image))) <= enough:
             break
-        image /= size
     return size

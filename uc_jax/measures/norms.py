@@ -77,7 +77,7 @@ def _each_layer(name: str, context: Context) -> PerLayer:
 
 
 def require_all_weights(context: Context) -> None:
-    """A sum over the layers would silently lack any weights that an opaque node takes."""
+    """Refuses weights inside an opaque node, which a sum over the layers would silently omit."""
     context.graph.refuse(
         lambda node: isinstance(node.op, Step) and bool(node.op.weights),
         "some weights are in no layer, but in {}",

@@ -14,7 +14,7 @@ import numpy as np
 
 from uc_jax import _xp as xp
 from uc_jax._checks import InputError
-from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr
+from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr, paced
 from uc_jax.graph.activations import RELU
 from uc_jax.graph.affine import Affine, Array
 from uc_jax.graph.structure import Graph
@@ -59,7 +59,7 @@ def margins_of(logits: Array, y: Array) -> Array:
 
 
 def squared_lengths(rows: Array) -> Array:
-    return (rows * rows).sum(axis=1)
+    return xp.einsum("ij,ij->i", rows, rows)
 
 
 def stream_margins(
@@ -79,8 +79,10 @@ def measure_points(
     """The arrays of `Sample` for one batch. Trace it under `_jax.float64()`."""
     inputs = graph.prepared(x)
     squares = squared_lengths(inputs)
-    hidden = squared_lengths(RELU.apply(reference(inputs))) if reference else squares * math.nan
-    return margins_of(graph.logits(inputs), y), squares, hidden
+    margins = margins_of(graph.logits(inputs), y)
+    if reference is None:
+        return margins, squares, squares * math.nan
+    return margins, squares, squared_lengths(RELU.apply(reference.apply(inputs)))
 
 
 def measure_sample(
@@ -98,23 +100,21 @@ def input_squares(graph: Graph, x: Iterable[np.ndarray]) -> np.ndarray:
     return _over_points(lambda x: squared_lengths(graph.prepared(x)), widest, x)
 
 
-def graph_logits(graph: Graph, x: Iterable[np.ndarray]) -> np.ndarray:
-    """The graph's outputs on the batches `x`, of shape (points, outputs)."""
-    return _over_points(lambda x: graph.logits(graph.prepared(x)), graph.widest, x)
-
-
 def _over_points(function: Callable[..., Any], widest: int, *streams: Iterable[np.ndarray]) -> Any:
-    """Joins the function's results on all batches of the streams, with one wait for the device."""
+    """Joins a function's results for all rows of the streams. `widest` is as in `Graph`."""
     points, entries = _ACCELERATOR_BATCH if accelerator_bytes() else _CPU_BATCH
     size = max(1, min(points, entries // widest))
-    compiled, results, count = jit_by_jaxpr(function), [], 0
-    for batches in zip(*(_rebatched(x, size) for x in streams), strict=True):
-        count += len(batches[0])
+    compiled, counts = jit_by_jaxpr(function), []
+
+    def run(*batches: np.ndarray) -> Any:
+        counts.append(len(batches[0]))
         padded = [x if len(x) == size else np.resize(x, (size, *x.shape[1:])) for x in batches]
         # The streams are read outside, since they give their batches in JAX's current dtype.
         with float64():
-            results.append(compiled(*padded))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *jax.device_get(results))
+            return compiled(*padded)
+
+    results = jax.device_get([*paced(map(run, *(_rebatched(x, size) for x in streams)))])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: sum(counts)], *results)
 
 
 def _rebatched(batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:

@@ -16,7 +16,7 @@ _LEAST_EIGENVALUES, _LEAST_TAIL = 10, 5
 
 
 def _eigenvalues(context: Context, index: int) -> np.ndarray:
-    """Those of KᵀK that are not 0, in rising order, over the largest."""
+    """The nonzero eigenvalues of KᵀK, in rising order, divided by the largest."""
     layer = context.graph.layers[index]
     if isinstance(layer, Diagonal):
         raise NotApplicable("it only scales")

@@ -1,6 +1,6 @@
 """Turns PyTorch modules and ONNX files into JAX functions.
 
-Each importer translates its source into a `program.Program` of JAX operations. `checking` compares
+Each importer turns its source into a `program.Translation` of JAX operations. `checking` compares
 that with the source's own outputs. Neither framework is imported until it is needed.
 """
 

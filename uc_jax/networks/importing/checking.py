@@ -13,7 +13,7 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax._jax import jit_by_jaxpr
 from uc_jax.networks.function import ApplyFn
-from uc_jax.networks.importing.program import Program, arrange, in_order, read_as_sizes
+from uc_jax.networks.importing.program import Translation, arrange, in_order, read_as_sizes
 from uc_jax.networks.importing.remainders import hashes_integers, with_exact_remainders
 from uc_jax.networks.importing.source import REMEDY, Source, in_batches, source_of
 from uc_jax.networks.mlp import Params
@@ -66,7 +66,7 @@ def probe(batch: np.ndarray, fixed: int | None = None) -> np.ndarray:
 
 
 def checked(
-    program: Program,
+    program: Translation,
     params: Params,
     rows: Sequence[np.ndarray],
     expected: np.ndarray,
@@ -121,7 +121,7 @@ def checked(
     raise failures[-1 if fixed else 0]
 
 
-def _as_apply_fn(program: Program, run: Run) -> ApplyFn:
+def _as_apply_fn(program: Translation, run: Run) -> ApplyFn:
     hashes = hashes_integers(program)
 
     def apply_fn(params: Params, x: Any) -> jax.Array:
@@ -135,7 +135,7 @@ def _as_apply_fn(program: Program, run: Run) -> ApplyFn:
     return apply_fn
 
 
-def _tables(program: Program) -> dict[str, np.ndarray]:
+def _tables(program: Translation) -> dict[str, np.ndarray]:
     """The constants of several entries that the program computes with."""
     sizing = read_as_sizes(program.nodes)
     read = set().union(*(node.reads for node in program.nodes)) - sizing
@@ -165,14 +165,14 @@ def _compare(
         raise InputError("the model's output for an example depends on the rest of its batch")
 
 
-def _candidates(program: Program, fixed: int | None) -> Iterator[Run]:
+def _candidates(program: Translation, fixed: int | None) -> Iterator[Run]:
     """Yields ways to run the program on any batch, the one with the plainest jaxpr first."""
     yield (_with_free_reshapes(program, fixed) if fixed else program).run
     # Even a program with an open batch size may fail on one example, if it squeezes every axis.
     yield _in_groups(program, fixed or 2)
 
 
-def _with_free_reshapes(program: Program, fixed: int) -> Program:
+def _with_free_reshapes(program: Translation, fixed: int) -> Translation:
     """Guesses that a reshape of the data to `(fixed, ...)` means `(batch, ...)`."""
 
     def freed(reshape: Any) -> Any:
@@ -195,7 +195,7 @@ def _with_free_reshapes(program: Program, fixed: int) -> Program:
     return program._replace(nodes=nodes)
 
 
-def _in_groups(program: Program, size: int) -> Run:
+def _in_groups(program: Translation, size: int) -> Run:
     """Maps the program over groups of `size` examples. The last example fills the last group."""
 
     def grouped(x: jax.Array) -> jax.Array:

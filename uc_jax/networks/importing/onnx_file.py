@@ -19,7 +19,7 @@ from uc_jax.networks.importing.onnx_weights import (
     with_weights,
     without_fitted_attributes,
 )
-from uc_jax.networks.importing.program import Input, Node, Program, Value, arrange, needed
+from uc_jax.networks.importing.program import Call, Input, Translation, Variable, arrange, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
 from uc_jax.networks.importing.source import Source, failing_as, in_batches
 from uc_jax.networks.mlp import Params
@@ -93,7 +93,7 @@ def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyF
     return checking.checked(program, params, rows, expected, fixed, source)
 
 
-def _translated(onnx: Any, model: Any) -> tuple[Program, Params, int | None, dict[str, Any]]:
+def _translated(onnx: Any, model: Any) -> tuple[Translation, Params, int | None, dict[str, Any]]:
     """The program, its weights, the batch size if the file fixes one, and fields of a `Source`."""
     graph, opset = model.graph, _opset(model)
     arrays = {tensor.name: _array(onnx, tensor) for tensor in graph.initializer}
@@ -176,11 +176,11 @@ def _input(onnx: Any, value: Any) -> Input:
     )
 
 
-def _node(onnx: Any, node: Any, opset: int) -> Node:
+def _node(onnx: Any, node: Any, opset: int) -> Call:
     kind = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     function = (BEFORE_OPSET_13 if opset < 13 else {}).get(kind) or OPERATIONS.get(kind)
     options = {each.name: _attribute(onnx, each) for each in node.attribute}
-    args = [Value(name) if name else None for name in node.input]
+    args = [Variable(name) if name else None for name in node.input]
     while args and args[-1] is None:
         args.pop()
     scope, outputs = node.name or node.output[0], node.output[0]
@@ -192,7 +192,7 @@ def _node(onnx: Any, node: Any, opset: int) -> Node:
         function = OPERATIONS["Upsample"]
     elif function is None or kind == "ai.onnx.ml.LinearClassifier":
         outputs = tuple(node.output)
-    return Node(kind, scope, function, args, options, outputs)
+    return Call(kind, scope, function, args, options, outputs)
 
 
 def _attribute(onnx: Any, attribute: Any) -> Any:
@@ -222,7 +222,7 @@ def _random(inputs: Sequence[Input]) -> tuple[np.ndarray, ...]:
     return tuple(arrays)
 
 
-def _reference(session: Any, program: Program, rows: Sequence[np.ndarray]) -> np.ndarray:
+def _reference(session: Any, program: Translation, rows: Sequence[np.ndarray]) -> np.ndarray:
     """ONNX Runtime's output on one batch."""
     feed = {spec.name: x.astype(spec.dtype) for spec, x in zip(program.inputs, rows, strict=True)}
     (result,) = session.run([program.output], feed)

@@ -12,7 +12,7 @@ import numpy as np
 
 from uc_jax.networks import function
 from uc_jax.networks.function import ApplyFn
-from uc_jax.networks.importing.program import Input, Node, Program, Value, read_as_sizes
+from uc_jax.networks.importing.program import Call, Input, Translation, Variable, read_as_sizes
 from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics
@@ -26,20 +26,22 @@ _MASKED = -1e30
 
 
 def with_weights(
-    inputs: list[Input], arrays: dict[str, np.ndarray], nodes: list[Node], output: str
-) -> tuple[Program, Params]:
+    inputs: list[Input], arrays: dict[str, np.ndarray], nodes: list[Call], output: str
+) -> tuple[Translation, Params]:
     """Builds the program and its `params`, from the initializers and the Constant nodes' arrays."""
     params: Params = {"params": {}, "batch_stats": {}}
     arrays, weights, kept = dict(arrays), {}, []
     for node in nodes:
-        sources = [x.name if isinstance(x, Value) and x.name in arrays else "" for x in node.args]
+        sources = [
+            x.name if isinstance(x, Variable) and x.name in arrays else "" for x in node.args
+        ]
         if node.kind == "Identity" and sources[0] and arrays[sources[0]].ndim < 2:
             # Exporters store equal vectors once, as a new model's biases are. They are not tied.
             arrays[node.writes[0]] = arrays[sources[0]]
             continue
         if (first := _FIRST_STATISTIC.get(node.kind)) and all(sources[first:]):
             # For that reason, one array may also be both a variance and a scale.
-            values = [Value(f"batch_stats/{name}") for name in sources[first:]]
+            values = [Variable(f"batch_stats/{name}") for name in sources[first:]]
             for value, name in zip(values, sources[first:], strict=True):
                 weights[value.name] = "batch_stats", name
                 params["batch_stats"][name] = arrays[name]
@@ -56,10 +58,10 @@ def with_weights(
             weights[name], params["params"][name] = ("params", name), array
         else:
             constants[name] = array
-    return Program(inputs, weights, constants, kept, output), params
+    return Translation(inputs, weights, constants, kept, output), params
 
 
-def without_fitted_attributes(node: Node) -> tuple[Node, dict[str, np.ndarray]]:
+def without_fitted_attributes(node: Call) -> tuple[Call, dict[str, np.ndarray]]:
     """Turns the arrays that scikit-learn's operators hold as attributes into inputs."""
     options = node.options
     if node.kind == "ai.onnx.ml.Scaler":
@@ -72,10 +74,10 @@ def without_fitted_attributes(node: Node) -> tuple[Node, dict[str, np.ndarray]]:
         return node, {}
     kept = {name: x for name, x in options.items() if name == "post_transform"}
     named = {f"{node.scope}.{name}": np.asarray(x, np.float32) for name, x in arrays.items()}
-    return node._replace(args=[*node.args, *map(Value, named)], options=kept), named
+    return node._replace(args=[*node.args, *map(Variable, named)], options=kept), named
 
 
-def readers_of(program: Program) -> list[tuple[str, str]]:
+def readers_of(program: Translation) -> list[tuple[str, str]]:
     """In order, each place at which an operation reads a weight, and that weight's path.
 
     The places are the same in any export of one model, whichever equal arrays were merged. A
@@ -84,7 +86,7 @@ def readers_of(program: Program) -> list[tuple[str, str]]:
     paths, found = {x: "/".join(path) for x, path in program.weights.items()}, []
     for node in program.nodes:
         for place, x in enumerate(node.args):
-            if isinstance(x, Value) and x.name in paths:
+            if isinstance(x, Variable) and x.name in paths:
                 if node.kind == "Identity":
                     paths[node.writes[0]] = paths[x.name]
                 elif node.kind not in ("Shape", "Size"):
@@ -114,7 +116,7 @@ def in_places_of(like: tuple[ApplyFn, Params], other: tuple[ApplyFn, Params]) ->
 
 
 def count_copies(
-    program: Program, weights: Mapping[str, np.ndarray], modules: Mapping[str, str]
+    program: Translation, weights: Mapping[str, np.ndarray], modules: Mapping[str, str]
 ) -> tuple[dict[str, float], str]:
     """Finds the weights that stand for more than one of the model's arrays, or for less.
 
@@ -132,7 +134,7 @@ def count_copies(
     uses = collections.defaultdict(set)
     for node in program.nodes:
         for place, x in enumerate(node.args):
-            if isinstance(x, Value) and node.kind not in ("Shape", "Size"):
+            if isinstance(x, Variable) and node.kind not in ("Shape", "Size"):
                 uses[x.name].add((modules.get(node.writes[0], node.writes[0]), node.kind, place))
     copies: dict[str, float] = {}
     seen: set[bytes] = set()
@@ -167,7 +169,7 @@ def _digest(array: np.ndarray) -> bytes:
     return hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
 
 
-def _read_by_layers(nodes: Sequence[Node]) -> set[str]:
+def _read_by_layers(nodes: Sequence[Call]) -> set[str]:
     """The values that are a layer's weight or bias, which may be a single number."""
     products = {name for node in nodes if node.kind in _PRODUCTS for name in node.writes}
     found: set[str] = set()

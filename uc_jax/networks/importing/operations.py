@@ -100,7 +100,7 @@ def log_softmax(x: Array, axis: int = -1) -> Array:
 
 
 def _rounded(x: Array) -> Array:
-    """The same values. Fused with a product before it, `x - max(x)` is not 0 at the maximum."""
+    """Stops XLA from fusing `x - max(x)` with a product, where it is not 0 at the maximum."""
     return jnp.minimum(x, jnp.finfo(jnp.result_type(x)).max)
 
 

@@ -16,20 +16,20 @@ from uc_jax.networks.mlp import Params
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class Variable:
     """An argument that is an input, a weight, a constant, or the result of an earlier node."""
 
     name: str
 
 
-class Node(NamedTuple):
+class Call(NamedTuple):
     """One call, `outputs = function(*args, **options)`.
 
     Attributes:
         kind: the operation's name in the source framework.
         scope: where it stands in the user's model: a module's path, or an ONNX node's name.
         function: its JAX version, or None if there is none.
-        args: nested lists of `Value`s and literals.
+        args: nested lists of `Variable`s and literals.
         options: keyword arguments, likewise.
         outputs: the name of the result, or a name for each entry of a sequence of results.
         dtype: the result's dtype, if the source records it.
@@ -50,7 +50,9 @@ class Node(NamedTuple):
 
     @property
     def reads(self) -> set[str]:
-        return {x.name for x in jax.tree.leaves((self.args, self.options)) if isinstance(x, Value)}
+        return {
+            x.name for x in jax.tree.leaves((self.args, self.options)) if isinstance(x, Variable)
+        }
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -69,7 +71,7 @@ class Input(NamedTuple):
     shape: tuple[int | None, ...]
 
 
-class Program(NamedTuple):
+class Translation(NamedTuple):
     """A model whose weights are arguments.
 
     Attributes:
@@ -84,7 +86,7 @@ class Program(NamedTuple):
     inputs: list[Input]
     weights: dict[str, tuple[str, str]]
     constants: dict[str, np.ndarray]
-    nodes: list[Node]
+    nodes: list[Call]
     output: str
     learnt: frozenset[str] = frozenset()
 
@@ -113,7 +115,7 @@ class Program(NamedTuple):
         return jnp.asarray(values[self.output])
 
 
-def needed(nodes: Sequence[Node], output: str) -> list[Node]:
+def needed(nodes: Sequence[Call], output: str) -> list[Call]:
     """The nodes that `output` depends on. Refuses, all at once, those with no JAX version."""
     wanted, kept = {output}, []
     for node in reversed(nodes):
@@ -126,7 +128,7 @@ def needed(nodes: Sequence[Node], output: str) -> list[Node]:
     return kept[::-1]
 
 
-def read_as_sizes(nodes: Sequence[Node]) -> set[str]:
+def read_as_sizes(nodes: Sequence[Call]) -> set[str]:
     """The values that say how far to resize, which are floats and no weights."""
     found: set[str] = set()
     for node in reversed(nodes):
@@ -171,9 +173,9 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-def _evaluate(node: Node, values: dict[str, Any]) -> dict[str, Any]:
+def _evaluate(node: Call, values: dict[str, Any]) -> dict[str, Any]:
     args, options = jax.tree.map(
-        lambda x: values[x.name] if isinstance(x, Value) else x, (node.args, node.options)
+        lambda x: values[x.name] if isinstance(x, Variable) else x, (node.args, node.options)
     )
     assert node.function is not None
     try:

@@ -9,39 +9,39 @@ from typing import Any
 import numpy as np
 
 from uc_jax.networks.importing.operations import Array, cast
-from uc_jax.networks.importing.program import Node, Program, Value, needed
+from uc_jax.networks.importing.program import Call, Translation, Variable, needed
 
 
-def hashes_integers(program: Program) -> bool:
+def hashes_integers(program: Translation) -> bool:
     """Whether it takes integers, and some remainder."""
     kinds = {node.operation for node in program.nodes}
     takes_integers = any(np.dtype(spec.dtype).kind in "iu" for spec in program.inputs)
     return takes_integers and not kinds.isdisjoint({"mod", "remainder"})
 
 
-def with_exact_remainders(program: Program) -> Program:
+def with_exact_remainders(program: Translation) -> Translation:
     """Rewrites each remainder of a sum or a product of 64-bit integers by a constant."""
     makers = {name: node for node in program.nodes for name in node.writes}
     nodes, made = [], set[str]()
 
-    def residue(x: Any, modulus: int, like: Node) -> Value:
+    def residue(x: Any, modulus: int, like: Call) -> Variable:
         name = f"{x} modulo {modulus}"
         if name not in made:
-            maker = makers.get(x.name) if isinstance(x, Value) else None
+            maker = makers.get(x.name) if isinstance(x, Variable) else None
             if maker and _name(maker) in _STEPS:
                 function = functools.partial(_STEPS[_name(maker)], modulus)
                 args = [residue(part, modulus, like) for part in maker.args]
             else:
                 function, args = functools.partial(_reduce, modulus), [x]
             made.add(name)
-            nodes.append(Node(like.kind, like.scope, function, args, {}, name))
-        return Value(name)
+            nodes.append(Call(like.kind, like.scope, function, args, {}, name))
+        return Variable(name)
 
     for node in program.nodes:
         if _name(node) in ("mod", "remainder"):
             x, by = node.args
-            by = np.asarray(program.constants.get(by.name, 0) if isinstance(by, Value) else by)
-            maker = makers.get(x.name) if isinstance(x, Value) else None
+            by = np.asarray(program.constants.get(by.name, 0) if isinstance(by, Variable) else by)
+            maker = makers.get(x.name) if isinstance(x, Variable) else None
             fits = by.shape == () and by.dtype == np.int64 and 1 < by < 2**31
             if fits and maker and _name(maker) in _STEPS:
                 args = [residue(x, int(by), node), np.int64]
@@ -50,7 +50,7 @@ def with_exact_remainders(program: Program) -> Program:
     return program._replace(nodes=needed(nodes, program.output)) if made else program
 
 
-def _name(node: Node) -> str:
+def _name(node: Call) -> str:
     """The operation, in either framework, if it has two operands, no option and no other type."""
     is_long = node.dtype is None or node.dtype == np.int64
     is_plain = len(node.args) == 2 and node.options in ({}, {"fmod": 0})

@@ -1,6 +1,6 @@
-"""Tells the single numbers of a model's code from those that it may have learnt.
+"""Tells the constants in a model's code from scalars that it may have learnt.
 
-Neither is a weight, so a prior would keep both. Only the first may stay there unpaid.
+Neither kind is a weight, so a prior keeps both. A learnt one would make it depend on the data.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from uc_jax.networks.importing.program import Program
+from uc_jax.networks.importing.program import Translation
 
 # Those of GELU and its approximations, of SELU, and of the scaling of bytes.
 _KNOWN = (
@@ -25,7 +25,7 @@ _ATTENTION = {"softmax", "_softmax", "attention", "scaled_dot_product_attention"
 _PRODUCTS = {"matmul", "bmm", "einsum"}
 
 
-def learnt_scalars(program: Program, held: Mapping[str, str]) -> dict[str, str]:
+def learnt_scalars(program: Translation, held: Mapping[str, str]) -> dict[str, str]:
     """Finds the float constants and attributes of one entry that may have been learnt.
 
     A number from the code must be round. One that the model holds under a name of its own may

@@ -1,4 +1,4 @@
-"""What an imported function carries of the model that it came from."""
+"""The original model, which an imported function keeps so that the two can be compared."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import numpy as np
 
 from uc_jax._checks import InputError, first_line
 
-# Of a point's outputs, or of a typical point's if those are larger.
+# Relative to a point's outputs, or to a typical point's if those are larger.
 _TOLERANCE = 1e-3
 # The source is given at most this many points at a time.
 _BATCH = 32
@@ -105,7 +105,7 @@ def in_batches(run: Callable[..., Any], size: int | None, arrays: Sequence[np.nd
 
 
 def _unrounded(x: np.ndarray) -> np.ndarray:
-    """Doubles that round to `x`, as a table's did when it was read. Short numbers are exact."""
+    """Random doubles that round to `x`, as those in its file did. Short numbers stay exact."""
     is_rounded = (abs(x) >= 2**24) | ((x.view(np.uint32) % 256 > 0) & (x % 1 != 0))
     shares = np.random.default_rng(0).uniform(-0.25, 0.25, x.shape)
     return x + is_rounded * shares * np.spacing(x)

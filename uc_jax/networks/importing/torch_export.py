@@ -14,7 +14,7 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
-from uc_jax.networks.importing.program import Input, Node, Program, Value, needed
+from uc_jax.networks.importing.program import Call, Input, Translation, Variable, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
 from uc_jax.networks.importing.source import Source, failing_as
 from uc_jax.networks.importing.torch_module import copied, logits_of
@@ -179,7 +179,7 @@ def _lookup(target: Any) -> Any:
     return OPERATIONS.get(name) or OPERATIONS.get(name.partition(".")[0])
 
 
-def _translate(exported: Any, model: Any, inputs: list[Input]) -> tuple[Program, Params]:
+def _translate(exported: Any, model: Any, inputs: list[Input]) -> tuple[Translation, Params]:
     signature = exported.graph_signature
     if changed := [name.removeprefix(_PREFIX) for name in signature.buffers_to_mutate.values()]:
         raise InputError(f"the module changes its buffer {changed[0]!r}, even in eval mode")
@@ -199,7 +199,7 @@ def _translate(exported: Any, model: Any, inputs: list[Input]) -> tuple[Program,
     constants = {value: _array(x) for value, x in held.items() if value not in weights}
     nodes = [_node(node) for node in exported.graph.nodes if node.op == "call_function"]
     (output,) = signature.user_outputs
-    return Program(inputs, weights, constants, needed(nodes, output), output), params
+    return Translation(inputs, weights, constants, needed(nodes, output), output), params
 
 
 def _statistics(model: Any) -> Iterator[tuple[str, Any]]:
@@ -210,11 +210,11 @@ def _statistics(model: Any) -> Iterator[tuple[str, Any]]:
             yield name, buffer
 
 
-def _node(node: Any) -> Node:
+def _node(node: Any) -> Call:
     def convert(argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return [convert(each) for each in argument]
-        return Value(argument.name) if isinstance(argument, type(node)) else argument
+        return Variable(argument.name) if isinstance(argument, type(node)) else argument
 
     kind, function, args = str(node.target), _lookup(node.target), convert(node.args)
     if kind == "aten.squeeze.dims":
@@ -228,7 +228,7 @@ def _node(node: Any) -> Node:
     options = {name: convert(x) for name, x in node.kwargs.items() if name not in _STORAGE}
     dtype = getattr(node.meta.get("val"), "dtype", None)
     dtype = dtype and jnp.dtype(str(dtype).removeprefix("torch."))
-    return Node(kind, inner[-1] if inner else node.name, function, args, options, node.name, dtype)
+    return Call(kind, inner[-1] if inner else node.name, function, args, options, node.name, dtype)
 
 
 def _array(tensor: Any) -> np.ndarray:

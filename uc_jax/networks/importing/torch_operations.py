@@ -37,12 +37,18 @@ def _convolution(x: Array, kernel: Array, bias: Array, *settings: Any) -> Array:
 def _of_rank(rank: int) -> dict[str, Callable[..., Any]]:
     """The operations whose names say how many spatial axes there are."""
 
+    def max_pool(x: Array, *settings: Any) -> Array:
+        return ops.max_pool(x, _window(rank, *settings[:4]), *settings[4:])
+
+    def average_pool(x: Array, *settings: Any) -> Array:
+        return ops.average_pool(x, _window(rank, *settings[:3]), *settings[3:])
+
     def adaptive(x: Array, sizes: Any, average: bool = True) -> Array:
         return ops.adaptive_pool(x, _window(rank, sizes).size, average=average)
 
     return {
-        f"max_pool{rank}d": lambda x, *s: ops.max_pool(x, _window(rank, *s[:4]), *s[4:]),
-        f"avg_pool{rank}d": lambda x, *s: ops.average_pool(x, _window(rank, *s[:3]), *s[3:]),
+        f"max_pool{rank}d": max_pool,
+        f"avg_pool{rank}d": average_pool,
         f"adaptive_avg_pool{rank}d": adaptive,
         f"adaptive_max_pool{rank}d": lambda x, sizes: [adaptive(x, sizes, average=False)],
         f"upsample_nearest{rank}d.vec": lambda x, sizes, scales: _resize(x, sizes, None, scales),
@@ -151,7 +157,7 @@ def _index_put(x: Array, indices: list[Array], values: Array, accumulate: bool =
 
 
 def _householder_product(a: Array, tau: Array) -> Array:
-    """That of an orthogonal parametrisation. JAX's own has no derivative."""
+    """Used by an orthogonal parametrisation. JAX's own version has no derivative."""
     product = jnp.eye(len(a), a.shape[1], dtype=a.dtype)
     vectors = jnp.tril(a, -1) + product
     for i in reversed(range(len(tau))):
