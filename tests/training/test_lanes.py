@@ -110,6 +110,7 @@ class Normalised(nn.Module):
         return nn.Dense(2)(nn.Dropout(0.3, deterministic=not train)(x.reshape(len(x), -1) ** 2))
 
 
+@pytest.mark.slow
 def test_any_module_trains_in_lanes_as_alone_with_shuffling_and_a_short_last_batch():
     recipe = Recipe(Normalised(), optax.sgd(0.02), networks.softmax_loss, 16, 3, shuffle=True)
     runs = [trainee(recipe, m, m, NEVER) for m in (21, 165, 21)]
