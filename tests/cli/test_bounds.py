@@ -49,8 +49,8 @@ def run(*flags):
 def test_the_command_gives_the_functions_table_and_keeps_names_as_text(folder, flags, capsys):
     assert run(*flags, "--test_data=Test.csv") == 0
     expected = bounds.report(
-        lambda p, x: (x @ p[0]).clip(0) @ p[1],
-        [FIRST.T, LAST.T],
+        lambda p, x: (x @ p[0].T).clip(0) @ p[1].T,
+        [FIRST, LAST],
         *(X[:40], Y[:40]),
         x_test=X[40:],
         y_test=Y[40:],
@@ -88,14 +88,30 @@ def test_refusals(folder, flags, message, capsys):
 
 def test_a_run_file_alone_gives_the_sweeps_own_certificates(sweep, results_folder, tmp_path):
     path = results_folder / "runs/sweep/d3_validation_m300_seed1.npz"
-    assert cli.main(["bounds", f"--params={path}", f"--out={tmp_path}", "--noflatness"]) == 0
+    names = "covering", "pac_bayes", "rademacher", "frobenius", "vc"
+    measures = ",".join(["test_error", *(f"{name}_certificate" for name in names)])
+    assert (
+        cli.main(["bounds", f"--params={path}", f"--out={tmp_path}", f"--measures={measures}"]) == 0
+    )
     table, row = pd.read_csv(tmp_path / "bounds.csv", index_col=0), experiments.load_run(path).row
-    for name in "covering", "pac_bayes", "rademacher", "frobenius", "vc":
+    for name in names:
         found = table["log10"][f"{name}_certificate"]
         assert found == pytest.approx(row[f"{name}_certificate_log10"])
     assert table["value"]["test_error"] == row["test_error"]
 
 
+@pytest.mark.parametrize("flags", [[], ["--input_shape=2,2"], ["--input_scale=2"]])
+def test_an_array_of_groups_beside_the_inputs_is_found(folder, flags, capsys):
+    who = np.arange(240) // 4
+    x = X[who] + np.float32(np.random.default_rng(1).normal(size=(240, 4))) / 5
+    np.savez("groups.npz", x=x, y=Y[who], patient=who**2)
+    line = ["bounds", "--data=groups.npz", "--params=W.safetensors", "--mlp=relu", *flags]
+    assert cli.main([*line, "--measures=holdout_certificate"]) == 2
+    assert "'patient' in groups.npz groups the rows" in capsys.readouterr().err
+    assert cli.main([*line, "--measures=holdout_certificate", "--keep_columns=patient"]) == 0
+
+
+@pytest.mark.whole
 def test_jaxs_default_generator_changes_nothing(folder, jax_setting):
     tables = []
     for generator in "threefry2x32", "rbg":
@@ -133,6 +149,14 @@ def test_a_cp1252_terminal_and_a_file_name_in_latin_1(folder, monkeypatch):
     name = os.fsdecode("données.safetensors".encode("latin-1"))
     (folder / "W.safetensors").rename(name)
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
-    assert run(f"--params={name}", "--mlp=relu") == 0
+    assert (
+        run(
+            f"--params={name}",
+            "--mlp=relu",
+            "--measures=holdout_certificate",
+            "--test_data=Test.csv",
+        )
+        == 0
+    )
     assert b"delta = 0.05" in printed.getvalue()
     assert "donn" in (folder / "out/report.html").read_text()

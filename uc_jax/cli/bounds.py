@@ -19,10 +19,10 @@ from uc_jax.data.files import load_logits
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.labels import find_classes
 from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, DataOptions
-from uc_jax.data.points import checked_points
+from uc_jax.data.points import as_points
+from uc_jax.data.recipe import TableArray, origin_of
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
-from uc_jax.data.side_arrays import require_no_group_array
 from uc_jax.experiments.sweep.stored import redrawn
 from uc_jax.measures import DEFAULT
 from uc_jax.networks.statistics import STATISTICS_HELP
@@ -86,8 +86,6 @@ def _of_network(given: _Flags) -> bounds.Report:
     on_runs_points = bool(stored and (stored.is_on_a_file or not given.data))
     points, withheld = _data(given, stored if on_runs_points else None)
     entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
-    if not on_runs_points and any(x in CERTIFICATES for x in entries):
-        require_no_group_array(given.data, points, given.keep_columns)
     if asked := [x.name for x in entries if x.name in withheld]:
         if wanted:
             raise InputError(f"this run has no {asked[0]}, so leave it out: {withheld[asked[0]]}")
@@ -95,7 +93,7 @@ def _of_network(given: _Flags) -> bounds.Report:
     x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
     # A run's columns were checked when the sweep read their file.
-    inputs, _ = checked_points("x", x, "y", points.y, range(x.shape[1]) if withheld else ())
+    inputs = as_points(x, points.y, keep_columns=range(x.shape[1]) if withheld else ()).x
     network = load_network(given, first_two(inputs), statistics)
     labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
     with terminal.Bar({"measures": 1}) as progress:
@@ -162,8 +160,14 @@ def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFi
         points = data.load_data(given.data, test_path=given.test_data, **given.reading())
     else:
         raise InputError("name the training points with --data")
-    x, x_test = given.reshaped(points.x), given.reshaped(points.x_test)
+    x, x_test = _reshaped(points.x, given), _reshaped(points.x_test, given)
     return points._replace(x=x, x_test=x_test), withheld
+
+
+def _reshaped(x: Any, given: _Flags) -> Any:
+    """Keeps the file's other columns and arrays with the rows, since they may show groups."""
+    reshaped, origin = given.reshaped(x), origin_of(x)
+    return TableArray.of(reshaped, origin) if origin and reshaped is not x else reshaped
 
 
 def _scaled(x: np.ndarray | None, given: _Flags) -> Any:

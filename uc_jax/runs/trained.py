@@ -14,7 +14,7 @@ from flax import traverse_util
 from uc_jax import InputError, _checks, networks
 from uc_jax._options import option, text_option
 from uc_jax.data.formats.arrays import existing, reading
-from uc_jax.data.points import checked_points
+from uc_jax.data.points import as_points
 from uc_jax.data.several import for_rows
 from uc_jax.networks.frameworks import as_function, by_name, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, is_float
@@ -132,7 +132,7 @@ def load_network(
         else:
             function = model if is_linen(model) else getattr(model, "apply", model)
             apply_fn = as_function(function, params, initial, example)[0]
-    rows, _ = checked_points("x", example, "y", [0, 0])
+    rows = as_points(example, [0, 0]).x
     classifier = Classifier(for_rows(apply_fn, rows), params, rows[:], statistics)
     if is_linen(model):
         used = classifier.weights.keys() - classifier.unused(rows[:])
