@@ -1,8 +1,17 @@
 """Checks of concrete arguments, with messages that name them."""
 
+import errno
 import math
+import re
 from collections.abc import Collection
 from typing import Any
+
+# How pandas, zlib, Arrow, C++, PyTorch, ONNX Runtime and XLA say it.
+_NO_MEMORY = re.compile(
+    r"out of memory|not enough memory|(cannot|can't|unable to|failed to) allocate|bad_alloc|"
+    r"resource_exhausted|(m|re)alloc of size|memory allocation|memoryerror|error -4 while",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -44,8 +53,18 @@ def at_most(what: str, size: int, limit: int, advice: str = "") -> None:
 
 
 def first_line(error: Exception) -> str:
-    """What a user's own code raised, short enough for an `InputError`."""
+    """An exception's type and the first line of its message, to quote in an `InputError`."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def is_out_of_memory(error: BaseException | None, ignoring: str = "") -> bool:
+    """Whether the error, or one that it wraps, says so. `ignoring` is a file name in its text."""
+    if error is None:
+        return False
+    said = _NO_MEMORY.search(str(error).replace(ignoring, ""))
+    if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    return is_out_of_memory(error.__cause__ or error.__context__, ignoring)
 
 
 def assign(frozen: object, **values: Any) -> None:

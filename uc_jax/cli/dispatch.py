@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import logging
 import os
-import re
 import signal
 import sys
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 import uc_jax
-from uc_jax._checks import first_line
+from uc_jax._checks import first_line, is_out_of_memory
 
 COMMANDS = {
     "bounds": "Computes the measures, terms and certificates of your trained network.",
@@ -78,7 +77,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
     except OSError as error:
         return _refuse(program, str(error), 1)
     except Exception as error:
-        if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of mem", str(error)):
+        if is_out_of_memory(error):
             advice = "out of memory: use a smaller batch, network or data set"
             return _refuse(program, f"{advice} ({first_line(error)})", 1)
         if _has_other_hosts():

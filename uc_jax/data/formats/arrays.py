@@ -1,10 +1,8 @@
 """Files of named arrays, read with no pickle."""
 
 import contextlib
-import errno
 import math
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +16,6 @@ from numpy.lib import format as npy
 from uc_jax import _checks
 
 MAX_BYTES = 2**32
-# How pandas, zlib, Arrow, C++, PyTorch, ONNX Runtime and XLA say it.
-_NO_MEMORY = re.compile(
-    r"out of memory|not enough memory|(cannot|can't|unable to|failed to) allocate|bad_alloc|"
-    r"resource_exhausted|(m|re)alloc of size|memory allocation|memoryerror|error -4 while",
-    re.IGNORECASE,
-)
 
 
 class DamagedFileError(_checks.InputError):
@@ -50,21 +42,11 @@ def reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
     except (_checks.InputError, PermissionError):
         raise
     except Exception as error:
-        if _is_out_of_memory(error, path):
+        if _checks.is_out_of_memory(error, ignoring=str(path)):
             raise MemoryError(f"out of memory while reading {path}") from error
         if not isinstance(error, complaints):
             raise
         raise DamagedFileError(f"{path} is cut short, damaged or not {kind} ({error})") from error
-
-
-def _is_out_of_memory(error: BaseException | None, path: Path) -> bool:
-    """Whether the error, or one that a library wrapped in it, says so."""
-    if error is None:
-        return False
-    said = _NO_MEMORY.search(str(error).replace(str(path), ""))
-    if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return True
-    return _is_out_of_memory(error.__cause__ or error.__context__, path)
 
 
 def outline_of(shape: Sequence[int], dtype: Any) -> np.ndarray:
