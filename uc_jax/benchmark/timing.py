@@ -22,7 +22,7 @@ class Process(NamedTuple):
 def mean_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Each contender's mean time. They take turns, after an uncounted round that compiles.
 
-    A whole process cannot pick its best moments, so nothing that it is compared with may.
+    It is the mean and not the minimum, so that it can be compared with a whole process's time.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):

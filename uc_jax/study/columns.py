@@ -51,6 +51,7 @@ class Columns(NamedTuple):
 
 
 def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Columns:
+    """Checks the arguments of `study.score`, and picks the rows and columns to score."""
     table = pd.DataFrame(table).reset_index(drop=True)
     _checks.at_most("the number of networks", len(table), MAX_NETWORKS)
     if table.columns.has_duplicates:
@@ -70,14 +71,11 @@ def select(table: Any, hyperparameters: Any, gap: Hashable, measures: Any) -> Co
     gaps = _numbers(table[gap])
     status = table.get("status", pd.Series("", table.index))
     blank = table[axes].isna().all(axis=1).to_numpy()
+    is_footer = blank & (table.index == len(table) - 1) & (blank.sum() == 1)
     reasons = {
         "did not reach the target loss": status.isin(UNFINISHED).to_numpy(),
         "have no gap": ~np.isfinite(gaps),
-        "have none of the hyperparameters, like a last row of averages": (
-            table.index == len(table) - 1
-        )
-        & (np.sum(blank) == 1)
-        & blank,
+        "have none of the hyperparameters, like a last row of averages": is_footer,
     }
     kept = np.ones(len(table), bool)
     for reason, rows in reasons.items():
@@ -116,7 +114,7 @@ def composed(value: Any) -> Any:
 
 
 def hyperparameters_among(table: pd.DataFrame, names: list[str]) -> list[str]:
-    """The named columns without those whose values only tell the runs apart, as a date does."""
+    """The named columns, less those that only identify a run, such as a date or a run's name."""
     names = [name for name in names if not is_date(table[name])] or names
     counts = {name: table[name].nunique(dropna=False) for name in table}
     repeating = [name for name in names if 1 < counts[name] < len(table)]
@@ -124,9 +122,8 @@ def hyperparameters_among(table: pd.DataFrame, names: list[str]) -> list[str]:
         return names
     # In a grid that is mostly complete, a column with a value for each row is no axis.
     axes = repeating + [name for name in table if is_seed(name) and counts[name] < len(table)]
-    is_grid = not table.duplicated(axes).any() and math.prod(counts[x] for x in axes) <= 2 * len(
-        table
-    )
+    cells = math.prod(counts[x] for x in axes)
+    is_grid = not table.duplicated(axes).any() and cells <= 2 * len(table)
     return [x for x in names if counts[x] < len(table) or not (is_grid or _is_text(table[x]))]
 
 
@@ -134,7 +131,7 @@ def outcomes_among(table: pd.DataFrame, names: list[str], outcomes: pd.DataFrame
     """Those of the named columns that restate one of the `outcomes`, whose first is the gap."""
     gap, *errors = (_numbers(outcomes[name]) for name in outcomes)
     numeric = [name for name in names if table[name].dtype.kind in "iuf"]
-    # Each is judged beside the others, among which it would set every row apart.
+    # The settings leave out the column under test, or it would count as determined by them.
     return [
         name
         for name in numeric
@@ -194,7 +191,7 @@ def _test_errors(table: pd.DataFrame, gap: Hashable) -> list[np.ndarray]:
 
 
 def _is_stamp(column: pd.Series) -> bool:
-    """A date or an ID that most rows have to themselves. Two dates may be two data sets."""
+    """Whether it is a date or an ID that is unique to most rows. A few dates may be data sets."""
     named = _ID.search(_words(column.name))
     return bool(named or is_date(column)) and 2 * column.astype(str).nunique() > len(column)
 
@@ -221,7 +218,7 @@ def _words(name: Hashable) -> str:
 
 
 def _is_text(column: pd.Series) -> bool:
-    """A column that is mostly numbers is a measure, with cells to mend."""
+    """Whether most cells are not numbers. If only a few are not, `_numbers` refuses them."""
     if column.dtype.kind in "iuf":
         return False
     cells = column.dropna().astype(str)

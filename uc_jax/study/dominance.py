@@ -36,7 +36,7 @@ def dominated_sums(first: np.ndarray, second: np.ndarray, values: np.ndarray) ->
 
 
 def lower_sums(key: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The same for one key."""
+    """For each point, the sum of the rows of `values` at the points with a lower key."""
     distinct, ranks = np.unique(key, return_inverse=True)
     return np.cumsum(by_group(ranks + 1, len(distinct) + 1, values), axis=0)[ranks]
 

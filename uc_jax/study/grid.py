@@ -12,7 +12,10 @@ MAX_NEIGHBOURS = 20_000_000
 
 
 class Neighbours(NamedTuple):
-    """The pairs of settings on the lines of the grid along one hyperparameter, line by line."""
+    """The pairs of settings that differ only in one hyperparameter.
+
+    A `line` is a set of settings that agree in all the others. The pairs are sorted by it.
+    """
 
     first: np.ndarray
     second: np.ndarray
@@ -42,7 +45,7 @@ class Grid:
         self.neighbours = [_neighbours(line) for line in lines]
 
     def weights(self, generator: np.random.Generator, resamples: int) -> np.ndarray:
-        """How often each network counts, of shape (networks, 1 + resamples): first once.
+        """Each network's bootstrap weight, of shape (networks, 1 + resamples). Column 0 is ones.
 
         A resample takes k - 1 of a setting's k seeds, with replacement and scaled up, which gives
         a mean its right variance (Rao and Wu 1988). With single seeds there are no resamples.
@@ -58,7 +61,7 @@ class Grid:
 
 
 def groups(codes: np.ndarray) -> np.ndarray:
-    """A number from 0 for each distinct row, in their sorted order."""
+    """Each row's index among the sorted distinct rows."""
     found = np.zeros(len(codes), np.int64)
     for column in codes.T:
         found = np.unique(found * (column.max() + 1) + column, return_inverse=True)[1]
@@ -75,7 +78,7 @@ def offsets(counts: np.ndarray) -> np.ndarray:
 
 
 def slices(sizes: np.ndarray, room: int) -> Iterator[slice]:
-    """Runs of items whose sizes, but for the last one's, sum to less than `room`."""
+    """Splits items into consecutive batches, each under `room` in size without its last item."""
     edges = np.flatnonzero(np.diff(offsets(sizes) // room, prepend=-1))
     return itertools.starmap(slice, itertools.pairwise([*edges, len(sizes)]))
 

@@ -16,7 +16,7 @@ _ENTRIES = 2**22
 
 
 class Partition(NamedTuple):
-    """Each network's `group`, the number of groups, and how often each network counts."""
+    """Each network's `group`, the number of groups, and each network's bootstrap weight."""
 
     group: np.ndarray
     size: int
@@ -24,7 +24,7 @@ class Partition(NamedTuple):
 
 
 def conditions(codes: np.ndarray) -> tuple[list[Partition], int]:
-    """The partitions by each set of at most two hyperparameters, and how many are too fine."""
+    """The partitions by each set of at most two hyperparameters, and how many were too fine."""
     sets = (x for size in range(3) for x in itertools.combinations(range(codes.shape[1]), size))
     ones = np.ones(len(codes), np.float32)
     found = [Partition(x := groups(codes[:, list(each)]), x.max() + 1, ones) for each in sets]
@@ -35,9 +35,10 @@ def conditions(codes: np.ndarray) -> tuple[list[Partition], int]:
 def kendall_and_cmi(
     measure: np.ndarray, gap: np.ndarray, given: list[Partition], weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Both scores under each column of `weights`.
+    """Kendall's τ and the CMI, for each column of bootstrap `weights`.
 
-    Resamples take the information at the set that gives the least on the table itself.
+    The CMI is a minimum over the partitions `given`. Resamples reuse the partition that attains it
+    on the table itself.
     """
     whole = given[0]
     ratios = np.array([*map(_information_share, _sign_counts(measure, gap, given))])
@@ -82,7 +83,7 @@ def _table(partition: Partition, sums: list[np.ndarray]) -> np.ndarray:
     )
     totals, squares = (np.bincount(group, weights**power, count) for power in (1, 2))
     table[1, 1] = np.outer(totals, totals) - np.diag(squares) - table.sum(axis=(0, 1))
-    # Resamples have fractional weights, whose rounding must not pass for pairs.
+    # With fractional weights, rounding leaves small counts where there is no pair.
     return np.where(table > 0.5, table, 0)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from uc_jax.study.dominance import by_group
 from uc_jax.study.grid import Grid, Neighbours, ranges, slices
 
-# An environment is kept if its pairs' weights amount to this many equal ones.
+# An environment is two settings that differ in one hyperparameter. It is kept if its weighted pairs
+# of networks have at least this effective sample size.
 LEAST_PAIRS = 12
 _ENTRIES = 2**22
 # Two means that are this close, relative to their size, tie.

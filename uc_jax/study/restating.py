@@ -73,7 +73,7 @@ def restating(
     codes = [pd.factorize(x.iloc[rows], use_na_sentinel=False)[0] for _, x in settings.items()]
     setting = np.unique(np.c_[(0 * rows, *codes)], axis=0, return_inverse=True)[1]
     outcomes = [_rounded(x[rows]) for x in (gap, *errors)]
-    # A function of the hyperparameters may order the gaps perfectly, and still not know them.
+    # A function of the hyperparameters cannot leak the gap, even if it orders the gaps perfectly.
     free = {
         name: _rounded(x[rows])
         for name, x in columns.items()
@@ -89,7 +89,7 @@ def restating(
 
 
 def _rounded(values: np.ndarray) -> _Rounded:
-    """The step is that of the last decimal place in use, and at least float32's."""
+    """Infers the rounding step: the last decimal place in use, or else float32's precision."""
     finite = values[np.isfinite(values)]
     least = 4e-7 * abs(finite).max(initial=1e-30)
     steps = (
@@ -105,7 +105,7 @@ def _is_fixed(values: np.ndarray, groups: np.ndarray) -> bool:
 
 
 def _as_errors(column: _Rounded) -> Iterator[_Rounded]:
-    """The errors that a column would stand for as an error or an accuracy, or one in per cent."""
+    """The error rates that a column gives if read as an error or an accuracy, also in per cent."""
     known = column.values[~np.isnan(column.values)]
     for unit in 1, 100:
         if len(known) and 0 <= known.min() < known.max() <= unit:

@@ -24,10 +24,10 @@ TITLES = {
 }
 _WITH_INTERVALS = ("kendall_tau", "granulated_tau", "cmi", "sign_error_mean")
 _LEAST = dict(zip(_WITH_INTERVALS, (-1, -1, 0, 0), strict=True))
-# One time in three, chance puts three networks in order or in reverse. A few that are left of
-# many were also selected, by whatever let them finish.
+# Three networks are in order or in reverse by chance one time in three. If most runs were left out,
+# the rest are a biased sample too, so more are needed.
 _LEAST_NETWORKS, _LEAST_SURVIVORS = 4, 10
-# With fewer further seeds, all resamples often agree by chance.
+# With fewer networks that repeat a setting, all resamples often agree by chance.
 _LEAST_REPEATS = 12
 _COUNTS = ["environments", "networks"]
 
@@ -81,7 +81,7 @@ def score(
             and those whose values are dates, or restate the gap or a test error.
         test_size: the number of test points, which sets the weights of the sign error.
         resamples: how often the seeds are resampled, for the intervals. 0 gives none.
-        seed: that of the resampling.
+        seed: the random seed of the resampling.
 
     Returns:
         A frame indexed by measure, with `kendall_tau`, `granulated_tau`, `cmi`, `sign_error_mean`,
@@ -89,6 +89,48 @@ def score(
         them. The first four have 95% intervals, as `cmi_low` and `cmi_high`, and each
         hyperparameter has its own τ, as `granulated_tau_width`. A score that the table cannot give
         is NaN, and `attrs["notes"]` says why.
+
+    Notes:
+        Ties and missing values:
+
+        - A tie has sign 0. It adds nothing to τ, is half a sign error, and is a third value in
+          `cmi`.
+        - A row with no gap is left out, and so is a last row that alone has no hyperparameter, such
+          as a row of averages. The notes count them.
+        - A measure with missing values is scored on the other rows, which `networks` counts, so its
+          scores are of another set of networks. An infinity is not missing.
+        - A missing hyperparameter is a value of its own. Texts that differ only in their Unicode
+          composition are one value. A hyperparameter that is a date or an ID, and is unique to most
+          rows, is left out.
+        - An incomplete grid is scored on the settings that exist. If no two settings differ in only
+          one hyperparameter, granulated τ leaves that hyperparameter out.
+
+        Small tables:
+
+        - There are no scores from fewer than four networks, or from fewer than ten if those are
+          under half of the rows.
+        - With one seed there are no intervals. An environment needs about four seeds in each of its
+          two settings, or more in one to make up for the other.
+        - If fewer than 12 networks repeat a setting, an interval narrower than 0.01 is not given.
+        - `cmi` skips a set of hyperparameters with over 512 combinations of values.
+
+        A column named as test or validation data, such as `test_acc`, `valLoss` or `loss_gap`, is
+        never ranked. A test figure under another name, such as `top1`, would rank first and predict
+        nothing. So unless `measures` lists it, a column is left out, with a note, if it restates an
+        outcome: the gap, or a column named as a test error, accuracy or loss. That is so if it is
+
+        - a linear function of an outcome, or of its logarithm;
+        - an error or an accuracy, perhaps in per cent, whose difference from another column is the
+          gap;
+        - such an error that is never below the gap, and equals it on at least half of the rows, as
+          where networks interpolate; or
+        - in an outcome's order or its reverse, with no exception, over 20 distinct values or 20
+          pairs of seeds.
+
+        The first three must hold to within rounding, on enough rows to rule out chance. A column
+        that the hyperparameters determine is kept, and so is one named as a training figure. A test
+        error goes unnoticed if the training errors vary, and the table has neither them nor another
+        test error.
 
     References:
         Jiang et al., "Fantastic generalization measures and where to find them", 2020,
@@ -114,7 +156,7 @@ def evaluate(
     resamples: int = 100,
     seed: int = 0,
 ) -> Scores:
-    """Does the work of `score`, and keeps all that the figures show.
+    """Like `score`, but also returns the details that the figures show.
 
     Args:
         table: a row for each network.
@@ -123,7 +165,7 @@ def evaluate(
         measures: the columns to score.
         test_size: the number of test points.
         resamples: how often the seeds are resampled.
-        seed: that of the resampling.
+        seed: the random seed of the resampling.
 
     Returns:
         The scores, each environment's sign error, and the notes.
@@ -183,15 +225,15 @@ def _score(
     weights = grid.weights(np.random.default_rng(seed), resamples)
 
     given, too_fine = information.conditions(grid.codes)
-    # The products are too small to share out.
+    # The matrix products are too small to gain from threads.
     with threadpool_limits(1):
         pairs = [information.kendall_and_cmi(x, gap, given, weights) for x in values.T]
     along = lines.granulated(grid, values, gap, weights)
-    lined = np.array([len(x.first) > 0 for x in grid.neighbours], bool)
+    has_pairs = np.array([len(x.first) > 0 for x in grid.neighbours], bool)
     signs = lines.sign_errors(grid, values, gap, test_size)
     samples = {"kendall_tau": [x for x, _ in pairs], "cmi": [x for _, x in pairs]}
-    if lined.any():
-        samples["granulated_tau"] = list(along[lined].mean(axis=0))
+    if has_pairs.any():
+        samples["granulated_tau"] = list(along[has_pairs].mean(axis=0))
     if len(signs.errors):
         moved = signs.influence.T @ (weights - 1)
         samples["sign_error_mean"] = list(signs.errors.mean(axis=0)[:, None] + moved)
@@ -203,13 +245,12 @@ def _score(
         ends[1:, too_sure], withheld = np.nan, withheld or too_sure.any()
         found |= dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))
     found |= {f"granulated_tau_{name}": x[:, 0] for name, x in zip(axes, along, strict=True)}
+    fewest, most = grid.seeds.min(), grid.seeds.max()
     remarks = {
-        "No setting has two seeds, so there are no intervals.": grid.seeds.max() == 1,
-        "Some settings have one seed, and the intervals leave out their noise.": grid.seeds.min()
-        == 1
-        < grid.seeds.max(),
-        f"No two settings differ in only {', '.join(map(str, axes[~lined]))}, so granulated τ "
-        "leaves that out.": not lined.all(),
+        "No setting has two seeds, so there are no intervals.": most == 1,
+        "Some settings have one seed, and the intervals leave out their noise.": fewest == 1 < most,
+        f"No two settings differ in only {', '.join(map(str, axes[~has_pairs]))}, so granulated τ "
+        "leaves that out.": not has_pairs.all(),
         "Some scores have no interval, since too few seeds repeat a setting.": withheld,
         "No hyperparameter varies, so there is no granulated τ.": axes.empty,
         "No environment is kept, so there are no sign errors. One needs about four seeds in each "

@@ -5,8 +5,21 @@ of `epsilon`, `X_radius(n, delta)` is the deviation at failure probability `delt
 `X_sample_size(epsilon, delta)` is the least `n` that achieves both. Logarithms are natural.
 
 The formulas broadcast their arguments, and work under `jax.jit`, `jax.vmap` and `jax.grad`.
-Concrete arguments are computed in float64, and one that is out of range raises an `InputError`. A
-traced one that is out of range gives NaN.
+
+- Concrete arguments are computed in float64, and one that is out of range raises an `InputError`.
+  Concrete JAX arrays give JAX arrays, rounded to the safe side.
+- A traced argument that is out of range gives NaN. Traced float32 results have a relative error
+  under 1e-5, for n up to 1e9 and δ down to 1e-30. Only the kl inverses are then rounded to the safe
+  side, so finish a certificate outside `jax.jit`.
+- Two results have larger float32 errors: `vc_tail` near 1e-30, up to 3e-5, and `kl_inverse_lower`
+  where its `budget` is many times `q`.
+- `chernoff_tail`, `chernoff_radius` and `chernoff_sample_size` call your JAX function, so they
+  always have JAX's precision.
+- A sample size is rounded up to a whole number. Its derivative is that of the unrounded value.
+- `binomial_upper_bound`, the shattering functions and the `*_labellings` cannot be traced.
+
+The exhaustive searches refuse at once an input past the limit in their docstring. Just under a
+limit, a call can take most of a minute.
 """
 
 from uc_jax.theory.bernstein import (
