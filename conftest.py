@@ -23,6 +23,10 @@ for name, value in SETTINGS.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
 jax.config.update("jax_compilation_cache_dir", str(CACHE / "tests"))
+# XLA's older CPU code generator compiles small programs in half the time. XLA aborts at a flag
+# that it does not know, so later releases, which may drop that generator, are not given this one.
+if SETTINGS["jax_disable_most_optimizations"] and jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 # Before each write JAX would look at every entry, of thousands, for some to evict.
 lru_cache.LRUCache._evict_if_needed = lambda *_, **__: None
 
@@ -38,9 +42,9 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """The simulations and the lanes run long enough to repay their compilation."""
+    """Turns optimisations back on for the tests that run long enough to repay them."""
     heavy = re.search(
-        "surrogate|claims|figures|classical|lanes|resuming",
+        "surrogate|claims|figures|lanes|resuming",
         item.path.as_posix().removeprefix(item.config.rootpath.as_posix()),
     )
     name = "jax_disable_most_optimizations"

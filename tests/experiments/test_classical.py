@@ -23,9 +23,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(folder):
-    tables = [pd.read_csv(folder / f"{name}.csv") for name in experiments.TheoryResults._fields[1:]]
-    return experiments.TheoryResults(experiments.TheoryConfig(**SMALL), *tables)
+def results(tmp_path_factory):
+    config = experiments.TheoryConfig(**SMALL, sizes=(10, 5000))
+    return experiments.run_theory(config, tmp_path_factory.mktemp("tables"))
 
 
 def verdicts(results):
@@ -33,17 +33,20 @@ def verdicts(results):
 
 
 @pytest.mark.slow
-def test_the_command_reports_that_the_theorems_hold_and_the_mistakes_fail(folder):
+def test_the_command_reports_that_the_theorems_hold_and_the_mistakes_fail(folder, results):
     claims = json.loads((folder / "claims.json").read_text())
     page = (folder / "report.html").read_text()
     assert [claim["verdict"] for claim in claims] == ["holds"] * 5 + ["fails"] * 2
     assert "Of 5 claims, 5 hold." in page
     assert "catches 2 of them" in page
+    for name in experiments.TheoryResults._fields[1:]:
+        pd.testing.assert_frame_equal(pd.read_csv(folder / f"{name}.csv"), getattr(results, name))
     assert claims[5]["id"] == "without_square_root"
     assert all(f'<tr id="{claim["id"]}">' in page for claim in claims)
     assert page.count("data:image/png") == len(list(folder.glob("*.pdf"))) == 4
 
 
+@pytest.mark.slow
 def test_another_commands_report_is_not_overwritten(folder, capsys):
     assert cli.main(["reproduce", f"--out={folder}"]) == 2
     assert "is from uc-jax theory" in capsys.readouterr().err

@@ -182,6 +182,7 @@ def test_a_table_that_would_be_misread_is_refused(arguments, cause):
         study.score(table, **{"hyperparameters": AXES} | arguments)
 
 
+@pytest.mark.slow
 def test_fifty_thousand_networks_need_no_matrix_of_pairs():
     table = made(0, seeds=50, values=(10, 10, 10))
     tracemalloc.start()

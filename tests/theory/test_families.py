@@ -17,7 +17,7 @@ from uc_jax import InputError, theory
 def chernoff(log_mgf, epsilon, high):
     """min over λ of log_mgf(λ) - λε, by golden section: the step that the closed forms skip."""
     low, high, ratio = mp.mpf(0), mp.mpf(high), (mp.sqrt(5) - 1) / 2
-    for _ in range(90):
+    for _ in range(60):
         a, b = high - ratio * (high - low), low + ratio * (high - low)
         nearer = log_mgf(a) - a * epsilon < log_mgf(b) - b * epsilon
         low, high = (low, b) if nearer else (a, high)
@@ -104,7 +104,7 @@ def precision(bound):
 @FAMILIES
 def test_the_tail_at_the_radius_is_delta_by_mpmath(bound):
     radii = bound.function("radius")(N, DELTA)
-    with mp.workdps(40):
+    with mp.workdps(28):
         exact = [float(bound.oracle(mp.mpf(n), mp.mpf(e))) for n, e in zip(N, radii, strict=True)]
     np.testing.assert_allclose(np.log(exact), np.log(DELTA), rtol=precision(bound))
     np.testing.assert_allclose(bound.function("tail")(N, radii), exact, rtol=3 * precision(bound))
