@@ -33,7 +33,7 @@ _WITH_LOGITS = {"logits", "test_logits", "delta", "natural_repeats", *flags.EVER
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Flags(DataOptions, NetworkFlags):
+class _BoundsFlags(DataOptions, NetworkFlags):
     data: str = text_option(
         f"The points that the network was trained on. {DATA_HELP} For a run of the sweep, give the "
         "sweep's own --data, if it had any."
@@ -59,11 +59,11 @@ class _Flags(DataOptions, NetworkFlags):
 
 
 def define_flags() -> FlagValues:
-    return flags.define(_Flags, Devices, out="results-bounds")
+    return flags.define(_BoundsFlags, Devices, out="results-bounds")
 
 
 def run(values: FlagValues) -> None:
-    given = flags.build(_Flags, values)
+    given = flags.build(_BoundsFlags, values)
     if from_logits := bool(given.logits or given.test_logits):
         others = flags.typed(values) - _WITH_LOGITS - given.reading().keys()
         flags.refuse(others, "with a file of logits")
@@ -76,7 +76,7 @@ def run(values: FlagValues) -> None:
     print(f"{found}\n\nThe report is {folder / 'report.html'}")
 
 
-def _of_network(given: _Flags) -> bounds.Report:
+def _of_network(given: _BoundsFlags) -> bounds.Report:
     seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
@@ -128,7 +128,7 @@ def _of_network(given: _Flags) -> bounds.Report:
     return dataclasses.replace(found, facts={**facts, **found.facts, "inputs": ", ".join(ranges)})
 
 
-def _of_logits(given: _Flags) -> bounds.Report:
+def _of_logits(given: _BoundsFlags) -> bounds.Report:
     file: Any = load_logits(given.logits, given) if given.logits else (None,) * 4
     train, test = file[:2], file[2:]
     if given.test_logits:
@@ -147,7 +147,9 @@ def _of_logits(given: _Flags) -> bounds.Report:
     )
 
 
-def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFile, dict[str, str]]:
+def _data(
+    given: _BoundsFlags, run: experiments.StoredRun | None
+) -> tuple[data.DataFile, dict[str, str]]:
     """The points of `--data` or of a run, and the certificates that they rule out, with why."""
     withheld: dict[str, str] = {}
     if run:
@@ -164,13 +166,13 @@ def _data(given: _Flags, run: experiments.StoredRun | None) -> tuple[data.DataFi
     return points._replace(x=x, x_test=x_test), withheld
 
 
-def _reshaped(x: Any, given: _Flags) -> Any:
+def _reshaped(x: Any, given: _BoundsFlags) -> Any:
     """Keeps the file's other columns and arrays with the rows, since they may show groups."""
     reshaped, origin = given.reshaped(x), origin_of(x)
     return TableArray.of(reshaped, origin) if origin and reshaped is not x else reshaped
 
 
-def _scaled(x: np.ndarray | None, given: _Flags) -> Any:
+def _scaled(x: np.ndarray | None, given: _BoundsFlags) -> Any:
     """Scales each batch as it is read, so that a file of bytes is never all held as floats."""
     scale = given.input_scale
     return x if x is None or scale == 1 else Inputs(x, np.dtype(np.float32), scale)

@@ -59,7 +59,8 @@ def define(*configs: Any, out: str = "results", without: Sequence[str] = ()) -> 
     values = flags.FlagValues()
     flags.DEFINE_string("out", out, _OUT_HELP.format(out), flag_values=values)
     for field in (field for config in configs for field in dataclasses.fields(config)):
-        name, default, help = field.name, field.default, field.metadata["help"]
+        name, help = field.name, field.metadata["help"]
+        default: Any = field.default
         if name in values or name in without:
             continue
         kind = _without_none(field.type)

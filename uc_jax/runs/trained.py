@@ -98,7 +98,7 @@ class NetworkFlags:
             raise InputError("a run file holds its own initial weights: leave out --init_params")
 
 
-class Network(NamedTuple):
+class LoadedNetwork(NamedTuple):
     """A loaded network, with its description for reports and its number of logits."""
 
     apply_fn: ApplyFn
@@ -110,7 +110,7 @@ class Network(NamedTuple):
 
 def load_network(
     given: NetworkFlags, example: Any, statistics: Sequence[str] | None = None, model: Any = None
-) -> Network:
+) -> LoadedNetwork:
     """Loads the network that the flags name, and checks that it runs.
 
     Args:
@@ -137,7 +137,7 @@ def load_network(
     if is_linen(model):
         used = classifier.weights.keys() - classifier.unused(rows[:])
         params, initial = (_without_idle_collections(x, used) for x in (params, initial))
-    return Network(apply_fn, params, initial, description, classifier.outputs)
+    return LoadedNetwork(apply_fn, params, initial, description, classifier.outputs)
 
 
 def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:

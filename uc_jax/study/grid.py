@@ -22,7 +22,7 @@ class Neighbours(NamedTuple):
     line: np.ndarray
 
 
-class Grid:
+class SettingGrid:
     """Networks that are sorted by their setting.
 
     Args:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uc_jax.study.dominance import by_group
-from uc_jax.study.grid import Grid, Neighbours, ranges, slices
+from uc_jax.study.grid import Neighbours, SettingGrid, ranges, slices
 
 # An environment is two settings that differ in one hyperparameter. It is kept if its weighted pairs
 # of networks have at least this effective sample size.
@@ -17,7 +17,7 @@ _ROUNDING = 1e-13
 
 
 def granulated(
-    grid: Grid, measures: np.ndarray, gap: np.ndarray, weights: np.ndarray
+    grid: SettingGrid, measures: np.ndarray, gap: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """τ along each hyperparameter, of shape (hyperparameters, measures, columns of `weights`)."""
     values, setting = np.c_[gap, measures], np.repeat(np.arange(len(grid.seeds)), grid.seeds)
@@ -58,7 +58,9 @@ class SignErrors(NamedTuple):
     influence: np.ndarray
 
 
-def sign_errors(grid: Grid, measures: np.ndarray, gap: np.ndarray, test_size: int) -> SignErrors:
+def sign_errors(
+    grid: SettingGrid, measures: np.ndarray, gap: np.ndarray, test_size: int
+) -> SignErrors:
     ranks = np.array(
         [np.unique(x, return_inverse=True)[1] for x in measures.T], np.float32
     ).T.copy()
@@ -81,7 +83,7 @@ def sign_errors(grid: Grid, measures: np.ndarray, gap: np.ndarray, test_size: in
     return SignErrors(np.array(axes, int), np.vstack(errors), influence / max(len(axes), 1))
 
 
-def _candidates(grid: Grid, room: int) -> Iterator[tuple[int, np.ndarray]]:
+def _candidates(grid: SettingGrid, room: int) -> Iterator[tuple[int, np.ndarray]]:
     """Batches of the pairs of settings that have enough seeds, of shape (2, pairs)."""
     for axis, (first, second, _) in enumerate(grid.neighbours):
         enough = grid.seeds[first] * grid.seeds[second] >= LEAST_PAIRS
@@ -90,7 +92,7 @@ def _candidates(grid: Grid, room: int) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _row_sums(
-    grid: Grid,
+    grid: SettingGrid,
     networks: np.ndarray,
     settings: np.ndarray,
     ranks: np.ndarray,

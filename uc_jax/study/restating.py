@@ -27,7 +27,7 @@ _DATE = (
 )
 
 
-class _Rounded(NamedTuple):
+class _Quantised(NamedTuple):
     """Values that may each be off by half of `step`."""
 
     values: np.ndarray
@@ -88,14 +88,14 @@ def restating(
     ]
 
 
-def _rounded(values: np.ndarray) -> _Rounded:
+def _rounded(values: np.ndarray) -> _Quantised:
     """Infers the rounding step: the last decimal place in use, or else float32's precision."""
     finite = values[np.isfinite(values)]
     least = 4e-7 * abs(finite).max(initial=1e-30)
     steps = (
         x for x in 10.0 ** -np.arange(8) if np.allclose(finite / x, np.round(finite / x), 0, 1e-4)
     )
-    return _Rounded(np.where(np.isfinite(values), values, np.nan), max(next(steps, 0), least))
+    return _Quantised(np.where(np.isfinite(values), values, np.nan), max(next(steps, 0), least))
 
 
 def _is_fixed(values: np.ndarray, groups: np.ndarray) -> bool:
@@ -104,13 +104,13 @@ def _is_fixed(values: np.ndarray, groups: np.ndarray) -> bool:
     return np.array_equal(each[groups], values, equal_nan=True)
 
 
-def _as_errors(column: _Rounded) -> Iterator[_Rounded]:
+def _as_errors(column: _Quantised) -> Iterator[_Quantised]:
     """The error rates that a column gives if read as an error or an accuracy, also in per cent."""
     known = column.values[~np.isnan(column.values)]
     for unit in 1, 100:
         if len(known) and 0 <= known.min() < known.max() <= unit:
-            yield _Rounded(column.values / unit, column.step / unit)
-            yield _Rounded(1 - column.values / unit, column.step / unit)
+            yield _Quantised(column.values / unit, column.step / unit)
+            yield _Quantised(1 - column.values / unit, column.step / unit)
 
 
 def _is_exact(misfit: np.ndarray, step: float, outcome: np.ndarray, fitted: int = 0) -> bool:
@@ -122,7 +122,7 @@ def _is_exact(misfit: np.ndarray, step: float, outcome: np.ndarray, fitted: int 
     return (len(misfit) - fitted) * math.log(np.ptp(outcome) / step) >= _EVIDENCE
 
 
-def _differences(columns: dict[Hashable, _Rounded], outcomes: list[_Rounded]) -> list[Hashable]:
+def _differences(columns: dict[Hashable, _Quantised], outcomes: list[_Quantised]) -> list[Hashable]:
     """The columns that are a test or a training error, since the gap is the difference of two."""
     gap, named = outcomes[0], [*columns.items(), *((None, x) for x in outcomes[1:])]
     forms = [(name, form) for name, column in named for form in _as_errors(column)]
@@ -140,20 +140,20 @@ def _differences(columns: dict[Hashable, _Rounded], outcomes: list[_Rounded]) ->
     return [name for name in columns if name in found]
 
 
-def _restates(column: _Rounded, outcome: _Rounded, setting: np.ndarray) -> bool:
+def _restates(column: _Quantised, outcome: _Quantised, setting: np.ndarray) -> bool:
     rows = ~np.isnan(column.values + outcome.values)
     own, other = column.values[rows], outcome.values[rows]
     if rows.sum() < 3 or not np.ptp(own) or not np.ptp(other):
         return False
     # A test error is never below the gap, and equals it for each network that interpolates.
-    for error in _as_errors(_Rounded(own, column.step)):
+    for error in _as_errors(_Quantised(own, column.step)):
         excess, step = error.values - other, error.step + outcome.step
         equal = excess <= _HALF * step
         if equal.mean() >= 0.5 and _is_exact(excess[equal], step, other[equal]):
             return True
-    forms = [_Rounded(other, outcome.step)]
+    forms = [_Quantised(other, outcome.step)]
     forms += [
-        _Rounded(np.log(x), outcome.step / x.min()) for x in (other, 1 - other) if x.min() > 0
+        _Quantised(np.log(x), outcome.step / x.min()) for x in (other, 1 - other) if x.min() > 0
     ]
     for values, step in forms:
         x, y = (own - own.mean()) / np.ptp(own), values - values.mean()

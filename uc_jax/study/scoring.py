@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from uc_jax import _checks, _latex
 from uc_jax.study import information, lines
 from uc_jax.study.columns import Columns, select
-from uc_jax.study.grid import Grid, groups
+from uc_jax.study.grid import SettingGrid, groups
 
 TITLES = {
     "granulated_tau": "granulated τ",
@@ -220,7 +220,7 @@ def _score(
     for index, (_, column) in enumerate(columns.hyperparameters.iloc[rows].items()):
         codes[:, index] = pd.factorize(column, use_na_sentinel=False)[0]
     order = np.argsort(groups(codes), kind="stable")
-    grid, gap = Grid(codes[order]), columns.gap[rows[order]]
+    grid, gap = SettingGrid(codes[order]), columns.gap[rows[order]]
     values = columns.measures[names].to_numpy()[rows[order]]
     weights = grid.weights(np.random.default_rng(seed), resamples)
 
