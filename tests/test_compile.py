@@ -1,5 +1,7 @@
 """The package's jit keeps clear of the CPU compiler's fused sums, and still composes."""
 
+import functools
+import gc
 import re
 from concurrent import futures
 from pathlib import Path
@@ -8,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.backend import get_backend
 
 import uc_jax
-from uc_jax import networks
+from uc_jax import _jax, networks
 from uc_jax._jax import jit, jit_by_jaxpr, separate_sums
 
 
@@ -137,3 +140,28 @@ def test_settings_that_change_a_trace_get_their_own_program(compilations):
     with jax.default_matmul_precision("highest"):
         function(X)
     assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_kept_program_does_not_follow_its_first_callers_array(shape):
+    def scaling(by):
+        return jit_by_jaxpr(jax.jit(lambda x: jnp.cos(x) * by))
+
+    first, second = np.full(shape, 3, np.float32), np.full(shape, 3, np.float32)
+    expected = scaling(first)(X).tolist()
+    first[...] = 0
+    # Another setting makes JAX lower the kept jaxpr again.
+    with jax.default_matmul_precision("highest"):
+        assert scaling(second)(X).tolist() == expected
+
+
+def test_the_oldest_programs_are_freed(monkeypatch):
+    monkeypatch.setattr(_jax, "_compiled", functools.lru_cache(2)(_jax._compiled.__wrapped__))
+
+    def programs_after(numbers):
+        for number in numbers:
+            jit_by_jaxpr(lambda x, number=number: jax.nn.relu(x) + number)(X)
+        gc.collect()
+        return len(get_backend().live_executables())
+
+    assert programs_after([1.5, 2.5]) >= programs_after([3.5, 4.5, 5.5])

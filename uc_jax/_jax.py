@@ -40,8 +40,8 @@ _AFFECTED = jax.__version_info__ < (0, 12)
 _GUARDED = jax.make_user_context(False)
 # JAX's caches of traces are keyed by this too, so a new value makes each of them miss.
 _GENERATION = jax.make_user_context(None)
-# The compiled programs that `jit_by_jaxpr` keeps. A default report uses about ten.
-_MOST_PROGRAMS = 128
+# The compiled programs that `jit_by_jaxpr` keeps. A default report uses fewer than ten.
+_MOST_PROGRAMS = 64
 _MOST_WAITING = 4
 # Parameters that only differentiation and batching read. A finished jaxpr undergoes neither.
 _RULES = {
@@ -111,12 +111,14 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
             with _GUARDED(_can_guard()):
                 # JAX would remember its trace of a function that it has seen.
                 closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*args)
-            consts = [
-                jax.device_put(x) if isinstance(x, np.ndarray) else x for x in _copies(closed)
-            ]
-            traced[key] = _compiled(_Program.of(closed)), consts, jax.tree.structure(shapes)
+            arrays = map(_copy, closed.consts)
+            consts = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays]
+            variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+            jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
+            keyed = _KeyedJaxpr(_key_of(jaxpr, {}), jaxpr, getattr(function, "__name__", "program"))
+            traced[key] = _compiled(keyed), consts, jax.tree.structure(shapes)
         compiled, consts, outputs = traced[key]
-        return jax.tree.unflatten(outputs, compiled(consts, *leaves))
+        return jax.tree.unflatten(outputs, compiled(*consts, *leaves))
 
     return call
 
@@ -138,13 +140,22 @@ def map_equations(rule: Callable[[JaxprEqn], JaxprEqn], part: Any) -> Any:
     def of_jaxpr(jaxpr: Any) -> Any:
         # From jax 0.11 on, a closed jaxpr is its own `jaxpr`.
         if (bare := getattr(jaxpr, "jaxpr", jaxpr)) is jaxpr:
-            mapped = jaxpr.replace(eqns=[*map(of_equation, jaxpr.eqns)])
+            equations = [*map(of_equation, jaxpr.eqns)]
+            mapped = jaxpr.replace(eqns=equations, outvars=[*map(of_atom, jaxpr.outvars)])
         else:
             mapped = of_jaxpr(bare)
-        return ClosedJaxpr(mapped, _copies(jaxpr)) if isinstance(jaxpr, ClosedJaxpr) else mapped
+        if isinstance(jaxpr, ClosedJaxpr):
+            return ClosedJaxpr(mapped, [*map(_copy, jaxpr.consts)])
+        return mapped
 
     def of_equation(equation: JaxprEqn) -> JaxprEqn:
-        return rule(equation.replace(params={k: of_part(x) for k, x in equation.params.items()}))
+        params = {name: of_part(x) for name, x in equation.params.items()}
+        return rule(equation.replace(invars=[*map(of_atom, equation.invars)], params=params))
+
+    def of_atom(x: Any) -> Any:
+        # A literal that is no Python number may be a view of the caller's array.
+        is_view = isinstance(x, Literal) and not getattr(x.aval, "weak_type", False)
+        return Literal(_copy(x.val), x.aval) if is_view else x
 
     def of_part(part: Any) -> Any:
         if isinstance(part, Jaxpr | ClosedJaxpr):
@@ -228,14 +239,6 @@ def gpu_to_compile_for() -> Any:
     return topology.devices[0]
 
 
-def shareable_copy(x: np.ndarray) -> np.ndarray:
-    """A copy that starts at a multiple of 64 bytes, so `jax.device_put` on a CPU makes no other."""
-    buffer = np.empty(x.nbytes + 64, np.uint8)
-    copy = buffer[-buffer.ctypes.data % 64 :][: x.nbytes].view(x.dtype).reshape(x.shape)
-    copy[:] = x
-    return copy
-
-
 def distributed_state() -> Any:
     """The `process_id`, `num_processes` and key-value `client` of `jax.distributed`."""
     return global_state
@@ -261,28 +264,28 @@ def is_outermost() -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
-    """A jaxpr that equals any other that computes the same from its constants and arguments."""
+class _KeyedJaxpr:
+    """A jaxpr that equals any other that computes the same. Profiles show its `name`."""
 
     key: Hashable
     jaxpr: Jaxpr = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(cls, closed: ClosedJaxpr) -> "_Program":
-        variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-        jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
-        return cls(_key_of(jaxpr, {}), jaxpr)
+    name: str = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(program: _Program) -> Callable[..., Any]:
-    # It outlives the caller, who may write into an array that a nested jaxpr holds.
-    jaxpr = map_equations(lambda equation: equation, program.jaxpr)
-    return jit()(lambda consts, *args: jax.core.eval_jaxpr(jaxpr, [], *consts, *args))
+def _compiled(keyed: _KeyedJaxpr) -> Callable[..., Any]:
+    # It is lowered again for each device, when the caller may have written into its arrays.
+    jaxpr = map_equations(lambda equation: equation, keyed.jaxpr)
+
+    def run(*args: Any) -> Any:
+        return jax.core.eval_jaxpr(jaxpr, [], *args)
+
+    run.__name__ = keyed.name
+    return jit()(run)
 
 
-def _copies(closed: ClosedJaxpr) -> list[Any]:
-    return [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+def _copy(x: Any) -> Any:
+    return np.array(x) if isinstance(x, np.ndarray) else x
 
 
 def _key_of(part: Any, known: dict[int, Hashable]) -> Hashable:

@@ -41,7 +41,7 @@ def draw(seed, n, flip=FLIP):
 def certify(layers, start, x, y):
     graph, initial = mlp_graph(from_layers(layers)), mlp_graph(from_layers(start)).layers
     sample = measure_sample(graph, [x], y.astype(int), initial[0])
-    problem = formulas.Problem.of(Augmented(chain_of(graph), initial), sample, 0.05)
+    problem = formulas.MarginData.of(Augmented(chain_of(graph), initial), sample, 0.05)
     return {
         name: getattr(formulas, name.replace("rademacher", "two_layers"))(problem) for name in NAMES
     }

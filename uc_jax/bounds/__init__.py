@@ -5,7 +5,7 @@ it, and bounds nothing. A *certificate* is an upper limit on the true error that
 stated probability.
 """
 
-from uc_jax.bounds.checkpoint import checkpoint_certificate
+from uc_jax.bounds.holdout import checkpoint_certificate
 from uc_jax.bounds.logits import report_logits
 from uc_jax.bounds.reporting import report
 from uc_jax.bounds.table import Report, Row

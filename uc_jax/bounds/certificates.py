@@ -60,7 +60,7 @@ class Bound:
     """
 
     name: str
-    log_sizes: Callable[[formulas.Problem], Curve] | None
+    log_sizes: Callable[[formulas.MarginData], Curve] | None
     formula: str
     cost: str
     needs: str
@@ -91,10 +91,11 @@ class Bound:
         repeats = context.cached(type(context).repeats, assumed.natural_repeats)[0]
 
         def curve_of(net: Any, sample: Sample) -> Curve:
-            problems = (
-                formulas.Problem.of(net, sample.take(x), assumed.delta) for x in repeats.samples()
+            each = (
+                formulas.MarginData.of(net, sample.take(x), assumed.delta)
+                for x in repeats.samples()
             )
-            return _larger(map(log_sizes, problems))
+            return _larger(map(log_sizes, each))
 
         if branches:
             curve, note = _with_branches(context, assumed.pretrained, curve_of)
@@ -134,7 +135,7 @@ def _flat(limit: float) -> Curve:
 
 
 def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Limit:
-    """A vacuous result is true as it is, and spares a large network float64 and the guards."""
+    """A vacuous result is true anyway, so it needs neither the float64 pass nor the guards."""
     graph, spectral = context.graph, all_spectral(context)
     lengths = context.squared_lengths
     rounded = Sample(context.margins, context.outputs, lengths, np.full(context.n, np.nan))

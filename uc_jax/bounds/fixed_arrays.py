@@ -1,7 +1,8 @@
-"""The rule for arrays that shape a network and get no posterior.
+"""Refuses constants in a model that may have been trained on the data.
 
-They are part of the prior, for free. No test can show that one never saw the points, so it must be
-plainly written by hand, or the user must vouch for it.
+An array that is not a weight gets no posterior, and so costs nothing in a certificate. No test can
+show that it is independent of the data. It must therefore look written by hand, as a mask or a
+range does, or the user must declare it independent.
 """
 
 import math

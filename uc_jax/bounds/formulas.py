@@ -33,18 +33,18 @@ class Curve(NamedTuple):
     log_sizes: np.ndarray
 
 
-class _Rounded(NamedTuple):
-    """Logarithms of rounded quantities, and the logarithms of the factors that they cost in δ."""
+class _OnGrid(NamedTuple):
+    """Logarithms rounded to a grid, and the nats that a union bound over the grid charges."""
 
     log: np.ndarray
     charge: np.ndarray
 
     @classmethod
-    def at(cls, powers: np.ndarray) -> "_Rounded":
+    def at(cls, powers: np.ndarray) -> "_OnGrid":
         return cls(powers * _LOG_RATIO, np.log(1.5 * (abs(powers) + 1) * (abs(powers) + 2)))
 
     @classmethod
-    def up(cls, logs: np.ndarray) -> "_Rounded":
+    def up(cls, logs: np.ndarray) -> "_OnGrid":
         return cls.at(np.maximum(np.ceil((logs + _SLACK) / _LOG_RATIO), _LOWEST_POWER))
 
 
@@ -63,9 +63,11 @@ class Perturbed(NamedTuple):
     log_output: Callable[[np.ndarray, float], float]
 
 
-class Problem(NamedTuple):
-    """What the certificates share. `ramp`, `share` and `charge` have an entry for each margin.
+class MarginData(NamedTuple):
+    """A network, a sample and a grid of margins: what each certificate is computed from.
 
+    At each margin, `ramp` is the mean ramp loss, `share` the share of points with no more margin,
+    and `charge` is ln(1/δ) plus the union bound's cost of choosing that margin.
     `net` is an `Augmented` chain or, for `pac_bayes` alone, `Perturbed`.
     """
 
@@ -81,11 +83,11 @@ class Problem(NamedTuple):
     charge: np.ndarray
 
     @classmethod
-    def of(cls, net: Augmented | Perturbed, sample: Sample, delta: float) -> "Problem":
+    def of(cls, net: Augmented | Perturbed, sample: Sample, delta: float) -> "MarginData":
         ordered, n = np.sort(sample.margins), len(sample.margins)
         # Past the largest margin, a certificate that is below 1 only grows.
         top = ordered[-1] if ordered[-1] > 0 else -ordered[0] or 1.0
-        grid = _Rounded.at(
+        grid = _OnGrid.at(
             math.ceil(math.log(top) / _LOG_RATIO) + np.arange(1.0 - _MARGIN_POWERS, 1)
         )
         margins = np.exp(grid.log)
@@ -105,11 +107,11 @@ class Problem(NamedTuple):
         )
 
 
-def _over_margins(log_sizes: Callable[[Problem], np.ndarray]) -> Callable[[Problem], Curve]:
+def _over_margins(log_sizes: Callable[[MarginData], np.ndarray]) -> Callable[[MarginData], Curve]:
     @functools.wraps(log_sizes)
-    def curve(problem: Problem) -> Curve:
+    def curve(data: MarginData) -> Curve:
         with np.errstate(divide="ignore", over="ignore"):
-            return Curve(np.exp(problem.log_margins), log_sizes(problem) + _SLACK)
+            return Curve(np.exp(data.log_margins), log_sizes(data) + _SLACK)
 
     return curve
 
@@ -131,76 +133,76 @@ def _require_relu(chain: Chain, free: Sequence[str]) -> None:
             )
 
 
-def _master(problem: Problem, log_complexity: np.ndarray, charge: float) -> np.ndarray:
-    """ramp + 2·complexity + 3·sqrt(Λ/(2n))."""
-    rest = problem.ramp + 3 * np.sqrt((problem.charge + charge) / (2 * problem.n))
+def _margin_bound(data: MarginData, log_complexity: np.ndarray, charge: float) -> np.ndarray:
+    """ln of ramp loss + 2·Rademacher complexity + 3·sqrt(Λ/(2n)), where Λ sums the charges."""
+    rest = data.ramp + 3 * np.sqrt((data.charge + charge) / (2 * data.n))
     return np.logaddexp(np.log(rest), math.log(2) + log_complexity)
 
 
 @_over_margins
-def covering(problem: Problem) -> np.ndarray:
-    net = problem.net
-    s, b = _Rounded.up(np.log(net.spectral)), _Rounded.up(np.log(net.distance_2_1))
+def covering(data: MarginData) -> np.ndarray:
+    net = data.net
+    s, b = _OnGrid.up(np.log(net.spectral)), _OnGrid.up(np.log(net.distance_2_1))
     spread = s.log.sum() + 1.5 * special.logsumexp((b.log - s.log) / 1.5)
     width = max(net.inputs.max(), net.outputs.max())
-    fixed = math.log(2 * math.log(2 * width**2)) / 2 + problem.log_kappa + problem.log_data_norm
+    fixed = math.log(2 * math.log(2 * width**2)) / 2 + data.log_kappa + data.log_data_norm
     # The logarithm of 3C/n. From 0 on the result is vacuous, and Dudley's integral is empty.
-    ratio = math.log(3 / problem.n) + fixed + spread - problem.log_margins
+    ratio = math.log(3 / data.n) + fixed + spread - data.log_margins
     complexity = math.log(4) + ratio + np.log1p(np.maximum(-ratio, 0))
-    return _master(problem, complexity, s.charge.sum() + b.charge.sum())
+    return _margin_bound(data, complexity, s.charge.sum() + b.charge.sum())
 
 
 @_over_margins
-def pac_bayes(problem: Problem) -> np.ndarray:
-    net, n, depth = problem.net, problem.n, problem.net.depth
-    s = _Rounded.up(np.log(net.spectral))
-    radius = _Rounded.up(np.log(np.hypot(problem.sample.radius, 1)))
-    room = problem.log_margins - math.log(2) - problem.log_kappa - net.log_output(s.log, radius.log)
+def pac_bayes(data: MarginData) -> np.ndarray:
+    net, n, depth = data.net, data.n, data.net.depth
+    s = _OnGrid.up(np.log(net.spectral))
+    radius = _OnGrid.up(np.log(np.hypot(data.sample.radius, 1)))
+    room = data.log_margins - math.log(2) - data.log_kappa - net.log_output(s.log, radius.log)
     # expm1(log1p(x)/L) is x/L to the last digit long before x underflows.
     exact = np.log(np.expm1(np.logaddexp(0, room) / depth))
     log_eta = np.where(room < -100, room - math.log(depth), exact)
     t = np.sqrt(net.inputs) + np.sqrt(net.outputs) + math.sqrt(2 * math.log(2 * len(s.log)))
     moved = np.logaddexp.reduce(2 * (np.log(net.distance * t) - s.log))
-    rest = math.log(4 * math.sqrt(n)) + problem.charge + s.charge.sum() + radius.charge
+    rest = math.log(4 * math.sqrt(n)) + data.charge + s.charge.sum() + radius.charge
     log_budget = np.logaddexp(moved - math.log(2) - 2 * log_eta, np.log(rest)) - math.log(n)
     # The inverse never passes 1. Pinsker's larger form shows how far from useful it is.
-    pinsker = np.logaddexp(np.log(problem.share), (log_budget - math.log(2)) / 2)
+    pinsker = np.logaddexp(np.log(data.share), (log_budget - math.log(2)) / 2)
     if log_budget.min() > math.log(math.log(100)):
         # kl(q, 0.99) is at most ln 100 for q below 0.99.
         return pinsker
-    limit = theory.kl_inverse(problem.share, np.exp(log_budget + _SLACK))
+    limit = theory.kl_inverse(data.share, np.exp(log_budget + _SLACK))
     return np.where(limit < 0.99, np.log(limit), pinsker)
 
 
 @_over_margins
-def two_layers(problem: Problem) -> np.ndarray:
-    net, sample = problem.net, problem.sample
-    a, b = _Rounded.up(np.log(net.frobenius[1])), _Rounded.up(np.log(net.distance[0]))
-    at_reference = math.log(sample.reference_squares.sum() + problem.n) / 2
-    hidden = np.logaddexp(math.log(2) + b.log + problem.log_data_norm, at_reference)
-    fixed = math.log(math.sqrt(2) * _vector_factor(sample) / problem.n)
+def two_layers(data: MarginData) -> np.ndarray:
+    net, sample = data.net, data.sample
+    a, b = _OnGrid.up(np.log(net.frobenius[1])), _OnGrid.up(np.log(net.distance[0]))
+    at_reference = math.log(sample.reference_squares.sum() + data.n) / 2
+    hidden = np.logaddexp(math.log(2) + b.log + data.log_data_norm, at_reference)
+    fixed = math.log(math.sqrt(2) * _vector_factor(sample) / data.n)
     units = 2 * theory.log_binomial(2 * net.outputs[0], net.outputs[0])
-    return _master(
-        problem, fixed + a.log + hidden - problem.log_margins, a.charge + b.charge + units
+    return _margin_bound(
+        data, fixed + a.log + hidden - data.log_margins, a.charge + b.charge + units
     )
 
 
 @_over_margins
-def frobenius(problem: Problem) -> np.ndarray:
-    net, sample = problem.net, problem.sample
+def frobenius(data: MarginData) -> np.ndarray:
+    net, sample = data.net, data.sample
     _require_relu(net.chain, ("linear",))
-    product = _Rounded.up(np.log(net.frobenius).sum())
+    product = _OnGrid.up(np.log(net.frobenius).sum())
     peeling = 1 + math.sqrt(2 * len(net.frobenius) * math.log(2) + 2 * (sample.outputs > 1))
-    fixed = math.log(_vector_factor(sample) * peeling / problem.n) + problem.log_data_norm
-    return _master(problem, fixed + product.log - problem.log_margins, float(product.charge))
+    fixed = math.log(_vector_factor(sample) * peeling / data.n) + data.log_data_norm
+    return _margin_bound(data, fixed + product.log - data.log_margins, float(product.charge))
 
 
 def _vector_factor(sample: Sample) -> float:
     return 2 * math.sqrt(sample.outputs) if sample.outputs > 1 else 1.0
 
 
-def vc(problem: Problem) -> Curve:
-    chain, sample, delta = problem.net.chain, problem.sample, problem.delta
+def vc(data: MarginData) -> Curve:
+    chain, sample, delta = data.net.chain, data.sample, data.delta
     _require_relu(chain, ("linear", "shift"))
     if sample.outputs > 2:
         raise NotApplicable(f"it is for two classes, not {sample.outputs}")

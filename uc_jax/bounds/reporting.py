@@ -47,7 +47,7 @@ def report(
     margin_quantile: float = 0.5,
     flatness: bool = True,
     key: jax.Array | None = None,
-    batch_size: int = 512,
+    batch_size: int | None = None,
     natural_repeats: bool = False,
     pretrained: bool = False,
     statistics: Sequence[str] | None = None,
@@ -82,7 +82,8 @@ def report(
         margin_quantile: a level from 0 to 1.
         flatness: whether to compute the two flatness measures, which are the slowest.
         key: the random key of their noise.
-        batch_size: the most points at a time. It changes memory, and no result beyond rounding.
+        batch_size: the most points at a time: by default 512 on a CPU and 4096 on an accelerator.
+            It changes memory, and no result beyond rounding.
         natural_repeats: vouches that equal rows are independent draws. Without it, a test point
             that equals a training point counts as an error, and copies do not add to n.
         pretrained: vouches that `init_params` never saw these points. Without it, they are no

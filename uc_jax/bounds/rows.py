@@ -32,7 +32,9 @@ class _NoValue(NotApplicable):
 def chosen(measures: Iterable[str | Measure]) -> list[Entry]:
     """The catalogue's entry for each name, beside the caller's own measures."""
     given = [measures] if isinstance(measures, str | Measure) else list(measures)
-    entries = list(dict.fromkeys(_entry(wanted) for wanted in dict.fromkeys(map(_tidied, given))))
+    entries = list(
+        dict.fromkeys(_entry(wanted) for wanted in dict.fromkeys(map(_normalised, given)))
+    )
     if not entries:
         raise InputError("measures is empty: name at least one")
     names = [entry.name for entry in entries]
@@ -51,7 +53,7 @@ def tabulate(
 ) -> tuple[list[Row], dict[str, Value | NotApplicable], dict[str, Curve]]:
     """The rows in the order of a report, each row's result, and the certificates' curves.
 
-    If `forgiving`, an exception in a measure that is not built in spoils only its own row.
+    If `forgiving`, an exception in a user's measure becomes the note of its row.
     """
     rows: dict[Entry, list[Row]] = {entry: [] for entry in entries}
     results: dict[str, Value | NotApplicable] = {}
@@ -86,7 +88,7 @@ class _OneLayer(Measure):
     """The row of one layer, from a built-in measure of all layers."""
 
 
-def _tidied(wanted: Any) -> Any:
+def _normalised(wanted: Any) -> Any:
     if not isinstance(wanted, str | Measure):
         raise InputError(f"measures takes names and Measure objects, not {wanted!r}")
     return wanted.strip().lower() if isinstance(wanted, str) else wanted
@@ -120,6 +122,7 @@ def is_built_in(entry: Entry) -> bool:
 
 
 def forgiven(measure: Measure, context: Context) -> dict[str, Value | NotApplicable]:
+    """The measure's rows. An exception in a user's measure becomes the note of its row."""
     try:
         return measure.rows(context)
     except Exception as error:

@@ -28,7 +28,14 @@ from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sample
 from uc_jax.networks.frameworks import as_function
-from uc_jax.networks.function import ApplyFn, Classifier, Model, NamedWeights, batch_entries
+from uc_jax.networks.function import (
+    ApplyFn,
+    Classifier,
+    Model,
+    NamedWeights,
+    batch_entries,
+    default_batch_size,
+)
 from uc_jax.networks.mlp import Params
 
 Part = TypeVar("Part")
@@ -156,13 +163,14 @@ class OutputContext(WeightContext):
         init_params: Params | None = None,
         *,
         test_inputs: Inputs | None = None,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         **options: Any,
     ) -> None:
         self.apply_fn, *trees = as_function(apply_fn, params, init_params, first_two(inputs))
         super().__init__(*trees, **options)
         require_same_as_source(self.apply_fn, x=inputs, x_test=test_inputs)
         self.inputs, self.test_inputs, self.n = inputs, test_inputs, len(inputs)
+        batch_size = default_batch_size() if batch_size is None else batch_size
         most = min(self.n, batch_entries() // math.prod(inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
         self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
@@ -242,7 +250,7 @@ class Context(OutputContext):
         margin: float | None = None,
         margin_quantile: float = 0.5,
         key: jax.Array | None = None,
-        batch_size: int = 512,
+        batch_size: int | None = None,
         statistics: Sequence[str] | None = None,
         progress: Progress | None = None,
     ) -> None:

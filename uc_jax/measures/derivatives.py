@@ -20,7 +20,7 @@ from uc_jax.networks.function import Model
 DIFFERENTIABLE = "a function that JAX can differentiate"
 
 
-class Batch(NamedTuple):
+class PaddedBatch(NamedTuple):
     """The `number`-th batch of points. Each one's `share` of the mean is 1/n, or 0 for padding."""
 
     x: Any
@@ -34,11 +34,8 @@ def weight_vector(context: Context) -> jax.Array:
     """The trained weights as one float32 vector."""
     if not context.weights:
         raise NotApplicable("it has no weights")
-    return context.classifier.run(_flattened)
-
-
-def _flattened(model: Model) -> jax.Array:
-    return jnp.concatenate([x.astype(jnp.float32).ravel() for x in model.trained.values()])
+    arrays = jax.device_get([*context.weights.values()])
+    return jax.device_put(np.concatenate([x.astype(np.float32).ravel() for x in arrays]))
 
 
 def with_vector(model: Model, vector: jax.Array) -> Model:
@@ -57,23 +54,23 @@ def own_and_rivals(model: Model, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.sum(logits, axis=1, where=is_label), jnp.where(is_label, -jnp.inf, logits)
 
 
-def cross_entropies(model: Model, batch: Batch) -> jax.Array:
+def cross_entropies(model: Model, batch: PaddedBatch) -> jax.Array:
     """Each point's cross-entropy, with a gradient that is accurate where it is tiny."""
     own, rivals = own_and_rivals(model, batch.x, batch.y)
     return jax.nn.softplus(jax.nn.logsumexp(rivals, axis=1) - own)
 
 
-def batch_loss(model: Model, batch: Batch, vector: jax.Array) -> jax.Array:
+def batch_loss(model: Model, batch: PaddedBatch, vector: jax.Array) -> jax.Array:
     """The batch's part of the mean cross-entropy, as a function of a `weight_vector`."""
     return jnp.sum(batch.share * cross_entropies(with_vector(model, vector), batch))
 
 
-def padded_batches(context: Context, size: int) -> Iterator[Batch]:
+def padded_batches(context: Context, size: int) -> Iterator[PaddedBatch]:
     """All the training points, in order."""
     for index, x in enumerate(batches("x", context.inputs, size)):
         y, share = context.y[index * size :][:size], (np.arange(size) < len(x)) / context.n
         x = x if len(x) == size else np.resize(x, (size, *x.shape[1:]))
-        yield Batch(x, np.resize(y, size), share.astype(np.float32), index)
+        yield PaddedBatch(x, np.resize(y, size), share.astype(np.float32), index)
 
 
 def total(results: Iterable[Any]) -> Any:

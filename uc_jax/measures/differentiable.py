@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from uc_jax import _checks
 from uc_jax._jax import separate_sums
-from uc_jax.measures import sizes
+from uc_jax.measures import terms
 from uc_jax.measures.estimates import estimate_network
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
@@ -166,7 +166,7 @@ def log_covering_term(
         The logarithm, which jits, vmaps and differentiates.
     """
     net = estimate_network(params, init_params, apply_fn, example)
-    return sizes.covering(net.log_gains, net.norms.distance_2_1) + _log_scale(
+    return terms.log_covering(net.log_gains, net.norms.distance_2_1) + _log_scale(
         margin, n, data_radius
     )
 
@@ -200,7 +200,7 @@ def log_pac_bayes_term(
     net = estimate_network(params, init_params, apply_fn, example)
     if not net.hidden:
         raise _checks.InputError("the PAC-Bayes term does not apply: there is no hidden layer")
-    size = sizes.pac_bayes(net.log_gains, net.norms.distance, max(net.hidden))
+    size = terms.log_pac_bayes(net.log_gains, net.norms.distance, max(net.hidden))
     return size + _log_scale(margin, n, data_radius)
 
 
@@ -235,7 +235,7 @@ def log_rademacher_term(
         raise _checks.InputError(
             f"the Rademacher term does not apply: it is for two layers, not {layers}"
         )
-    size = sizes.rademacher(norms.frobenius, norms.distance, norms.init_spectral[0])
+    size = terms.log_rademacher(norms.frobenius, norms.distance, norms.init_spectral[0])
     return size + _log_scale(margin, n, data_radius)
 
 

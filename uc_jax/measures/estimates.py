@@ -86,6 +86,7 @@ def _other_norms(layer: Affine, start: Affine, *, with_initial: bool) -> tuple[A
     return euclidean(own), euclidean(moved), moved.sum(), at_start
 
 
+@jax.default_matmul_precision("highest")
 def _column_norms(layer: Affine) -> jax.Array:
     """They have gradient 0 at 0, and are scaled so that the squares stay in range."""
     scale = jax.lax.stop_gradient(abs(layer.kernel).max())
@@ -121,5 +122,5 @@ def _top_vector(layer: Conv) -> jax.Array:
         return lanczos.step(state, adjoint.linear(layer.linear(state.vector[None]))[0])
 
     first = jax.random.normal(jax.random.key(0, impl="threefry2x32"), (layer.inputs,), jnp.float32)
-    state = lanczos.start(first.astype(layer.kernel.dtype), steps, steps)
+    state = lanczos.start((first / euclidean(first)).astype(layer.kernel.dtype), steps, steps)
     return lanczos.top_vector(jax.lax.fori_loop(0, steps, step, state))

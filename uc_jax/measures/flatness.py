@@ -1,4 +1,4 @@
-"""PAC-Bayes flatness: how much Gaussian noise the weights bear, after Jiang et al. (2020)."""
+"""PAC-Bayes flatness: how much Gaussian noise the weights tolerate, after Jiang et al. (2020)."""
 
 import functools
 from typing import Any

@@ -42,7 +42,7 @@ def noisy_graph(key: jax.Array, graph: Graph, deviation: Callable[[Any], jax.Arr
 
 
 def folding_of(context: Context) -> Folding | None:
-    """It is None if the arrays cannot move each folded weight alone, as with BatchNorm in front.
+    """Maps noise on the folded layers to the model's arrays. None if BatchNorm precedes a layer.
 
     Folding is linear in a kernel, and in the shift that is added last. So the gradients of the
     folded weights' sum, and of their squares, say what each entry becomes, whatever its layout.

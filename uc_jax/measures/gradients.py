@@ -10,7 +10,7 @@ import numpy as np
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
-    Batch,
+    PaddedBatch,
     batch_loss,
     cross_entropies,
     differentiating,
@@ -41,13 +41,13 @@ def _gradient_noise(context: Context) -> float:
     return max(finite(square - mean @ mean), 0)
 
 
-def _radial_squares(model: Model, batch: Batch, vector: jax.Array) -> jax.Array:
+def _radial_squares(model: Model, batch: PaddedBatch, vector: jax.Array) -> jax.Array:
     """The batch's part of the mean of ⟨w, ∇ℓ⟩²."""
     _, slopes = jax.jvp(lambda w: cross_entropies(with_vector(model, w), batch), [vector], [vector])
     return jnp.sum(batch.share * slopes**2)
 
 
-def _moments(model: Model, batch: Batch, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _moments(model: Model, batch: PaddedBatch, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The batch's parts of the mean gradient, and of the mean of its squared length."""
 
     def square(x: jax.Array, y: jax.Array) -> Any:

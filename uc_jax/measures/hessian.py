@@ -12,7 +12,7 @@ from uc_jax.measures import lanczos
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
-    Batch,
+    PaddedBatch,
     batch_loss,
     differentiating,
     finite,
@@ -33,8 +33,8 @@ _LEAST_PASSES, _MOST_PASSES = 12, 256
 def _top_eigenvalue(context: Context) -> Value:
     """The largest Ritz value, which needs no more of the basis than the three-term recurrence."""
     generator = np.random.default_rng(seed_of(context.key))
-    first = generator.standard_normal(len(weight_vector(context))).astype(np.float32)
-    state = lanczos.start(first, _MOST_STEPS, 2)
+    first = generator.standard_normal(len(weight_vector(context)))
+    state = lanczos.start((first / np.linalg.norm(first)).astype(np.float32), _MOST_STEPS, 2)
     for step in context.tracked("the top eigenvalue", range(1, _MOST_STEPS + 1), _MOST_STEPS):
         state = lanczos.step(state, sum_over_batches(context, _product, state.vector))
         diagonal, beside = finite(np.array([state.diagonal, state.off_diagonal], float)[:, :step])
@@ -61,12 +61,16 @@ def _trace(context: Context) -> Value:
     return Value(float(np.mean(passes)), note, uncertainty=error)
 
 
-def _product(model: Model, batch: Batch, vector: jax.Array, direction: jax.Array) -> jax.Array:
+def _product(
+    model: Model, batch: PaddedBatch, vector: jax.Array, direction: jax.Array
+) -> jax.Array:
     gradient = jax.grad(functools.partial(batch_loss, model, batch))
     return jax.jvp(gradient, [vector], [direction])[1]
 
 
-def _probe(model: Model, batch: Batch, vector: jax.Array, key: jax.Array, first: int) -> jax.Array:
+def _probe(
+    model: Model, batch: PaddedBatch, vector: jax.Array, key: jax.Array, first: int
+) -> jax.Array:
     """The second derivative along random signs, which needs no backward pass."""
     key = jax.random.fold_in(key, first + batch.number)
     signs = unfused(lambda: random_signs(key, vector.shape))

@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from uc_jax import _xp as xp
 from uc_jax._jax import jit
 from uc_jax.measures.kernels import euclidean
 
@@ -28,14 +30,13 @@ class Lanczos(NamedTuple):
     basis: jax.Array
     diagonal: jax.Array
     off_diagonal: jax.Array
-    steps: jax.Array
+    steps: Any
 
 
-@jit("steps", "kept")
 def start(vector: Any, steps: int, kept: int) -> Lanczos:
-    """Starts from `vector`, with room for `steps`, and keeps the last `kept` basis vectors."""
-    basis, zeros = jnp.zeros((kept, len(vector)), vector.dtype), jnp.zeros(steps, vector.dtype)
-    return Lanczos(vector / euclidean(vector), basis, zeros, zeros, jnp.int32(0))
+    """Starts from a unit `vector`, with room for `steps`, and with `kept` rows of the basis."""
+    basis, zeros = (xp.zeros_like(vector, shape=x) for x in [(kept, len(vector)), (steps,)])
+    return Lanczos(vector, basis, zeros, zeros, np.int32(0))
 
 
 @jit()

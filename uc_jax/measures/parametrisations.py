@@ -8,47 +8,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uc_jax.graph.program import Operation, Program, flatten
+from uc_jax.graph.program import Operation, flatten
 from uc_jax.graph.rules import UNCHANGED
-from uc_jax.networks.function import MOVES, Classifier
+from uc_jax.networks.function import MOVES, Model
 
 _MOVES = {*MOVES, *UNCHANGED, "concatenate", "convert_element_type", "gather", "split"}
 _LAYERS = ("conv_general_dilated", "dot_general", "gather")
 
 
 class Parametrisations(NamedTuple):
-    """The `variables` of a `program` that stand for weights, and the weights that they `replace`.
+    """The `variables` of a model's jaxpr that stand for weights, and the weights they `replace`.
 
-    Each variable has the name of the largest weight that it is computed from.
+    Each variable has the name of the largest weight that it is computed from. The jaxpr is that on
+    the batch `example`.
     """
 
-    program: Program
+    example: np.ndarray
     variables: dict[str, int]
     replace: set[str]
 
-    def used(self, classifier: Classifier) -> dict[str, Any]:
-        """The trained arrays of a model with this program, as its layers use them."""
-        values = dict(enumerate(classifier.weights.values())) | self.program.constants
-        wanted, needed = set(self.variables.values()), []
-        for operation in reversed(self.program.operations):
-            if wanted.intersection(operation.outputs):
-                wanted.update(operation.inputs)
-                needed.append(operation)
-        for operation in reversed(needed):
-            results = operation.run(*(values[i] for i in operation.inputs))
-            values.update(zip(operation.outputs, results, strict=True))
-        plain = {name: x for name, x in classifier.trained.items() if name not in self.replace}
-        return plain | {name: values[variable] for name, variable in self.variables.items()}
+    def used(self, model: Model) -> dict[str, Any]:
+        """The trained arrays of a model with this jaxpr, as its layers use them."""
+        plain = {name: x for name, x in model.trained.items() if name not in self.replace}
+        wanted = tuple(self.variables.items())
+        return plain | (model.run(_values, self.example, wanted=wanted) if wanted else {})
 
 
-def find_parametrisations(classifier: Classifier, example: np.ndarray) -> Parametrisations:
+def _values(model: Model, x: Any, *, wanted: tuple[tuple[str, int], ...]) -> dict[str, Any]:
+    program = flatten(model.trace(x))
+    values = dict(enumerate([*model.weights.values(), x])) | program.constants
+    for operation in program.operations:
+        results = operation.run(*(values[i] for i in operation.inputs))
+        values.update(zip(operation.outputs, results, strict=True))
+    return {name: values[variable] for name, variable in wanted}
+
+
+def find_parametrisations(model: Model, example: np.ndarray) -> Parametrisations:
     """Reads them from the model's jaxpr on a batch.
 
     A computed array counts if it has the size of its largest weight, and is a layer's kernel or
     comes from one weight. A norm's scale, times its running statistics, does not.
     """
-    program, weights = flatten(classifier.trace(example)), classifier.weights
-    names, trained = list(weights), classifier.trained
+    program, weights = flatten(model.trace(example)), model.weights
+    names, trained = list(weights), model.trained
     makers = {i: operation for operation in program.operations for i in operation.outputs}
     # The weights that each variable comes from. Those that depend on the input have no entry.
     sources = {i: {name} for i, name in enumerate(names)}
@@ -74,7 +76,7 @@ def find_parametrisations(classifier: Classifier, example: np.ndarray) -> Parame
                 else:
                     plain.update(own)
     variables = {name: i for name, i in variables.items() if name not in plain}
-    return Parametrisations(program, variables, replaced - plain)
+    return Parametrisations(example, variables, replaced - plain)
 
 
 def _before_moves(variable: int, makers: Mapping[int, Operation]) -> Iterator[int]:

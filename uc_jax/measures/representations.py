@@ -15,7 +15,7 @@ from uc_jax.graph.conv import Conv
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node
 from uc_jax.measures.context import Context
-from uc_jax.measures.derivatives import Batch, padded_batches, total
+from uc_jax.measures.derivatives import PaddedBatch, padded_batches, total
 from uc_jax.measures.measure import Measure, NotApplicable, Value
 from uc_jax.measures.thresholds import seed_of
 from uc_jax.networks.function import batch_entries
@@ -64,7 +64,7 @@ def _davies_bouldin(context: Context) -> float:
     size = min(max(batch_entries() // 2 // graph.widest, 1), context.batch_size)
 
     @jit_by_jaxpr
-    def class_means(batch: Batch, centres: jax.Array) -> list[jax.Array]:
+    def class_means(batch: PaddedBatch, centres: jax.Array) -> list[jax.Array]:
         """The batch's parts of each class's mean features, and mean distance from its centre."""
         features = _pooled(graph.logits(graph.prepared(batch.x)), layer)
         shares = jnp.where(batch.share > 0, jnp.asarray(1 / np.maximum(counts, 1))[batch.y], 0)

@@ -29,7 +29,7 @@ _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 def _sharpness(relative: bool, context: Context) -> Value:
     model, vector, seed = context.classifier, weight_vector(context), seed_of(context.key)
     size = min(model.batch_size, _STEP_POINTS, context.n)
-    # The points that must turn have margins up to this, so the ascent need heed no larger ones.
+    # The scale of the smoothed error. Only points with smaller margins need to change class.
     reach = np.quantile(abs(context.margins), min(context.losses.mean() + 2 * RISE, 1)) or 1.0
     zeros = np.zeros(len(vector), np.float32)
     sides = jax.device_put(abs(np.asarray(vector)) + np.float32(FLOOR) if relative else zeros + 1)

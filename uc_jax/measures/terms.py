@@ -1,13 +1,19 @@
-"""The three terms of the paper's Figure 4, as measures of a graph of layers."""
+"""The three terms of the paper's Figure 4, as measures of a graph of layers.
+
+The `log_` functions give a term without its B/(γ√n), from NumPy's or JAX's arrays with an entry for
+each layer. A layer's `gains` entry is ln of the product of the other layers' spectral norms, or
+of what stands for it in a graph, so no formula divides by a norm that may be 0.
+"""
 
 import functools
 import math
 
 import numpy as np
 
+from uc_jax.graph.affine import Array
 from uc_jax.graph.chain import require_two_layers
-from uc_jax.graph.propagation import log_gains, require_lipschitz
-from uc_jax.measures import operators, sizes
+from uc_jax.graph.propagation import log_gains, log_sum, require_lipschitz, safe_log
+from uc_jax.measures import operators
 from uc_jax.measures.context import Context
 from uc_jax.measures.measure import Measure, NotApplicable, Value, joined
 from uc_jax.measures.norms import (
@@ -41,6 +47,19 @@ _TERMS = {
 }
 
 
+def log_covering(gains: Array, distance_2_1: Array) -> Array:
+    return log_sum(gains + safe_log(distance_2_1), power=2 / 3)
+
+
+def log_pac_bayes(gains: Array, distance: Array, width: int) -> Array:
+    shape = math.log(len(distance) * math.sqrt(width))
+    return log_sum(gains + safe_log(distance), power=2) + shape
+
+
+def log_rademacher(frobenius: Array, distance: Array, first_init_spectral: Array) -> Array:
+    return safe_log(frobenius[1]) + safe_log(distance[0] + first_init_spectral)
+
+
 def term_value(
     name: str, context: Context, *, margin: float | None = None, data_radius: float | None = None
 ) -> Value:
@@ -64,12 +83,12 @@ def _log_size(context: Context, name: str) -> np.ndarray:
     if name == "rademacher":
         start = context.cached(norm_of_layer, 0, "initial", operators.spectral)
         own, moved = (layer_norm(context, x) for x in ("frobenius", "distance_frobenius"))
-        return sizes.rademacher(own, moved, start)
+        return log_rademacher(own, moved, start)
     gains = log_gains(context.graph, all_spectral(context))
     if name == "covering":
-        return sizes.covering(gains, layer_norm(context, "distance_2_1"))
+        return log_covering(gains, layer_norm(context, "distance_2_1"))
     hidden = [layer.outputs for layer in context.graph.layers[:-1]]
-    return sizes.pac_bayes(gains, layer_norm(context, "distance_frobenius"), max(hidden))
+    return log_pac_bayes(gains, layer_norm(context, "distance_frobenius"), max(hidden))
 
 
 TERMS = {

@@ -22,7 +22,7 @@ _LOG_SIZES = np.linspace(math.log(1e-6), math.log(1e3), 121)
 
 
 class Effort(NamedTuple):
-    """The draws at each size: in the first `search`, and the `least` and the `most` after it.
+    """The draws at each size: during the bisection `search`, and the `least` and `most` after it.
 
     With `worst`, a size's rise is the largest of its draws', and its error is their deviation.
     """

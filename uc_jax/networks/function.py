@@ -153,6 +153,7 @@ class Model(NamedWeights):
                 with jax.default_matmul_precision("highest"):
                     return program(bare.replacing(weights), *arguments, **static)
 
+            call.__name__ = getattr(program, "__name__", "program")
             self._programs[key] = jit_by_jaxpr(call)
         return self._programs[key](self.weights, *arguments)
 
@@ -323,6 +324,11 @@ def trace(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> Clos
     """The jaxpr of a result of `of_weights` up to its logits, on a batch of the shape of `x`."""
     program = _traced(apply, list(weights.values()), x)
     return _retraced(found.function, program) if (found := find_logits(program)) else program
+
+
+def default_batch_size() -> int:
+    """A CPU is fastest within its cache, and an accelerator with few launches."""
+    return 4096 if accelerator_bytes() else 512
 
 
 def batch_entries() -> int:
