@@ -3,7 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pandas as pd
@@ -24,19 +23,10 @@ with tempfile.TemporaryDirectory() as folder:
     table.to_csv(path := Path(folder) / "fruit.csv", index=False)
     points = data.load_data(path, label_column="state", categorical=["colour"])
 
-model, (for_weights, for_certify, for_draws) = nn.Dense(2), jax.random.split(jax.random.key(0), 3)
-result = pac_bayes.certify(
-    for_certify,
-    model.apply,
-    model.init(for_weights, points.x[:1]),
-    points.x,
-    points.y,
-    pac_bayes.Settings(steps=1000, draws=100_000, scaling_points=-1),
-    scale_inputs=True,
-    rotate=True,
-)
+settings = pac_bayes.Settings(steps=1000, draws=100_000)
+result = pac_bayes.certify(jax.random.key(0), x=points.x, y=points.y, hidden=0, settings=settings)
 print(result.summary())
-assert result.drawn.certificate < 0.2
+assert result.summary().certificate < 0.2
 
-# The certified network has fixed weights, and takes the inputs as the file holds them.
-print(result.drawn_network.predict(points.x[:5]), points.y[:5])
+# The certified network has fixed weights, and takes a table's columns by name.
+print(result.predict(table[:5]), points.y[:5])

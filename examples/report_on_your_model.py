@@ -39,13 +39,7 @@ result = training.train(
 
 trained_on, _ = sample.split(result.n_train)
 table = bounds.report(
-    networks.inference_fn(model),
-    result.params,
-    *trained_on,
-    initial,
-    x_test=test.x,
-    y_test=test.y,
-    flatness=False,
+    model, result.params, *trained_on, initial, x_test=test.x, y_test=test.y, flatness=False
 )
 print(table)
 assert table["test_error"].value < table["holdout_certificate"].value < 0.2

@@ -15,7 +15,7 @@ def margin_sharpe_ratio(context: measures.Context) -> float:
 
 
 def matrix_rank(context: measures.Context) -> measures.PerLayer:
-    """The rank of each dense layer. `chain` raises `NotApplicable` if the layers are not known."""
+    """The rank of each dense layer. `graph` raises `NotApplicable` if the layers are not known."""
     return measures.PerLayer(np.linalg.matrix_rank(x.kernel) for x in context.graph.layers)
 
 
