@@ -7,7 +7,9 @@ import pytest
 from scipy import optimize, special
 
 from uc_jax import bounds, losses, measures
+from uc_jax.bounds.certificates import Assumptions
 from uc_jax.bounds.holdout import hold_out
+from uc_jax.bounds.rows import chosen, tabulate
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.points import Points
 from uc_jax.data.repeats import Repeats
@@ -109,3 +111,16 @@ def test_points_in_groups_get_no_certificate_that_assumes_independence():
     test = Points(as_inputs("x", -X), 1 - Y, np.arange(50) // 5)
     found = bounds.report(linear, W, X, Y, x_test=test, measures=["holdout_certificate"])
     assert "groups" in found.results["holdout_certificate"].reason
+
+
+@pytest.mark.parametrize("n", [50, 100_000])
+def test_a_deep_chain_takes_the_float64_pass_just_if_its_certificate_is_below_one(n):
+    def chain(params, x):
+        return jax.nn.relu(jax.nn.relu(x @ params[0]) @ params[1]) @ params[2]
+
+    y, identity = np.arange(n) % 2, np.eye(2, dtype=np.float32)
+    found = measures.Context(chain, [identity] * 3, identity[y], y)
+    assumed = Assumptions(0.05, natural_repeats=True, examine_inputs=False)
+    (row,), _, _ = tabulate(found, chosen(["frobenius_certificate"]), assumed)
+    assert row.vacuous == (n == 50)
+    assert found.has_computed("sample") != row.vacuous

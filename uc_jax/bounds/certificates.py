@@ -116,6 +116,9 @@ class Bound:
         def curve_from(net: Augmented) -> Curve:
             if self.log_sizes is formulas.two_layers and net.references is not context.references:
                 return curve_of(net, context.sample_beside(net.references[0]))
+            # With two layers, the Rademacher certificate takes the float64 pass in any case.
+            if net.depth > 2 and _is_vacuous(rough := curve_of(net, _rough_sample(context))):
+                return rough
             return curve_of(net, context.sample)
 
         if self.from_reference:
@@ -134,13 +137,21 @@ def _flat(limit: float) -> Curve:
     return Curve(np.zeros(1), np.log([limit]))
 
 
+def _is_vacuous(curve: Curve) -> bool:
+    return bool(curve.log_sizes.min() >= 0)
+
+
+def _rough_sample(context: Context) -> Sample:
+    """The function's own rounded margins. They may only show that a certificate is vacuous."""
+    margins, outputs = context.margins, context.graph.nodes[-1].units
+    return Sample(margins, outputs, context.squared_lengths, np.full(context.n, np.nan))
+
+
 def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Limit:
     """A vacuous result is true anyway, so it needs neither the float64 pass nor the guards."""
     graph, spectral = context.graph, all_spectral(context)
-    lengths = context.squared_lengths
-    rounded = Sample(context.margins, context.outputs, lengths, np.full(context.n, np.nan))
-    curve = curve_of(branched.network_sizes(graph, spectral, context.references), rounded)
-    if curve.log_sizes.min() >= 0:
+    net = branched.network_sizes(graph, spectral, context.references)
+    if _is_vacuous(curve := curve_of(net, _rough_sample(context))):
         return Limit(curve, zero_reference_note(context))
     choices, note = _references(context, pretrained)
     nets = (branched.network_sizes(graph, spectral, references) for references in choices)

@@ -406,8 +406,10 @@ def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
     """The `weight_leaves` as JAX arrays, checked to be finite."""
     weights = {}
     for name, leaf in weight_leaves(params, what).items():
+        array = leaf if isinstance(leaf, jax.Array | float) else in_native_order(np.asarray(leaf))
         with np.errstate(over="ignore"):
-            weights[name] = jnp.asarray(in_native_order(unsharded(leaf)))
+            # `jnp.asarray` would compile a program for each shape.
+            weights[name] = jax.device_put(unsharded(array))
         if not np.isfinite(np.asarray(weights[name])).all():
             raise InputError(f"{what} holds a NaN or an infinity in {name!r}")
     return weights
