@@ -4,7 +4,6 @@ import pytest
 
 from uc_jax import InputError, experiments
 from uc_jax.benchmark import launches, schedule, suite
-from uc_jax.experiments.sweep.config import Run
 
 PROGRAM = """HloModule m
 %fused (p: f32[2]) -> f32[2] {
@@ -47,8 +46,8 @@ def test_the_launches_of_each_loop_are_counted():
 def test_a_replay_counts_the_ticks_and_rounds_that_the_runs_need(monkeypatch):
     monkeypatch.setattr(schedule, "lane_count", lambda *_: 2)
     config = experiments.SweepConfig(input_dims=(2,), sizes=(128, 300, 640))
-    runs = [("validation", 640, 7), ("margin", 300, 2), ("margin", 128, 30)]
-    epochs = {Run.of(2, rule, m, 0): count for rule, m, count in runs}
+    runs = {(2, "validation", 640, 0): 7, (2, "margin", 300, 0): 2, (2, "margin", 128, 0): 30}
+    epochs = {run: runs[run] for run in config.runs() if run in runs}
     # One lane takes 7 × 4 ticks. The other takes 2 × 3, waits 8 for the host, and takes 30 × 1.
     ends = {*range(4, 29, 4), 3, 6, *range(15, 45)}
     steps, rows = 7 * 512 + 2 * 300 + 30 * 128, 7 * 128 + 2 * 300 + 30 * 128

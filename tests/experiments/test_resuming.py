@@ -14,10 +14,13 @@ import pytest
 
 from uc_jax import _jax, experiments, pac_bayes, runs
 from uc_jax.experiments import Execution
-from uc_jax.experiments.sweep import strategies, trainee
+from uc_jax.experiments.sweep import run as sweep_run
+from uc_jax.experiments.sweep.config import run_name
+from uc_jax.runs import runner
+from uc_jax.runs.resuming import RunInProgress
 from uc_jax.runs.shares import balanced
 
-LANES = Execution(strategy="lanes")
+LANES = Execution(strategy="lanes", lanes=4)
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
 
 
@@ -26,7 +29,7 @@ def tables(sweep, tmp_path_factory):
     """Both are made here, since another module may compile with other options."""
     folders = {name: tmp_path_factory.mktemp(name) for name in ("single", "lanes")}
     for name, folder in folders.items():
-        experiments.run_sweep(sweep.config, folder, execution=Execution(strategy=name))
+        experiments.run_sweep(sweep.config, folder, execution=Execution(strategy=name, lanes=4))
     return folders
 
 
@@ -52,6 +55,13 @@ def test_shards_in_lanes_give_the_same_bytes(sweep, tables, tmp_path):
     assert contents(tmp_path) == contents(tables["lanes"])
 
 
+@pytest.mark.slow
+def test_runs_in_the_same_lanes_keep_their_own_varied_settings(small_sweep, tmp_path):
+    grid = {"sizes": (100,), "seeds": 1, "stopping": ("validation",), "vary": {"patience": [5, 1]}}
+    table = experiments.run_sweep(small_sweep(**grid), tmp_path, execution=LANES).table
+    assert (table["epochs"] - table["best_epoch"]).tolist() == [5, 1]
+
+
 @pytest.mark.parametrize("strategy", ["single", "lanes"])
 @pytest.mark.slow
 def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
@@ -67,27 +77,28 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        eager = Execution(strategy=strategy, checkpoint_seconds=0)
+        eager = Execution(strategy=strategy, lanes=4, checkpoint_seconds=0)
         with pytest.raises(OSError, match="No space"):
             experiments.run_sweep(sweep.config, tmp_path, execution=eager)
         for thread in set(threading.enumerate()) - threads:
             thread.join()
     intact = list(checkpoints.glob("*.npz"))
     damaged = (
-        checkpoints / f"{min({x.name for x in sweep.config.runs()} - {x.stem for x in intact})}.npz"
+        checkpoints
+        / f"{min(set(map(run_name, sweep.config.runs())) - {x.stem for x in intact})}.npz"
     )
     (tmp_path / "runs/sweep" / damaged.name).unlink(missing_ok=True)
     damaged.write_bytes(b"PK")
     leftover = tmp_path / f"runs/sweep/.a.npz.{'0' * 32}.partial"
     os.utime(shutil.copy(damaged, leftover), (0, 0))
 
-    first_seen, see = {}, trainee.RunInProgress.see
+    first_seen, see = {}, RunInProgress.see
 
     def watch(run, snapshot):
-        first_seen.setdefault(run._run.name, snapshot.epoch)
+        first_seen.setdefault(run.run.name, snapshot.epoch)
         see(run, snapshot)
 
-    monkeypatch.setattr(trainee.RunInProgress, "see", watch)
+    monkeypatch.setattr(RunInProgress, "see", watch)
     experiments.run_sweep(sweep.config, tmp_path, execution=eager)
     assert first_seen[damaged.stem] == 1 < min(first_seen[path.stem] for path in intact)
     assert f"{damaged} is damaged" in caplog.text
@@ -98,33 +109,49 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
 
 @pytest.mark.slow
 def test_the_lanes_train_every_run_while_the_hosts_work_is_held_up(sweep, tmp_path, monkeypatch):
-    trained, train, measure = threading.Event(), strategies.train_in_lanes, trainee.measure_network
+    trained, train, measure = threading.Event(), runner.train_runs, sweep_run.record_of
 
-    def train_and_tell(*arguments):
-        yield from train(*arguments)
+    def train_and_tell(*arguments, **options):
+        yield from train(*arguments, **options)
         trained.set()
 
     def measure_late(*arguments):
         assert trained.wait(60), "the lanes waited for a run to be measured"
         return measure(*arguments)
 
-    monkeypatch.setattr(strategies, "train_in_lanes", train_and_tell)
-    monkeypatch.setattr(trainee, "measure_network", measure_late)
+    monkeypatch.setattr(runner, "train_runs", train_and_tell)
+    monkeypatch.setattr(sweep_run, "record_of", measure_late)
     table = experiments.run_sweep(sweep.config, tmp_path, execution=LANES).table
-    assert len(table) == len(sweep.table) > strategies.lane_count(sweep.config, 2, None)
+    assert len(table) == len(sweep.table) > LANES.lanes
 
 
-def test_an_accelerator_gets_lanes_that_fit_its_memory(monkeypatch):
-    config = experiments.SweepConfig()
-    assert not Execution().in_lanes()
-    for memory, lanes in (80e9, 42), (1e9, 19), (1e6, 1):
-        monkeypatch.setattr(_jax, "accelerator_bytes", lambda memory=memory: int(memory))
-        assert Execution().in_lanes()
-        assert strategies.lane_count(config, 100, int(memory)) == lanes
+@pytest.mark.parametrize(("memory", "lanes"), [(None, 4), (80e9, 42), (1e9, 16), (1e6, 1)])
+def test_an_accelerator_gets_lanes_that_fit_its_memory(monkeypatch, memory, lanes):
+    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: memory)
+    assert Execution().in_lanes() == bool(memory)
+    sizes = [run.m for run in experiments.SweepConfig().runs()]
+    assert runner.lane_count(sizes, 20_000_000, memory) == lanes
+
+
+@pytest.mark.slow
+def test_on_an_accelerator_all_small_dimensions_share_the_lanes(small_sweep, tmp_path, monkeypatch):
+    grid = {"input_dims": (2, 3), "sizes": (100,), "stopping": ("validation",), "seeds": 1}
+    config = small_sweep(**grid, batch_size=10)
+    single = Execution(strategy="single")
+    expected = experiments.run_sweep(config, tmp_path / "single", execution=single)
+    calls, train = [], runner.train_runs
+    monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 2**32)
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(runner, "train_runs", lambda *x, **z: calls.append(z) or train(*x, **z))
+    found = experiments.run_sweep(config, tmp_path / "lanes")
+    assert calls == [{"lanes": 2, "rows": 100, "input_dim": 128}]
+    pd.testing.assert_frame_equal(found.table, expected.table, rtol=1e-3)
+    for run, curve in expected.curves.items():
+        pd.testing.assert_frame_equal(found.curves[run], curve, rtol=1e-3)
 
 
 def test_shares_of_the_papers_grid_cost_alike():
-    costs = {run.name: strategies.expected_cost(run) for run in experiments.SweepConfig().runs()}
+    costs = {run: sweep_run.expected_cost(run) for run in experiments.SweepConfig().runs()}
     shares = balanced(costs, 7)
     assert sorted(name for share in shares for name in share) == sorted(costs)
     loads = [sum(map(costs.get, share)) for share in shares]

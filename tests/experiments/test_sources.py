@@ -7,10 +7,11 @@ from scipy import stats
 
 from uc_jax import InputError, cli, experiments
 from uc_jax.data import load_data
-from uc_jax.experiments.sweep.config import Run
 from uc_jax.experiments.sweep.sources import open_source
 
-RUN = Run.of(4, "margin", 300, 0)
+
+def drawn(source):
+    return [draw.on_host() for draw in source.draws(4, 300, 0)]
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def sorted_file(tmp_path):
 
 def test_a_sorted_file_is_split_at_random_and_scaled(small_sweep, sorted_file):
     source = open_source(small_sweep(data=sorted_file))
-    sample, test = source.draw(RUN)
+    sample, test = drawn(source)
     assert (source.classes, source.config.input_dims, len(test.y)) == (3, (4,), 120)
     assert len(np.unique(np.vstack([sample.x, test.x]), axis=0)) == 420
     assert min(np.bincount(test.y).min(), np.bincount(sample.y[-120:]).min()) > 25
@@ -34,8 +35,7 @@ def test_a_sorted_file_is_split_at_random_and_scaled(small_sweep, sorted_file):
 
 def test_label_noise_moves_its_share_to_each_other_class(small_sweep, sorted_file):
     clean, noisy = (
-        open_source(small_sweep(data=sorted_file, label_noise=noise)).draw(RUN)
-        for noise in (0, 0.4)
+        drawn(open_source(small_sweep(data=sorted_file, label_noise=noise))) for noise in (0, 0.4)
     )
     for before, after in zip(clean, noisy, strict=True):
         assert np.array_equal(before.x, after.x)
@@ -67,12 +67,17 @@ def test_the_share_that_is_held_out_and_the_order_of_the_classes(
 ):
     config = small_sweep(data=sorted_file, sizes=(50,))
     plain = open_source(config)
-    points, names = len(plain.pool.y) + len(plain.test.y), sorted(set(load_data(sorted_file).y))
-    assert len(open_source(dataclasses.replace(config, test_fraction=0.5)).test.y) == points / 2
+    points, names = (
+        len(plain.pool.points.y) + len(plain.test.points.y),
+        sorted(set(load_data(sorted_file).y)),
+    )
+    assert (
+        len(open_source(dataclasses.replace(config, test_fraction=0.5)).test.points.y) == points / 2
+    )
     listed, turned = (
         open_source(dataclasses.replace(config, classes=x)) for x in (names, names[::-1])
     )
-    np.testing.assert_array_equal(turned.pool.y, len(names) - 1 - plain.pool.y)
+    np.testing.assert_array_equal(turned.pool.points.y, len(names) - 1 - plain.pool.points.y)
     plain.store(tmp_path).claim()
     listed.store(tmp_path)
     with pytest.raises(InputError, match="classes="):

@@ -12,9 +12,12 @@ import pytest
 from flax import serialization
 
 from uc_jax import InputError, bounds, experiments, measures, networks, runs, study
-from uc_jax.experiments import Execution, StudyConfig, resuming, run_study
-from uc_jax.experiments.study import grid
-from uc_jax.training.epochs import epoch_order
+from uc_jax._keys import identity_key
+from uc_jax.experiments import Execution, StudyConfig, run_study
+from uc_jax.experiments.study.sources import open_source
+from uc_jax.runs.grid import name_of
+from uc_jax.runs.resuming import RunInProgress
+from uc_jax.training.batches import order_and_key
 
 torch = pytest.importorskip("torch")
 save_file = pytest.importorskip("safetensors.torch").save_file
@@ -50,8 +53,12 @@ def table(folder):
     return (folder / "study.csv").read_bytes()
 
 
+def points_of(config, run):
+    return [draw.on_host() for draw in open_source(config, standardise=True).draws(run)]
+
+
 def stored(folder, run):
-    return runs.load_weights(folder / f"runs/study/{run.name}.npz")
+    return runs.load_weights(folder / f"runs/study/{name_of(run._asdict())}.npz")
 
 
 @pytest.mark.usefixtures("numpy_semantics")
@@ -62,8 +69,8 @@ def test_a_run_is_a_plain_optax_loop_to_the_stated_loss(tmp_path, name, optimize
     axes = {"learning_rates": (0.1,), "dropouts": (0,), "weight_decays": (1e-3,), "seeds": 1}
     config = changed(optimizers=(name,), adaptive_factor=0.1, label_noises=(0.02,), **axes)
     (row,), (run,) = run_study(config, tmp_path, measures=CHEAP).table.itertuples(), config.runs()
-    source, tree = grid.Grid(config, "mlp")._source, stored(tmp_path, run)
-    (x, y), params, losses = source.sample(run), tree["initial"], []
+    (sample, test), tree = points_of(config, run), stored(tmp_path, run)
+    (x, y), params, losses = sample, tree["initial"], []
     apply_fn = networks.plain_mlp(params, "relu")[0]
 
     def loss(params, x, y):
@@ -77,14 +84,14 @@ def test_a_run_is_a_plain_optax_loop_to_the_stated_loss(tmp_path, name, optimize
 
     state = optimizer.init(params)
     for epoch in range(row.epochs):
-        for rows in np.split(epoch_order(source.key("steps", 0), epoch, 70), range(16, 70, 16)):
+        order, _ = order_and_key(identity_key("study", 0, "steps", 0), epoch, 70, 256, True)
+        for rows in np.split(np.asarray(order)[:70], range(16, 70, 16)):
             params, state = step(params, state, x[rows], y[rows])
         losses.append(float(loss(params, x, y)))
     assert min(losses[:-1]) > 0.3 > losses[-1] == pytest.approx(row.cross_entropy, rel=1e-3)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), params, tree["trained"])
     errors = [
-        np.mean(np.argmax(np.asarray(apply_fn(params, x)), 1) != y)
-        for x, y in ((x, y), source.test_for(run))
+        np.mean(np.argmax(np.asarray(apply_fn(params, x)), 1) != y) for x, y in (sample, test)
     ]
     assert row.generalization_gap == pytest.approx(errors[1] - errors[0], abs=0.003)
     alone = bounds.report(apply_fn, tree["trained"], x, y, tree["initial"], measures=CHEAP)
@@ -95,15 +102,15 @@ def test_a_run_is_a_plain_optax_loop_to_the_stated_loss(tmp_path, name, optimize
 def test_test_labels_get_the_same_noise_and_a_files_samples_are_nested(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.c_[:9000, :9000] ** 0.5 * [1, 0], y=np.arange(9000) // 3000)
     config = changed(data=tmp_path / "x.npz", input_dim=10, test_size=2000, sizes=(10, 4000))
-    source, run = grid.Grid(config, "mlp")._source, config.runs()[-1]
-    for draw in source.sample, source.test_for:
-        assert np.mean(draw(run).y != draw(run._replace(label_noise=0.3)).y) == pytest.approx(
-            0.3, abs=0.03
-        )
-        assert np.bincount(draw(run).y).min() > 500
-    np.testing.assert_array_equal(source.sample(run._replace(size=10)).x, source.sample(run).x[:10])
-    assert not np.isin(source.test.x[:, 0], source.pool.x[:, 0]).any()
-    np.testing.assert_allclose(source.pool.x.std(axis=0), [1, 0], atol=1e-4)
+    run = config.runs()[-1]
+    clean, noisy = (points_of(config, run._replace(label_noise=x)) for x in (0, 0.3))
+    for before, after in zip(clean, noisy, strict=True):
+        assert np.mean(before.y != after.y) == pytest.approx(0.3, abs=0.03)
+        assert np.bincount(before.y).min() > 500
+    np.testing.assert_array_equal(points_of(config, run._replace(size=10))[0].x, clean[0].x[:10])
+    pool = open_source(config, standardise=True).law.points
+    assert not np.isin(clean[1].x[:, 0], pool.x[:, 0]).any()
+    np.testing.assert_allclose(pool.x.std(axis=0), [1, 0], atol=1e-4)
 
 
 def test_other_rates_and_seeds_compile_nothing(tmp_path, compilations):
@@ -123,8 +130,8 @@ def test_other_rates_and_seeds_compile_nothing(tmp_path, compilations):
 
 def test_a_wider_grid_and_later_measures_train_nothing_again(folder, tmp_path, monkeypatch):
     out, plans, trained = shutil.copytree(folder, tmp_path / "out"), [], []
-    start = grid.Grid._trainee
-    monkeypatch.setattr(grid.Grid, "_trainee", lambda own, x: trained.append(x) or start(own, x))
+    end = RunInProgress.finish
+    monkeypatch.setattr(RunInProgress, "finish", lambda x: trained.append(x.run.name) or end(x))
     own = [
         measures.Measure("=mine", lambda context: context.margins.mean()),
         measures.Measure("cheat", lambda context: context.test_margins.mean()),
@@ -152,7 +159,7 @@ def test_a_wider_grid_and_later_measures_train_nothing_again(folder, tmp_path, m
 
 
 def test_shards_and_a_run_that_was_killed_give_the_same_table(folder, tmp_path, monkeypatch):
-    see = resuming.Resumable.see
+    see = RunInProgress.see
 
     def killed(own, snapshot):
         see(own, snapshot)
@@ -160,7 +167,7 @@ def test_shards_and_a_run_that_was_killed_give_the_same_table(folder, tmp_path, 
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(resuming.Resumable, "see", killed)
+        patch.setattr(RunInProgress, "see", killed)
         run_study(SMALL, tmp_path, measures=CHEAP, execution=Execution(checkpoint_seconds=0))
     assert any(tmp_path.glob("runs/unfinished/study/*.npz"))
     assert run_study(SMALL, tmp_path, measures=CHEAP[:1], shard=(1, 2)).scores is None

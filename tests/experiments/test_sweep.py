@@ -7,10 +7,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from uc_jax import InputError, experiments
-from uc_jax.experiments.sweep.config import Run
-from uc_jax.experiments.sweep.sources import Source
-from uc_jax.experiments.sweep.stored import draw_inputs
+from uc_jax import InputError, data, experiments
+from uc_jax._keys import identity_key
+from uc_jax.experiments.sweep.sources import Source, sphere_points
 
 IDENTITY = ["input_dim", "stopping", "m", "seed"]
 
@@ -42,9 +41,9 @@ def test_the_table_has_a_row_a_run_and_the_fixed_columns(sweep, results_folder):
 
 
 def test_a_row_can_be_recomputed_from_the_stored_weights(sweep, results_folder):
-    run = Run.of(3, "validation", 300, 1)
-    row, params, initial, *_ = stored(results_folder, run.name)
-    _, sample, test = draw_inputs(Source(sweep.config), run)
+    row, params, initial, *_ = stored(results_folder, "d3_validation_m300_seed1")
+    sample = data.sample_spheres(identity_key("sweep", 0, 3, 1, "sample", 300), 300, 3)
+    test = data.sample_spheres(identity_key("sweep", 0, 3, 1, "test"), 500, 3)
     first, last = (params["params"][f"Dense_{i}"] for i in (0, 1))
     starts = [initial["params"][f"Dense_{i}"]["kernel"] for i in (0, 1)]
 
@@ -59,6 +58,7 @@ def test_a_row_can_be_recomputed_from_the_stored_weights(sweep, results_folder):
     expected = {
         "n_train": 240,
         "train_error": np.mean(margins(x, y) <= 0),
+        "validation_error": errors / 60,
         "test_error": np.mean(margins(*test) <= 0),
         "witness_error": np.mean(margins(x * np.where(y, 1 / 1.2, 1.2)[:, None], 1 - y) <= 0),
         "median_margin": median,
@@ -98,9 +98,9 @@ def test_the_root_seed_changes_every_run(sweep, small_sweep, tmp_path):
 def test_new_sizes_compile_nothing(sweep, small_sweep, tmp_path, compilations):
     experiments.run_sweep(sweep.config, tmp_path)
     compilations.clear()
-    experiments.run_sweep(small_sweep(sizes=(77, 2100, 4500)), tmp_path)
+    experiments.run_sweep(small_sweep(sizes=(77, 4500)), tmp_path)
     assert not compilations
-    draw_inputs(Source(small_sweep(width=5)), Run.of(3, "margin", 10, 0))
+    Source(small_sweep(width=5)).initial_weights(3, 0)
     assert compilations
 
 
@@ -216,13 +216,9 @@ def test_any_setting_can_be_an_axis_and_its_runs_are_those_of_that_setting(
     assert experiments.sweep_claims(found)[-1].id == f"figure4_dim3_validation_{name}"
     stored = experiments.load_run(tmp_path / f"runs/sweep/d3_validation_m100_seed0_{name}.npz")
     assert stored.settings["learning_rate"] == 0.05
-    assert pickle.loads(pickle.dumps(config.runs()))[-1].patience == 1
+    assert pickle.loads(pickle.dumps(found)).config.runs()[-1].patience == 1
 
-    in_lanes = experiments.Execution(strategy="lanes")
-    lanes = experiments.run_sweep(
-        small_sweep(**grid, vary={"patience": [5, 1]}), tmp_path, execution=in_lanes
-    )
-    assert (lanes.table["epochs"] - lanes.table["best_epoch"]).tolist() == [5, 1]
+    experiments.run_sweep(small_sweep(**grid, vary={"patience": [5, 1]}), tmp_path)
     assert len(experiments.load_sweep_table(tmp_path)) == 6
 
 
@@ -242,15 +238,18 @@ def test_a_bad_axis_is_refused(small_sweep, vary, cause):
 
 
 @pytest.mark.parametrize("input_dim", [2, 127, 130])
-def test_one_program_draws_the_weights_and_points_that_each_dimensions_own_would(input_dim):
-    source = Source(experiments.SweepConfig(input_dims=(input_dim,), width=20, test_size=1))
-    run = Run.of(input_dim, "margin", 1030, 0)
-    initial, sample, _ = draw_inputs(source, run)
-    expected = source.config.model(2).init(source.key(run, "weights"), sample.x[0])
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7), initial, expected)
-    key = jax.random.fold_in(source.key(run, "sample", run.m), 1)
-    normals = np.array(jax.random.normal(key, (1024, input_dim + 1)))[:6]
-    np.testing.assert_array_equal(sample.y[1024:], normals[:, 0] > 0)
-    directions = normals[:, 1:] / np.linalg.norm(normals[:, 1:], axis=1, keepdims=True)
-    radii = np.array(source.config.radii())[sample.y[1024:], None]
-    np.testing.assert_allclose(sample.x[1024:], radii * directions, atol=1e-6)
+def test_one_program_draws_the_weights_that_each_dimensions_own_would(input_dim):
+    config = experiments.SweepConfig(width=20)
+    key = identity_key("sweep", 0, input_dim, 5, "weights")
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7),
+        Source(config).initial_weights(input_dim, 5),
+        config.model().init(key, np.zeros(input_dim, np.float32)),
+    )
+
+
+def test_certify_gets_the_points_of_a_default_sweep():
+    seeds = {300: ("sample", 300), 8192: ("test",)}
+    for points, (size, seed) in zip(sphere_points(7, 3, 300, 1), seeds.items(), strict=True):
+        expected = data.sample_spheres(identity_key("sweep", 7, 3, 1, *seed), size, 3)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), points, expected)

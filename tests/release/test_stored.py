@@ -91,6 +91,24 @@ def test_a_run_file_gives_its_row_weights_and_bounds(release, tmp_path):
     assert found["covering_certificate"] == pytest.approx(row["covering_certificate_log10"])
 
 
+@pytest.mark.parametrize(("release", "rounding"), [(FIRST, 1e-6), (LAST, 1e-12)])
+@pytest.mark.parametrize("name", ["sweep", "file_sweep"])
+def test_a_run_gives_back_the_very_points_that_it_had(opened, release, rounding, name):
+    """The last release stored its median in float64, where one bit of a point would show."""
+    # Normal draws round otherwise on a GPU, or without optimizations. The option of rank promotion
+    # keeps this program apart from those that other tests compiled.
+    jax.config.update("jax_disable_most_optimizations", False)
+    opened(release)
+    for path in Path(name).glob("runs/sweep/*"):
+        stored = experiments.load_run(path)
+        with jax.default_device(jax.devices("cpu")[0]), jax.numpy_rank_promotion("warn"):
+            (x, y), _ = stored.points("points.csv" if stored.is_on_a_file else "")
+        first, last = stored.params["params"].values()
+        hidden = np.maximum(x.astype(float) @ first["kernel"] + first["bias"], 0)
+        margins = np.diff(hidden @ last["kernel"] + last["bias"])[:, 0] * (2 * y - 1)
+        assert np.median(margins) == pytest.approx(stored.row["median_margin"], rel=rounding)
+
+
 def test_the_theory_folder_is_written_again_with_the_same_tables(opened):
     released, commands = opened(FIRST)
     run(commands, "theory")

@@ -15,7 +15,7 @@ from uc_jax.benchmark.schedule import replay
 from uc_jax.benchmark.timing import Process, run_command
 from uc_jax.benchmark.training import seconds_per_step
 from uc_jax.experiments import SweepConfig, run_sweep
-from uc_jax.experiments.sweep.config import AXES, Run
+from uc_jax.experiments.sweep.config import AXES
 
 _SMALL = ["sweep", "--input_dims=100", "--sizes=256"]
 
@@ -45,8 +45,8 @@ def default_sweep_in_lanes() -> Iterator[Measurement]:
     # Every shape occurs in the first epoch of one seed.
     short, _ = _run(["sweep", "--strategy=lanes", "--cores=1", "--seeds=1", "--max_epochs=1"])
     yield Measurement("programs_compiled", short.programs, "", "at most", 8, {})
-    rows = _run(["sweep"])[1][[*AXES, "epochs"]].itertuples(index=False)
-    epochs = {Run.of(*axes): count for *axes, count in rows}
+    table = _run(["sweep"])[1]
+    epochs = dict(zip(table[list(AXES)].itertuples(index=False), table["epochs"], strict=True))
     one, eight = (replay(config, epochs, devices) for devices in (1, 8))
     yield Measurement("busy_lanes_on_1_device", 100 * one.busy, "%", "at least", 60, {})
     yield Measurement("rows_scored_over_needed", one.rows_scored, "×", "at most", 3, {})

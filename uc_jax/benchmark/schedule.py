@@ -6,16 +6,17 @@ sweep is replayed with a network of one unit, whose runs end at their recorded e
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import optax
 
 from uc_jax.data import Dataset
-from uc_jax.experiments.sweep.config import Run, SweepConfig
-from uc_jax.experiments.sweep.strategies import expected_cost, lane_count, lane_groups
+from uc_jax.experiments.sweep.config import SweepConfig
+from uc_jax.experiments.sweep.run import expected_cost
 from uc_jax.networks import MLP, sigmoid_loss
 from uc_jax.networks.mlp import from_layers
+from uc_jax.runs.runner import lane_count
 from uc_jax.runs.shares import balanced
 from uc_jax.training.batches import TILE, tick_rows
 from uc_jax.training.program import SLOTS, Work
@@ -26,6 +27,8 @@ from uc_jax.training.trainer import Trainee, train_runs
 
 # JAX takes three quarters of an H100's memory.
 H100_BYTES = 60 * 10**9
+# About what a run of the default sweep holds.
+_LANE_BYTES = 20 * 10**6
 
 
 class Counts(NamedTuple):
@@ -36,21 +39,18 @@ class Counts(NamedTuple):
     ticks: float
 
 
-def replay(config: SweepConfig, epochs: Mapping[Run, int], devices: int) -> Counts:
+def replay(config: SweepConfig, epochs: Mapping[Any, int], devices: int) -> Counts:
     """The counts on this many devices. The ticks are the slowest one's, over the longest run's."""
-    rows, named = tick_rows(config.batch_size), {run.name: run for run in epochs}
+    rows, costs = tick_rows(config.batch_size), {run: expected_cost(run) for run in epochs}
     recipe = Recipe(MLP(width=1), optax.sgd(0.0), sigmoid_loss, rows, max(epochs.values()))
+    count = lane_count([run.m for run in epochs], _LANE_BYTES, H100_BYTES)
     ticks, lane_ticks, tiles = np.zeros(devices), 0, 0
-    costs = {name: expected_cost(run) for name, run in named.items()}
     for device, share in enumerate(balanced(costs, devices)):
-        for alike in lane_groups([named[name] for name in share]):
-            count, works = lane_count(config, alike[0].input_dim, H100_BYTES), list[Work]()
-            runs = (_stand_in(config, recipe, run, epochs[run]) for run in alike)
-            list(train_runs(recipe, runs, lanes=count, rows=config.sizes[-1], on_work=works.append))
-            total = Work(*np.sum(works, axis=0))
-            ticks[device] += total.ticks
-            lane_ticks += count * total.ticks
-            tiles += min(count, SLOTS) * total.rounds
+        runs, works = (_stand_in(config, recipe, run, epochs[run]) for run in share), list[Work]()
+        list(train_runs(recipe, runs, lanes=count, rows=config.sizes[-1], on_work=works.append))
+        ticks[device] = sum(work.ticks for work in works)
+        lane_ticks += count * ticks[device]
+        tiles += min(count, SLOTS) * sum(work.rounds for work in works)
 
     sizes, lengths = np.array([run.m for run in epochs]), np.array([*epochs.values()])
     held_out = np.array([config.rule(run.stopping).held_out(run.m) for run in epochs])
@@ -62,7 +62,7 @@ def replay(config: SweepConfig, epochs: Mapping[Run, int], devices: int) -> Coun
     )
 
 
-def _stand_in(config: SweepConfig, recipe: Recipe, run: Run, epochs: int) -> Trainee:
+def _stand_in(config: SweepConfig, recipe: Recipe, run: Any, epochs: int) -> Trainee:
     """A run that learns nothing, so no rule stops it, and that is `epochs` short of the limit."""
     rule = dataclasses.replace(config, patience=MAX_EPOCHS).rule(run.stopping)
     zeros = [(np.zeros((1, units), np.float32), np.zeros(units, np.float32)) for units in (1, 2)]

@@ -14,9 +14,9 @@ from uc_jax.cli.devices import Devices
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.columns import column_key
 from uc_jax.experiments.study.config import AXES
-from uc_jax.experiments.study.models import BUILT_IN
 from uc_jax.experiments.study.run import Study
 from uc_jax.experiments.study.tables import read_networks
+from uc_jax.runs.models import BUILT_IN
 from uc_jax.runs.trained import NetworkFlags
 from uc_jax.runs.user_code import import_measures, import_named
 from uc_jax.storage.destination import Destination

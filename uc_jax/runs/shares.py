@@ -2,15 +2,17 @@
 
 import heapq
 from collections.abc import Mapping
+from typing import TypeVar
 
 from uc_jax import _checks
 
 MAX_SHARDS = 100_000
+Name = TypeVar("Name")
 
 
-def balanced(costs: Mapping[str, float], count: int) -> list[list[str]]:
+def balanced(costs: Mapping[Name, float], count: int) -> list[list[Name]]:
     """Splits the names into `count` lists of similar total cost (greedy, most expensive first)."""
-    shares: list[list[str]] = [[] for _ in range(count)]
+    shares: list[list[Name]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
     for name in sorted(costs, key=lambda name: -costs[name]):
         load, index = loads[0]

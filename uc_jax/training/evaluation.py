@@ -95,7 +95,3 @@ def logits_in_tiles(model: nn.Module, params: Params, x: jax.Array, stop: Any) -
 def _evaluate(recipe: Recipe, params: Params, chunk: Any, size: int) -> jax.Array:
     logits = logits_in_tiles(recipe.model, params, chunk.x, size).astype("float32")
     return jnp.stack([each_example(read, logits, chunk.y) for read in (margin, recipe.loss)])
-
-
-# For callers that have not moved yet.
-evaluate_on_host = evaluate

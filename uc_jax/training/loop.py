@@ -1,7 +1,7 @@
 """Training one network: for an epoch, or until a rule stops it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -158,21 +158,3 @@ class _Reporting(Trainee):
         if self.on_epoch and snapshot.status != "diverged":
             variables = rounded_like(snapshot.kept, snapshot.state[0])
             self.on_epoch(snapshot.epoch, jax.device_put(variables))
-
-
-def epochs_from(
-    now: Snapshot,
-    recipe: Recipe,
-    data: Dataset,
-    stopping: StoppingRule,
-    key: jax.Array | None = None,
-    shuffle: bool = False,
-) -> Iterator[Snapshot]:
-    """For callers that have not moved to `train_runs` yet."""
-    recipe, limit = recipe._replace(shuffle=shuffle), recipe.max_epochs
-    while not now.status:
-        once = recipe._replace(max_epochs=now.epoch + 1)
-        now = next(train_runs(once, [Trainee(data, stopping, now, key)])).snapshot
-        if now.status == "epoch_limit" and now.epoch < limit:
-            now = now._replace(status=None)
-        yield now

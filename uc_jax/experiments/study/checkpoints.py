@@ -20,23 +20,21 @@ from uc_jax.data import DataFile, load_data
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.columns import column_key
 from uc_jax.data.labels import encode_labels, find_classes
-from uc_jax.data.points import checked_points
+from uc_jax.data.points import as_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.config import SPHERES
-from uc_jax.experiments.study import models, planning
 from uc_jax.experiments.study.config import StudyConfig
-from uc_jax.experiments.study.grid import Complete
-from uc_jax.experiments.study.measuring import Programs, SharedContext, fixed_leaves, outcomes
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.experiments.sweep.stored import load_run
-from uc_jax.experiments.sweep.strategies import Execution
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
-from uc_jax.networks.function import weight_leaves
 from uc_jax.networks.weight_files import safetensors_shards
-from uc_jax.runs.folder import Record, Store
+from uc_jax.runs import models, planning
+from uc_jax.runs.folder import Record, RunFile, Store
+from uc_jax.runs.measuring import BATCH_SIZE, Wanted, outcomes
 from uc_jax.runs.pool import map_on_devices
+from uc_jax.runs.runner import Execution
 from uc_jax.runs.trained import NetworkFlags, load_network
 from uc_jax.runs.user_code import import_named, is_linen
 from uc_jax.runs.weights import is_run_file
@@ -54,15 +52,18 @@ class Checkpoints:
         config: names the table and the data.
         model: the architecture of rows that name none: what `bounds.report` takes, a factory that
             is given a row's hyperparameters by name, or `mlp` for a plain ReLU MLP.
+        wanted: the measures.
         reading: how weights and inputs are read.
     """
 
-    def __init__(self, config: StudyConfig, model: Any, reading: NetworkFlags) -> None:
+    def __init__(
+        self, config: StudyConfig, model: Any, wanted: Wanted, reading: NetworkFlags
+    ) -> None:
         if isinstance(model, str) and model != "mlp":
             raise InputError(
                 f"checkpoints need your own model, or mlp for a plain one, not {model!r}"
             )
-        self.config, self._reading = config, reading
+        self.config, self._wanted, self._reading = config, wanted, reading
         self._model = None if isinstance(model, str) else model
         path, names = config.checkpoints, ("params", *_ALIASES)
         table = read_networks(path, names, config.encoding, (*_FILES, *_ALIASES))
@@ -105,7 +106,7 @@ class Checkpoints:
         self.facts = {"model": "checkpoints"}
         first = next(iter(self.labels))
         self.test_size = len(self._points(self.labels[first]).y_test)
-        self._programs, self._loading = Programs(), threading.Lock()
+        self._loading = threading.Lock()
 
     def work(self, name: str) -> planning.Work:
         """The first network stands for all, scaled by the size of the weights file."""
@@ -125,7 +126,7 @@ class Checkpoints:
     def _load(self, name: str) -> Context:
         row = self.labels[name]
         file = self._points(row)
-        x, _ = checked_points("x", file.x, "y", file.y)
+        x = as_points(file.x, file.y).x
         model, arguments = self._model_of(row)
         model = model if arguments is None else models.built(model, arguments)
         paths: dict[str, Any] = {
@@ -138,38 +139,29 @@ class Checkpoints:
         )
         with _blamed_on(row):
             network = load_network(flags, first_two(x), None, model)
-        types = [(path, w.shape, w.dtype) for path, w in weight_leaves(network.params).items()]
-        kind = repr([row.get("model"), arguments, network.description, x.shape[1:], x.dtype, types])
-        # A module that holds weights may bring arrays from its file into its function.
-        shared = model is None or is_linen(model) or inspect.isfunction(model)
-        kind += fixed_leaves(network.params) if shared else name
         listed = range(network.outputs) if self._run_of(row) else self.config.classes or None
         classes = find_classes([file.y, file.y_test], network.outputs, listed)
         given = network.apply_fn, network.params, x, file.y, network.init_params
         key = identity_key("study", self.config.root_seed, "measures", name)
-        return SharedContext(self._programs, kind, *given, key=key, classes=list(classes))
+        return Context(*given, key=key, classes=list(classes), batch_size=BATCH_SIZE)
 
-    def compute(
-        self, names: list[str], store: Store, execution: Execution, complete: Complete
-    ) -> Iterator[str]:
-        """Measures the networks on all local devices, saves their rows, and yields their names."""
+    def compute(self, names: list[str], store: Store, execution: Execution) -> Iterator[RunFile]:
+        """Measures the networks on all local devices, and saves their rows."""
 
-        def one(name: str) -> str:
-            file = self._points(self.labels[name])
-            x_test, y_test = checked_points("x_test", file.x_test, "y_test", file.y_test)
+        def one(name: str) -> RunFile:
+            file = self._points(row := self.labels[name])
+            test = as_points(file.x_test, file.y_test, names=("x_test", "y_test"))
             try:
                 context = self.context(name)
-                with _blamed_on(self.labels[name]):
-                    found = outcomes(context, x_test, encode_labels(y_test, context.classes))
+                with _blamed_on(row):
+                    found = outcomes(context, test.x, encode_labels(test.y, context.classes))
             except InputError as error:
                 if not _diverged(error):
                     raise
-                store.save(name, Record({"status": "diverged"}, {}))
-            else:
-                with _blamed_on(self.labels[name]):
-                    record = complete(Record({"status": "ok"} | found, {}), context)
-                store.save(name, record)
-            return name
+                return store.save(name, Record({"status": "diverged"}, {}))
+            with _blamed_on(row):
+                record = self._wanted.added_to(Record({"status": "ok"} | found, {}), context)
+            return store.save(name, record)
 
         return map_on_devices(one, sorted(names, key=lambda x: self._data_of(self.labels[x])))
 

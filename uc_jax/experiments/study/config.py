@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from uc_jax import _checks
 from uc_jax._options import (
@@ -26,7 +27,7 @@ from uc_jax.data.options import (
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
-from uc_jax.runs.grid import Hyperparameters
+from uc_jax.runs.grid import combinations
 from uc_jax.training.stopping import MAX_EPOCHS
 
 OPTIMIZERS = ("sgd", "momentum", "adam", "rmsprop")
@@ -142,10 +143,10 @@ class StudyConfig(DataOptions):
         else:
             self._refuse(["input_dim"], "for a data file")
 
-    def runs(self) -> list[Hyperparameters]:
+    def runs(self) -> list[Any]:
         """Returns a named tuple for each run of the grid, in the table's order."""
         axes = {name: getattr(self, field) for name, field in AXES.items()}
-        return Hyperparameters.grid(axes | {"seed": range(self.seeds)})
+        return combinations(axes | {"seed": range(self.seeds)})
 
     def _refuse(self, names: list[str], reason: str) -> None:
         for name in names:

@@ -17,17 +17,17 @@ from uc_jax.bounds.table import LAYER_ROW
 from uc_jax.experiments.study.checkpoints import Checkpoints
 from uc_jax.experiments.study.config import TRAINING, StudyConfig
 from uc_jax.experiments.study.grid import Grid
-from uc_jax.experiments.study.measuring import OUTCOMES, Wanted, measured
-from uc_jax.experiments.study.planning import StudyPlan, make_plan
 from uc_jax.experiments.study.tables import write_scores
-from uc_jax.experiments.sweep.config import require_no_overrides
-from uc_jax.experiments.sweep.strategies import Execution
-from uc_jax.measures import Context, Measure
+from uc_jax.measures import Measure
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, open_store
+from uc_jax.runs.folder import PathLike, Record, RunFile, open_store
+from uc_jax.runs.grid import require_no_overrides
 from uc_jax.runs.hosts import is_first_host
+from uc_jax.runs.measuring import OUTCOMES, Wanted, measured
+from uc_jax.runs.planning import StudyPlan, make_plan
 from uc_jax.runs.pool import map_on_devices
+from uc_jax.runs.runner import Execution
 from uc_jax.runs.shares import shard_of
 from uc_jax.runs.trained import NetworkFlags
 from uc_jax.storage.environment import describe_environment
@@ -123,9 +123,9 @@ class Study:
         self._wanted, self._shard = Wanted.of(measures), shard
         self._further = _OF_TRAINING if measures is None and not config.checkpoints else ()
         self._networks = networks = (
-            Checkpoints(config, model, reading)
+            Checkpoints(config, model, self._wanted, reading)
             if config.checkpoints
-            else Grid(config, "mlp" if model is None else model)
+            else Grid(config, "mlp" if model is None else model, self._wanted)
         )
         self.hyperparameters = networks.hyperparameters
         labels = next(iter(networks.labels.values()))
@@ -177,12 +177,12 @@ class Study:
         for name in self._doubted:
             store.path(name).unlink(missing_ok=True)
 
-        def compute(names: list[str]) -> Iterator[str]:
+        def compute(names: list[str]) -> Iterator[RunFile]:
             yield from map_on_devices(
                 self._add_measures, self._by_program(self._stored.keys() & names)
             )
             new = [name for name in names if name not in self._stored]
-            yield from networks.compute(new, store, execution, self._completed)
+            yield from networks.compute(new, store, execution)
 
         rows, environments = finish_runs(
             store,
@@ -229,23 +229,14 @@ class Study:
         """Networks of one shape follow each other, so that few programs are held at once."""
         return sorted(names, key=lambda name: (self._networks.work(name).program, name))
 
-    def _completed(self, record: Record, context: Context) -> Record:
-        found = record.row.get("measures", {}) | measured(context, self._wanted.lacking(record.row))
-        return record._replace(row=record.row | {"measures": found})
-
-    def _load(self, name: str) -> tuple[dict[str, Any], Record]:
-        if not (found := self._store.load(name)):
-            raise OSError(f"the run {name} cannot be read back from {self._store.directory}")
-        return found
-
-    def _add_measures(self, name: str) -> str:
-        header, record = self._load(name)
-        record = self._completed(record, self._networks.context(name, record))
-        self._store.save(name, record, header["environment"])
-        return name
+    def _add_measures(self, name: str) -> RunFile:
+        header, record = self._store.read(name)
+        record = self._wanted.added_to(record, self._networks.context(name, record))
+        return self._store.save(name, record, header["environment"])
 
     def _own_measures(self, name: str) -> tuple[str, Any]:
-        return name, measured(self._networks.context(name, self._load(name)[1]), self._wanted.own)
+        context = self._networks.context(name, self._store.read(name)[1])
+        return name, measured(context, self._wanted.own)
 
     def _require_the_same_model(self, name: str, header: dict[str, Any], record: Record) -> None:
         """A user's code may change under one name, so a stored run's loss is computed again."""

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 import os
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,36 +28,19 @@ from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.networks import MLP, sigmoid_loss, softmax_loss
 from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
-from uc_jax.runs.grid import Hyperparameters
+from uc_jax.runs.grid import combinations, name_of
 from uc_jax.training import MarginStopping, ValidationStopping
-from uc_jax.training.chunks import CHUNK
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
 
 RULES = ("validation", "margin")
 LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
 MAX_RUNS = 100_000
 MAX_WEIGHTS = 10**8
+MAX_BATCH_SIZE = 2048
 # The axes of every sweep.
 AXES = ("input_dim", "stopping", "m", "seed")
 # These decide which of a file's points are used, and so are the same for all runs.
 _NEVER_VARIED = {"classes", "root_seed", "test_fraction", "test_size"}
-
-
-class Run(Hyperparameters):
-    """A run's identity: its place on the four `AXES`, and then each setting that is varied."""
-
-    @classmethod
-    def of(cls, input_dim: int, stopping: str, m: int, seed: int) -> "Run":
-        return cls(input_dim=input_dim, stopping=stopping, m=m, seed=seed)
-
-    @property
-    def varied(self) -> Hyperparameters:
-        return Hyperparameters(**dict(list(self._asdict().items())[len(AXES) :]))
-
-    @property
-    def name(self) -> str:
-        name = f"d{self.input_dim}_{self.stopping}_m{self.m}_seed{self.seed}"
-        return f"{name}_{self.varied.name}" if self.varied else name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,7 +110,7 @@ class SweepConfig(DataOptions):
             test_data=os.fspath(self.test_data),
             test_fraction=_checks.real("test_fraction", self.test_fraction, 0, 1),
             label_noise=_checks.real("label_noise", self.label_noise, 0, 1, allow_low=True),
-            batch_size=_checks.whole("batch_size", self.batch_size, 1, CHUNK),
+            batch_size=_checks.whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),
             loss=_checks.one_of("loss", self.loss, LOSSES),
             momentum=_checks.real("momentum", self.momentum, 0, 1, allow_low=True),
             weight_decay=_checks.real("weight_decay", self.weight_decay, 0, allow_low=True),
@@ -160,13 +143,14 @@ class SweepConfig(DataOptions):
         )
         items = (f"{name}={value}" for name, values in varied.items() for value in values)
         _checks.assign(self, vary=tuple(items))
-        for setting in Hyperparameters.grid(varied) if varied else ():
-            self.at(setting)
+        if varied:
+            # The config of each setting checks its values.
+            self.by_setting()
         spheres.check_size(max(self.sizes[-1], self.test_size), self.input_dims[-1])
         weights = self.width * (self.input_dims[-1] + (self.depth - 2) * self.width + 2)
         _checks.at_most("the number of weights", weights, MAX_WEIGHTS)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[Any]:
         """Lists the grid.
 
         Returns:
@@ -174,18 +158,20 @@ class SweepConfig(DataOptions):
             and then each setting in `vary`.
         """
         values = self.input_dims, self.stopping, self.sizes, range(self.seeds)
-        return Run.grid(dict(zip(AXES, values, strict=True)) | self._checked_axes())
+        runs = combinations(dict(zip(AXES, values, strict=True)) | self._checked_axes())
+        # Until figures/folders.py calls `by_setting`.
+        type(runs[0]).varied = property(lambda x: types.SimpleNamespace(name=name_of(varied_in(x))))
+        return runs
 
-    def at(self, varied: Hyperparameters) -> "SweepConfig":
+    def by_setting(self) -> dict[str, "SweepConfig"]:
         """Fixes the settings in `vary`.
 
-        Args:
-            varied: a value for each, such as a run's `varied`.
-
         Returns:
-            The config of the runs with those values.
+            The config of each combination, by a name such as `width=100`. If nothing is varied,
+            this config under the name "".
         """
-        return dataclasses.replace(self, vary=(), **varied._asdict()) if self.vary else self
+        settings = (setting._asdict() for setting in combinations(self._checked_axes()))
+        return {name_of(x): dataclasses.replace(self, vary=(), **x) for x in settings}
 
     def _checked_axes(self) -> dict[str, tuple[Any, ...]]:
         allowed = sorted(run_settings(self).keys() - _NEVER_VARIED)
@@ -233,14 +219,14 @@ class SweepConfig(DataOptions):
         return _optimizer(self.optimizer, self.learning_rate, self.momentum, self.weight_decay)
 
 
-def require_no_overrides(config: Any, base: type, remedy: str) -> None:
-    """Refuses a subclass's own methods: runs are measured, stored and read by the fields alone."""
-    for name, method in inspect.getmembers(base, inspect.isfunction):
-        if not name.startswith("__") and inspect.getattr_static(config, name) is not method:
-            raise _checks.InputError(
-                f"{type(config).__name__} overrides {name}(), but runs are measured and stored by "
-                f"the fields of {base.__name__} alone: {remedy}"
-            )
+def varied_in(run: Any) -> dict[str, Any]:
+    """The values that one of `SweepConfig.runs()` has for the settings in `vary`."""
+    return {name: value for name, value in run._asdict().items() if name not in AXES}
+
+
+def run_name(run: Any) -> str:
+    name = f"d{run.input_dim}_{run.stopping}_m{run.m}_seed{run.seed}"
+    return f"{name}_{name_of(varied_in(run))}".rstrip("_")
 
 
 def _parse_axes(given: Any) -> dict[str, Any]:

@@ -1,24 +1,30 @@
 """Runs the network experiment over its grid."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from uc_jax._options import assumed_settings
 from uc_jax._sharding import on_one_device
 from uc_jax.data.formats.arrays import existing
-from uc_jax.experiments.sweep.config import AXES, RULES, Run, SweepConfig, require_no_overrides
-from uc_jax.experiments.sweep.measurements import MEASURED
-from uc_jax.experiments.sweep.sources import open_source
-from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, with_current_guard
-from uc_jax.experiments.sweep.strategies import Execution, Trainer, expected_cost
+from uc_jax.experiments.sweep.config import AXES, RULES, SweepConfig, run_name, varied_in
+from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS, curves_of, record_of
+from uc_jax.experiments.sweep.sources import Source, open_source
+from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, load_run
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, read_run_file
+from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
+from uc_jax.runs.grid import Run, RunArrays, name_of, require_no_overrides
 from uc_jax.runs.hosts import is_first_host
+from uc_jax.runs.laws import padded_shape
+from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.runs.shares import shard_of
 from uc_jax.storage.files import write_table
+from uc_jax.training import TrainResult
+from uc_jax.training.steps import Recipe
 
 
 class SweepResults(NamedTuple):
@@ -33,7 +39,7 @@ class SweepResults(NamedTuple):
 
     config: SweepConfig
     table: pd.DataFrame
-    curves: dict[Run, pd.DataFrame]
+    curves: dict[tuple[Any, ...], pd.DataFrame]
     environments: list[dict[str, str]]
 
     def stopped(self, input_dim: int, stopping: str) -> pd.DataFrame:
@@ -57,17 +63,12 @@ class SweepResults(NamedTuple):
             The results of each combination, by a name such as `width=100`. If nothing is varied,
             these results under the name "".
         """
-        parts = {}
-        for varied in dict.fromkeys(run.varied for run in self.config.runs()):
-            own = (self.table[list(varied._fields)] == list(varied)).all(axis=1)
-            curves = {
-                Run.of(*x[: len(AXES)]): y
-                for x, y in self.curves.items()
-                if x[len(AXES) :] == varied
-            }
-            parts[varied.name] = self._replace(
-                config=self.config.at(varied), table=self.table[own], curves=curves
-            )
+        parts, names = {}, list(varied_in(self.config.runs()[0]))
+        for setting, config in self.config.by_setting().items():
+            values = tuple(getattr(config, name) for name in names)
+            own = (self.table[names] == list(values)).all(axis=1)
+            curves = {x[: len(AXES)]: y for x, y in self.curves.items() if x[len(AXES) :] == values}
+            parts[setting] = self._replace(config=config, table=self.table[own], curves=curves)
         return parts
 
 
@@ -99,31 +100,69 @@ def run_sweep(
     remedy = "set those, or train your own model or optimizer with training.train"
     require_no_overrides(config, SweepConfig, remedy)
     source = open_source(config)
-    runs = {run.name: run for run in source.config.runs()}
-    costs = shard_of({name: expected_cost(run) for name, run in runs.items()}, shard)
+    sources = {name: source._replace(config=x) for name, x in source.config.by_setting().items()}
+    labels = {run_name(x): x for x in source.config.runs()}
+    grid = {name: _run(sources[name_of(varied_in(x))], x) for name, x in labels.items()}
+    costs = shard_of({name: run.cost for name, run in grid.items()}, shard)
     store = source.store(out)
     if source.dependent:
         logging.getLogger(__name__).warning("the runs get no certificates: %s", source.dependent)
-    train = Trainer(source, store, execution or Execution())
 
     def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:
-        record = with_current_guard(source.of(runs[name]), runs[name], store, record)
-        return record.row, history_of(record) if runs[name].seed == CURVE_SEED else None
+        # An earlier release, or another --natural_repeats, may have judged the file otherwise.
+        if any((mark in record.arrays) != applies for mark, applies in source.marks().items()):
+            record = _measured_again(grid[name], store, record)
+        return record.row, history_of(record) if grid[name].curves else None
 
-    summaries, environments = finish_runs(
-        store,
-        costs,
-        lambda names: train([runs[x] for x in names]),
-        summarise,
-        progress,
-        distributed,
-    )
-    kept = {run: summaries[name] for name, run in runs.items() if name in summaries}
+    compute = functools.partial(run_grid, grid, store=store, execution=execution or Execution())
+    # Each run has a core, for which BLAS's own threads would compete.
+    with threadpool_limits(1):
+        summaries, environments = finish_runs(
+            store, costs, compute, summarise, progress, distributed
+        )
+    kept = {tuple(x): summaries[name] for name, x in labels.items() if name in summaries}
     table = _table([row for row, _ in kept.values()])
     if not shard and (not distributed or is_first_host()):
         write_table(store.folder / "sweep.csv", table)
     curves = {run: history for run, (_, history) in kept.items() if history is not None}
     return SweepResults(source.config, table, curves, environments)
+
+
+def expected_cost(run: Any) -> float:
+    """The steps grow with m, and a step costs about as much again at dimension 100 as at none."""
+    return run.m * (run.input_dim + 100)
+
+
+def _run(source: Source, labels: Any) -> Run:
+    """The run of one of `config.runs()`. The source's config has its varied settings."""
+    config = source.config
+    model, optimizer = config.model(source.classes), config.transformation()
+    sample, test = source.draws(labels.input_dim, labels.m, labels.seed)
+    return Run(
+        name=run_name(labels),
+        cost=expected_cost(labels),
+        sample=sample,
+        test=test,
+        recipe=Recipe(
+            model, optimizer, config.loss_function(), config.batch_size, config.max_epochs
+        ),
+        initialise=functools.partial(source.initial_weights, labels.input_dim, labels.seed),
+        rule=config.rule(labels.stopping),
+        measure=functools.partial(record_of, source, labels._asdict()),
+        curves=curves_of(source) if labels.seed == CURVE_SEED else {},
+    )
+
+
+def _measured_again(run: Run, store: Store, record: Record) -> Record:
+    stored = load_run(store.path(run.name))
+    progress = {name: stored.row[name] for name in PROGRESS}
+    shape = padded_shape(run.sample.size, run.sample.point_shape)
+    row, arrays = run.measure(
+        RunArrays(run, stored.init_params, shape),
+        TrainResult(stored.params, history=stored.history, **progress),
+    )
+    arrays |= {name: x for name, x in record.arrays.items() if name.startswith("history/")}
+    return store.save(run.name, Record(row, arrays), stored.environment)[1]
 
 
 def load_sweep_table(folder: PathLike) -> pd.DataFrame:
@@ -144,7 +183,7 @@ def load_sweep_table(folder: PathLike) -> pd.DataFrame:
 def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(map(completed, rows))
     varied = sorted(assumed_settings(SweepConfig).keys() & set(table.columns))
-    leading = [*AXES, *varied, "status", "n_train", "epochs", "best_epoch", *MEASURED]
+    leading = [*AXES, *varied, *PROGRESS, *MEASURED]
     norms = sorted(set(table.columns) - {*leading, "note"})
     table = table.reindex(columns=[*leading, *norms, "note"])
     return table.astype(dict.fromkeys([*MEASURED, *norms], float))

@@ -1,31 +1,21 @@
-"""The inputs of a run of the network experiment, and reading a stored one."""
+"""Reads a stored run of the network experiment."""
 
-import math
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 from flax import traverse_util
 
 from uc_jax._checks import InputError
-from uc_jax._jax import jit
 from uc_jax._options import assumed_settings, require_known
 from uc_jax.bounds.certificates import CERTIFICATES
 from uc_jax.data import Dataset
-from uc_jax.experiments.sweep.config import AXES, Run, SweepConfig
-from uc_jax.experiments.sweep.measurements import measure_network
-from uc_jax.experiments.sweep.sources import Source, open_source
-from uc_jax.networks import MLP
-from uc_jax.networks.mlp import Params, from_layers, to_layers
-from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
-from uc_jax.training import TrainResult
+from uc_jax.experiments.sweep.config import AXES, SweepConfig
+from uc_jax.experiments.sweep.sources import open_source
+from uc_jax.networks.mlp import Params
+from uc_jax.runs.folder import PathLike, Record, read_run_file
 
 # The one seed that records its test error during training.
 CURVE_SEED = 0
-_GUARDED, _DEPENDENT = "guarded", "dependent"
-_SHARED_DIM = 128
 
 
 class StoredRun(NamedTuple):
@@ -95,29 +85,9 @@ def load_run(path: PathLike) -> StoredRun:
 
 
 def completed(row: dict[str, Any]) -> dict[str, Any]:
-    """A stored row, with the columns that were added since it was written."""
-    return row | {"kernel_distance": row["distance_from_init"]}
-
-
-def guard_mark(source: Source) -> dict[str, np.ndarray]:
-    """The arrays that say that a run's certificates allow for repeats, or are withheld."""
-    marks = {_GUARDED: source.guarded, _DEPENDENT: source.dependent}
-    return {name: np.array(True) for name, applies in marks.items() if applies}
-
-
-def with_current_guard(source: Source, run: Run, store: Store, record: Record) -> Record:
-    """A stored run, measured and saved again if the guards found otherwise when it ran."""
-    marks = record.arrays.keys() & {_GUARDED, _DEPENDENT}
-    if marks == guard_mark(source).keys():
-        return record
-    stored = load_run(store.path(run.name))
-    fields = {name: stored.row[name] for name in ("status", "n_train", "epochs", "best_epoch")}
-    result = TrainResult(stored.params, history=stored.history, **fields)
-    row = run._asdict() | measure_network(source, result, stored.init_params, *source.draw(run))
-    arrays = {name: array for name, array in record.arrays.items() if name not in marks}
-    record = Record(row, arrays | guard_mark(source))
-    store.save(run.name, record, stored.environment)
-    return record
+    """A stored row with both names of its distance, of which a file may hold either."""
+    distance = row.get("kernel_distance", row.get("distance_from_init"))
+    return row | {"kernel_distance": distance, "distance_from_init": distance}
 
 
 def history_of(record: Record) -> pd.DataFrame:
@@ -139,36 +109,15 @@ def redrawn(
     settings = dict(stored.settings)
     digest, order = settings.pop("data_digest"), tuple(settings["classes"])
     require_known(SweepConfig, settings, "this run")
-    run = Run.of(*(stored.row[field] for field in AXES))
+    input_dim, stopping, m, seed = (stored.row[field] for field in AXES)
     settings |= reading | {"classes": reading.get("classes") or order}
-    settings |= {"input_dims": (run.input_dim,), "sizes": (run.m,), "stopping": (run.stopping,)}
+    settings |= {"input_dims": (input_dim,), "sizes": (m,), "stopping": (stopping,)}
     settings |= {"data": data, "test_data": test_data}
     source = open_source(SweepConfig(**settings), digest)
     if source.order != order:
         raise InputError("this run had another order of classes: leave out --classes")
-    sample, test = source.draw(run)
+    sample, test = (draw.on_host() for draw in source.draws(input_dim, m, seed))
     withheld = {bound.name: source.dependent for bound in CERTIFICATES if source.dependent}
     if data and not withheld:
         withheld["holdout_certificate"] = "the test points set the scale of the run's inputs"
     return sample.split(stored.row["n_train"])[0], test, withheld
-
-
-def draw_inputs(source: Source, run: Run) -> tuple[Params, Dataset, Dataset]:
-    """The initial weights, which serve every m of a seed, the sample and the test set."""
-    model, dim = source.config.model(source.classes), run.input_dim
-    padded = padded_dim(dim)
-    (kernel, bias), *rest = to_layers(_initialise(source.key(run, "weights"), model, padded))
-    # A kernel's draws are the first of a taller one's, and Glorot's limit has its height in it.
-    scale = np.float32(math.sqrt((padded + model.width) / (dim + model.width)))
-    initial = from_layers([(np.asarray(kernel)[:dim] * scale, bias), *rest])
-    return jax.device_get(initial), *source.draw(run)
-
-
-def padded_dim(input_dim: int) -> int:
-    """Runs whose dimensions are padded to the same one share their compiled programs."""
-    return max(input_dim, _SHARED_DIM)
-
-
-@jit("model", "input_dim")
-def _initialise(key: jax.Array, model: MLP, input_dim: int) -> Params:
-    return model.init(key, jnp.zeros(input_dim, jnp.float32))

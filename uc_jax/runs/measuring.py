@@ -1,23 +1,15 @@
-"""Measures many networks with shared compiled programs, and keeps the results in their rows."""
+"""Computes the catalogue's measures for a run, and keeps the results in its row."""
 
-import collections
-import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax._files import digest_of
 from uc_jax.bounds import rows
-from uc_jax.data.inputs import batches
 from uc_jax.measures import ALL, Context, Measure, NotApplicable
-from uc_jax.measures.context import once
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP, TEST_ERROR, TRAIN_ERROR
-from uc_jax.measures.sample import stream_margins
-from uc_jax.networks.function import Classifier, weight_leaves, with_weights
-from uc_jax.networks.mlp import Params
+from uc_jax.runs.folder import Record
 
 # For each measure, each of its rows' value, standard error, and reason for having no value. The
 # numbers are texts, since JSON has no infinity.
@@ -25,7 +17,7 @@ Results = dict[str, dict[str, list[str]]]
 
 OUTCOMES = TRAIN_ERROR.name, TEST_ERROR.name, GAP.name, CROSS_ENTROPY.name
 # That of the flatness measures, so that they need no program of their own.
-_BATCH_SIZE = 256
+BATCH_SIZE = 256
 
 
 class Wanted(NamedTuple):
@@ -53,52 +45,16 @@ class Wanted(NamedTuple):
         done = row.get("measures", {})
         return [x for x in self.built_in if x.name not in done and row["status"] == "ok"]
 
-
-class Programs:
-    """The latest kinds of network, each with a classifier whose compiled programs others share."""
-
-    def __init__(self) -> None:
-        self._first: collections.OrderedDict[Hashable, Classifier] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def classifier(self, kind: Hashable, context: Context) -> Classifier:
-        with self._lock:
-            if (key := (kind, context.batch_size)) not in self._first:
-                self._first[key] = context.checked_classifier()
-            self._first.move_to_end(key)
-            # The programs of one kind take about 100 MB.
-            if len(self._first) > jax.local_device_count():
-                self._first.popitem(last=False)
-            return self._first[key].having(context.params, "params")
-
-
-class SharedContext(Context):
-    """A context with no test points, so that no measure can read them.
-
-    Networks of one `kind` have the same function, and differ only in their weights.
-    """
-
-    def __init__(self, programs: Programs, kind: Hashable, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, batch_size=_BATCH_SIZE, **options)
-        self._programs, self._kind = programs, kind
-
-    @property
-    @once
-    def classifier(self) -> Classifier:
-        return self._programs.classifier(self._kind, self)
-
-
-def fixed_leaves(params: Params) -> str:
-    """A hash of the leaves that are no weights, which a compiled function holds as constants."""
-    return digest_of(jax.tree.leaves(with_weights(params, dict.fromkeys(weight_leaves(params), 0))))
+    def added_to(self, record: Record, context: Context) -> Record:
+        """The record, with the built-in measures that it lacks."""
+        found = record.row.get("measures", {}) | measured(context, self.lacking(record.row))
+        return record._replace(row=record.row | {"measures": found})
 
 
 def outcomes(context: Context, x_test: Any, y_test: np.ndarray) -> dict[str, float]:
     """The errors, their gap, and the training loss. `y_test` are class indices."""
-    classifier = context.classifier
-    parts = batches("x_test", x_test, classifier.batch_size)
-    test = float(np.mean(~(stream_margins(classifier.logits, "x_test", parts, y_test) > 0)))
-    train = float(np.mean(~(context.margins > 0)))
+    train = float(context.losses.mean())
+    test = float(context.score("x_test", x_test, y_test).losses.mean())
     # Equal gaps must tie, whatever the rounding of the subtraction.
     values = train, test, round(test - train, 12), float(CROSS_ENTROPY.compute(context))
     return dict(zip(OUTCOMES, values, strict=True))

@@ -52,10 +52,6 @@ class Work(NamedTuple):
         passes = 4 * self.points * self.size.multiplications
         return passes + _FOR_EACH_WEIGHT * self.steps * self.size.weights
 
-    @property
-    def training_bytes(self) -> int:
-        return 4 * (12 * self.size.weights + 2 * max(self.batch_size, 256) * self.size.values)
-
 
 class StudyPlan(NamedTuple):
     """What a study has left to do. It prints as a sentence.

@@ -1,4 +1,4 @@
-"""The built-in networks, a user's factory, and optimizers whose rates are data."""
+"""A study's built-in networks, a user's factory of models, and optimizers whose rates are data."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ _HE, _EXACT = nn.initializers.he_normal(), jax.lax.Precision.HIGHEST
 _SMALLEST_SIDE = 4
 
 
-class Network(nn.Module):
+class ReluNetwork(nn.Module):
     """`depth - 1` hidden ReLU layers, each followed by dropout, and a dense layer.
 
     Convolutions are 3 × 3, and have a stride of 2 while the image's sides exceed 4.
@@ -33,6 +33,7 @@ class Network(nn.Module):
     depth: int
     classes: int
     convolutional: bool
+    has_dropout: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -45,7 +46,7 @@ class Network(nn.Module):
                 )
             else:
                 x = nn.relu(nn.Dense(self.width, kernel_init=_HE, precision=_EXACT)(x))
-            if train and self.has_variable(RATES, "dropout"):
+            if train and self.has_dropout and not self.is_initializing():
                 kept = 1 - self.get_variable(RATES, "dropout")
                 x = jnp.where(
                     jax.random.bernoulli(self.make_rng("dropout"), kept, x.shape), x / kept, 0
@@ -74,21 +75,13 @@ def built(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def optimizer_state(name: str, trained: Any, rate: float, decay: float) -> optax.OptState:
-    """The initial state of `optimizer(name)`, which carries the two rates."""
-    return _with_rates(name)(jnp.float32(rate), jnp.float32(decay)).init(trained)
-
-
 # Compiled programs are looked up by the optimizer's identity.
 @functools.cache
 def optimizer(name: str) -> optax.GradientTransformation:
-    """It reads its rates from its state, so one program serves them all."""
-    return _with_rates(name)(math.nan, math.nan)
+    """It reads its `rate` and `decay` from its state, so one program serves all their values."""
 
-
-def _with_rates(name: str) -> Callable[..., optax.GradientTransformation]:
     def chain(rate: Any, decay: Any) -> optax.GradientTransformation:
         base = optax.sgd(rate, 0.9) if name == "momentum" else getattr(optax, name)(rate)
         return optax.chain(optax.add_decayed_weights(decay), base)
 
-    return optax.inject_hyperparams(chain, hyperparam_dtype=jnp.float32)
+    return optax.inject_hyperparams(chain, hyperparam_dtype=jnp.float32)(math.nan, math.nan)

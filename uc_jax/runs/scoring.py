@@ -1,0 +1,115 @@
+"""Measures a run's `MLP` on its padded points, by programs that all sample sizes share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from uc_jax import _jax, losses
+from uc_jax.data import Dataset
+from uc_jax.data.inputs import as_inputs
+from uc_jax.data.points import Points
+from uc_jax.graph.structure import Graph, mlp_graph
+from uc_jax.measures import Context
+from uc_jax.measures.context import once
+from uc_jax.measures.sample import Sample, measure_points
+from uc_jax.networks.function import NamedWeights
+from uc_jax.networks.mlp import MLP, Params, from_layers, to_layers
+from uc_jax.runs.grid import RunArrays
+from uc_jax.training.batches import TILE, resized
+from uc_jax.training.evaluation import logits_of
+
+
+class MLPContext(Context):
+    """The context of a run's `MLP`, whose layers are known, so that nothing need be traced."""
+
+    def __init__(self, arrays: RunArrays, params: Params) -> None:
+        run, self._padded = arrays.run, arrays.sample
+        self.model = run.recipe.model
+        x, y = jax.device_get(self._padded).split(run.n_train)[0]
+        (input_dim,) = run.sample.point_shape
+        # The law has checked its points.
+        points = Points(as_inputs("x", x[:, :input_dim]), y)
+        super().__init__(self.model.apply, params, points, None, arrays.initial)
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.points.y
+
+    @property
+    def rounding(self) -> str:
+        return ""
+
+    @property
+    @once
+    def trained_model(self) -> Any:
+        return NamedWeights(self.params)
+
+    @property
+    def margins(self) -> np.ndarray:
+        return self.sample.margins
+
+    @property
+    @once
+    def graph(self) -> Graph:
+        return mlp_graph(self.params)
+
+    @property
+    @once
+    def init_graph(self) -> Graph:
+        return mlp_graph(self.init_params)
+
+    @property
+    @once
+    def sample(self) -> Sample:
+        weights = (_for_inputs(self._padded, x) for x in (self.params, self.init_params))
+        with _jax.float64():
+            found = jax.device_get(_in_float64(*weights, self._padded, self.n))
+        margins, *squares = (each[: self.n] for each in found)
+        return Sample(margins, self.model.outputs, *squares)
+
+
+def misclassified(model: MLP, params: Params, points: Dataset, start: int, stop: int) -> jax.Array:
+    """Marks the errors among the padded points from `start` to `stop`, without waiting."""
+    return _misclassified(model, _for_inputs(points, params), points, start, stop)
+
+
+def _for_inputs(points: Dataset, params: Params) -> Params:
+    """The weights, with a row of zeros for each column that pads the inputs."""
+    (kernel, bias), *rest = to_layers(params)
+    padded: Any = resized(kernel, (points.x.shape[1], kernel.shape[1]))
+    return from_layers([(padded, bias), *rest])
+
+
+@_jax.jit("model")
+def _misclassified(model: MLP, params: Params, points: Dataset, start: Any, stop: Any) -> jax.Array:
+    def wrong(x: jax.Array, y: jax.Array) -> jax.Array:
+        return losses.zero_one(logits_of(model, params, x), y) > 0
+
+    rows = jnp.arange(len(points.y))
+    return _in_batches(wrong, points, start, stop) & (start <= rows) & (rows < stop)
+
+
+@_jax.jit()
+def _in_float64(params: Params, initial: Params, points: Dataset, stop: Any) -> Any:
+    graph = mlp_graph(params)
+    # Only the certificate for two layers reads the initial first layer's outputs.
+    reference = mlp_graph(initial).maps[0] if len(graph.maps) == 2 else None
+    return _in_batches(lambda x, y: measure_points(graph, x, y, reference), points, 0, stop)
+
+
+def _in_batches(compute: Callable[..., Any], points: Dataset, start: Any, stop: Any) -> Any:
+    """Each point's `compute(x, y)`, in the batches that reach from `start` to `stop`, else 0."""
+
+    def of_batch(index: Any) -> Any:
+        return compute(*(jax.lax.dynamic_slice_in_dim(z, index * TILE, TILE) for z in points))
+
+    def add(index: jax.Array, found: Any) -> Any:
+        return jax.tree.map(lambda whole, part: whole.at[index].set(part), found, of_batch(index))
+
+    shape = len(points.y) // TILE, TILE
+    empty = jax.tree.map(lambda x: jnp.zeros(shape, x.dtype), jax.eval_shape(of_batch, 0))
+    found = jax.lax.fori_loop(start // TILE, -(-stop // TILE), add, empty)
+    return jax.tree.map(jnp.ravel, found)
