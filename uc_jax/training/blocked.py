@@ -85,10 +85,11 @@ def _looped(
     loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, count: Any
 ) -> _Weights:
     """One block, whose steps are a loop."""
-    first, head = weights
+    # With the transpose written out, a CPU takes its faster routine for the last product.
+    (first, head), columns = weights, jax.lax.optimization_barrier(x.T)
     # Step t overwrites row t of X·K with u_t, so one product with these factors gives the next
     # pre-activation: the earlier rows are updates, and its own row is still that of X·K.
-    factors = jnp.tril(x @ x.T, -1) + jnp.eye(len(x), dtype=x.dtype)
+    factors = jnp.tril(x @ columns, -1) + jnp.eye(len(x), dtype=x.dtype)
 
     def step(t: jax.Array, state: _Weights) -> _Weights:
         rows, head = state
@@ -96,7 +97,7 @@ def _looped(
         return jax.lax.dynamic_update_index_in_dim(rows, u, t, 0), head
 
     updates, head = _loop(count, step, (x @ first, head))
-    return first + x.T @ updates, head
+    return first + columns @ updates, head
 
 
 def _unrolled(
