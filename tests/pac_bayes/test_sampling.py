@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uc_jax import InputError, pac_bayes
+from uc_jax import InputError, losses, pac_bayes
 from uc_jax.data import Dataset
-from uc_jax.pac_bayes.monte_carlo import count_errors
+from uc_jax.pac_bayes.monte_carlo import errors_by_point
 from uc_jax.pac_bayes.objective import log_chance_right
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 
@@ -40,6 +40,12 @@ CASES = {
         lambda p, x: x.reshape(len(x), -1) @ p["w"] + p["b"].ravel(order="F")[None],
         {"w": np.zeros((9, 6), np.float32), "b": np.zeros((2, 3), np.float32)},
         ["b"],
+        0,
+    ),
+    "kernel first": (
+        lambda p, x: jax.lax.dot_general(p["w"], x, (((0, 2), (2, 1)), ((), ())))[..., 0].T,
+        {"w": np.zeros((3, 4, 3), np.float32)},
+        [],
         0,
     ),
     "two rows": (
@@ -77,17 +83,29 @@ def test_one_draw_of_the_weights_has_their_moments():
     assert stats.kstest(drawn["a"], stats.norm(1, 2).cdf).pvalue > 1e-3
 
 
-def test_errors_are_counted_by_example_in_whole_passes():
+def test_losses_are_added_up_by_example_in_whole_passes():
     mean = {"w": np.float32([[1.0]])}
     network = RandomisedNetwork(lambda p, x: x @ p["w"], mean, np.ones((1, 1), np.float32))
-    fixed = pac_bayes.Gaussian(mean, {"w": 0 * mean["w"]})
-    for n, draws, passes in (5, 1, 1), (4100, 4100, 1), (5, 9001, 1801):
-        points = Dataset(np.ones((n, 1), np.float32), np.int32(np.arange(n) % 5 > 2))
-        assert count_errors(KEY, network, fixed, points, draws) == (0.6 * n * passes, n * passes)
-    errors, draws = count_errors(KEY, network, pac_bayes.Gaussian(mean, mean), points, 200_000)
-    assert errors / draws == pytest.approx(0.6 - 0.2 * stats.norm.cdf(-1), abs=3e-3)
+    fixed, noisy, broken = (pac_bayes.Gaussian(mean, {"w": x * mean["w"]}) for x in (0, 1, np.nan))
+    few, many = (
+        Dataset(np.ones((n, 1), np.float32), np.int32(np.arange(n) % 5 > low))
+        for n, low in ((5, 2), (4100, 0))
+    )
+    for points, other, draws, passes in [
+        (few, many, 1, 1),
+        (few, many, 90_001, 18_001),
+        (many, few, 4100, 1),
+        (many, few, 90_000, 22),
+    ]:
+        totals, found = errors_by_point(KEY, network, fixed, points, draws, beside=other)
+        assert (totals.tolist(), found) == ((passes * (1 - points.y)).tolist(), passes)
+    totals, passes = errors_by_point(KEY, network, noisy, few, 200_000, beside=many)
+    assert totals.mean() / passes == pytest.approx(0.6 - 0.2 * stats.norm.cdf(-1), abs=3e-3)
     with pytest.raises(InputError, match="NaN"):
-        count_errors(KEY, network, pac_bayes.Gaussian(mean, {"w": np.nan * mean["w"]}), points, 1)
+        errors_by_point(KEY, network, broken, few, 1, beside=many)
+    loss = losses.Loss(lambda z, y: (z[0] + jnp.float32(y)) / 4, 1.0, "own")
+    totals, _ = errors_by_point(KEY, network, fixed, few, 15, loss=loss)
+    assert totals.tolist() == [0.75, 0.75, 0.75, 1.5, 1.5]
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 5])

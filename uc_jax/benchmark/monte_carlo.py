@@ -10,7 +10,7 @@ from uc_jax.benchmark.timing import mean_seconds
 from uc_jax.data import Dataset
 from uc_jax.networks import MLP
 from uc_jax.pac_bayes import Gaussian, sample_weights
-from uc_jax.pac_bayes.monte_carlo import count_errors
+from uc_jax.pac_bayes.monte_carlo import errors_by_point
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 
 _INPUTS, _CLASSES = 784, 10
@@ -37,9 +37,9 @@ def seconds_per_pass(points: int, width: int, rounds: int) -> dict[str, float]:
         logits: Any = model.apply(sample_weights(key, gaussian), x)
         return (logits.argmax(axis=1) != y).sum()
 
-    on_device = jax.device_put((whole, *data))
+    whole, data = jax.device_put((whole, data))
     contenders = {
-        "one_draw": lambda: one_draw(key, *on_device),
-        "own_draws": lambda: count_errors(key, network, by_name, data, points),
+        "one_draw": lambda: one_draw(key, whole, *data),
+        "own_draws": lambda: errors_by_point(key, network, by_name, data, points),
     }
     return mean_seconds(contenders, rounds)

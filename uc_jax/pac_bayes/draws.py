@@ -125,9 +125,6 @@ class Candidates:
             [self._noise([*place, x], self.head_shape) for x in indices]
         )
 
-    def heads(self, posterior: CorrelatedGaussian, body: int, indices: Iterable[int]) -> np.ndarray:
-        return self.head_noise(posterior, body)(indices)
-
     def weights(self, standardised: Weights) -> Weights:
         """The weights themselves, rounded once to the model's dtype."""
         mean, std = self.prior
@@ -150,6 +147,3 @@ class Candidates:
         # NumPy keeps a bit generator's stream across versions, which it does not for `normal`.
         bits = np.random.PCG64(int(seed, 16)).random_raw(math.prod(shape))
         return special.ndtri(((bits >> 12) + 0.5) / 2**52).reshape(shape)
-
-
-Law = Candidates

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from uc_jax import theory
 from uc_jax._jax import jit
@@ -22,7 +21,7 @@ from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.head_margins import Features, Tiles
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.objective import next_slope_ratio
+from uc_jax.pac_bayes.objective import log_normal_cdf, next_slope_ratio
 
 _MAX_ROUNDS, _MEAN_STEPS, _DAMPING = 20, 6, 0.5
 # The fit ends when a round moves the bound by less than this.
@@ -31,7 +30,7 @@ _SETTLED = 1e-4
 # beyond the second has its standard deviation updated only once in so many rounds.
 _FLAT, _FAR, _FAR_EVERY = 4, 6, 5
 # The multiples of a Newton step that the line search tries.
-_STEP_SIZES = np.float32([0, 0.25, 0.5, 1, 1.5, 2.5])
+_STEP_SIZES = np.float32([0, 0.1, 0.5, 1, 2, 4])
 
 
 class _Objective(NamedTuple):
@@ -84,17 +83,12 @@ def fit_head(
     tiles_of, distance = head_margins.tiler(y, classes, len(axes)), zeros + np.inf
     best, least, last = (state.mean, start.factor), math.inf, math.inf
     for done in range(_MAX_ROUNDS):
-        updated = distance < _FAR if done % _FAR_EVERY else ~is_label
-        damping = np.float32(_DAMPING if done else 0)
-        # LAPACK's threads would spin against XLA's.
-        with threadpool_limits(1):
-            state, factor, figures = _round(
-                objective, state, tiles_of(distance < _FLAT), tiles_of(updated), damping
-            )
-            error, kl, distance = jax.device_get(figures)
+        tiles = tiles_of(distance < _FLAT), tiles_of(distance < _FAR if done % _FAR_EVERY else True)
+        state, factor, figures = _round(objective, state, *tiles, np.float32(_DAMPING * (done > 0)))
+        error, kl, distance = jax.device_get(figures)
         if not math.isfinite(error + kl):
             break
-        bound = float(theory.kl_inverse(float(error), max(float(kl) + overhead, 0) / n))
+        bound = float(theory.kl_inverse(min(float(error), 1), max(float(kl) + overhead, 0) / n))
         progress(f"last layer: error {error:.3f}, bound {bound:.3f}", done + 1, _MAX_ROUNDS)
         if bound <= least:
             best, least = (state.mean, factor), bound
@@ -180,7 +174,8 @@ def _fit_mean(
         )
         direction = momentum * last.direction - natural
         change, length = scores_of(direction), jnp.sum(direction**2)
-        second = length + jnp.sum(abs(curvature) * change**2) + 1e-30
+        # At a score of 0 the curvature vanishes, and a true Newton step would be far too long.
+        second = length + jnp.sum(-slopes * jnp.maximum(abs(last.scores), 1) * change**2) + 1e-30
         sizes = _STEP_SIZES * -jnp.sum(gradient * direction) / second
         errors = jax.lax.map(lambda size: _error(last.scores + size * change), sizes)
         kls = sizes * jnp.sum(last.mean * direction) + sizes**2 * length / 2
@@ -196,8 +191,7 @@ def _fit_mean(
 
 def _error(scores: jax.Array) -> jax.Array:
     """The mean chance that some margin of a point is negative, as if they were independent."""
-    positive = jax.lax.erfc(jnp.maximum(scores, -8) * -math.sqrt(0.5)) / 2
-    return jnp.minimum(-jnp.expm1(jnp.log(positive).sum(axis=1)).mean(), 1)
+    return -jnp.expm1(log_normal_cdf(scores).sum(axis=1)).mean()
 
 
 def _toward(precision: jax.Array, target: jax.Array, damping: jax.Array) -> jax.Array:

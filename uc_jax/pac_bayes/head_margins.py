@@ -45,7 +45,7 @@ def tiler(y: np.ndarray, classes: int, rank: int) -> Callable[[Any], Tiles]:
     shape = -(-most // each), each
 
     def tiles_of(mask: Any) -> Tiles:
-        chosen = order[np.asarray(mask).ravel()[order]]
+        chosen = order[np.broadcast_to(mask, label.shape).ravel()[order]]
         counts = np.bincount(pair_of[chosen], minlength=classes**2)
         padding = -counts % size
         margins = np.full((*shape, size), label.size, np.int32)
@@ -96,7 +96,7 @@ def features_of(x: jax.Array, std: jax.Array, axes: jax.Array) -> Features:
 
 
 def margins_of(features: Features, x: jax.Array, is_label: jax.Array, u: jax.Array) -> jax.Array:
-    """The margins of the weights `u`, in units of the prior's deviation. A label's over itself is 0."""
+    """The margins of the weights `u`. That of a label over itself is 0."""
     logits = features.gain * affine(x, features.std[None] * u)
     logits = jnp.pad(logits, [(0, 0), (is_label.shape[1] - len(u), 0)])
     return jnp.sum(logits, axis=1, where=is_label, keepdims=True) - logits

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks, theory
-from uc_jax._jax import jit_by_jaxpr
+from uc_jax._jax import jit_by_jaxpr, paced
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
 from uc_jax.losses import Loss, zero_one
@@ -47,13 +47,11 @@ def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any
     gaussian = Gaussian(trained, {name: std[name] for name in trained})
     network, gaussian = network.exact_for(gaussian.std), jax.device_put(gaussian)
     run, size = jit_by_jaxpr(functools.partial(_batch_logits, network)), network.batch_size
-    batches = [
-        run(
-            key, _counter(start), gaussian, np.resize(x[start : start + size], (size, *x.shape[1:]))
-        )
-        for start in range(0, len(x), size)
-    ]
-    logits = np.concatenate(jax.device_get(batches))[: len(x)]
+    batches = (
+        run(key, _counter(i), gaussian, np.resize(x[i : i + size], (size, *x.shape[1:])))
+        for i in range(0, len(x), size)
+    )
+    logits = np.concatenate(jax.device_get([*paced(batches)]))[: len(x)]
     _require_finite(np.isfinite(logits).all())
     return logits
 
@@ -102,11 +100,17 @@ def errors_by_point(
     draws: int,
     progress: StageProgress | None = None,
     loss: Loss = zero_one,
+    beside: Dataset | None = None,
 ) -> tuple[np.ndarray, int]:
-    """Each point's total loss in the fewest whole passes that make `draws` draws, and the passes."""
-    network, n = network.exact_for(gaussian.std), len(points.y)
-    run = jit_by_jaxpr(functools.partial(_sum_losses, network, loss))
-    given, size = jax.device_put((gaussian, points)), network.batch_size
+    """Each point's total loss in the fewest whole passes that make `draws` draws, and their number.
+
+    Two sets of points share one compiled program, if each is counted with the other `beside` it.
+    """
+    network, n, sets = network.exact_for(gaussian.std), len(points.y), [points]
+    if beside and [z.dtype for z in beside] == [z.dtype for z in points]:
+        sets = sorted([points, beside], key=lambda each: len(each.y))
+    run, size = jit_by_jaxpr(functools.partial(_sum_losses, network, loss)), network.batch_size
+    given = jax.device_put((gaussian, sets, np.int32(sets[0] is not points)))
     totals, passes = np.zeros(n), math.ceil(draws / n)
     stretch = size * min(-(-n * passes // (size * _WAITS)), _MOST_BETWEEN_WAITS // size)
     for start in range(0, n * passes, stretch):
@@ -115,7 +119,7 @@ def errors_by_point(
             run(key, _counter(start), *given, np.int32(start % n), np.int32(count))
         )
         _require_finite(finite)
-        totals += sums
+        totals += sums[:n]
         if progress:
             progress("Monte Carlo", start + count, n * passes)
     return totals, passes
@@ -156,21 +160,28 @@ def _sum_losses(
     key: jax.Array,
     counter: Any,
     gaussian: Gaussian,
-    points: Dataset,
+    sets: Sequence[Dataset],
+    which: Any,
     first_row: Any,
     count: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each point's total over `count` draws, which take the rows in turn, and if all were finite."""
-    n, size = len(points.y), network.batch_size
+    """Each row's total in `count` draws on `sets[which]`, and whether all outputs were finite."""
+    size = network.batch_size
+
+    def take(points: Dataset, positions: jax.Array) -> tuple[Any, Any, Any]:
+        rows = positions % len(points.y)
+        return rows, points.x[rows], points.y[rows]
 
     def add_batch(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
         draws = index * size + jnp.arange(size, dtype="int32")
-        rows, own = (first_row + draws) % n, (counter[0], counter[1] + draws[0].astype("uint32"))
-        outputs = _batch_logits(network, key, own, gaussian, points.x[rows])
-        losses = jnp.where(draws < count, loss(outputs, points.y[rows]).astype("float32"), 0)
+        takers = [functools.partial(take, points) for points in sets]
+        rows, x, y = jax.lax.switch(which, takers, first_row + draws)
+        own = counter[0], counter[1] + draws[0].astype("uint32")
+        outputs = _batch_logits(network, key, own, gaussian, x)
+        losses = jnp.where(draws < count, loss(outputs, y).astype("float32"), 0)
         return carry[0].at[rows].add(losses), carry[1] & jnp.isfinite(outputs).all()
 
-    start = jnp.zeros(n, "float32"), jnp.array(True)
+    start = jnp.zeros(len(sets[-1].y), "float32"), jnp.array(True)
     return jax.lax.fori_loop(np.int32(0), (count + size - 1) // size, add_batch, start)
 
 

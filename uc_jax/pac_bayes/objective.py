@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import log_ndtr
 
 _FAR = 6.0
 
@@ -16,20 +15,22 @@ def log_chance_right(key: jax.Array, mean: jax.Array, std: jax.Array, y: jax.Arr
     """
     if mean.shape[1] <= 2:
         lead = mean[:, 0] if mean.shape[1] == 1 else mean[:, 1] - mean[:, 0]
-        return _log_cdf(jnp.where(y == 1, lead, -lead) / jnp.linalg.norm(std, axis=1))
+        return log_normal_cdf(jnp.where(y == 1, lead, -lead) / jnp.linalg.norm(std, axis=1))
     own = jax.nn.one_hot(y, mean.shape[1], dtype=bool)
     noise = jax.random.normal(key, (len(y), 1), jnp.float32).astype(mean.dtype)
 
     def given(noise: jax.Array) -> jax.Array:
         drawn = jnp.sum(mean + std * noise, axis=1, where=own, keepdims=True)
-        return jnp.sum(_log_cdf((drawn - mean) / std), axis=1, where=~own)
+        return jnp.sum(log_normal_cdf((drawn - mean) / std), axis=1, where=~own)
 
-    return jnp.logaddexp(given(noise), given(-noise)) - math.log(2)
+    return jnp.logaddexp(*jax.vmap(given)(jnp.stack([noise, -noise]))) - math.log(2)
 
 
-def _log_cdf(z: jax.Array) -> jax.Array:
-    # Far out, the chance is 0 either way, and float32 loses the true slope.
-    return log_ndtr(jnp.clip(z, -_FAR, _FAR) - jnp.log1p(jax.nn.relu(-_FAR - z)))
+def log_normal_cdf(z: jax.Array) -> jax.Array:
+    """ln Φ(z), with a flatter tail: there the chance is 0 anyway, and float32 loses the slope."""
+    inside = jnp.log(jax.lax.erfc(jnp.clip(z, -_FAR, _FAR) * -math.sqrt(0.5)) / 2)
+    beyond = jnp.log1p(jax.nn.relu(-_FAR - z))
+    return inside - beyond * (_FAR + beyond / 2)
 
 
 def next_slope_ratio(ratio: jax.Array, error: jax.Array, budget: jax.Array) -> jax.Array:

@@ -38,9 +38,6 @@ class TrainedPosterior(NamedTuple):
     history: pd.DataFrame
 
 
-Trained = TrainedPosterior
-
-
 class _Variables(NamedTuple):
     shift: Weights
     log_ratio: Weights

@@ -6,8 +6,9 @@ used many times in one example, and is sampled explicitly.
 """
 
 import copy
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -158,12 +159,14 @@ class RandomisedNetwork:
     ) -> tuple[jax.Array, jax.Array]:
         """The logits' means and deviations, given a draw of all but the last layer. For training.
 
-        The points share the explicitly sampled weights, which leaves a mean unbiased. Without a
-        dense last layer, the deviations are 0.
+        The points share the explicitly sampled weights, and half of them mirror the others' noise.
+        That saves most of the random numbers, and leaves a mean unbiased. Without a dense last
+        layer, the deviations are 0.
         """
         for_weights, for_units = jax.random.split(key)
         drawn = self._draw(for_weights, gaussian, ())
-        noise = self._noise(for_units, len(x), with_last=False)
+        half = self._noise(for_units, -(-len(x) // 2), with_last=False)
+        noise = jax.tree.map(lambda z: jnp.concatenate([z, -z])[: len(x)], half)
         return jax.vmap(lambda noise, x: self._run(gaussian, drawn, noise, x))(noise, x)
 
     def _draw_locally(self, layers: Iterable[DenseLayer]) -> None:
@@ -209,42 +212,55 @@ class RandomisedNetwork:
         values = self._arguments(gaussian.mean | drawn, x)
         left = jnp.zeros(self.classifier.outputs)
         for operation in self._program.operations:
-            equation, inputs, outputs, _ = operation
-            results = operation.run(*(values[index] for index in inputs))
-            if layer := self._layers.get(outputs[0]):
-                dtype = results[0].dtype
-                kernel, *bias = (
-                    jnp.asarray(gaussian.std[z], dtype) for z in self._weights_of(layer)
+            operands = [values[index] for index in operation.inputs]
+            if layer := self._layers.get(operation.outputs[0]):
+                side = operation.inputs.index(layer.kernel)
+                product = functools.partial(_dense_product, operation, side)
+                mean = product(operands[1 - side], operands[side])
+                row, kernel, *bias = (
+                    jnp.asarray(z, mean.dtype)
+                    for z in (operands[1 - side], *map(gaussian.std.get, self._weights_of(layer)))
                 )
-                factors = [
-                    kernel if i == layer.kernel else jnp.asarray(values[i], dtype) for i in inputs
-                ]
-                std = _deviation(equation, factors, bias)
+                std = _deviation(product, row, kernel, bias)
                 if layer.product in noise:
-                    mean = results[0].ravel()
                     # A NaN is refused, where a mean that had lost its noise would be certified.
                     lost = (std < _LEAST_NOISE) & (abs(mean) < _LEAST_MEAN) & (mean != 0)
                     own = mean + std * noise[layer.product].astype(std.dtype)
-                    results = [
-                        jnp.where(lost & kernel.any(), jnp.nan, own).reshape(results[0].shape)
-                    ]
+                    mean = jnp.where(lost & kernel.any(), jnp.nan, own)
                 else:
                     left = std
-            values.update(zip(outputs, results, strict=True))
+                results = [mean.reshape(operation.result.shape)]
+            else:
+                results = operation.run(*operands)
+            values.update(zip(operation.outputs, results, strict=True))
         return values[self._program.output].ravel().astype(left.dtype), left
 
 
-def _deviation(equation: Any, factors: list[jax.Array], bias: list[jax.Array]) -> jax.Array:
-    """sqrt(x²·σ² + σ_bias²) of a dense layer's units, where `factors` are x and σ.
+def _dense_product(operation: Operation, side: int, row: Any, kernel: Any) -> jax.Array:
+    """The operation's product as a vector, where the `kernel` is its operand on this `side`.
+
+    The row's axes of size 1 are dropped. With them a CPU takes twice as long over a training step.
+    """
+    summed, _ = operation.params["dimension_numbers"]
+    kept = sorted(summed[1 - side])
+    row = jnp.reshape(row, [row.shape[axis] for axis in kept])
+    axes = (tuple(map(kept.index, summed[1 - side])), summed[side]), ((), ())
+    params = operation.params | {"dimension_numbers": axes, "out_sharding": None}
+    return operation.equation.primitive.bind(row, kernel, **params).ravel()
+
+
+def _deviation(
+    product: Callable[..., jax.Array], row: jax.Array, kernel: jax.Array, bias: list[jax.Array]
+) -> jax.Array:
+    """sqrt(row²·kernel² + bias²) of a dense layer's units, for the weights' standard deviations.
 
     Each array is divided by a power of two near its size, so no square leaves float32's range.
     """
-    sizes = [_power_of_two(factor) for factor in factors]
-    squares = (jnp.square(x / _or_one(size)) for x, size in zip(factors, sizes, strict=True))
-    product = sizes[0] * sizes[1]
-    common = _or_one(jnp.stack([product, *map(_power_of_two, bias)]).max())
-    variance = equation.primitive.bind(*squares, **equation.params).ravel()
-    variance = variance * (product / common) ** 2 + sum((x.ravel() / common) ** 2 for x in bias)
+    sizes = _power_of_two(row), _power_of_two(kernel)
+    variance = product((row / _or_one(sizes[0])) ** 2, (kernel / _or_one(sizes[1])) ** 2)
+    size = sizes[0] * sizes[1]
+    common = _or_one(jnp.stack([size, *map(_power_of_two, bias)]).max())
+    variance = variance * (size / common) ** 2 + sum((x.ravel() / common) ** 2 for x in bias)
     # The square root has no slope at 0.
     return common * jnp.sqrt(_or_one(variance)) * jnp.sign(variance)
 

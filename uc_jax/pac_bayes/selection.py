@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from uc_jax import theory
 from uc_jax._jax import jit_by_jaxpr
@@ -38,7 +39,7 @@ def select_draw(
     loss: Loss = zero_one,
 ) -> Draw:
     """The candidate with the least bound, given the nats of all its `charges`."""
-    network, head, points = problem.network, candidates.head, problem.bound_points()
+    network, head, points = problem.network, candidates.head, problem.points
     n = len(problem.findings.bound.samples()[-1])
     bodies, heads = candidates.counts(settings.candidates)
     overhead = charges + math.log(bodies * heads * 2 * math.sqrt(n) / settings.delta)
@@ -63,9 +64,10 @@ def select_draw(
     if not (network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y)):
         x, y = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
     prior = Gaussian(head.joined(candidates.prior.mean), head.joined(candidates.prior.std)[:, 0])
-    posterior = fit_head(
-        x, y, prior, candidates.diagonal_head(head, x), n, overhead + ratio, progress
-    )
+    start = candidates.diagonal_head(head, x)
+    # LAPACK's threads would spin against XLA's.
+    with threadpool_limits(1):
+        posterior = fit_head(x, y, prior, start, n, overhead + ratio, progress)
 
     score = jit_by_jaxpr(functools.partial(_score_heads, loss))
     given = *jax.device_put(jax.tree.map(np.float32, (prior, posterior))), x, jax.device_put(y)
@@ -77,10 +79,6 @@ def select_draw(
     ]
     losses, ratios = np.hstack(jax.device_get(scored))[:, :heads].astype(float)
     return Draw(body, _least_bound(losses / loss.upper, ratios + ratio + overhead, n), posterior)
-
-
-def pick(*arguments: Any) -> Draw:
-    return select_draw(*arguments)
 
 
 def _least_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> int:

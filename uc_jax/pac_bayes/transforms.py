@@ -70,10 +70,6 @@ class InputTransform(NamedTuple):
             batches = _rotate(batches, np.float32(self.rotation))
         return jax.device_put(batches)
 
-    def apply_in_place(self, x: np.ndarray) -> None:
-        """:meta private:"""
-        x[:] = self.scale_and_rotate(x)
-
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns those of `shift`, `scale` and `rotation` that are used, by name."""
         return {name: x for name, x in self._asdict().items() if isinstance(x, np.ndarray)}
@@ -87,15 +83,6 @@ def fit_scaling(x: Any, split: Split, learnt: bool) -> tuple[InputTransform, dic
     else:
         scaling = paid_scaling(x)
     return InputTransform(shift=scaling.shift, scale=scaling.scale), {"input scaling": scaling.nats}
-
-
-def scale_in_place(
-    arrays: list[np.ndarray], split: Split, learnt: bool
-) -> tuple[InputTransform, dict[str, float]]:
-    transform, charges = fit_scaling(arrays[0], split, learnt)
-    for array in arrays:
-        transform.apply_in_place(array)
-    return transform, charges
 
 
 def rotation_for(x: Any, stored: bool | np.ndarray) -> np.ndarray:
