@@ -62,17 +62,6 @@ def squared_lengths(rows: Array) -> Array:
     return xp.einsum("ij,ij->i", rows, rows)
 
 
-def stream_margins(
-    logits: Callable[[np.ndarray], np.ndarray], name: str, x: Iterable[np.ndarray], y: np.ndarray
-) -> np.ndarray:
-    """The margins of the batches `x`, which error messages call `name`."""
-    margins, done = np.empty(len(y)), 0
-    for batch in x:
-        rows = slice(done, done := done + len(batch))
-        margins[rows] = margins_of(logits(batch), y[rows])
-    return _finite(name, margins)
-
-
 def measure_points(
     graph: Graph, x: Array, y: Array, reference: Affine | None = None
 ) -> tuple[Array, Array, Array]:
@@ -91,7 +80,9 @@ def measure_sample(
     """Runs the graph, and its first layer's `reference`, on the batches `x`."""
     measure = functools.partial(measure_points, graph, reference=reference)
     margins, *squares = _over_points(measure, graph.widest, x, [y.astype(np.int32)])
-    return Sample(_finite("x", margins), graph.nodes[-1].units, *squares)
+    if not (finite := np.isfinite(margins)).all():
+        raise InputError(f"the model gives a NaN or an infinity at point {finite.argmin()} of x")
+    return Sample(margins, graph.nodes[-1].units, *squares)
 
 
 def input_squares(graph: Graph, x: Iterable[np.ndarray]) -> np.ndarray:
@@ -127,11 +118,3 @@ def _rebatched(batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]
             rest = rest[size:]
     if len(rest):
         yield rest
-
-
-def _finite(name: str, margins: np.ndarray) -> np.ndarray:
-    if not (finite := np.isfinite(margins)).all():
-        raise InputError(
-            f"the model gives a NaN or an infinity at point {finite.argmin()} of {name}"
-        )
-    return margins
