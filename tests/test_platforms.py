@@ -11,7 +11,7 @@ from uc_jax import _jax, data, networks, pac_bayes, surrogate, theory
 from uc_jax.benchmark import accuracy
 from uc_jax.training import MarginStopping
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 from uc_jax.training.trainer import Trainee, train_runs
 
 pytestmark = pytest.mark.whole
@@ -30,7 +30,7 @@ def programs():
 
     def record(plain, guarded, *args, **kwargs):
         if _jax.is_outermost():
-            form = plain.__name__, *(x for x in args if callable(x) or isinstance(x, Recipe))
+            form = plain.__name__, *(x for x in args if callable(x) or isinstance(x, Method))
             if form not in traced:
                 traced[form] = plain.trace(*args, **kwargs)
         return call(plain, guarded, *args, **kwargs)
@@ -43,9 +43,9 @@ def programs():
         data.scattering_features(np.zeros((1, 9, 12, 2)))
         points, model = data.sample_spheres(KEY, 20, 3), networks.MLP(width=32)
         start = model.init(KEY, points.x[0])
-        recipe = Recipe(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, shuffle=True)
-        run = Trainee(points, MarginStopping(), Snapshot.initial(recipe.optimizer, start))
-        next(train_runs(recipe, [run], lanes=2))
+        method = Method(model, optax.sgd(0.1, 0.9), networks.softmax_loss, 4, shuffle=True)
+        run = Trainee(points, MarginStopping(), Snapshot.initial(method.optimizer, start))
+        next(train_runs(method, [run], lanes=2))
         settings = pac_bayes.Settings(prior="learnt", steps=1, prior_steps=1, draws=1)
         pac_bayes.certify(KEY, model.apply, start, *points, settings)
     return traced

@@ -14,25 +14,25 @@ from uc_jax.benchmark.bounds import numpy_forward
 from uc_jax.training import LossStopping, MarginStopping, ValidationStopping, program, train
 from uc_jax.training.batches import TILE, order_and_key, padded_rows
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 from uc_jax.training.trainer import Trainee, train_runs
 
 MODEL, KEY = networks.MLP(width=32), jax.random.key(0)
-SGD = Recipe(MODEL, optax.sgd(0.05), networks.sigmoid_loss, batch_size=1, max_epochs=12)
+SGD = Method(MODEL, optax.sgd(0.05), networks.sigmoid_loss, batch_size=1, max_epochs=12)
 MOMENTUM = SGD._replace(optimizer=optax.sgd(0.05, 0.9), batch_size=50, loss=networks.softmax_loss)
 RULES = ValidationStopping(patience=2), MarginStopping(margin=0.05, tolerance=0.3)
 NEVER, ROWS = MarginStopping(margin=1e3), 700
 
 
-def trainee(recipe, seed, m, rule, scale=1, kind=Trainee):
+def trainee(method, seed, m, rule, scale=1, kind=Trainee):
     x, y = data.sample_spheres(jax.random.key(seed), m, 3, radii=(0.5, 1.5))
-    start = jax.device_get(recipe.model.init(jax.random.key(seed), x[:2]))
-    snapshot = Snapshot.initial(recipe.optimizer, start)
+    start = jax.device_get(method.model.init(jax.random.key(seed), x[:2]))
+    snapshot = Snapshot.initial(method.optimizer, start)
     return kind(data.Dataset(scale * x, y), rule, snapshot, jax.random.key(seed))
 
 
-def in_lanes(recipe, runs, **options):
-    return list(train_runs(recipe, runs, lanes=2, rows=ROWS, input_dim=5, **options))
+def in_lanes(method, runs, **options):
+    return list(train_runs(method, runs, lanes=2, rows=ROWS, input_dim=5, **options))
 
 
 def assert_close(found, expected, tolerance=2e-4):
@@ -78,15 +78,15 @@ def test_runs_of_any_size_and_rule_take_numpys_steps_and_stop_where_it_does(lane
         np.testing.assert_allclose(run.snapshot.records, history, atol=1e-4)
 
 
-def assert_as_alone(recipe, runs, **options):
+def assert_as_alone(method, runs, **options):
     """Trains the runs in lanes, and returns their statuses."""
     names = "loss", "batch_size", "max_epochs", "shuffle"
-    same = {name: getattr(recipe, name) for name in names}
+    same = {name: getattr(method, name) for name in names}
     expected = [
-        train(*recipe[:2], run.snapshot.kept, run.sample, run.rule, key=run.key, **same)
+        train(*method[:2], run.snapshot.kept, run.sample, run.rule, key=run.key, **same)
         for run in runs
     ]
-    assert len(list(train_runs(recipe, runs, lanes=2, **options))) == len(runs)
+    assert len(list(train_runs(method, runs, lanes=2, **options))) == len(runs)
     for run, result in zip(runs, expected, strict=True):
         found = run.snapshot.result(result.n_train)
         assert found[1:5] == result[1:5]
@@ -112,10 +112,10 @@ class Normalised(nn.Module):
 
 @pytest.mark.slow
 def test_any_module_trains_in_lanes_as_alone_with_shuffling_and_a_short_last_batch():
-    recipe = Recipe(Normalised(), optax.sgd(0.02), networks.softmax_loss, 16, 3, shuffle=True)
-    runs = [trainee(recipe, m, m, NEVER) for m in (21, 165, 21)]
+    method = Method(Normalised(), optax.sgd(0.02), networks.softmax_loss, 16, 3, shuffle=True)
+    runs = [trainee(method, m, m, NEVER) for m in (21, 165, 21)]
     with jax.default_matmul_precision("highest"):
-        assert assert_as_alone(recipe, runs, rows=165) == {"epoch_limit"}
+        assert assert_as_alone(method, runs, rows=165) == {"epoch_limit"}
 
 
 def test_a_shuffle_takes_each_point_once_and_does_not_depend_on_the_padding():
@@ -159,21 +159,19 @@ def test_a_run_is_seen_when_it_asks_and_goes_on_from_there_to_the_same_bits(rule
 
 
 def test_runs_that_end_at_about_one_time_share_a_wait_for_the_device():
-    works = []
-    in_lanes(SGD, [trainee(SGD, 0, m, NEVER) for m in (128, 128)], on_work=works.append)
-    assert works == [(12, 12)]
-    rules = NEVER, LossStopping(loss=10)
-    in_lanes(
-        SGD._replace(max_epochs=5), [trainee(SGD, 0, 128, x) for x in rules], on_work=works.append
-    )
-    assert works[1:] == [(5, 5)]
+    efforts = []
+    in_lanes(SGD, [trainee(SGD, 0, m, NEVER) for m in (128, 128)], on_effort=efforts.append)
+    assert efforts == [(12, 12)]
+    runs = [trainee(SGD, 0, 128, rule) for rule in (NEVER, LossStopping(loss=10))]
+    in_lanes(SGD._replace(max_epochs=5), runs, on_effort=efforts.append)
+    assert efforts[1:] == [(5, 5)]
 
 
 @pytest.mark.slow
 def test_a_history_longer_than_the_devices_log_is_whole():
-    recipe = SGD._replace(max_epochs=program.RECORDS + 44)
-    runs = [trainee(recipe, 0, 10, NEVER)]
-    assert assert_as_alone(recipe, runs, rows=ROWS, input_dim=5) == {"epoch_limit"}
+    method = SGD._replace(max_epochs=program.RECORDS + 44)
+    runs = [trainee(method, 0, 10, NEVER)]
+    assert assert_as_alone(method, runs, rows=ROWS, input_dim=5) == {"epoch_limit"}
     assert np.diff(runs[0].snapshot.result(10).history.loss).all()
 
 

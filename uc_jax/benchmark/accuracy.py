@@ -11,7 +11,7 @@ from uc_jax.benchmark.bounds import numpy_forward
 from uc_jax.networks import MLP
 from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 from uc_jax.training.trainer import Trainee, train_runs
 
 # Few and small steps, since SGD amplifies rounding, and a ReLU that flips is no rounding error.
@@ -51,10 +51,10 @@ def relative_errors(width: int, input_dim: int) -> dict[str, float]:
         name: training.train_epoch(model, sgd, start, sgd.init(start), points)[0]
         for name, sgd in forms.items()
     }
-    recipe = Recipe(model, forms["blocked"])
-    run = Trainee(points, training.MarginStopping(), Snapshot.initial(recipe.optimizer, start))
+    method = Method(model, forms["blocked"])
+    run = Trainee(points, training.MarginStopping(), Snapshot.initial(method.optimizer, start))
     trained["lanes"] = next(
-        train_runs(recipe, [run], lanes=2, input_dim=input_dim + 1)
+        train_runs(method, [run], lanes=2, input_dim=input_dim + 1)
     ).snapshot.kept
 
     def moved(params: Params) -> np.ndarray:

@@ -31,7 +31,7 @@ def count_launches(config: SweepConfig) -> Launches | None:
     """For the GPU at hand, else for an H100 if XLA's CUDA plugin is installed, else None."""
     if (device := _jax.gpu_to_compile_for()) is None:
         return None
-    (recipe, sample, start), zero = largest_run(config), np.int32(0)
+    (method, sample, start), zero = largest_run(config), np.int32(0)
     position = Position(zero, zero, zero, np.float32(0), zero)
     lane = Lane(start.state, start.kept, position, np.zeros((RECORDS, 3), np.float32))
     task = Task(zero, zero, zero, MarginStopping().criterion(1), zero, zero)
@@ -40,7 +40,7 @@ def count_launches(config: SweepConfig) -> Launches | None:
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((_LANES, *x.shape), x.dtype, sharding=on_gpu), one
     )
-    program = jax.jit(functools.partial(advance_lanes, recipe, 0, config.learning_rate))
+    program = jax.jit(functools.partial(advance_lanes, method, 0, config.learning_rate))
     return read_launches(program.lower(*shapes).compile().as_text() or "")
 
 

@@ -19,9 +19,9 @@ from uc_jax.networks.mlp import from_layers
 from uc_jax.runs.runner import lane_count
 from uc_jax.runs.shares import balanced
 from uc_jax.training.batches import TILE, tick_rows
-from uc_jax.training.program import SLOTS, Work
+from uc_jax.training.program import SLOTS, Effort
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 from uc_jax.training.stopping import MAX_EPOCHS
 from uc_jax.training.trainer import Trainee, train_runs
 
@@ -42,15 +42,18 @@ class Counts(NamedTuple):
 def replay(config: SweepConfig, epochs: Mapping[Any, int], devices: int) -> Counts:
     """The counts on this many devices. The ticks are the slowest one's, over the longest run's."""
     rows, costs = tick_rows(config.batch_size), {run: expected_cost(run) for run in epochs}
-    recipe = Recipe(MLP(width=1), optax.sgd(0.0), sigmoid_loss, rows, max(epochs.values()))
+    method = Method(MLP(width=1), optax.sgd(0.0), sigmoid_loss, rows, max(epochs.values()))
     count = lane_count([run.m for run in epochs], _LANE_BYTES, H100_BYTES)
     ticks, lane_ticks, tiles = np.zeros(devices), 0, 0
     for device, share in enumerate(balanced(costs, devices)):
-        runs, works = (_stand_in(config, recipe, run, epochs[run]) for run in share), list[Work]()
-        list(train_runs(recipe, runs, lanes=count, rows=config.sizes[-1], on_work=works.append))
-        ticks[device] = sum(work.ticks for work in works)
+        runs, efforts = (
+            (_stand_in(config, method, run, epochs[run]) for run in share),
+            list[Effort](),
+        )
+        list(train_runs(method, runs, lanes=count, rows=config.sizes[-1], on_effort=efforts.append))
+        ticks[device] = sum(effort.ticks for effort in efforts)
         lane_ticks += count * ticks[device]
-        tiles += min(count, SLOTS) * sum(work.rounds for work in works)
+        tiles += min(count, SLOTS) * sum(effort.rounds for effort in efforts)
 
     sizes, lengths = np.array([run.m for run in epochs]), np.array([*epochs.values()])
     held_out = np.array([config.rule(run.stopping).held_out(run.m) for run in epochs])
@@ -62,11 +65,11 @@ def replay(config: SweepConfig, epochs: Mapping[Any, int], devices: int) -> Coun
     )
 
 
-def _stand_in(config: SweepConfig, recipe: Recipe, run: Any, epochs: int) -> Trainee:
+def _stand_in(config: SweepConfig, method: Method, run: Any, epochs: int) -> Trainee:
     """A run that learns nothing, so no rule stops it, and that is `epochs` short of the limit."""
     rule = dataclasses.replace(config, patience=MAX_EPOCHS).rule(run.stopping)
     zeros = [(np.zeros((1, units), np.float32), np.zeros(units, np.float32)) for units in (1, 2)]
-    start = Snapshot.initial(recipe.optimizer, from_layers(zeros))  # type: ignore[arg-type]
-    start.records.extend([(1.0, 1.0, 1.0)] * (recipe.max_epochs - epochs))
+    start = Snapshot.initial(method.optimizer, from_layers(zeros))  # type: ignore[arg-type]
+    start.records.extend([(1.0, 1.0, 1.0)] * (method.max_epochs - epochs))
     sample = Dataset(np.zeros((run.m, 1), np.float32), np.zeros(run.m, np.int32))
     return Trainee(sample, rule, start)

@@ -17,7 +17,7 @@ from uc_jax.runs.pool import map_on_devices
 from uc_jax.training import MarginStopping
 from uc_jax.training.batches import Epoch, padded, padded_rows
 from uc_jax.training.snapshots import Snapshot
-from uc_jax.training.steps import Recipe, State, compiled_form, step, whole_epoch
+from uc_jax.training.steps import Method, State, compiled_form, step, whole_epoch
 from uc_jax.training.trainer import Trainee, train_runs
 
 _PYTORCH_STEPS, _SIDE = 200, 2048
@@ -35,17 +35,17 @@ def seconds_per_step(config: SweepConfig, rounds: int, names: list[str]) -> dict
     return {name: seconds[name] / steps for name, (_, steps) in contenders.items()}
 
 
-def largest_run(config: SweepConfig) -> tuple[Recipe, Dataset, Snapshot]:
+def largest_run(config: SweepConfig) -> tuple[Method, Dataset, Snapshot]:
     """One epoch of a sweep's network on the spheres, at its largest size and dimension."""
     key, model, optimizer = jax.random.key(0), config.model(), config.transformation()
     sample = sample_spheres(key, config.sizes[-1], config.input_dims[-1])
     start = Snapshot.initial(optimizer, jax.device_get(model.init(key, sample.x[0])))
-    return Recipe(model, optimizer, config.loss_function()), sample, start
+    return Method(model, optimizer, config.loss_function()), sample, start
 
 
 class _Race:
     def __init__(self, config: SweepConfig) -> None:
-        self.config, (self.recipe, self.sample, start) = config, largest_run(config)
+        self.config, (self.method, self.sample, start) = config, largest_run(config)
         self.state, (self.m, self.dim) = start.state, self.sample.x.shape
         self.count = _ACCELERATOR_LANES if accelerator_bytes() else _CPU_LANES
 
@@ -58,7 +58,7 @@ class _Race:
         return _on_every_device(jax.jit(jax.vmap(self._scan)), many, self.count * len(short.y))
 
     def blocked(self) -> Contender:
-        epoch = functools.partial(whole_epoch, *compiled_form(self.recipe, self.state[0]))
+        epoch = functools.partial(whole_epoch, *compiled_form(self.method, self.state[0]))
         arguments = self.state, Epoch(self.sample, np.int32(self.m), None, None)
         return _on_every_device(epoch, arguments, self.m)
 
@@ -68,7 +68,7 @@ class _Race:
         def train(sample: Dataset, state: State) -> int:
             starts = (Snapshot(state, state[0], 0, []) for _ in range(self.count))
             runs = (Trainee(sample, MarginStopping(), start, size=self.m) for start in starts)
-            return len(list(train_runs(self.recipe, runs, lanes=self.count)))
+            return len(list(train_runs(self.method, runs, lanes=self.count)))
 
         sample = padded(self.sample, padded_rows(self.m, self.dim))
         return _on_every_device(train, (sample, self.state), self.count * self.m)
@@ -86,7 +86,7 @@ class _Race:
 
     def _scan(self, state: State, data: Dataset) -> State:
         def one(state: State, example: Any) -> tuple[State, None]:
-            return step(self.recipe, state, *example), None
+            return step(self.method, state, *example), None
 
         return jax.lax.scan(one, state, tuple(data))[0]
 

@@ -14,7 +14,7 @@ from uc_jax.networks.mlp import Params
 from uc_jax.runs.folder import Record
 from uc_jax.runs.laws import Draw, Shape, padded_shape
 from uc_jax.training import TrainResult
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 from uc_jax.training.stopping import StoppingRule
 
 
@@ -27,7 +27,7 @@ class Run:
         cost: its expected work, relative to the other runs.
         sample: the points that it trains on, with any that the rule holds out.
         test: its test points.
-        recipe: the model, the optimizer, the loss, the batch size and the epoch limit.
+        method: the model, the optimizer, the loss, the batch size and the epoch limit.
         initialise: draws the initial variables.
         rule: when to stop, and which weights to keep.
         measure: makes the record to store. The runner adds the history.
@@ -41,7 +41,7 @@ class Run:
     cost: float
     sample: Draw
     test: Draw
-    recipe: Recipe
+    method: Method
     initialise: Callable[[], Params]
     rule: StoppingRule
     measure: Callable[["RunArrays", TrainResult], Record]

@@ -33,7 +33,7 @@ class RunInProgress(Trainee):
         self.run = run = arrays.run
         self._arrays, self._store, self._seconds = arrays, store, seconds
         self._saved_at, self._curve = time.monotonic(), dict[int, list[float]]()
-        start = Snapshot.initial(run.recipe.optimizer, arrays.initial)
+        start = Snapshot.initial(run.method.optimizer, arrays.initial)
         if rates := {name: np.float32(rate) for name, rate in run.rates.items()}:
             start = start._replace(
                 state=(arrays.initial, start.state[1]._replace(hyperparams=rates))

@@ -86,13 +86,13 @@ def run_grid(
     draw_test = functools.lru_cache(_KEPT_ENTRIES // largest)(Draw.on_device)
 
     def start(run: Run, rows: int, backlog: Backlog | None = None) -> RunInProgress:
-        shape = padded_shape(rows, _point_shape(run, execution), run.recipe.shuffle)
+        shape = padded_shape(rows, _point_shape(run, execution), run.method.shuffle)
         arrays = RunArrays(run, run.initialise(), shape, draw_test)
         return RunInProgress(arrays, store, execution.checkpoint_seconds, backlog)
 
     def alone(name: str) -> RunFile:
         run, rows = grid[name], grid[name].sample.size
-        (ended,) = train_runs(run.recipe, [start(run, rows)], rows=rows)
+        (ended,) = train_runs(run.method, [start(run, rows)], rows=rows)
         return ended.finish()
 
     if not execution.in_lanes():
@@ -101,13 +101,13 @@ def run_grid(
 
     groups = collections.defaultdict(list)
     for run in grid.values():
-        groups[run.recipe, last_batch(run.recipe, run.n_train), _point_shape(run, execution)] += [
+        groups[run.method, last_batch(run.method, run.n_train), _point_shape(run, execution)] += [
             run
         ]
 
     def in_lanes(share: list[str]) -> Iterator[Future[RunFile]]:
         places = {name: place for place, name in enumerate(share)}
-        for (recipe, _, point), group in groups.items():
+        for (method, _, point), group in groups.items():
             if not (own := [run for run in group if run.name in places]):
                 continue
             own.sort(key=lambda run: places[run.name])
@@ -115,9 +115,9 @@ def run_grid(
             rows, memory = max(sizes), _jax.accelerator_bytes()
             lanes = execution.lanes or lane_count(sizes, _lane_bytes(group[0], rows, point), memory)
             ready = prefetched(functools.partial(start, rows=rows, backlog=backlog), own, _AHEAD)
-            padding = point[0] if type(recipe.model) is MLP else 0
+            padding = point[0] if type(method.model) is MLP else 0
             with contextlib.closing(ready):
-                for run in train_runs(recipe, ready, lanes=lanes, rows=rows, input_dim=padding):
+                for run in train_runs(method, ready, lanes=lanes, rows=rows, input_dim=padding):
                     yield run.defer(run.finish)
 
     # Curves, checkpoints, measures and files are left to other threads.
@@ -142,11 +142,11 @@ def lane_count(sizes: Sequence[int], lane_bytes: int, memory: int | None) -> int
 
 def _point_shape(run: Run, execution: Execution) -> Shape:
     shape = run.sample.point_shape
-    is_padded = type(run.recipe.model) is MLP and execution.in_lanes()
+    is_padded = type(run.method.model) is MLP and execution.in_lanes()
     return (max(*shape, SHARED_DIM),) if is_padded else shape
 
 
 def _lane_bytes(run: Run, rows: int, point: Shape) -> int:
-    size = size_of(inference_fn(run.recipe.model), run.initialise(), run.sample.law.example)
-    activations = 2 * max(run.recipe.batch_size, 256) * size.values
+    size = size_of(inference_fn(run.method.model), run.initialise(), run.sample.law.example)
+    activations = 2 * max(run.method.batch_size, 256) * size.values
     return 4 * (rows * math.prod(point) + 12 * size.weights + activations)

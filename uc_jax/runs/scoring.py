@@ -27,7 +27,7 @@ class MLPContext(Context):
 
     def __init__(self, arrays: RunArrays, params: Params) -> None:
         run, self._padded = arrays.run, arrays.sample
-        self.model = run.recipe.model
+        self.model = run.method.model
         x, y = jax.device_get(self._padded).split(run.n_train)[0]
         (input_dim,) = run.sample.point_shape
         # The law has checked its points.

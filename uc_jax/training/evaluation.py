@@ -16,7 +16,7 @@ from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params, to_layers
 from uc_jax.training.batches import TILE, padded
 from uc_jax.training.checks import checked_data
-from uc_jax.training.steps import Recipe, TrainingLoss, each_example
+from uc_jax.training.steps import Method, TrainingLoss, each_example
 
 # `evaluate` puts at most so many rows and entries on the device at a time.
 _CHUNK_ROWS, _CHUNK_ENTRIES = 2048, 2**25
@@ -59,11 +59,11 @@ def evaluate(
     Returns:
         The margins and losses, from which the error follows.
     """
-    data, recipe = checked_data(model, params, data), Recipe(model, loss=loss)
+    data, method = checked_data(model, params, data), Method(model, loss=loss)
     rows = max(min(_CHUNK_ROWS, _CHUNK_ENTRIES // data.x[0].size) // TILE, 1) * TILE
     chunks = map(Dataset, *(np.split(part, range(rows, len(part), rows)) for part in data))
     params = jax.device_put(params)
-    pending = [_evaluate(recipe, params, padded(chunk, rows), len(chunk.y)) for chunk in chunks]
+    pending = [_evaluate(method, params, padded(chunk, rows), len(chunk.y)) for chunk in chunks]
     return Evaluation(*np.hstack(jax.device_get(pending))[:, : len(data.y)])
 
 
@@ -91,7 +91,7 @@ def logits_in_tiles(model: nn.Module, params: Params, x: jax.Array, stop: Any) -
     return jax.lax.fori_loop(0, (stop + TILE - 1) // TILE, tile, empty)
 
 
-@jit("recipe")
-def _evaluate(recipe: Recipe, params: Params, chunk: Any, size: int) -> jax.Array:
-    logits = logits_in_tiles(recipe.model, params, chunk.x, size).astype("float32")
-    return jnp.stack([each_example(read, logits, chunk.y) for read in (margin, recipe.loss)])
+@jit("method")
+def _evaluate(method: Method, params: Params, chunk: Any, size: int) -> jax.Array:
+    logits = logits_in_tiles(method.model, params, chunk.x, size).astype("float32")
+    return jnp.stack([each_example(read, logits, chunk.y) for read in (margin, method.loss)])

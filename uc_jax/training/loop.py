@@ -18,7 +18,7 @@ from uc_jax.training.blocked import constant_rate
 from uc_jax.training.checks import checked_data
 from uc_jax.training.snapshots import Snapshot, TrainResult
 from uc_jax.training.steps import (
-    Recipe,
+    Method,
     TrainingLoss,
     compiled_form,
     rounded_like,
@@ -84,9 +84,9 @@ def train(
     batch_size = _checks.whole("batch_size", batch_size, 1, 2**31 - 1)
     data = checked_data(model, params, data)
     n_train = len(data.y) - stopping.held_out(len(data.y))
-    recipe = Recipe(model, optimizer, loss, min(batch_size, n_train), max_epochs, shuffle)
+    method = Method(model, optimizer, loss, min(batch_size, n_train), max_epochs, shuffle)
     run = _Reporting(data, stopping, Snapshot.initial(optimizer, params), key, on_epoch=on_epoch)
-    last = next(train_runs(recipe, [run])).snapshot
+    last = next(train_runs(method, [run])).snapshot
     return last._replace(kept=jax.device_put(last.kept)).result(n_train)
 
 
@@ -121,10 +121,10 @@ def train_epoch(
     data = checked_data(model, params, data)
     size, state = len(data.y), widened(given := (params, opt_state))
     batch_size = min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), size)
-    recipe, rate = compiled_form(Recipe(model, optimizer, loss, batch_size), state[0])
+    method, rate = compiled_form(Method(model, optimizer, loss, batch_size), state[0])
     sample = jax.device_put(padded(data, padded_rows(size, data.x[0].size)))
     epoch = Epoch(sample, np.int32(size), None, None if type(model) is MLP else key_or_default(key))
-    return rounded_like(given, whole_epoch(recipe, rate, state, epoch))
+    return rounded_like(given, whole_epoch(method, rate, state, epoch))
 
 
 def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -> bool:

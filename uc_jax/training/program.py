@@ -21,7 +21,7 @@ from uc_jax.networks.mlp import Params
 from uc_jax.training import steps
 from uc_jax.training.batches import TILE, Epoch, order_and_key, tick_rows
 from uc_jax.training.evaluation import logits_of
-from uc_jax.training.steps import Recipe, State, each_example, select
+from uc_jax.training.steps import Method, State, each_example, select
 from uc_jax.training.stopping import Criterion
 
 RUNNING, OK, EPOCH_LIMIT, DIVERGED = range(4)
@@ -72,48 +72,48 @@ class Lane(NamedTuple):
     log: Any
 
 
-class Work(NamedTuple):
+class Effort(NamedTuple):
     """What the device has done: its ticks, and its rounds of scoring."""
 
     ticks: Any
     rounds: Any
 
 
-@jit("recipe", "last_batch")
+@jit("method", "last_batch")
 def advance_lanes(
-    recipe: Recipe,
+    method: Method,
     last_batch: int,
     rate: float | None,
     lanes: Lane,
     samples: Dataset,
     keys: Any,
     tasks: Task,
-) -> tuple[Lane, Work]:
+) -> tuple[Lane, Effort]:
     """Trains until runs have ended or paused, or for a limited number of ticks.
 
     Args:
-        recipe: from `steps.compiled_form`, as is `rate`.
+        method: from `steps.compiled_form`, as is `rate`.
         last_batch: from `steps.last_batch`, which is the same for all runs.
         lanes: with the runs along a first axis, as `samples`, `keys` and `tasks` have too.
     """
-    tick = tick_rows(recipe.batch_size)
-    train = functools.partial(steps.steps_from, recipe, rate, in_lanes=True)
-    begin = functools.partial(order_and_key, rows=samples.y.shape[-1], shuffle=recipe.shuffle)
+    tick = tick_rows(method.batch_size)
+    train = functools.partial(steps.steps_from, method, rate, in_lanes=True)
+    begin = functools.partial(order_and_key, rows=samples.y.shape[-1], shuffle=method.shuffle)
 
     def is_active(now: Position) -> jax.Array:
         return (now.status == RUNNING) & (now.epoch < tasks.pause)
 
-    def goes_on(carry: tuple[Lane, Work, jax.Array]) -> jax.Array:
-        lanes, work, limit = carry
-        return is_active(lanes.position).any() & (work.ticks < limit)
+    def goes_on(carry: tuple[Lane, Effort, jax.Array]) -> jax.Array:
+        lanes, effort, limit = carry
+        return is_active(lanes.position).any() & (effort.ticks < limit)
 
-    def to_an_epochs_end(carry: tuple[Lane, Work, jax.Array]) -> tuple[Lane, Work, jax.Array]:
-        lanes, work, limit = carry
+    def to_an_epochs_end(carry: tuple[Lane, Effort, jax.Array]) -> tuple[Lane, Effort, jax.Array]:
+        lanes, effort, limit = carry
         now, active = lanes.position, is_active(lanes.position)
         epochs = Epoch(samples, tasks.n_train, *jax.vmap(begin)(keys, now.epoch, tasks.n_train))
         left = jnp.where(active, tasks.n_train - last_batch - now.cursor, 0)
         ticks = jnp.where(active, (left + tick - 1) // tick, limit).min()
-        ticks = jnp.minimum(ticks, limit - work.ticks)
+        ticks = jnp.minimum(ticks, limit - effort.ticks)
 
         def one_tick(index: jax.Array, state: State) -> State:
             rows = jnp.clip(left - index * tick, 0, tick)
@@ -122,48 +122,48 @@ def advance_lanes(
         state = jax.lax.fori_loop(jnp.int32(0), ticks, one_tick, lanes.state)
         ended = active & (left <= ticks * tick)
         if last_batch:
-            last = jax.vmap(functools.partial(steps.last_step, recipe, last_batch))(state, epochs)
+            last = jax.vmap(functools.partial(steps.last_step, method, last_batch))(state, epochs)
             state = jax.vmap(select)(ended, last, state)
         now = now._replace(cursor=now.cursor + jnp.minimum(left, ticks * tick))
         seen = steps.rounded_like(lanes.kept, state[0])
-        totals, rounds = _score(recipe, seen, samples, tasks, ended)
+        totals, rounds = _score(method, seen, samples, tasks, ended)
         lanes = lanes._replace(state=state, position=now)
         lanes = jax.vmap(select)(ended, jax.vmap(_apply_rule)(lanes, tasks, seen, totals), lanes)
-        work = Work(work.ticks + ticks, work.rounds + rounds)
+        effort = Effort(effort.ticks + ticks, effort.rounds + rounds)
         waits = (active & ~is_active(lanes.position)).any()
-        return lanes, work, jnp.where(waits, jnp.minimum(limit, work.ticks + GRACE), limit)
+        return lanes, effort, jnp.where(waits, jnp.minimum(limit, effort.ticks + GRACE), limit)
 
-    start = lanes, Work(jnp.int32(0), jnp.int32(0)), jnp.int32(_TICKS)
+    start = lanes, Effort(jnp.int32(0), jnp.int32(0)), jnp.int32(_TICKS)
     return jax.lax.while_loop(goes_on, to_an_epochs_end, start)[:2]
 
 
 def advance_alone(
-    recipe: Recipe, rate: float | None, lane: Lane, sample: Dataset, key: Any, task: Task
+    method: Method, rate: float | None, lane: Lane, sample: Dataset, key: Any, task: Task
 ) -> Lane:
     """The same for a single run, which has no lane axis, and no neighbours to keep in step with.
 
     Its steps and its scoring are separate programs, so another optimizer compiles only the steps.
     """
-    scoring, deadline = Recipe(recipe.model, loss=recipe.loss), time.monotonic() + _SECONDS
+    scoring, deadline = Method(method.model, loss=method.loss), time.monotonic() + _SECONDS
     state, lane, placed = lane.state, lane._replace(state=None), jax.device_put(task)
     for epoch in range(lane.position.epoch, task.pause):
-        drawn = order_and_key(key, epoch, placed.n_train, len(sample.y), recipe.shuffle)
-        state = steps.whole_epoch(recipe, rate, state, Epoch(sample, task.n_train, *drawn))
+        drawn = order_and_key(key, epoch, placed.n_train, len(sample.y), method.shuffle)
+        state = steps.whole_epoch(method, rate, state, Epoch(sample, task.n_train, *drawn))
         lane = _end_epoch(scoring, lane, state[0], sample, placed)
         if int(lane.position.status) != RUNNING or time.monotonic() > deadline:
             break
     return lane._replace(state=state)
 
 
-@jit("recipe")
-def _end_epoch(recipe: Recipe, lane: Lane, variables: Params, sample: Dataset, task: Task) -> Lane:
+@jit("method")
+def _end_epoch(method: Method, lane: Lane, variables: Params, sample: Dataset, task: Task) -> Lane:
     seen = steps.rounded_like(lane.kept, variables)
     as_one_lane = jax.tree.map(lambda x: x[None], (seen, sample, task, jnp.array(True)))
-    return _apply_rule(lane, task, seen, _score(recipe, *as_one_lane)[0][0])
+    return _apply_rule(lane, task, seen, _score(method, *as_one_lane)[0][0])
 
 
 def _score(
-    recipe: Recipe, variables: Params, samples: Dataset, tasks: Task, ended: jax.Array
+    method: Method, variables: Params, samples: Dataset, tasks: Task, ended: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The misses, errors and total loss of each lane that has `ended`, and the rounds taken."""
     (count, rows), slots = samples.y.shape, min(len(ended), SLOTS)
@@ -175,9 +175,9 @@ def _score(
         at = task.first_watched + tile * TILE + jnp.arange(TILE, dtype="int32")
         counted, at = at < task.size, jnp.minimum(at, rows - 1)
         x, y = samples.x[lane, at], samples.y[lane, at]
-        logits = logits_of(recipe.model, own, x).astype("float32")
+        logits = logits_of(method.model, own, x).astype("float32")
         misses = task.rule.misses(each_example(margin, logits, y))
-        found = misses, zero_one(logits, y), each_example(recipe.loss, logits, y)
+        found = misses, zero_one(logits, y), each_example(method.loss, logits, y)
         return jnp.stack([part.astype("float32") for part in found]).sum(1, where=counted[None])
 
     def one_round(number: jax.Array, table: jax.Array) -> jax.Array:

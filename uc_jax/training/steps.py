@@ -23,7 +23,7 @@ State = tuple[Params, optax.OptState]
 TrainingLoss = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-class Recipe(NamedTuple):
+class Method(NamedTuple):
     """How runs are trained: what they must have in common to train side by side."""
 
     model: nn.Module
@@ -37,28 +37,28 @@ class Recipe(NamedTuple):
         return hash(_identity(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and _identity(self) == _identity(other)
+        return isinstance(other, Method) and _identity(self) == _identity(other)
 
 
-def _identity(recipe: Recipe) -> tuple[Any, ...]:
+def _identity(method: Method) -> tuple[Any, ...]:
     """A module with a list in it, such as `nn.Sequential`, has no hash, and is known by its id."""
     try:
-        hash(recipe.model)
+        hash(method.model)
     except TypeError:
-        return id(recipe.model), *recipe[1:]
-    return tuple(recipe)
+        return id(method.model), *method[1:]
+    return tuple(method)
 
 
-def compiled_form(recipe: Recipe, params: Params) -> tuple[Recipe, float | None]:
-    """The part of a recipe that is compiled, and SGD's rate if it takes the blocked form."""
-    recipe = recipe._replace(max_epochs=1)
+def compiled_form(method: Method, params: Params) -> tuple[Method, float | None]:
+    """The part of a method that is compiled, and SGD's rate if it takes the blocked form."""
+    method = method._replace(max_epochs=1)
     # Inside a caller's jit, the blocked form's one-kernel loop can abort XLA's CPU compiler.
-    eligible = type(recipe.model) is MLP and recipe.batch_size == 1 and is_outermost()
-    rate = constant_rate(recipe.optimizer, params) if eligible else None
+    eligible = type(method.model) is MLP and method.batch_size == 1 and is_outermost()
+    rate = constant_rate(method.optimizer, params) if eligible else None
     return (
-        (recipe, None)
+        (method, None)
         if rate is None
-        else (Recipe(recipe.model, loss=recipe.loss, shuffle=recipe.shuffle), rate)
+        else (Method(method.model, loss=method.loss, shuffle=method.shuffle), rate)
     )
 
 
@@ -102,7 +102,7 @@ def each_example(read: TrainingLoss, logits: jax.Array, labels: jax.Array) -> ja
 
 
 def step(
-    recipe: Recipe, state: State, x: Any, y: Any, key: Any = None, counted: Any = None
+    method: Method, state: State, x: Any, y: Any, key: Any = None, counted: Any = None
 ) -> State:
     """One step on the mean loss of a batch's `counted` rows. An `MLP` also takes one bare row."""
     variables, opt_state = state
@@ -110,36 +110,36 @@ def step(
     def objective(trained: Params) -> tuple[jax.Array, Params]:
         merged = {**variables, **trained}
         updated: Params
-        if type(recipe.model) is MLP:
-            logits, updated = jnp.asarray(recipe.model.apply(merged, x)), {}
+        if type(method.model) is MLP:
+            logits, updated = jnp.asarray(method.model.apply(merged, x)), {}
         else:
-            logits, updated = apply_in_training(recipe.model, merged, x, key)
+            logits, updated = apply_in_training(method.model, merged, x, key)
         if jnp.ndim(y) == 0:
-            return recipe.loss(logits, y), updated
-        return each_example(recipe.loss, logits, y).mean(where=counted), updated
+            return method.loss(logits, y), updated
+        return each_example(method.loss, logits, y).mean(where=counted), updated
 
     trained = trained_part(variables)
     gradient, updated = jax.grad(objective, has_aux=True)(trained)
     # optax raises floats to integer powers.
     with jax.numpy_dtype_promotion("standard"):
-        updates, opt_state = recipe.optimizer.update(gradient, opt_state, trained)
+        updates, opt_state = method.optimizer.update(gradient, opt_state, trained)
     return _updated(variables, {**updated, **optax.apply_updates(trained, updates)}), opt_state
 
 
-@jit("recipe", "rows")
-def batch_step(recipe: Recipe, rows: int, state: State, epoch: Epoch, start: Any) -> State:
+@jit("method", "rows")
+def batch_step(method: Method, rows: int, state: State, epoch: Epoch, start: Any) -> State:
     """The step on so many `rows` of the epoch, from `start`."""
     x, y = epoch.take(start, rows)
-    if type(recipe.model) is not MLP:
-        return step(recipe, state, x, y, jax.random.fold_in(epoch.key, start))
+    if type(method.model) is not MLP:
+        return step(method, state, x, y, jax.random.fold_in(epoch.key, start))
     if rows == 1:
-        return step(recipe, state, x[0], y[0])
-    return step(recipe, state, x, y, counted=start + jnp.arange(rows, dtype="int32") < epoch.size)
+        return step(method, state, x[0], y[0])
+    return step(method, state, x, y, counted=start + jnp.arange(rows, dtype="int32") < epoch.size)
 
 
-@jit("recipe", "in_lanes")
+@jit("method", "in_lanes")
 def steps_from(
-    recipe: Recipe,
+    method: Method,
     rate: float | None,
     state: State,
     epoch: Epoch,
@@ -152,58 +152,58 @@ def steps_from(
     With `in_lanes` the rows are at most a tick's, and the loop's length does not depend on them.
     """
     if rate is not None:
-        moved = blocked_steps(state[0], rate, recipe.loss, epoch, start, rows, in_lanes)
+        moved = blocked_steps(state[0], rate, method.loss, epoch, start, rows, in_lanes)
         return _updated(state[0], moved), state[1]
-    size = recipe.batch_size
+    size = method.batch_size
 
     def one(index: jax.Array, state: State) -> State:
         offset = jnp.int32(index) * size
-        moved = batch_step(recipe, size, state, epoch, start + offset)
+        moved = batch_step(method, size, state, epoch, start + offset)
         return select(offset < rows, moved, state) if in_lanes else moved
 
     count = tick_rows(size) // size if in_lanes else (rows + size - 1) // size
     return jax.lax.fori_loop(0, count, one, state)
 
 
-def last_batch(recipe: Recipe, n_train: int) -> int:
+def last_batch(method: Method, n_train: int) -> int:
     """The rows of an epoch's short last batch, if it needs a step of its own shape, and else 0.
 
     An `MLP`'s is padded. In another module, padding could enter BatchNorm's statistics.
     """
-    return 0 if type(recipe.model) is MLP else n_train % recipe.batch_size
+    return 0 if type(method.model) is MLP else n_train % method.batch_size
 
 
-def last_step(recipe: Recipe, rows: int, state: State, epoch: Epoch) -> State:
+def last_step(method: Method, rows: int, state: State, epoch: Epoch) -> State:
     """The step on `last_batch`. BatchNorm skips a single example, which has no variance."""
     if rows > ("batch_stats" in state[0]):
-        return batch_step(recipe, rows, state, epoch, epoch.size - rows)
+        return batch_step(method, rows, state, epoch, epoch.size - rows)
     return state
 
 
-def whole_epoch(recipe: Recipe, rate: float | None, state: State, epoch: Epoch) -> State:
+def whole_epoch(method: Method, rate: float | None, state: State, epoch: Epoch) -> State:
     """Takes all of one run's steps in an epoch. The epoch's size must not be traced."""
-    short = last_batch(recipe, int(epoch.size))
+    short = last_batch(method, int(epoch.size))
     rows = int(epoch.size) - short
-    if _is_slow_in_a_loop(recipe, state[0], epoch.sample.x):
-        for start in range(0, rows, recipe.batch_size):
-            state = batch_step(recipe, recipe.batch_size, state, epoch, np.int32(start))
+    if _is_slow_in_a_loop(method, state[0], epoch.sample.x):
+        for start in range(0, rows, method.batch_size):
+            state = batch_step(method, method.batch_size, state, epoch, np.int32(start))
     else:
-        state = steps_from(recipe, rate, state, epoch, np.int32(0), np.int32(rows))
-    return last_step(recipe, short, state, epoch)
+        state = steps_from(method, rate, state, epoch, np.int32(0), np.int32(rows))
+    return last_step(method, short, state, epoch)
 
 
-def _is_slow_in_a_loop(recipe: Recipe, variables: Params, x: Any) -> bool:
+def _is_slow_in_a_loop(method: Method, variables: Params, x: Any) -> bool:
     """Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient."""
-    if type(recipe.model) is MLP or jax.default_backend() != "cpu":
+    if type(method.model) is MLP or jax.default_backend() != "cpu":
         return False
     leaves, structure = jax.tree.flatten((variables, x))
-    return _convolves(Recipe(recipe.model), structure, tuple(map(jax.typeof, leaves)))
+    return _convolves(Method(method.model), structure, tuple(map(jax.typeof, leaves)))
 
 
 @functools.lru_cache(256)
-def _convolves(recipe: Recipe, structure: Any, types: tuple[Any, ...]) -> bool:
+def _convolves(method: Method, structure: Any, types: tuple[Any, ...]) -> bool:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
-    program = jax.make_jaxpr(inference_fn(recipe.model))(*jax.tree.unflatten(structure, shapes))
+    program = jax.make_jaxpr(inference_fn(method.model))(*jax.tree.unflatten(structure, shapes))
     return "conv_general_dilated" in str(program)
 
 

@@ -15,9 +15,9 @@ from uc_jax.data import Dataset
 from uc_jax.networks import MLP
 from uc_jax.training import program
 from uc_jax.training.batches import key_or_default, padded, padded_rows, resized
-from uc_jax.training.program import RECORDS, Lane, Position, Task, Work
+from uc_jax.training.program import RECORDS, Effort, Lane, Position, Task
 from uc_jax.training.snapshots import Snapshot, Status
-from uc_jax.training.steps import Recipe, compiled_form, last_batch
+from uc_jax.training.steps import Method, compiled_form, last_batch
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
 
 # Lanes that one call fills or fetches.
@@ -61,25 +61,25 @@ AnyTrainee = TypeVar("AnyTrainee", bound=Trainee)
 
 
 def train_runs(
-    recipe: Recipe,
+    method: Method,
     waiting: Iterable[AnyTrainee],
     *,
     lanes: int = 1,
     rows: int = 0,
     input_dim: int = 0,
-    on_work: Callable[[Work], None] = lambda work: None,
+    on_effort: Callable[[Effort], None] = lambda effort: None,
 ) -> Iterator[AnyTrainee]:
     """Trains runs on the default device. A run's result does not depend on its lane or neighbours.
 
     Args:
-        recipe: how to train them.
+        method: how to train them.
         waiting: the runs, which are read as lanes become free. Their weights have one shape, and
             they have one `steps.last_batch`. Their sizes, rules and keys may differ.
         lanes: how many train at once.
         rows: the largest size among them, if that is not the first one's.
         input_dim: if given, an `MLP`'s inputs and first kernel are padded with zeros to this, so
             that runs of any smaller dimension train together. Those weights stay at zero.
-        on_work: is told what each call of the lanes' program did.
+        on_effort: is told what each call of the lanes' program did.
 
     Yields:
         Each run as it ends.
@@ -87,11 +87,11 @@ def train_runs(
     waiting = iter(waiting)
     if (first := next(waiting, None)) is None:
         return
-    waiting, task = itertools.chain([first], waiting), _task(first, recipe.max_epochs)
+    waiting, task = itertools.chain([first], waiting), _task(first, method.max_epochs)
     entries = input_dim or math.prod(first.sample.x.shape[1:])
-    rows = padded_rows(max(rows, int(task.size)), entries, recipe.shuffle)
-    short = last_batch(recipe, int(task.n_train))
-    compiled, rate = compiled_form(recipe, first.snapshot.state[0])
+    rows = padded_rows(max(rows, int(task.size)), entries, method.shuffle)
+    short = last_batch(method, int(task.n_train))
+    compiled, rate = compiled_form(method, first.snapshot.state[0])
     # A free lane has some run's task, whose pause has passed.
     tasks, positions = [task] * lanes, [_position(first, task)] * lanes
     runs: dict[int, AnyTrainee] = {}
@@ -99,11 +99,11 @@ def train_runs(
     while True:
         entering = {}
         for lane, run in zip([x for x in range(lanes) if x not in runs], waiting, strict=False):
-            runs[lane], tasks[lane] = run, _task(run, recipe.max_epochs)
+            runs[lane], tasks[lane] = run, _task(run, method.max_epochs)
             assert tasks[lane].size <= rows
-            assert last_batch(recipe, tasks[lane].n_train) == short
+            assert last_batch(method, tasks[lane].n_train) == short
             positions[lane] = _position(run, tasks[lane])
-            entering[lane] = _arrays(recipe, run, rows, input_dim)
+            entering[lane] = _arrays(method, run, rows, input_dim)
         if not runs:
             return
         weights, *inputs = _put(held, entering, lanes)
@@ -116,17 +116,17 @@ def train_runs(
         logs = np.zeros((lanes, RECORDS, 3), np.float32)
         if lanes == 1:
             start = Lane(*weights, positions[0], logs[0])
-            after, work = program.advance_alone(compiled, rate, start, *inputs, tasks[0]), None
+            after, effort = program.advance_alone(compiled, rate, start, *inputs, tasks[0]), None
         else:
             start = Lane(*weights, _stacked(positions), logs)
-            after, work = program.advance_lanes(
+            after, effort = program.advance_lanes(
                 compiled, short, rate, start, *inputs, _stacked(tasks)
             )
         held = (after.state, after.kept), *inputs
-        columns, log, work = jax.device_get((after.position, after.log, work))
+        columns, log, effort = jax.device_get((after.position, after.log, effort))
         positions, logs = list(map(Position, *map(np.atleast_1d, columns))), log.reshape(logs.shape)
-        if work:
-            on_work(work)
+        if effort:
+            on_effort(effort)
 
         for lane, run in runs.items():
             new = logs[lane, np.arange(run.snapshot.epoch, positions[lane].epoch) % RECORDS]
@@ -158,7 +158,7 @@ def _units(task: Task) -> np.ndarray:
     return np.array([1 if task.rule.on_loss else watched, watched, 1], np.float64)
 
 
-def _arrays(recipe: Recipe, run: Trainee, rows: int, input_dim: int) -> Any:
+def _arrays(method: Method, run: Trainee, rows: int, input_dim: int) -> Any:
     """What a run holds on the device: its weights, sample and key."""
 
     def with_input_dim(path: Any, leaf: Any) -> Any:
@@ -167,7 +167,7 @@ def _arrays(recipe: Recipe, run: Trainee, rows: int, input_dim: int) -> Any:
         return resized(leaf, (input_dim, leaf.shape[1])) if is_first else leaf
 
     weights = jax.tree.map_with_path(with_input_dim, (run.snapshot.state, run.snapshot.kept))
-    draws = recipe.shuffle or type(recipe.model) is not MLP
+    draws = method.shuffle or type(method.model) is not MLP
     key = key_or_default(run.key) if draws else None
     return jax.device_put((weights, padded(run.sample, rows, input_dim), key))
 

@@ -30,7 +30,7 @@ from uc_jax.runs.measuring import BATCH_SIZE, Wanted, outcomes
 from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.training import LossStopping, TrainResult
 from uc_jax.training.checks import checked_data
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 
 
 class Architecture(NamedTuple):
@@ -156,7 +156,7 @@ class Grid:
             cost=self.work(name).cost,
             sample=sample,
             test=test,
-            recipe=Recipe(*parts, min(run.batch_size, run.size), config.max_epochs, shuffle=True),
+            method=Method(*parts, min(run.batch_size, run.size), config.max_epochs, shuffle=True),
             initialise=functools.partial(self._initial, name),
             rule=LossStopping(loss=config.cross_entropy),
             measure=self._record,

@@ -76,7 +76,7 @@ def curves_of(source: Source) -> dict[str, Any]:
 
     def test_error(arrays: RunArrays, params: Params) -> float:
         size = arrays.run.test.size
-        wrong = misclassified(arrays.run.recipe.model, params, arrays.test, 0, size)
+        wrong = misclassified(arrays.run.method.model, params, arrays.test, 0, size)
         return np.count_nonzero(np.asarray(wrong)) / size
 
     def term(arrays: RunArrays, params: Params) -> float:
@@ -96,7 +96,7 @@ def _measured(source: Source, arrays: RunArrays, result: TrainResult) -> dict[st
     if isinstance(law := run.sample.law, Spheres) and not config.label_noise:
         parts["witness"] = law.swapped(arrays.sample), 0, n
     # The device counts these errors while the host computes the norms.
-    wrong = {name: misclassified(run.recipe.model, result.params, *parts[name]) for name in parts}
+    wrong = {name: misclassified(run.method.model, result.params, *parts[name]) for name in parts}
 
     entries: list[Entry] = [
         *([] if source.dependent else _BOUNDS),

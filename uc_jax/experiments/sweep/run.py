@@ -24,7 +24,7 @@ from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.runs.shares import shard_of
 from uc_jax.storage.files import write_table
 from uc_jax.training import TrainResult
-from uc_jax.training.steps import Recipe
+from uc_jax.training.steps import Method
 
 
 class SweepResults(NamedTuple):
@@ -143,7 +143,7 @@ def _run(source: Source, labels: Any) -> Run:
         cost=expected_cost(labels),
         sample=sample,
         test=test,
-        recipe=Recipe(
+        method=Method(
             model, optimizer, config.loss_function(), config.batch_size, config.max_epochs
         ),
         initialise=functools.partial(source.initial_weights, labels.input_dim, labels.seed),
