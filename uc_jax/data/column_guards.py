@@ -7,7 +7,7 @@ import numpy as np
 from uc_jax.data.groups import require_no_groups, require_no_shared_groups
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.order import require_no_order_column
-from uc_jax.data.points import Points, _as_inputs
+from uc_jax.data.points import Points
 from uc_jax.data.recipe import Origin, origin_of, recipe_of
 from uc_jax.data.sampled_columns import TableSample, sample_of
 
@@ -44,15 +44,6 @@ def guard_columns(
             require_no_shared_groups(training, other, among)
             if y is not None:
                 require_no_groups(other, among)
-
-
-def require_sound_columns(
-    x: Any, y: np.ndarray, test: tuple[Any, Any] | None = None, unlabelled: Any = None
-) -> None:
-    def points(x: Any, y: np.ndarray) -> Points:
-        return Points(x, y) if isinstance(x, Inputs) else Points(_as_inputs("x", x), y)
-
-    guard_columns(points(x, y), points(*test) if test and test[0] is not None else None, unlabelled)
 
 
 def training_sample(where: str, x: Any, y: np.ndarray) -> TableSample | None:

@@ -80,13 +80,6 @@ def as_points(
     return points
 
 
-def checked_points(
-    name: str, x: Any, label_name: str, y: Any, keep_columns: Sequence[str | int] = ()
-) -> tuple[Inputs, np.ndarray]:
-    points = as_points(x, y, keep_columns=keep_columns, names=(name, label_name))
-    return points.x, points.y
-
-
 def _checked_pair(x: Any, y: Any, names: tuple[str, str]) -> Points:
     name, label_name = names
     if isinstance(x, Points):
