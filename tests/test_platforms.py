@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from uc_jax import _jax, data, networks, pac_bayes, surrogate, theory
+from uc_jax import _jax, bounds, data, measures, networks, pac_bayes, surrogate, theory
 from uc_jax.benchmark import accuracy
 from uc_jax.training import MarginStopping
 from uc_jax.training.snapshots import Snapshot
@@ -18,21 +18,32 @@ pytestmark = pytest.mark.whole
 
 KEY = jax.random.key(0)
 HOT = {
-    "steps_from", "_evaluate", "_end_epoch", "advance_lanes",
-    "_run", "_normals", "_stretch", "_logits", "_scatter"
+    "steps_from", "_evaluate", "advance_lanes", "_run", "_normals", "_scatter",
+    "_take_steps", "_sum_losses", "forward", "_rise", "_product",
 }  # fmt: skip
+
+
+def with_no_precision(weights, x):
+    return jax.nn.relu(x @ weights[0]) @ weights[1]
+
+
+def is_static(argument):
+    return callable(argument) or isinstance(argument, Method)
 
 
 @pytest.fixture(scope="module")
 def programs():
-    """The first call of each package program, in each of its forms."""
-    traced, call = {}, _jax._call
+    """The name, the trace and the lowered texts of each program, in each of its forms."""
+    found, call = {}, _jax._call
 
     def record(plain, guarded, *args, **kwargs):
-        if _jax.is_outermost():
-            form = plain.__name__, *(x for x in args if callable(x) or isinstance(x, Method))
-            if form not in traced:
-                traced[form] = plain.trace(*args, **kwargs)
+        form = _jax.is_outermost() and (plain, *filter(is_static, args))
+        if form and form not in found:
+            traced = plain.trace(*args, **kwargs)
+            # Beside a TPU, what runs under `_jax.float64()` runs on the host's CPU.
+            platforms = ["cuda"] if jax.config.jax_enable_x64 else ["cuda", "tpu"]
+            texts = {x: traced.lower(lowering_platforms=(x,)).as_text() for x in platforms}
+            found[form] = plain.__name__, traced, texts
         return call(plain, guarded, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -48,22 +59,22 @@ def programs():
         next(train_runs(method, [run], lanes=2))
         settings = pac_bayes.Settings(prior="learnt", steps=1, prior_steps=1, draws=1)
         pac_bayes.certify(KEY, model.apply, start, *points, settings)
-    return traced
+        weights = [start["params"][f"Dense_{i}"]["kernel"] for i in range(2)]
+        bounds.report(with_no_precision, weights, *points, measures=measures.ALL)
+    return list(found.values())
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_no_float64_no_host_callback_and_no_coarse_product(programs, platform):
+def test_no_host_callback_no_coarse_product_and_no_float64_on_a_tpu(programs):
     assert {name for name, *_ in programs} >= HOT
-    for (name, *_), traced in programs.items():
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert not re.search(r"f64|callback", text), name
-        if name in HOT:
-            for product in re.findall(r"stablehlo\.dot_general.*", text):
-                assert "HIGHEST" in product, (name, product)
+    assert not [name for name, _, texts in programs if "f64" in texts.get("tpu", "")]
+    texts = [(name, text) for name, _, each in programs for text in each.values()]
+    assert not [name for name, text in texts if "callback" in text]
+    pattern = re.compile(r"stablehlo\.(?:dot_general|convolution).*xf32>")
+    assert not {name for name, text in texts for x in pattern.findall(text) if "HIGHEST" not in x}
 
 
 def test_the_lanes_ask_the_host_about_ends_of_epochs_ticks_and_rounds_only(programs):
-    for (name, *_), traced in programs.items():
+    for name, traced, _ in programs:
         if name == "advance_lanes":
             assert str(traced.jaxpr).count("while[") == 3
 

@@ -101,6 +101,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
         The compiled function. Under another transformation it is `function` itself.
     """
     traced: dict[Hashable, tuple[Callable[..., Any], list[Any], Any]] = {}
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
     def call(*args: Any) -> Result:
         if not is_outermost():
@@ -115,7 +116,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
             consts = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays]
             variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
             jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
-            keyed = _KeyedJaxpr(_key_of(jaxpr, {}), jaxpr, getattr(function, "__name__", "program"))
+            keyed = _KeyedJaxpr(_key_of(jaxpr, {}), jaxpr, name)
             traced[key] = _compiled(keyed), consts, jax.tree.structure(shapes)
         compiled, consts, outputs = traced[key]
         return jax.tree.unflatten(outputs, compiled(*consts, *leaves))

@@ -274,10 +274,6 @@ class Context(OutputContext):
     @once
     def classifier(self) -> Classifier:
         """The function with its weights, checked and compiled."""
-        return self.checked_classifier()
-
-    def checked_classifier(self) -> Classifier:
-        """:meta private:"""
         return self._built(Classifier)
 
     @property
