@@ -9,7 +9,7 @@ from scipy import stats
 
 from uc_jax import InputError, data, experiments
 from uc_jax._keys import identity_key
-from uc_jax.experiments.sweep.sources import Source, sphere_points
+from uc_jax.experiments.sweep.sources import SweepSource, sphere_points
 
 IDENTITY = ["input_dim", "stopping", "m", "seed"]
 
@@ -100,7 +100,7 @@ def test_new_sizes_compile_nothing(sweep, small_sweep, tmp_path, compilations):
     compilations.clear()
     experiments.run_sweep(small_sweep(sizes=(77, 4500)), tmp_path)
     assert not compilations
-    Source(small_sweep(width=5)).initial_weights(3, 0)
+    SweepSource(small_sweep(width=5)).initial_weights(3, 0)
     assert compilations
 
 
@@ -243,7 +243,7 @@ def test_one_program_draws_the_weights_that_each_dimensions_own_would(input_dim)
     key = identity_key("sweep", 0, input_dim, 5, "weights")
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7),
-        Source(config).initial_weights(input_dim, 5),
+        SweepSource(config).initial_weights(input_dim, 5),
         config.model().init(key, np.zeros(input_dim, np.float32)),
     )
 

@@ -11,7 +11,7 @@ from uc_jax.cli import flags, terminal
 from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.surrogate.run import surrogate_store
-from uc_jax.experiments.sweep.sources import Source, open_source
+from uc_jax.experiments.sweep.sources import SweepSource, open_source
 from uc_jax.figures.reports.reproduce import finish_report
 
 
@@ -47,6 +47,6 @@ def run(values: FlagValues) -> None:
     print(message or f"The report is {folder / 'report.html'}")
 
 
-def _check(linear: experiments.SurrogateConfig, source: Source, folder: Path) -> None:
+def _check(linear: experiments.SurrogateConfig, source: SweepSource, folder: Path) -> None:
     surrogate_store(linear, folder)
     source.store(folder)

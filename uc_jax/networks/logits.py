@@ -1,15 +1,11 @@
 """The margin and losses of one example's logits. Use `jax.vmap` for a batch."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from uc_jax._checks import InputError
 from uc_jax._jax import separate_sums
-
-Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @separate_sums()

@@ -31,7 +31,7 @@ class Finished(NamedTuple):
 def finish_runs(
     store: Store,
     costs: Mapping[str, float],
-    compute: Callable[[list[str]], Iterable[RunFile | str]],
+    compute: Callable[[list[str]], Iterable[RunFile]],
     summarise: Callable[[str, Record], Any],
     progress: Progress | None,
     distributed: bool = False,
@@ -60,9 +60,6 @@ def finish_runs(
         if header["environment"] not in finished.environments:
             finished.environments.append(header["environment"])
 
-    def computed(names: list[str]) -> Iterator[RunFile]:
-        return (store.read(x) if isinstance(x, str) else x for x in compute(names))
-
     hosts = Hosts({"settings": store.settings, "runs": list(costs)}) if distributed else None
     store.claim()
     for found in map(store.load, costs):
@@ -75,9 +72,9 @@ def finish_runs(
         shares = [[name for name in share if name in wanted] for share in shares]
         missing = [name for name in shares[hosts.index] if name not in finished.summaries]
         total = len(finished.summaries) + len(missing) if hosts.index else len(costs)
-        arriving = _among_hosts(hosts, store, shares, missing, computed(missing))
+        arriving = _among_hosts(hosts, store, shares, missing, compute(missing))
     else:
-        total, arriving = len(costs), computed(missing)
+        total, arriving = len(costs), iter(compute(missing))
 
     tell = progress or (lambda done, total: None)
     tell(len(finished.summaries), total)

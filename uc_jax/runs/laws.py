@@ -1,6 +1,7 @@
 """Where a run's points come from: a law, and one draw from it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +13,7 @@ import numpy as np
 from uc_jax import _jax
 from uc_jax._checks import InputError
 from uc_jax._keys import host_generator, identity_key
-from uc_jax.data import DataFile, Dataset
+from uc_jax.data import DataFile, Dataset, sample_spheres
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, with_noise
 from uc_jax.data.points import held_out_count
@@ -21,6 +22,8 @@ from uc_jax.training.batches import padded_rows, resized
 Shape = tuple[int, ...]
 # Spheres are drawn in batches of this size, each with its own key. Stored runs depend on it.
 _BATCH = 1024
+# One program draws all samples that fit this shape.
+_SHARED_SHAPE = (2**14, 128)
 
 
 class Law(Protocol):
@@ -33,8 +36,8 @@ class Law(Protocol):
     def example(self) -> np.ndarray:
         """A batch of one input, for its shape and type."""
 
-    def draw(self, key: jax.Array, size: int, shape: Shape) -> Dataset:
-        """`size` points: NumPy arrays, or device arrays padded with zeros to inputs of `shape`."""
+    def draw(self, key: jax.Array, size: int, shape: Shape | None) -> Dataset:
+        """`size` points as NumPy arrays or, if it can, on the device and padded to this `shape`."""
 
 
 class Draw(NamedTuple):
@@ -65,10 +68,9 @@ class Draw(NamedTuple):
 
     def on_host(self) -> Dataset:
         """The points as NumPy arrays, with no padding."""
-        points = self._drawn(padded_shape(self.size, self.point_shape))
-        return jax.device_get(points).split(self.size)[0]
+        return self._drawn(None)
 
-    def _drawn(self, shape: Shape) -> Dataset:
+    def _drawn(self, shape: Shape | None) -> Dataset:
         x, y = self.law.draw(identity_key(*self.seed), self.size, shape)
         if not self.label_noise:
             return Dataset(x, y)
@@ -80,7 +82,7 @@ class Draw(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spheres:
-    """The law of `data.sample_spheres`, drawn on the device. A key gives the very same points."""
+    """The law of `data.sample_spheres`. On the device, a key gives the same points to the bit."""
 
     input_dim: int
     radii: tuple[float, float]
@@ -90,13 +92,18 @@ class Spheres:
     def example(self) -> np.ndarray:
         return np.zeros((1, self.input_dim), np.float32)
 
-    def draw(self, key: jax.Array, size: int, shape: Shape) -> Dataset:
+    def draw(self, key: jax.Array, size: int, shape: Shape | None) -> Dataset:
+        if shape is None:
+            return sample_spheres(key, size, self.input_dim, radii=self.radii)
+        is_small = all(np.less_equal(shape, _SHARED_SHAPE))
+        sizes, radii = (np.int32(size), np.int32(self.input_dim)), np.array(self.radii, np.float32)
         with _jax.float64():
-            return _spheres(key, *np.int32([size, self.input_dim]), np.float32(self.radii), shape)
+            points = _spheres(key, *sizes, radii, _SHARED_SHAPE if is_small else shape)
+        return points if points.x.shape == shape else _cut(points, shape)
 
     def swapped(self, points: Dataset) -> Dataset:
         """`data.swap_spheres` on the device: each point moves to the other sphere."""
-        radii = np.float32(self.radii)
+        radii = np.array(self.radii, np.float32)
         return _swapped(points, radii[::-1] / radii)
 
 
@@ -116,7 +123,7 @@ class Pool:
     def example(self) -> np.ndarray:
         return self.points.x[:1]
 
-    def draw(self, key: jax.Array, size: int, shape: Shape) -> Dataset:
+    def draw(self, key: jax.Array, size: int, shape: Shape | None) -> Dataset:
         return self.points.take(self.pick(host_generator(key), len(self.points.y), size))
 
 
@@ -161,7 +168,7 @@ def _spheres(key: jax.Array, size: Any, input_dim: Any, radii: Any, shape: Shape
     def rounded(x: jax.Array) -> jax.Array:
         return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
 
-    def add_batch(batch: jax.Array, points: Dataset) -> Dataset:
+    def add_batch(batch: jax.Array, points: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         # A shorter draw would be the start of this one.
         own, count = jax.random.fold_in(key, batch), _BATCH * (shape[1] + 1)
         normals = _jax.unfused(lambda: jax.random.normal(own, (count,), jnp.float32))
@@ -174,12 +181,12 @@ def _spheres(key: jax.Array, size: Any, input_dim: Any, radii: Any, shape: Shape
         lengths = rounded(jnp.sqrt(_pairwise_sum(squares, input_dim).astype(float)))
         scales = jnp.where(is_point, (radii[y].astype(float) / lengths).astype(jnp.float32), 0)
         x = directions * scales[:, None]
-        return jax.tree.map(lambda whole, part: whole.at[batch].set(part), points, Dataset(x, y))
+        return jax.tree.map(lambda whole, part: whole.at[batch].set(part), points, (x, y))
 
     batches = -(-shape[0] // _BATCH), _BATCH
-    empty = Dataset(jnp.zeros((*batches, shape[1]), jnp.float32), jnp.zeros(batches, jnp.int32))
+    empty = jnp.zeros((*batches, shape[1]), jnp.float32), jnp.zeros(batches, jnp.int32)
     points = jax.lax.fori_loop(np.int32(0), -(-size // _BATCH), add_batch, empty)
-    return jax.tree.map(lambda whole: jax.lax.collapse(whole, 0, 2)[: shape[0]], points)
+    return Dataset._make(jax.lax.collapse(whole, 0, 2)[: shape[0]] for whole in points)
 
 
 def _pairwise_sum(rows: jax.Array, count: Any) -> jax.Array:
@@ -191,12 +198,16 @@ def _pairwise_sum(rows: jax.Array, count: Any) -> jax.Array:
         halves = jnp.split(rows, [width // 16 * 8], axis=1)
         return jnp.add(*(_pairwise_sum(half, half.shape[1]) for half in halves))
     blocks = jnp.pad(rows, [(0, 0), (0, 8 - width % 8)]).reshape(len(rows), -1, 8)
-    sums = sum(
-        jnp.where(index < count // 8, blocks[:, index], 0) for index in range(width // 8 + 1)
-    )
+    whole = (jnp.where(at < count // 8, blocks[:, at], 0) for at in range(width // 8 + 1))
+    sums = functools.reduce(jnp.add, whole)
     while sums.shape[1] > 1:
         sums = sums[:, ::2] + sums[:, 1::2]
     return sum(jnp.unstack(blocks[:, count // 8], axis=1), sums[:, 0])
+
+
+@_jax.jit("shape")
+def _cut(points: Dataset, shape: Shape) -> Dataset:
+    return Dataset(points.x[: shape[0], : shape[1]], points.y[: shape[0]])
 
 
 @_jax.jit()

@@ -97,8 +97,9 @@ class RunInProgress(Trainee):
 
     def _restored(self, start: Snapshot, checkpoint: Record) -> Snapshot:
         row, arrays = checkpoint
-        structure = jax.tree.structure((start.state, start.kept))
-        leaves = [arrays[f"leaf/{index}"] for index in range(structure.num_leaves)]
+        fresh, structure = jax.tree.flatten((start.state, start.kept))
+        leaves = [arrays[f"leaf/{index}"] for index in range(len(fresh))]
+        state, kept = jax.tree.unflatten(structure, leaves)
         self._curve = {int(epoch): values for epoch, *values in arrays.get("curve", ())}
         records = list(map(tuple, arrays["records"].tolist()))
-        return Snapshot(*jax.tree.unflatten(structure, leaves), row["kept_epoch"], records)
+        return Snapshot(state, kept, row["kept_epoch"], records)

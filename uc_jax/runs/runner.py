@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from uc_jax import _checks, _jax
 from uc_jax._options import option
@@ -83,7 +84,7 @@ def run_grid(
     """
     tests = {(run.test.size, _point_shape(run, execution)) for run in grid.values()}
     largest = max(math.prod(padded_shape(*test)) for test in tests)
-    draw_test = functools.lru_cache(_KEPT_ENTRIES // largest)(Draw.on_device)
+    draw_test: Any = functools.lru_cache(_KEPT_ENTRIES // largest)(Draw.on_device)
 
     def start(run: Run, rows: int, backlog: Backlog | None = None) -> RunInProgress:
         shape = padded_shape(rows, _point_shape(run, execution), run.method.shuffle)
@@ -99,11 +100,11 @@ def run_grid(
         yield from map_on_devices(alone, names)
         return
 
+    # Runs that agree in these can share a compiled program.
     groups = collections.defaultdict(list)
     for run in grid.values():
-        groups[run.method, last_batch(run.method, run.n_train), _point_shape(run, execution)] += [
-            run
-        ]
+        short_batch = last_batch(run.method, run.n_train)
+        groups[run.method, short_batch, _point_shape(run, execution)].append(run)
 
     def in_lanes(share: list[str]) -> Iterator[Future[RunFile]]:
         places = {name: place for place, name in enumerate(share)}

@@ -1,5 +1,7 @@
 """Measures a run's `MLP` on its padded points, by programs that all sample sizes share."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,9 @@ from uc_jax.networks.mlp import MLP, Params, from_layers, to_layers
 from uc_jax.runs.grid import RunArrays
 from uc_jax.training.batches import TILE, resized
 from uc_jax.training.evaluation import logits_of
+
+# An accelerator takes this many points in a batch, unless the network is wider than this.
+_LARGE_BATCH, _WIDE = 2048, 2**15
 
 
 class MLPContext(Context):
@@ -64,14 +69,14 @@ class MLPContext(Context):
     @property
     @once
     def sample(self) -> Sample:
-        weights = (_for_inputs(self._padded, x) for x in (self.params, self.init_params))
+        params, initial = (_for_inputs(self._padded, x) for x in (self.params, self.init_params))
         with _jax.float64():
-            found = jax.device_get(_in_float64(*weights, self._padded, self.n))
+            found = jax.device_get(_in_float64(params, initial, self._padded, self.n))
         margins, *squares = (each[: self.n] for each in found)
         return Sample(margins, self.model.outputs, *squares)
 
 
-def misclassified(model: MLP, params: Params, points: Dataset, start: int, stop: int) -> jax.Array:
+def misclassified(model: Any, params: Params, points: Dataset, start: int, stop: int) -> jax.Array:
     """Marks the errors among the padded points from `start` to `stop`, without waiting."""
     return _misclassified(model, _for_inputs(points, params), points, start, stop)
 
@@ -89,7 +94,7 @@ def _misclassified(model: MLP, params: Params, points: Dataset, start: Any, stop
         return losses.zero_one(logits_of(model, params, x), y) > 0
 
     rows = jnp.arange(len(points.y))
-    return _in_batches(wrong, points, start, stop) & (start <= rows) & (rows < stop)
+    return _in_batches(wrong, model.width, points, start, stop) & (start <= rows) & (rows < stop)
 
 
 @_jax.jit()
@@ -97,19 +102,24 @@ def _in_float64(params: Params, initial: Params, points: Dataset, stop: Any) -> 
     graph = mlp_graph(params)
     # Only the certificate for two layers reads the initial first layer's outputs.
     reference = mlp_graph(initial).maps[0] if len(graph.maps) == 2 else None
-    return _in_batches(lambda x, y: measure_points(graph, x, y, reference), points, 0, stop)
+    measure = functools.partial(measure_points, graph, reference=reference)
+    return _in_batches(measure, graph.widest, points, 0, stop)
 
 
-def _in_batches(compute: Callable[..., Any], points: Dataset, start: Any, stop: Any) -> Any:
+def _in_batches(
+    compute: Callable[..., Any], width: int, points: Dataset, start: Any, stop: Any
+) -> Any:
     """Each point's `compute(x, y)`, in the batches that reach from `start` to `stop`, else 0."""
+    is_large = _jax.accelerator_bytes() and width <= _WIDE
+    size = math.gcd(len(points.y), _LARGE_BATCH) if is_large else TILE
 
     def of_batch(index: Any) -> Any:
-        return compute(*(jax.lax.dynamic_slice_in_dim(z, index * TILE, TILE) for z in points))
+        return compute(*(jax.lax.dynamic_slice_in_dim(z, index * size, size) for z in points))
 
     def add(index: jax.Array, found: Any) -> Any:
         return jax.tree.map(lambda whole, part: whole.at[index].set(part), found, of_batch(index))
 
-    shape = len(points.y) // TILE, TILE
+    shape = len(points.y) // size, size
     empty = jax.tree.map(lambda x: jnp.zeros(shape, x.dtype), jax.eval_shape(of_batch, 0))
-    found = jax.lax.fori_loop(start // TILE, -(-stop // TILE), add, empty)
+    found = jax.lax.fori_loop(start // size, -(-stop // size), add, empty)
     return jax.tree.map(jnp.ravel, found)

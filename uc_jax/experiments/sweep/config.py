@@ -26,10 +26,10 @@ from uc_jax.data import spheres
 from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, TEST_FRACTION_HELP, DataOptions
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.networks import MLP, sigmoid_loss, softmax_loss
-from uc_jax.networks.logits import Loss
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
 from uc_jax.runs.grid import combinations, name_of
 from uc_jax.training import MarginStopping, ValidationStopping
+from uc_jax.training.steps import TrainingLoss
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
 
 RULES = ("validation", "margin")
@@ -193,7 +193,7 @@ class SweepConfig(DataOptions):
         """
         return MLP(width=self.width, depth=self.depth, outputs=classes)
 
-    def loss_function(self) -> Loss:
+    def loss_function(self) -> TrainingLoss:
         """Returns the loss, as a function of one example's logits and label."""
         return LOSSES[self.loss]
 

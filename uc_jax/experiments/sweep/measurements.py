@@ -13,7 +13,7 @@ from uc_jax import bounds
 from uc_jax.bounds.certificates import CERTIFICATES, Assumptions
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.data.repeats import find_repeats, row_ids
-from uc_jax.experiments.sweep.sources import Source
+from uc_jax.experiments.sweep.sources import SweepSource
 from uc_jax.measures import Measure, terms
 from uc_jax.measures.margins import QUANTILES
 from uc_jax.measures.measure import joined
@@ -57,7 +57,7 @@ _MEASURES = [
 
 
 def record_of(
-    source: Source, labels: dict[str, Any], arrays: RunArrays, result: TrainResult
+    source: SweepSource, labels: dict[str, Any], arrays: RunArrays, result: TrainResult
 ) -> Record:
     """A run's row and weights. A cell with no value is None, and `note` says why."""
     row = labels | {name: getattr(result, name) for name in PROGRESS} | dict.fromkeys(MEASURED)
@@ -70,7 +70,7 @@ def record_of(
     return Record(row, traverse_util.flatten_dict(jax.device_get(weights), sep="/") | marks)
 
 
-def curves_of(source: Source) -> dict[str, Any]:
+def curves_of(source: SweepSource) -> dict[str, Any]:
     """The measures that the training curves follow."""
     covering = _term_at("covering", source.config.margin)
 
@@ -85,7 +85,7 @@ def curves_of(source: Source) -> dict[str, Any]:
     return {"test_error": test_error, covering.name: term}
 
 
-def _measured(source: Source, arrays: RunArrays, result: TrainResult) -> dict[str, Any]:
+def _measured(source: SweepSource, arrays: RunArrays, result: TrainResult) -> dict[str, Any]:
     config, run, n, m = source.config, arrays.run, result.n_train, arrays.run.sample.size
     parts = {
         "train": (arrays.sample, 0, n),

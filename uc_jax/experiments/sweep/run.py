@@ -13,7 +13,7 @@ from uc_jax._sharding import on_one_device
 from uc_jax.data.formats.arrays import existing
 from uc_jax.experiments.sweep.config import AXES, RULES, SweepConfig, run_name, varied_in
 from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS, curves_of, record_of
-from uc_jax.experiments.sweep.sources import Source, open_source
+from uc_jax.experiments.sweep.sources import SweepSource, open_source
 from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, load_run
 from uc_jax.runs.finishing import Progress, finish_runs
 from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
@@ -133,7 +133,7 @@ def expected_cost(run: Any) -> float:
     return run.m * (run.input_dim + 100)
 
 
-def _run(source: Source, labels: Any) -> Run:
+def _run(source: SweepSource, labels: Any) -> Run:
     """The run of one of `config.runs()`. The source's config has its varied settings."""
     config = source.config
     model, optimizer = config.model(source.classes), config.transformation()

@@ -27,7 +27,7 @@ from uc_jax.runs.laws import Draw, Pool, Spheres, split_file
 from uc_jax.runs.runner import SHARED_DIM
 
 
-class Source(NamedTuple):
+class SweepSource(NamedTuple):
     """A config that fits the data, and for a file, its points and their hash.
 
     Attributes:
@@ -90,14 +90,14 @@ def sphere_points(root_seed: int, input_dim: int, m: int, seed: int) -> tuple[Da
     config = SweepConfig(
         input_dims=(input_dim,), sizes=(m,), stopping=("margin",), root_seed=root_seed
     )
-    sample, test = Source(config).draws(input_dim, m, seed)
+    sample, test = SweepSource(config).draws(input_dim, m, seed)
     return sample.on_host(), test.on_host()
 
 
-def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
+def open_source(config: SweepConfig, stored_digest: str = "") -> SweepSource:
     """Reads, splits and scales the config's file, which must have a stored run's hash if given."""
     if not config.data:
-        return Source(config)
+        return SweepSource(config)
     file = load_data(config.data, test_path=config.test_data, **config.reading())
     require_one_array(config.data, file.x)
     digest = file.digest()
@@ -129,7 +129,7 @@ def open_source(config: SweepConfig, stored_digest: str = "") -> Source:
     repeats = len(np.unique(row_ids(pool.x)[0])) < len(pool.y)
     pick = functools.partial(np.random.Generator.choice, replace=False)
     laws = Pool(pool, len(classes), pick), Pool(test, len(classes))
-    return Source(fitted, *laws, digest, order, repeats, dependent)
+    return SweepSource(fitted, *laws, digest, order, repeats, dependent)
 
 
 def _dependence(config: SweepConfig, file: DataFile, y: np.ndarray) -> str:
@@ -148,3 +148,7 @@ def _dependence(config: SweepConfig, file: DataFile, y: np.ndarray) -> str:
 @jit("model", "input_dim")
 def _initialise(key: jax.Array, model: MLP, input_dim: int) -> Params:
     return model.init(key, jnp.zeros(input_dim, jnp.float32))
+
+
+# Until certify/curve.py calls `open_source`.
+Source = SweepSource
