@@ -41,7 +41,8 @@ def test_fused_sums_equal_their_operations_run_one_by_one(function, shape):
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="its fusions are right")
 def test_no_sum_in_a_users_gradient_is_fused_with_other_work():
-    rows, labels = jnp.ones((7000, 9)), jnp.zeros(7000, int)
+    arrays = np.ones((7000, 9), np.float32), np.zeros(7000, np.int32)
+    rows, labels = jax.device_put(arrays, jax.devices("cpu")[0])
 
     def fused(loss):
         gradients = jax.jit(jax.vmap(jax.grad(loss))).lower(rows, labels).compile().as_text()
@@ -68,7 +69,7 @@ def test_only_the_benchmark_uses_jax_jit_itself():
         source.relative_to(package).as_posix()
         for source in package.rglob("*.py")
         if re.search(
-            r"^(?!.*>>>).*(@jax\.jit|jax\.jit(\(|, static))", source.read_text(), re.MULTILINE
+            r"^(?!.*>>>).*(@jax\.jit|\bjax\.jit(\(|, static))", source.read_text(), re.MULTILINE
         )
     }
     # `roots` only traces a call, to put it into another program.
@@ -165,3 +166,13 @@ def test_the_oldest_programs_are_freed(monkeypatch):
         return len(get_backend().live_executables())
 
     assert programs_after([1.5, 2.5]) >= programs_after([3.5, 4.5, 5.5])
+
+
+def test_a_gpu_gets_its_own_compiler_options_except_under_a_transformation(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert jit()(jnp.negative)(2.0) == -2
+    monkeypatch.setitem(_jax._COMPILER_OPTIONS, "gpu", {"xla_no_such_option": False})
+    negative = jit()(jnp.negative)
+    assert jax.jit(negative)(2.0) == -2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
+        negative(2.0)

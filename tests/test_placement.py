@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from uc_jax import bounds, data, networks, pac_bayes, surrogate, theory, training
 
+DEVICES = min(jax.device_count(), 2)
 KEY = jax.random.key(0)
 SAMPLE = data.sample_spheres(KEY, 64, 4, radii=(1, 3))
 MLP, SGD, RULE = networks.MLP(width=8), optax.sgd(0.05), training.MarginStopping(margin=99)
@@ -73,7 +74,7 @@ def assert_close(found, expected, tolerance):
 def test_sharded_arrays_give_what_whole_ones_give(job):
     expected = job(PARAMS, SAMPLE)
     for kind, is_set in (AxisType.Explicit, 0), (AxisType.Explicit, 1), (AxisType.Auto, 1):
-        mesh = jax.make_mesh((2,), ("data",), (kind,))
+        mesh = jax.make_mesh((DEVICES,), ("data",), (kind,))
         sharded = jax.device_put((PARAMS, SAMPLE), NamedSharding(mesh, PartitionSpec("data")))
         with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
             assert_close(job(*sharded), expected, 1e-5)
@@ -84,7 +85,7 @@ def test_a_simulation_runs_under_a_mesh():
         setting = surrogate.Setting(m=10, noise_dim=100, k1=2.0, k2_squared=9)
         return surrogate.simulate(KEY, setting, trials=4)
 
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+    with jax.set_mesh(jax.make_mesh((DEVICES,), ("data",))):
         found = errors()
     assert_close(found, errors(), 1e-5)
 

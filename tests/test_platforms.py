@@ -36,7 +36,7 @@ def programs():
     """The name, the trace and the lowered texts of each program, in each of its forms."""
     found, call = {}, _jax._call
 
-    def record(plain, guarded, *args, **kwargs):
+    def record(plain, by_backend, *args, **kwargs):
         form = _jax.is_outermost() and (plain, *filter(is_static, args))
         if form and form not in found:
             traced = plain.trace(*args, **kwargs)
@@ -44,7 +44,7 @@ def programs():
             platforms = ["cuda"] if jax.config.jax_enable_x64 else ["cuda", "tpu"]
             texts = {x: traced.lower(lowering_platforms=(x,)).as_text() for x in platforms}
             found[form] = plain.__name__, traced, texts
-        return call(plain, guarded, *args, **kwargs)
+        return call(plain, by_backend, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_jax, "_call", record)

@@ -30,13 +30,18 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, get_opaque_tr
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# The CPU's option is experimental, so later releases, which have no need of it, are not given it.
+_AFFECTED = jax.__version_info__ < (0, 12)
 _NO_FUSED_SUMS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
     "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 }
-# The option is experimental, so later releases, which have no need of it, are not given it.
-_AFFECTED = jax.__version_info__ < (0, 12)
-# Whether what is being traced will be compiled with that option. JAX's caches tell the two apart.
+_COMPILER_OPTIONS: dict[str, dict[str, Any] | None] = {
+    "cpu": _NO_FUSED_SUMS if _AFFECTED else None,
+    # Tuning Triton's products took `certify`'s compile time on an H100 from 8 s to 50 s.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
+# Whether what is being traced will be compiled with no fused sums. JAX's caches know it.
 _GUARDED = jax.make_user_context(False)
 # JAX's caches of traces are keyed by this too, so a new value makes each of them miss.
 _GENERATION = jax.make_user_context(None)
@@ -75,11 +80,15 @@ def jit(
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         options: dict[str, Any] = {"static_argnames": static, "donate_argnames": donate}
         plain = jax.jit(function, **options)
-        guarded = jax.jit(function, **options, compiler_options=_NO_FUSED_SUMS)
+        # Asking for the backend here, on import, would start it.
+        by_backend = {
+            backend: jax.jit(function, **options, compiler_options=chosen)
+            for backend, chosen in _COMPILER_OPTIONS.items()
+        }
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return _call(plain, guarded, *args, **kwargs)
+            return _call(plain, by_backend, *args, **kwargs)
 
         return call
 
@@ -245,12 +254,10 @@ def distributed_state() -> Any:
     return global_state
 
 
-def _call(plain: Any, guarded: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _can_guard():
-        with _GUARDED(True):
-            return guarded(*args, **kwargs)
-    with separate_sums():
-        return plain(*args, **kwargs)
+def _call(plain: Any, by_backend: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    compiled = by_backend.get(jax.default_backend(), plain) if is_outermost() else plain
+    with _GUARDED(True) if _can_guard() else separate_sums():
+        return compiled(*args, **kwargs)
 
 
 def _can_guard() -> bool:

@@ -23,6 +23,7 @@ def normal(*shape):
 X, PARAMS, START = normal(N, 4), *([normal(4, 6), normal(6), normal(6, 3)] for _ in range(2))
 
 
+@jax.default_matmul_precision("highest")
 def mlp(params, x):
     return jax.nn.tanh(x @ params[0] + params[1][None]) @ params[2]
 
@@ -77,10 +78,12 @@ def by_the_definitions(kernels, starts, spectral, moved_spectral, margins, path,
 
 
 def test_jiangs_measures_of_a_cnn_against_dense_jacobians():
+    @jax.default_matmul_precision("highest")
     def convolve(kernel, x):
         layout = "NHWC", "HWIO", "NHWC"
         return jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=layout)
 
+    @jax.default_matmul_precision("highest")
     def cnn(params, x):
         hidden = jax.nn.relu(convolve(params[0], x) + params[1][None, None, None])
         return hidden.reshape(len(x), -1) @ params[2]

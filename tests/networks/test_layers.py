@@ -66,7 +66,8 @@ def test_matrices_named_weight_are_out_in_though_both_ways_fit(widths):
         )(x)
         for x in (tree, kernels)
     ]
-    assert terms[0] == terms[1]
+    # A GPU adds in another order for a transposed matrix.
+    np.testing.assert_allclose(*terms, rtol=0 if jax.default_backend() == "cpu" else 1e-5)
 
 
 @pytest.mark.parametrize(
