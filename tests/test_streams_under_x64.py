@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from uc_jax.experiments.theory.tradeoffs import bias_variance_table
 
 from uc_jax import experiments
 from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import Dataset
+from uc_jax.experiments.theory.run import _bias_variance
 from uc_jax.pac_bayes.descent import descend
 
 
@@ -44,4 +44,6 @@ def test_training_takes_the_batches_of_32_bit_draws():
 
 def test_the_regression_has_the_same_noise():
     config = experiments.TheoryConfig(curve_trials=100)
-    pd.testing.assert_frame_equal(*both(lambda: bias_variance_table(config)), rtol=1e-3, atol=1e-5)
+    pd.testing.assert_frame_equal(
+        *both(lambda: pd.DataFrame(_bias_variance(config))), rtol=1e-3, atol=1e-5
+    )

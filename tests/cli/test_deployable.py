@@ -160,7 +160,10 @@ def test_a_pytorch_network_is_certified_through_a_drawn_model_of_your_own(folder
     [
         (["--params=own.npz"], "without --unlabelled"),
         (["--unlabelled=more.csv", "--mlp=relu"], "--params"),
-        (["--unlabelled=more.csv", "--params=own.npz", "--test_fraction=0.2"], "give test_data"),
+        (
+            ["--unlabelled=more.csv", "--params=own.npz", "--mlp=relu", "--test_fraction=0.2"],
+            "give test_data",
+        ),
         (["--unlabelled=more.csv", "--params=own.npz", "--init_params=own.npz"], "the prior"),
     ],
 )

@@ -77,21 +77,22 @@ def test_the_bound_that_is_shown_pays_for_its_kl_when_no_point_is_wrong(data):
 
 
 @pytest.mark.parametrize(
-    ("flags", "remedy"),
+    ("flags", "is_said"),
     [
-        ("--model=net.onnx", "--unlabelled, or use uc-jax bounds --test_data"),
-        ("--model=net.py:holding", "--unlabelled, or use uc-jax bounds --test_data"),
-        ("--drawn_model=net.onnx --model=net.py:holding --unlabelled=data.npz", "as --model"),
-        ("--model=net.py:bare", ""),
+        ("--model=net.onnx", True),
+        ("--model=net.py:holding", True),
+        ("--drawn_model=net.py:holding", True),
+        ("--drawn_model=net.onnx --model=net.py:holding --unlabelled=data.npz", True),
+        ("--model=net.py:bare", False),
     ],
 )
 def test_certify_says_first_that_trained_weights_are_discarded(
-    data, flags, remedy, capsys, monkeypatch
+    data, flags, is_said, capsys, monkeypatch
 ):
     def stop(*arguments):
         raise InputError("the work would start here")
 
-    monkeypatch.setattr(certify, "make_certificate", stop)
+    monkeypatch.setattr(certify, "read_files", stop)
     Path("net.onnx").touch()
     Path("net.py").write_text(
         "from flax import linen, nnx\n"
@@ -100,7 +101,7 @@ def test_certify_says_first_that_trained_weights_are_discarded(
     assert cli.main(["certify", data, *flags.split()]) == 2
     said = capsys.readouterr()
     assert "would start here" in said.err
-    assert re.fullmatch(f"Any trained weights .* discarded.*{remedy}.\n" * bool(remedy), said.out)
+    assert re.fullmatch("Any trained weights .* discarded.*--unlabelled.*\n" * is_said, said.out)
 
 
 def test_help_shows_a_boolean_flag_as_its_text_describes_it(capsys):

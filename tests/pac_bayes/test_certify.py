@@ -151,7 +151,7 @@ def test_what_would_void_the_certificate_is_refused(prior, changes, message):
 def test_scaling_and_rotation_keep_the_priors_function_and_the_scaling_is_paid_for(transposed):
     def apply_fn(w, x):
         x = x.reshape(len(x), -1)
-        return jax.lax.dot_general(x, w, (([1], [int(transposed)]), ([], [])))
+        return jax.lax.dot_general(x, w, (([1], [int(transposed)]), ([], [])), precision="highest")
 
     x, y = draw(0, 2)
     x = np.float32(1e4 * x + 3e5).reshape(N, 5, 6)

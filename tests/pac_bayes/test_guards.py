@@ -169,7 +169,7 @@ def test_a_split_into_points_and_their_noisy_copies_is_refused():
 
 def test_near_test_points_give_no_hold_out_bound_and_others_one_for_their_own_law():
     near = certify(x_test=X + np.float32(GENERATOR.normal(0, 0.02, X.shape)), y_test=Y)
-    other = certify(x_test=255 * FRESH, y_test=Y)
+    other = certify(x_test=255 * FRESH, y_test=Y, settings={"design_bits": 50})
     for found in near.drawn, near.certificate:
         assert found.holdout_certificate is None
         assert any("no hold-out bound" in note for note in found.notes)

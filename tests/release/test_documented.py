@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -80,4 +81,6 @@ def test_every_row_of_a_report_keeps_its_name_kind_and_values(record):
     # A network that is read more fully later may gain values.
     kept = then["value"].notna()
     assert then.index.isin(now.index).all()
-    pd.testing.assert_frame_equal(now.loc[then.index[kept], then.columns], then[kept], rtol=2e-5)
+    # A small margin is a difference of float32 logits, which a GPU rounds in another way.
+    close = {"rtol": 2e-5, "atol": 1e-8 if jax.default_backend() == "cpu" else 1e-6}
+    pd.testing.assert_frame_equal(now.loc[then.index[kept], then.columns], then[kept], **close)

@@ -159,6 +159,8 @@ def test_traced_float32_is_right_to_1e_5_has_true_slopes_and_gives_nan_for_bad_a
             continue
         # At 1e-30, one rounding of ε moves the VC tail by 1e-5 already.
         loose = (bound.name, kind) == ("vc", "tail")
+        # So does a GPU's float32 logarithm move Mill's.
+        loose |= (bound.name, kind, jax.default_backend()) == ("mill", "tail", "gpu")
         np.testing.assert_allclose(values, exact, rtol=3e-5 if loose else 1e-5, err_msg=kind)
         step = 1e-2 if kind == "radius" else 1e-3 if bound.name == "chernoff" else 1e-6
         up, down = (np.log(function(first, np.float64(last) * math.exp(s))) for s in (step, -step))

@@ -11,6 +11,7 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._keys import identity_key
+from uc_jax.bounds.fixed_arrays import require_untrained_features
 from uc_jax.data.images import is_image, scattering_features
 from uc_jax.data.points import Points
 from uc_jax.data.several import packing_of
@@ -108,6 +109,8 @@ def resolve_defaults(
     """
     shape, learnt = points.x.shape[1:], settings.prior == "learnt"
     name = _name_of(features, default="scattering" if built_in and is_image(shape) else "none")
+    if name == "own" and not settings.pretrained:
+        require_untrained_features(features)
     if packing := packing_of(points.x):
         if built_in:
             raise InputError(f"x has several inputs ({packing.describe()}): give your own model")

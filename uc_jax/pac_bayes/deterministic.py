@@ -1,13 +1,11 @@
 """Certifies a drawn network, and the caller's own network through it, with the guards."""
 
 import math
-from typing import TypeVar
 
 import jax
 import numpy as np
 
 from uc_jax.bounds.chance import baseline_of
-from uc_jax.bounds.holdout import hold_out
 from uc_jax.data.repeats import Repeats
 from uc_jax.networks.function import with_weights
 from uc_jax.pac_bayes import disagreement
@@ -15,7 +13,7 @@ from uc_jax.pac_bayes.certificate import sentences
 from uc_jax.pac_bayes.disagreement import Comparison, OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
 from uc_jax.pac_bayes.draws import Candidates
-from uc_jax.pac_bayes.evaluation import all_charges
+from uc_jax.pac_bayes.evaluation import all_charges, beside_the_test, notes_on_the_data
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.input_form import InputForm
 from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, indices_of, losses_of
@@ -28,7 +26,6 @@ _WITH_LABELS = (
     "uc-jax bounds gives it."
 )
 _UNSEEN = "Neither network may have been trained, tuned or picked on the unlabelled points."
-Deterministic = TypeVar("Deterministic", DrawnCertificate, OwnNetworkCertificate)
 
 
 def candidates_of(problem: Problem, prior: Gaussian, posterior: Gaussian) -> Candidates:
@@ -73,17 +70,15 @@ def evaluate_drawn(
             for rows in findings.bound.samples()
         )
         found = max(figures, key=lambda figure: figure.certificate)
-        repeats = findings.bound.note("points", "a point that the prior saw")
-        notes = *problem.notes, *sentences([repeats])
-        found = found._replace(notes=notes, baseline=baseline_of(points.y))
-        return _beside_the_test(found, problem, on_test)
+        found = found._replace(notes=notes_on_the_data(problem), baseline=baseline_of(points.y))
+        return beside_the_test(found, problem, on_test)[0]
 
     if not (problem.comparison and findings.unlabelled):
         return certified(settings.delta), None
     limit = certified(disagreement.DRAWN_SHARE * settings.delta).certificate
     own = _through_disagreement(problem.comparison, findings.unlabelled, network, limit, settings)
     own = own._replace(baseline=baseline_of(points.y), warning=problem.comparison.warning)
-    return certified(settings.delta), _beside_the_test(own, problem, problem.comparison.on_test)
+    return certified(settings.delta), beside_the_test(own, problem, problem.comparison.on_test)[0]
 
 
 def _through_disagreement(
@@ -104,24 +99,3 @@ def _through_disagreement(
     note = repeats.note("unlabelled points", counted_as="disagreements")
     found = max(figures, key=lambda figure: figure.certificate)
     return found._replace(notes=(*sentences([note]), _UNSEEN, _WITH_LABELS))
-
-
-def _beside_the_test(
-    found: Deterministic, problem: Problem, losses: np.ndarray | None
-) -> Deterministic:
-    """Adds the test error and its hold-out bound, which replaces a limit that it refutes."""
-    notes: list[str] = []
-    if losses is not None and problem.findings.test:
-        held_out = hold_out(
-            losses > 0, problem.findings.test, found.delta, problem.findings.against_test
-        )
-        limit, contradiction = held_out.settled(found.certificate)
-        found = found._replace(
-            certificate=limit, test_error=float(losses.mean()), holdout_certificate=held_out.limit
-        )
-        notes += [held_out.note, contradiction]
-        if held_out.tighter_than(limit):
-            notes.append("the hold-out bound on the test points is tighter, but it needs them")
-    if found.certificate >= 1:
-        notes.append("the certificate is vacuous")
-    return found._replace(notes=(*found.notes, *sentences(notes)))

@@ -8,7 +8,6 @@ import numpy as np
 from uc_jax._checks import InputError
 from uc_jax.networks.function import weight_leaves
 from uc_jax.pac_bayes.deterministic import (
-    Deterministic,
     candidates_of,
     evaluate_drawn,
     network_with,
@@ -20,6 +19,7 @@ from uc_jax.pac_bayes.disagreement import (
 )
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate, finish_drawn_certificate
 from uc_jax.pac_bayes.draws import Candidates, Draw
+from uc_jax.pac_bayes.evaluation import AnyCertificate
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.predictor import DrawnNetwork, near_ties
 from uc_jax.pac_bayes.problem import Problem
@@ -146,7 +146,7 @@ def _limit(parts: DrawnCertificate, delta: float) -> float:
     return finish_drawn_certificate(*counts, delta, parts.charges).certificate
 
 
-def _unrefuted(stored: Deterministic, fresh: Deterministic) -> bool:
+def _unrefuted(stored: AnyCertificate, fresh: AnyCertificate) -> bool:
     """A refuted limit gives way to the hold-out bound, which the stored one must then reach."""
     return (
         fresh.certificate != fresh.holdout_certificate

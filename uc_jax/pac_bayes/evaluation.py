@@ -1,6 +1,7 @@
 """Certifies a fixed posterior, and sets the test error and the hold-out bounds beside it."""
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -9,9 +10,13 @@ from uc_jax.bounds.chance import baseline_of
 from uc_jax.bounds.holdout import hold_out
 from uc_jax.pac_bayes import scales
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate, sentences
+from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
+from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
-from uc_jax.pac_bayes.monte_carlo import StageProgress, count_errors, errors_by_point
+from uc_jax.pac_bayes.monte_carlo import StageProgress, errors_by_point
 from uc_jax.pac_bayes.problem import Problem
+
+AnyCertificate = TypeVar("AnyCertificate", Certificate, DrawnCertificate, OwnNetworkCertificate)
 
 _TEST_DRAWS = 100_000
 
@@ -49,7 +54,7 @@ def evaluate_posterior(
     learnt, delta = settings.prior == "learnt", settings.delta
     paid, kl = all_charges(problem, prior), kl_divergence(posterior, prior)
     errors, passes = errors_by_point(
-        for_bound, network, posterior, points, settings.draws, progress, loss=loss
+        for_bound, network, posterior, points, settings.draws, progress, loss, beside=test
     )
     counted = np.where(findings.bound.twins, passes * loss.upper, errors)
     figures = (
@@ -57,42 +62,64 @@ def evaluate_posterior(
         for rows in findings.bound.samples()
     )
     found = max(figures, key=lambda figure: figure.certificate)
-    found, tighter = found._replace(baseline=baseline_of(points.y)), False
-    notes, least = [findings.bound.note("points", "a point that the prior saw")], 0.0
-
+    found = found._replace(baseline=baseline_of(points.y), notes=notes_on_the_data(problem))
     if learnt:
         fixed = Gaussian(prior.mean, jax.tree.map(np.zeros_like, prior.mean))
-        wrong = errors_by_point(for_holdout, network, fixed, points, 1, loss=loss)[0] > 0
-        found = found._replace(
-            prior_holdout_certificate=hold_out(wrong, findings.bound, delta).limit
+        losses, _ = errors_by_point(for_holdout, network, fixed, points, 1, loss=loss, beside=test)
+        limit = hold_out(losses, findings.bound, delta, loss=loss).limit
+        found = found._replace(prior_holdout_certificate=limit)
+    once, test_error = None, None
+    if test:
+        on_test = functools.partial(errors_by_point, loss=loss, beside=points)
+        totals, rounds = on_test(
+            for_test, network, posterior, test, min(settings.draws, _TEST_DRAWS)
         )
-    if test and findings.test:
-        draws = min(settings.draws, _TEST_DRAWS)
-        test_errors, draws = count_errors(for_test, network, posterior, test, draws, loss=loss)
-        wrong = errors_by_point(for_holdout, network, posterior, test, 1, loss=loss)[0] > 0
-        held_out = hold_out(wrong, findings.test, delta, findings.against_test)
+        # The hold-out bound needs independent losses, so it takes one draw for each point.
+        once, _ = on_test(for_holdout, network, posterior, test, 1)
+        test_error = float(totals.mean() / rounds)
+    unrefuted = found.certificate
+    found, least = beside_the_test(found, problem, once, test_error)
+    if unrefuted < least:
+        found = found._replace(prior_holdout_certificate=None)
+    if (found.prior_holdout_certificate or 1) < found.certificate:
+        remark = "The prior's plain hold-out bound is tighter, on the same points."
+        found = found._replace(notes=(*found.notes, remark))
+    return PosteriorEvaluation(found, errors, passes, least)
+
+
+def notes_on_the_data(problem: Problem) -> tuple[str, ...]:
+    repeats = problem.findings.bound.note("points", "a point that the prior saw")
+    return *problem.notes, *sentences([repeats])
+
+
+def beside_the_test(
+    found: AnyCertificate,
+    problem: Problem,
+    losses: np.ndarray | None,
+    test_error: float | None = None,
+) -> tuple[AnyCertificate, float]:
+    """Adds the test error and its hold-out bound, which replaces a limit that it refutes.
+
+    Args:
+        found: a certificate.
+        problem: with what the guards found among the test points.
+        losses: the predictor's loss on each test point, or None if there are none.
+        test_error: a more precise estimate than their mean.
+
+    Returns:
+        The certificate, and a value that the true error is all but surely above.
+    """
+    notes, least, findings = list[str](), 0.0, problem.findings
+    if losses is not None and findings.test:
+        held_out = hold_out(losses, findings.test, found.delta, findings.against_test, problem.loss)
         limit, contradiction = held_out.settled(found.certificate)
+        test_error = float(losses.mean()) if test_error is None else test_error
         found = found._replace(
-            certificate=limit, test_error=test_errors / draws, holdout_certificate=held_out.limit
+            certificate=limit, test_error=test_error, holdout_certificate=held_out.limit
         )
-        least, tighter = held_out.least, held_out.tighter_than(limit)
-        notes += [held_out.note, contradiction]
-        if contradiction:
-            found = found._replace(prior_holdout_certificate=None)
-    return PosteriorEvaluation(
-        found._replace(notes=(*problem.notes, *sentences(notes), *_remarks(found, tighter))),
-        errors,
-        passes,
-        least,
-    )
-
-
-def _remarks(found: Certificate, test: bool) -> list[str]:
-    """`test` is whether the test points' hold-out bound is tighter."""
-    prior = (found.prior_holdout_certificate or 1) < found.certificate
-    remarks = {
-        "The certificate is vacuous.": found.certificate >= 1,
-        "The hold-out bound on the test points is tighter, but it needs them.": test,
-        "The prior's plain hold-out bound is tighter, on the same points.": prior,
-    }
-    return [remark for remark, applies in remarks.items() if applies]
+        notes, least = [held_out.note, contradiction], held_out.least
+        if held_out.tighter_than(limit):
+            notes.append("the hold-out bound on the test points is tighter, but it needs them")
+    if found.certificate >= 1:
+        notes.append("the certificate is vacuous")
+    return found._replace(notes=(*found.notes, *sentences(notes))), least

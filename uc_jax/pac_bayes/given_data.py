@@ -78,7 +78,7 @@ def check_data(
         if own_network is not None:
             raise InputError(
                 "your own network may have seen any row of the data, so test_fraction holds none "
-                "out from it: give separate test points"
+                "out from it: give test_data, or x_test"
             )
         order = host_generator(seeds.key_for("test split")).permutation(rows)
         held_out, rows = map(np.sort, np.split(order, [held_out_count(len(rows), test_fraction)]))

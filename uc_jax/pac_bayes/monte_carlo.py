@@ -79,19 +79,6 @@ def draws_for_slack(error: float, slack: float, delta: float = 0.01) -> int:
     return math.ceil(-math.log(_checks.real("delta", delta, 0, 1)) / theory.binary_kl(error, limit))
 
 
-def count_errors(
-    key: jax.Array,
-    network: RandomisedNetwork,
-    gaussian: Gaussian,
-    points: Dataset,
-    draws: int,
-    loss: Loss = zero_one,
-) -> tuple[float, int]:
-    """The total loss in the fewest whole passes that make `draws` draws, and the draws in those."""
-    totals, passes = errors_by_point(key, network, gaussian, points, draws, loss=loss)
-    return float(totals.sum()), passes * len(totals)
-
-
 def errors_by_point(
     key: jax.Array,
     network: RandomisedNetwork,

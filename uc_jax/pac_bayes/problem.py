@@ -9,7 +9,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
-from uc_jax.bounds.fixed_arrays import require_untrained_features, require_untrained_model
+from uc_jax.bounds.fixed_arrays import require_untrained_model
 from uc_jax.data import Dataset
 from uc_jax.data.images import scattering_on_device
 from uc_jax.data.inputs import in_memory
@@ -82,9 +82,6 @@ class Problem(NamedTuple):
     comparison: Comparison | None
     loss: Loss = zero_one
 
-    def bound_points(self) -> Dataset:
-        return self.points
-
     def rotated(self) -> "Problem":
         """The same problem in the axes in which the posterior is diagonal."""
         if (rotation := self.transform.rotation) is None:
@@ -135,7 +132,7 @@ def build_problem(
     """
     learnt = settings.prior == "learnt"
     split.require_within(len(data.train))
-    _require_sound_functions(data, design, settings, model, features)
+    _require_same_as_sources(data, design, model)
     parts = {"x": data.train} | ({"x_test": data.test} if data.test else {})
     given = [Dataset(in_memory(name, part.x), part.y) for name, part in parts.items()]
     # Scaling and rotation round, so equal rows are sought before them.
@@ -211,17 +208,13 @@ def features_of(design: Design, own: Any) -> FeatureMap | None:
     return None if design.features == "none" else feature_map(design.features, own)
 
 
-def _require_sound_functions(
-    data: GivenData, design: Design, settings: Settings, model: OwnModel | None, features: Any
-) -> None:
-    """Refuses an imported model that differs from its source, and features that were trained."""
+def _require_same_as_sources(data: GivenData, design: Design, model: OwnModel | None) -> None:
+    """Refuses an imported model that differs from its source on these points."""
     inputs = {"x": data.train.x, "x_test": data.test.x if data.test else None}
     if model and design.features == "none":
         require_same_as_source(model.apply_fn, **inputs)
     if data.own_network:
         require_same_as_source(data.own_network[0], **inputs, unlabelled=data.unlabelled)
-    if design.features == "own" and not settings.pretrained:
-        require_untrained_features(features)
 
 
 def _own_model(

@@ -11,10 +11,12 @@ import numpy as np
 from uc_jax import theory
 from uc_jax._checks import InputError
 from uc_jax._keys import host_generator
+from uc_jax.bounds.fixed_arrays import require_untrained_features
 from uc_jax.data.repeats import LIFT, Repeats
 from uc_jax.data.several import first_two
 from uc_jax.networks.function import weight_leaves, with_weights
 from uc_jax.pac_bayes import transforms
+from uc_jax.pac_bayes.built_in import Flattened
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate
@@ -109,11 +111,13 @@ def _rebuilt(stored: "Certified", data: GivenData, settings: Settings) -> Proble
     design, rotation = stored.design, stored.transform.rotation
     if rotation is not None and not transforms.is_orthonormal(rotation, rotation.shape[-1]):
         raise InputError("the stored rotation is not orthogonal")
+    features = stored.transform.features
+    features = features.features if isinstance(features, Flattened) else features
+    if design.features == "own" and not settings.pretrained:
+        require_untrained_features(features)
     model, split = _own_model(stored, data, settings), _split_of(stored, data, settings)
-    options: dict[str, Any] = {"classes": stored.classes, "rotation": rotation}
-    problem = build_problem(
-        data, design, settings, split, model, features=stored.transform.features, **options
-    )
+    given: dict[str, Any] = {"features": features, "classes": stored.classes, "rotation": rotation}
+    problem = build_problem(data, design, settings, split, model, **given)
     is_first_release = stored.environment.get("uc_jax") == "0.1.0"
     if is_first_release and problem.network.classifier.ends_in_probabilities:
         # That version saw no last layer behind a softmax, and its charges and draws follow that.

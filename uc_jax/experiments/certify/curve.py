@@ -14,7 +14,7 @@ from uc_jax.experiments.certify.run import run_certify
 from uc_jax.experiments.certify.stored import load_certificate
 from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
-from uc_jax.experiments.sweep.sources import Source
+from uc_jax.experiments.sweep.sources import open_source
 from uc_jax.pac_bayes import Certified
 from uc_jax.pac_bayes.certification import check_step
 from uc_jax.pac_bayes.design import WIDTH
@@ -93,7 +93,7 @@ def curve_folder(config: CertifyConfig, sizes: Sequence[int], seeds: int, out: P
     for path in sorted(folder.glob("runs/certify/*")):
         if _stored(path, config):
             break
-    Source(paper).store(folder)
+    open_source(paper).store(folder)
     for m, seed in itertools.product(paper.sizes, range(paper.seeds)):
         path = folder / "runs" / "certify" / _name(dataclasses.replace(config, m=m, seed=seed))
         if not latest(path, SUMMARY).exists():
