@@ -109,7 +109,8 @@ def beside_the_test(
     Returns:
         The certificate, and a value that the true error is all but surely above.
     """
-    notes, least, findings = list[str](), 0.0, problem.findings
+    notes: list[str] = []
+    least, findings = 0.0, problem.findings
     if losses is not None and findings.test:
         held_out = hold_out(losses, findings.test, found.delta, findings.against_test, problem.loss)
         limit, contradiction = held_out.settled(found.certificate)
