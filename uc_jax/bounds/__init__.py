@@ -18,7 +18,7 @@ from uc_jax.measures.differentiable import (
     pac_bayes_term,
     rademacher_term,
 )
-from uc_jax.measures.kernels import LayerNorms, layer_norms
+from uc_jax.measures.estimates import LayerNorms, layer_norms
 
 __all__ = [
     "LayerNorms",

@@ -8,7 +8,6 @@ import numpy as np
 
 from uc_jax import _xp as xp
 from uc_jax._jax import jit
-from uc_jax.measures.kernels import euclidean
 
 # A remainder that is this small beside its image is rounding: the Krylov subspace is exhausted.
 EXHAUSTED = 1e-5
@@ -64,3 +63,11 @@ def top_vector(state: Lanczos) -> jax.Array:
     projected = jnp.nan_to_num(jnp.diag(state.diagonal) + beside + beside.T)
     vector = jnp.matmul(jnp.linalg.eigh(projected)[1][:, -1], state.basis, precision="highest")
     return vector / jnp.maximum(euclidean(vector), jnp.finfo(vector.dtype).tiny)
+
+
+def euclidean(array: jax.Array) -> jax.Array:
+    """The l2 norm, with gradient 0 at 0, scaled so that the squares stay in range."""
+    scale = jax.lax.stop_gradient(abs(array).max())
+    zero = scale == 0
+    scaled = jnp.where(zero, 1, array / jnp.where(zero, 1, scale))
+    return scale * jnp.linalg.norm(scaled)
