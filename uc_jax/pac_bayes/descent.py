@@ -60,7 +60,7 @@ def descend(
         state, rows = checkpoints.load(path, state)
     for start in range(len(rows) * stretch, steps, stretch):
         end = min(start + stretch, steps)
-        totals = np.zeros(_MAX_FIGURES, np.float32)
+        totals: Any = np.zeros(_MAX_FIGURES, np.float32)
         for first in range(start, end) if singly else [start]:
             state, totals, finite = run(given, state, totals, np.int32(first), np.int32(end))
         if not finite:
@@ -117,6 +117,7 @@ def _take_steps(
         state, figures = step(network, given.fixed, carry[0], for_step, batch, share)
         return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))
 
-    carry = state, totals
-    carry = take(start, carry) if singly else jax.lax.fori_loop(start, end, take, carry)
-    return *carry, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(carry)]).all()
+    first = state, totals
+    state, totals = take(start, first) if singly else jax.lax.fori_loop(start, end, take, first)
+    finite = [jnp.isfinite(array).all() for array in jax.tree.leaves((state, totals))]
+    return state, totals, jnp.array(finite).all()

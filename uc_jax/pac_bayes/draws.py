@@ -101,17 +101,16 @@ class Candidates:
 
     def diagonal_head(self, head: Head, x: Any) -> CorrelatedGaussian:
         """The head's trained posterior, made diagonal on the leading axes of its inputs `x`."""
-        rotation, (inputs, outputs) = self._problem.transform.rotation, self.head_shape
+        inputs, outputs = self.head_shape
+        rotation = self._problem.transform.rotation
         is_rotated = rotation is not None and self._problem.network.is_first(head)
-        basis = rotation if is_rotated else transforms.principal_axes(x)
+        basis = np.asarray(rotation) if is_rotated else transforms.principal_axes(x)
         basis = linalg.block_diag(basis, np.eye(inputs - len(basis)))
-        mean, precision = (
-            head.joined(self._shift),
-            np.clip(head.joined(self._spread), 1e-4, 1) ** -2,
-        )
-        mean, precision = (
-            (basis @ mean, precision) if is_rotated else (mean, basis.T**2 @ precision)
-        )
+        mean, spread = head.joined(self._shift), np.clip(head.joined(self._spread), 1e-4, 1)
+        if is_rotated:
+            mean, precision = basis @ mean, spread**-2
+        else:
+            precision = basis.T**2 @ spread**-2
         leading = np.arange(inputs)[::-1][: _MAX_CORRELATED // outputs]
         factor = np.diag(np.sqrt(precision[leading].T.ravel()))
         return CorrelatedGaussian(mean, basis.take(leading, axis=1), factor)

@@ -30,7 +30,7 @@ _SETTLED = 1e-4
 # beyond the second has its standard deviation updated only once in so many rounds.
 _FLAT, _FAR, _FAR_EVERY = 4, 6, 5
 # The multiples of a Newton step that the line search tries.
-_STEP_SIZES = np.float32([0, 0.1, 0.5, 1, 2, 4])
+_STEP_SIZES = np.array([0, 0.1, 0.5, 1, 2, 4], np.float32)
 
 
 class _Objective(NamedTuple):
@@ -74,9 +74,10 @@ def fit_head(
         overhead: the bound's nats besides this posterior's KL.
         progress: is told of each round.
     """
-    classes, axes = max(start.mean.shape[1], 2), np.float32(start.axes.T)
+    classes, axes = max(start.mean.shape[1], 2), start.axes.T.astype(np.float32)
     is_label, zeros = y[:, None] == np.arange(classes), np.zeros((len(y), classes), np.float32)
-    features = _features_of(x, np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30)), axes)
+    std = np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30))
+    features = head_margins.features_of(x, std, axes)
     numbers = map(np.float32, (prior.mean.T / prior.std, n, overhead))
     objective = jax.device_put(_Objective(x, is_label, features, axes, *numbers))
     state = _Iterate(np.float32(start.mean.T), np.float32(start.factor) ** 2, zeros + 1, zeros)
@@ -98,9 +99,6 @@ def fit_head(
     # The factor is stored in float32.
     mean, factor = (np.asarray(array, np.float32).astype(float) for array in best)
     return CorrelatedGaussian(mean.T.copy(), start.axes, factor)
-
-
-_features_of = jit()(head_margins.features_of)
 
 
 @jit()

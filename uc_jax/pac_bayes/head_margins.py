@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The most entries in the arrays of one step over tiles, and the most margins in a tile.
-_STEP_ENTRIES, _MAX_TILE = 2**21, 512
+from uc_jax._jax import jit
+
+# The most entries in an array of one step, tiles in a step, and margins in a tile.
+_STEP_ENTRIES, _MAX_TILES, _MAX_TILE = 2**21, 256, 512
 
 
 class Tiles(NamedTuple):
@@ -35,13 +37,15 @@ class Tiles(NamedTuple):
 
 def tiler(y: np.ndarray, classes: int, rank: int) -> Callable[[Any], Tiles]:
     """A function from a mask over the margins to their `Tiles`, whose shapes never change."""
-    label, rival = np.broadcast_arrays(np.int32(y)[:, None], np.arange(classes, dtype=np.int32))
+    label, rival = np.broadcast_arrays(
+        y.astype(np.int32)[:, None], np.arange(classes, dtype=np.int32)
+    )
     pair_of = (np.minimum(label, rival) * classes + np.maximum(label, rival)).ravel()
     order = np.flatnonzero(label != rival)
     order, pairs = order[np.argsort(pair_of[order], kind="stable")], classes * (classes - 1) // 2
     size = min(-(-len(order) // (4 * pairs)), _MAX_TILE)
     most = len(order) // size + pairs
-    each = min(max(_STEP_ENTRIES // (rank * max(size, rank)), 1), most)
+    each = min(max(_STEP_ENTRIES // (rank * max(size, rank)), 1), most, _MAX_TILES)
     shape = -(-most // each), each
 
     def tiles_of(mask: Any) -> Tiles:
@@ -83,7 +87,8 @@ class Features(NamedTuple):
     rest: jax.Array
 
 
-def features_of(x: jax.Array, std: jax.Array, axes: jax.Array) -> Features:
+@jit()
+def features_of(x: Any, std: Any, axes: Any) -> Features:
     """The `Features` of the points `x`. `axes` has orthonormal rows."""
     x = x.reshape(len(x), -1)
     bias = std[x.shape[1] :].sum()
@@ -130,7 +135,12 @@ def hessian(features: Features, tiles: Tiles, curvature: jax.Array, outputs: int
         margins = tiles.margins[step]
         rows = features.leading.at[margins // classes].get(mode="clip")
         weights = curvature.ravel().at[margins].get(mode="fill", fill_value=0)
-        return sums.at[tiles.pairs[step]].add(rows.mT @ (weights[..., None] * rows))
+        squares, pairs = rows.mT @ (weights[..., None] * rows), tiles.pairs[step]
+        # A GPU adds at a repeated index in no fixed order, and another rounding is another draw.
+        # So a product gathers each pair's tiles into the first of them.
+        same = pairs[:, None] == pairs[None]
+        first = jnp.where(jnp.tril(same, -1).any(axis=1), classes**2, pairs)
+        return sums.at[first].add(jnp.tensordot(same.astype("float32"), squares, 1), mode="drop")
 
     sums = jax.lax.fori_loop(0, tiles.steps, add, jnp.zeros((classes**2, rank, rank), "float32"))
     sums = sums.reshape(classes, classes, rank, rank)

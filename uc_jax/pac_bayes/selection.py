@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from uc_jax import theory
 from uc_jax._jax import jit_by_jaxpr
-from uc_jax.losses import Loss, zero_one
+from uc_jax.losses import Loss
 from uc_jax.pac_bayes import correlated
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.draws import Candidates, Draw
@@ -36,10 +36,9 @@ def select_draw(
     settings: Settings,
     charges: float,
     progress: StageProgress,
-    loss: Loss = zero_one,
 ) -> Draw:
     """The candidate with the least bound, given the nats of all its `charges`."""
-    network, head, points = problem.network, candidates.head, problem.points
+    network, head, points, loss = problem.network, candidates.head, problem.points, problem.loss
     n = len(problem.findings.bound.samples()[-1])
     bodies, heads = candidates.counts(settings.candidates)
     overhead = charges + math.log(bodies * heads * 2 * math.sqrt(n) / settings.delta)
