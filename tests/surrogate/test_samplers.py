@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uc_jax import InputError, experiments, surrogate
+from uc_jax import InputError, _jax, experiments, surrogate
 from uc_jax.surrogate import Setting, Trials, noise
 from uc_jax.surrogate.chi_square import draw_chi_square
 from uc_jax.surrogate.direct import Tiling, choose_tiling, direct_trial, gradient_step
@@ -175,17 +175,16 @@ def test_a_trial_does_not_depend_on_how_many_are_run():
     np.testing.assert_allclose(np.array(few), np.array(many)[:, :1], rtol=1e-4, atol=1e-5)
 
 
-def test_memory_does_not_grow_with_the_trials():
+def test_memory_does_not_grow_with_the_trials(monkeypatch):
     def scratch_bytes(trials):
         run = jax.jit(lambda key: surrogate.simulate(key, Setting(), trials=trials).cross_term)
         return run.lower(KEY).compile().memory_analysis().temp_size_in_bytes
 
-    # All 100,000 samples at once would be 40 GB.
-    if jax.default_backend() == "cpu":
-        assert scratch_bytes(100_000) < 20e6
-    else:
-        # An accelerator's chunks are larger, since they follow its memory.
-        assert scratch_bytes(400_000) < 1.1 * scratch_bytes(100_000) + 20e6
+    if jax.default_backend() != "cpu":
+        # Chunks follow an accelerator's memory. This much holds a chunk of two trials.
+        monkeypatch.setattr(_jax, "accelerator_bytes", lambda: 2**25)
+    # All 100,000 samples at once would be 40 GB. cuBLAS may take a workspace of 32 MiB.
+    assert scratch_bytes(100_000) < (20e6 if jax.default_backend() == "cpu" else 60e6)
 
 
 def test_auto_is_direct_for_small_matrices_and_those_that_are_not_wide():

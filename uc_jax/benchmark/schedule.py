@@ -46,10 +46,8 @@ def replay(config: SweepConfig, epochs: Mapping[Any, int], devices: int) -> Coun
     count = lane_count([run.m for run in epochs], _LANE_BYTES, H100_BYTES)
     ticks, lane_ticks, tiles = np.zeros(devices), 0, 0
     for device, share in enumerate(balanced(costs, devices)):
-        runs, efforts = (
-            (_stand_in(config, method, run, epochs[run]) for run in share),
-            list[Effort](),
-        )
+        runs = (_stand_in(config, method, run, epochs[run]) for run in share)
+        efforts = list[Effort]()
         list(train_runs(method, runs, lanes=count, rows=config.sizes[-1], on_effort=efforts.append))
         ticks[device] = sum(effort.ticks for effort in efforts)
         lane_ticks += count * ticks[device]

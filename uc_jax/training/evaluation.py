@@ -79,19 +79,15 @@ def logits_of(model: nn.Module, params: Params, x: jax.Array) -> jax.Array:
     return z.T
 
 
-def logits_in_tiles(model: nn.Module, params: Params, x: jax.Array, stop: Any) -> jax.Array:
-    """The logits of the tiles of `x` that hold its first `stop` rows, and zeros for the others."""
-
-    def tile(index: jax.Array, logits: jax.Array) -> jax.Array:
-        new = logits_of(model, params, jax.lax.dynamic_slice_in_dim(x, index * TILE, TILE))
-        return jax.lax.dynamic_update_slice_in_dim(logits, new, index * TILE, axis=0)
-
-    like = jax.eval_shape(lambda: logits_of(model, params, x[:1]))
-    empty = jnp.zeros((len(x), like.size), like.dtype)
-    return jax.lax.fori_loop(0, (stop + TILE - 1) // TILE, tile, empty)
-
-
 @jit("method")
 def _evaluate(method: Method, params: Params, chunk: Any, size: int) -> jax.Array:
-    logits = logits_in_tiles(method.model, params, chunk.x, size).astype("float32")
-    return jnp.stack([each_example(read, logits, chunk.y) for read in (margin, method.loss)])
+    """The margins and the losses in the tiles that hold a chunk's first `size` rows."""
+
+    def tile(index: jax.Array, found: jax.Array) -> jax.Array:
+        x, y = (jax.lax.dynamic_slice_in_dim(part, index * TILE, TILE) for part in chunk)
+        logits = logits_of(method.model, params, x).astype("float32")
+        new = jnp.stack([each_example(read, logits, y) for read in (margin, method.loss)])
+        return jax.lax.dynamic_update_slice_in_dim(found, new.astype("float32"), index * TILE, 1)
+
+    empty = jnp.zeros((2, len(chunk.y)), "float32")
+    return jax.lax.fori_loop(0, (size + TILE - 1) // TILE, tile, empty)

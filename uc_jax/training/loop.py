@@ -11,7 +11,7 @@ import optax
 from uc_jax import _checks
 from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
-from uc_jax.networks import MLP, sigmoid_loss
+from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
 from uc_jax.training.blocked import constant_rate
@@ -123,7 +123,7 @@ def train_epoch(
     batch_size = min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), size)
     method, rate = compiled_form(Method(model, optimizer, loss, batch_size), state[0])
     sample = jax.device_put(padded(data, padded_rows(size, data.x[0].size)))
-    epoch = Epoch(sample, np.int32(size), None, None if type(model) is MLP else key_or_default(key))
+    epoch = Epoch(sample, np.int32(size), None, key_or_default(key))
     return rounded_like(given, whole_epoch(method, rate, state, epoch))
 
 

@@ -26,15 +26,15 @@ from uc_jax.training.stopping import Criterion
 
 RUNNING, OK, EPOCH_LIMIT, DIVERGED = range(4)
 # Guessing has a loss of ln 2. A huge rate can kill every unit and so leave the weights finite.
-DIVERGED_LOSS = 1e3
+_DIVERGED_LOSS = 1e3
 # The most epochs that a run takes in one call.
 RECORDS = 256
 # The most tiles in a round of scoring.
 SLOTS = 16
 # A call returns after so many ticks, or a single run's after so long, in case a checkpoint is due.
 _TICKS, _SECONDS = 256, 1.0
-# Once a lane waits for the host, the others take so many more ticks, so that one visit serves many.
-GRACE = 8
+# Once a lane waits for the host, the others take so many more ticks, so that one wait serves many.
+_GRACE = 8
 
 
 class Task(NamedTuple):
@@ -42,7 +42,7 @@ class Task(NamedTuple):
 
     Attributes:
         first_watched: the rows from here to `size` are scored after each epoch.
-        pause: the run waits for the host after this epoch. It is 0 in a free lane.
+        pause: the run waits for the host after this epoch.
     """
 
     n_train: Any
@@ -131,7 +131,7 @@ def advance_lanes(
         lanes = jax.vmap(select)(ended, jax.vmap(_apply_rule)(lanes, tasks, seen, totals), lanes)
         effort = Effort(effort.ticks + ticks, effort.rounds + rounds)
         waits = (active & ~is_active(lanes.position)).any()
-        return lanes, effort, jnp.where(waits, jnp.minimum(limit, effort.ticks + GRACE), limit)
+        return lanes, effort, jnp.where(waits, jnp.minimum(limit, effort.ticks + _GRACE), limit)
 
     start = lanes, Effort(jnp.int32(0), jnp.int32(0)), jnp.int32(_TICKS)
     return jax.lax.while_loop(goes_on, to_an_epochs_end, start)[:2]
@@ -200,7 +200,7 @@ def _apply_rule(lane: Lane, task: Task, seen: Params, totals: jax.Array) -> Lane
     loss /= (task.size - task.first_watched).astype("float32")
     score, epoch = task.rule.score(misses, loss), now.epoch + 1
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(seen)]).all()
-    sound = finite & (loss <= DIVERGED_LOSS)
+    sound = finite & (loss <= _DIVERGED_LOSS)
     keeps = sound & task.rule.keeps(score, now.kept_score)
     before = lane.kept, now.kept_epoch, now.kept_score
     kept, kept_epoch, kept_score = select(keeps, (seen, epoch, score), before)

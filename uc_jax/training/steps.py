@@ -51,15 +51,11 @@ def _identity(method: Method) -> tuple[Any, ...]:
 
 def compiled_form(method: Method, params: Params) -> tuple[Method, float | None]:
     """The part of a method that is compiled, and SGD's rate if it takes the blocked form."""
-    method = method._replace(max_epochs=1)
     # Inside a caller's jit, the blocked form's one-kernel loop can abort XLA's CPU compiler.
     eligible = type(method.model) is MLP and method.batch_size == 1 and is_outermost()
-    rate = constant_rate(method.optimizer, params) if eligible else None
-    return (
-        (method, None)
-        if rate is None
-        else (Method(method.model, loss=method.loss, shuffle=method.shuffle), rate)
-    )
+    if eligible and (rate := constant_rate(method.optimizer, params)) is not None:
+        return Method(method.model, loss=method.loss, shuffle=method.shuffle), rate
+    return method._replace(max_epochs=1), None
 
 
 def trained_part(variables: Params) -> Params:
@@ -69,23 +65,19 @@ def trained_part(variables: Params) -> Params:
 
 def widened(tree: Any) -> Any:
     """The tree with half precision as float32, in which a small step is not rounded away."""
-
-    def widen(leaf: Any) -> Any:
-        is_half = getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
-        return leaf.astype(jnp.float32) if is_half else leaf
-
-    return jax.tree.map(widen, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if _is_half(leaf) else leaf, tree)
 
 
 def rounded_like(original: Any, tree: Any) -> Any:
     """The inverse of `widened`: the tree in the half precision that the original had."""
-
-    def narrow(like: Any, leaf: Any) -> Any:
-        is_half = getattr(like, "dtype", None) in (jnp.bfloat16, jnp.float16)
-        return leaf.astype(like.dtype) if is_half else leaf
-
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(narrow, jax.tree.leaves(original), leaves))
+    pairs = zip(jax.tree.leaves(original), leaves, strict=True)
+    rounded = [x.astype(like.dtype) if _is_half(like) else x for like, x in pairs]
+    return jax.tree.unflatten(structure, rounded)
+
+
+def _is_half(leaf: Any) -> bool:
+    return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
 def select(condition: jax.Array, yes: Any, no: Any) -> Any:

@@ -106,7 +106,7 @@ def train_runs(
             entering[lane] = _arrays(method, run, rows, input_dim)
         if not runs:
             return
-        weights, *inputs = _put(held, entering, lanes)
+        (state, kept), samples, keys = _put(held, entering, lanes)
 
         looks = {}
         for lane, run in runs.items():
@@ -115,14 +115,12 @@ def train_runs(
             tasks[lane] = tasks[lane]._replace(pause=np.int32(pause))
         logs = np.zeros((lanes, RECORDS, 3), np.float32)
         if lanes == 1:
-            start = Lane(*weights, positions[0], logs[0])
-            after, effort = program.advance_alone(compiled, rate, start, *inputs, tasks[0]), None
+            start, effort = Lane(state, kept, positions[0], logs[0]), None
+            after = program.advance_alone(compiled, rate, start, samples, keys, tasks[0])
         else:
-            start = Lane(*weights, _stacked(positions), logs)
-            after, effort = program.advance_lanes(
-                compiled, short, rate, start, *inputs, _stacked(tasks)
-            )
-        held = (after.state, after.kept), *inputs
+            given = Lane(state, kept, _stacked(positions), logs), samples, keys, _stacked(tasks)
+            after, effort = program.advance_lanes(compiled, short, rate, *given)
+        held = (after.state, after.kept), samples, keys
         columns, log, effort = jax.device_get((after.position, after.log, effort))
         positions, logs = list(map(Position, *map(np.atleast_1d, columns))), log.reshape(logs.shape)
         if effort:
