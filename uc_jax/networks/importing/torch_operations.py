@@ -46,12 +46,18 @@ def _of_rank(rank: int) -> dict[str, Callable[..., Any]]:
     def adaptive(x: Array, sizes: Any, average: bool = True) -> Array:
         return ops.adaptive_pool(x, _window(rank, sizes).size, average=average)
 
+    def adaptive_max(x: Array, sizes: Any) -> list[Array]:
+        return [adaptive(x, sizes, average=False)]
+
+    def nearest(x: Array, sizes: Any, scales: Any) -> Array:
+        return _resize(x, sizes, None, scales)
+
     return {
         f"max_pool{rank}d": max_pool,
         f"avg_pool{rank}d": average_pool,
         f"adaptive_avg_pool{rank}d": adaptive,
-        f"adaptive_max_pool{rank}d": lambda x, sizes: [adaptive(x, sizes, average=False)],
-        f"upsample_nearest{rank}d.vec": lambda x, sizes, scales: _resize(x, sizes, None, scales),
+        f"adaptive_max_pool{rank}d": adaptive_max,
+        f"upsample_nearest{rank}d.vec": nearest,
     }
 
 
