@@ -1,7 +1,6 @@
 """Finds the inputs, the labels and any further arrays in an npz file or a folder."""
 
 import contextlib
-import functools
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -13,7 +12,7 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats import idx
-from uc_jax.data.formats.arrays import read_npy, read_npy_folder, read_npz
+from uc_jax.data.formats.arrays import read_npy, read_npz
 
 _LOG = logging.getLogger(__name__)
 INPUTS = ("x", "x_test")
@@ -70,8 +69,11 @@ def read_arrays(
         first, *part = key_of(name)
         return first in wanted and (not part or first in INPUTS)
 
-    read = read_npy_folder if path.is_dir() else functools.partial(read_npz, outline=outline)
-    stored = read(path, is_wanted)
+    if path.is_dir():
+        files = sorted(path.glob("*.npy"))
+        stored = {x.stem: read_npy(x) if is_wanted(x.stem) else None for x in files}
+    else:
+        stored = read_npz(path, is_wanted, outline=outline)
     arrays = {key_of(name): array for name, array in stored.items()}
     if len(arrays) < len(stored):
         raise InputError(f"{path} has two names for one array: {', '.join(stored)}")

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from uc_jax.data.formats import idx
 from uc_jax.data.formats.arrays import existing, outline_of
 from uc_jax.data.formats.tables import is_table
 from uc_jax.data.identifiers import require_no_row_numbers
+from uc_jax.data.inputs import Inputs, require_finite
 from uc_jax.data.options import DataOptions
 from uc_jax.data.order import require_no_order_column
 from uc_jax.data.recipe import Origin, Recipe, TableArray, origin_of, recipe_of
@@ -357,9 +357,7 @@ def _count_points(name: str, path: str | Path, x: Any) -> int:
 
 def _require_finite(name: str, path: str | Path, x: Any) -> None:
     for what, part in _parts(name, path, x).items():
-        if not math.isfinite(float(part.min()) + float(part.max())):
-            point = np.argwhere(~np.isfinite(part))[0, 0]
-            raise InputError(f"{what} holds a NaN or an infinity, in point {point}")
+        require_finite(what, Inputs(np.asarray(part), part.dtype))
 
 
 def _point_shape(x: Any) -> Any:

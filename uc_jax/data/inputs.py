@@ -70,12 +70,11 @@ def as_inputs(name: str, x: Any) -> Inputs:
     """
     if isinstance(x, Inputs):
         return x
+    given = getattr(x, "dtype", None)
     if sparse.issparse(x):
         x = x.tocsr()
     # Memory maps and HDF5 arrays stay on disk. A DataFrame is converted: its [] picks columns.
-    elif not isinstance(getattr(x, "dtype", None), np.dtype) or hasattr(x, "to_numpy"):
-        x = _numbers(name, x)
-    if x.dtype == object:
+    elif not isinstance(given, np.dtype) or given.kind == "O" or hasattr(x, "to_numpy"):
         x = _numbers(name, x)
     real = x.dtype.kind in "biuf" or np.can_cast(x.dtype, np.float64)
     if len(x.shape) < 2 or not math.prod(x.shape) or not real:
@@ -100,6 +99,12 @@ def batches(name: str, x: Any, size: int) -> Iterator[np.ndarray]:
             point = start + int(np.argwhere(~finite)[0, 0])
             raise InputError(f"{name} holds a NaN or an infinity, in point {point}")
         yield batch
+
+
+def require_finite(name: str, x: Inputs) -> None:
+    """Refuses NaNs and infinities, without holding all of `x` in memory."""
+    for _ in batches(name, x, chunk_size(x)):
+        pass
 
 
 def in_memory(name: str, x: Any) -> np.ndarray:

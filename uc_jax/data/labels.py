@@ -57,9 +57,7 @@ def clean_text(name: str, values: np.ndarray) -> np.ndarray:
         words = [(x.decode() if isinstance(x, bytes) else str(x)).strip() for x in distinct]
     except UnicodeDecodeError as error:
         raise InputError(f"{name} holds bytes that are not UTF-8: decode them") from error
-    spellings: dict[str, str] = {}
-    for word in sorted(words):
-        spellings[_composed(word)] = word
+    spellings = {_composed(word): word for word in sorted(words)}
     return np.array([spellings[_composed(word)] for word in words], str)[codes]
 
 

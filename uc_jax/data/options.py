@@ -12,10 +12,10 @@ DATA_HELP = (
     "Labelled data: an .npz with x and y, a folder of npy or IDX files, a .csv or a .parquet."
 )
 TEST_DATA_HELP = "A second file, of test points that had no part in training."
-
 TEST_FRACTION_HELP = (
     "The fraction of points to hold out at random as a test set, if the data has none."
 )
+_LISTS = "classes", "categorical", "drop_columns", "keep_columns"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,16 +59,12 @@ class DataOptions:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError as error:
             raise _checks.InputError(f"--encoding {self.encoding!r} is no text encoding") from error
-        lists = ("classes", "categorical", "drop_columns", "keep_columns")
-        _checks.assign(
-            self,
-            label_column=str(self.label_column),
-            **{name: listed_names(getattr(self, name)) for name in lists},
-        )
+        lists = {name: listed_names(getattr(self, name)) for name in _LISTS}
+        _checks.assign(self, label_column=str(self.label_column), **lists)
 
     def require_a_file(self) -> None:
         """Refuses file options for synthetic data, where they would be ignored."""
-        for name in "classes", "categorical", "drop_columns", "keep_columns":
+        for name in _LISTS:
             if getattr(self, name):
                 raise _checks.InputError(f"{name} needs data")
 

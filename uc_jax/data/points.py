@@ -12,7 +12,7 @@ from uc_jax._checks import InputError
 from uc_jax.data.array_files import array_name
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_row_numbers
-from uc_jax.data.inputs import Inputs, as_inputs, batches, chunk_size
+from uc_jax.data.inputs import Inputs, as_inputs, require_finite
 from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import is_loader, read_loader, read_unlabelled_loader
 from uc_jax.data.options import listed_names
@@ -186,8 +186,7 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
         x = Packed(name, x)
     x = _as_inputs(name, _by_recipe(name, x, like))
     _require_same_form(name, x, like)
-    for _ in batches(name, x, chunk_size(x)):
-        pass
+    require_finite(name, x)
     return x
 
 

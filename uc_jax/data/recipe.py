@@ -15,11 +15,9 @@ from uc_jax.data.formats.columns import Where, column_key
 from uc_jax.data.inputs import Inputs, to_numpy
 from uc_jax.data.labels import clean_text
 from uc_jax.data.options import DataOptions
-from uc_jax.data.several import packing_of
+from uc_jax.data.several import EXACT, packing_of
 
 _LOG = logging.getLogger(__name__)
-# Whole numbers up to this are exact in float32.
-_EXACT = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +126,7 @@ class Recipe:
         x = np.zeros((len(given), len(self.encoded)), np.float32)
         with np.errstate(over="ignore"):
             x[:, :start] = numbers.to_numpy(np.float32)
-        rounded = numbers.loc[:, abs(x[:, :start]).max(axis=0) > _EXACT]
+        rounded = numbers.loc[:, abs(x[:, :start]).max(axis=0) > EXACT]
         for name in self.categorical:
             places = _places(where, given[name], self.categories[name])
             x[places >= 0, start + places[places >= 0]] = 1

@@ -1,6 +1,7 @@
 """Finds the columns of a table of logits that hold one score for each class."""
 
 import dataclasses
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -51,7 +52,9 @@ def score_recipe(
         InputError: if it is not clear which columns are the scores.
     """
     require_distinct_names(where, table := table[recipe.numeric])
-    numbers = table.apply(lambda x: x if x.dtype.kind in "biuf" else _as_numbers(x))
+    numbers = table.apply(
+        lambda x: x if x.dtype.kind in "biuf" else pd.to_numeric(x.astype(str), errors="coerce")
+    )
     if (numbers := numbers.dropna(axis=1, how="all")).empty:
         raise InputError(f"{where} has no column of numbers")
     names, y = list(numbers), flat_labels(f"the labels of {where}", y)
@@ -61,10 +64,6 @@ def score_recipe(
         _LOG.warning("Left out %s of %s, as no class's score.", listed, where)
     order, dropped = (*scores, *recipe.without(scores)), (*recipe.dropped, *left)
     return dataclasses.replace(recipe, names=order, categories={}, dropped=dropped)
-
-
-def _as_numbers(column: pd.Series) -> pd.Series:
-    return pd.to_numeric(column.astype(str), errors="coerce")
 
 
 def _score_columns(
@@ -124,12 +123,12 @@ def _families(keys: list[str], labels: list[str]) -> dict[_Affixes, dict[str, in
     """Groups the names by what precedes and follows a class or a number, as `prob_` does."""
     known, ways = set(labels), dict[_Affixes, dict[str, int]]()
     for key in keys:
-        words = list(re.finditer(_WORD, key))
-        starts = sorted({0, *(word.start() for word in words), *_signs(key)})
-        for start in starts:
-            for end in (x for x in sorted({len(key), *(w.end() for w in words)}) if x > start):
-                if key[start:end] in known or key[start:end].isdecimal():
-                    ways[key[:start], key[end:]] = {}
+        words, signs = list(re.finditer(_WORD, key)), re.finditer(r"-(?=\d)", key)
+        starts = sorted({0, *(match.start() for match in (*words, *signs))})
+        ends = sorted({len(key), *(word.end() for word in words)})
+        for start, end in itertools.product(starts, ends):
+            if end > start and (key[start:end] in known or key[start:end].isdecimal()):
+                ways[key[:start], key[end:]] = {}
     # More families than this can only come from names that have nothing in common.
     for (before, after), columns in list(ways.items())[:100]:
         for index, key in enumerate(keys):
@@ -137,10 +136,6 @@ def _families(keys: list[str], labels: list[str]) -> dict[_Affixes, dict[str, in
             if word and before + word + after == key:
                 columns[word if word in known or not word.isdecimal() else str(int(word))] = index
     return ways
-
-
-def _signs(key: str) -> list[int]:
-    return [sign.start() for sign in re.finditer(r"-(?=\d)", key)]
 
 
 def _in_class_order(

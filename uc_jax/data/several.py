@@ -17,7 +17,7 @@ from uc_jax.data.inputs import Inputs, as_inputs, parts, to_numpy
 
 Function = Callable[[Any, Any], Any]
 # Whole numbers up to this are exact in float32.
-_EXACT = 2**24
+EXACT = 2**24
 # The scope of the casts back from a packed row, which change no value.
 UNPACKING = "uc_jax.unpacking"
 
@@ -74,36 +74,25 @@ class Packed:
     def __init__(self, name: str, x: Mapping[str, Any] | tuple[Any, ...]) -> None:
         names, arrays = _named_parts(name, x)
         labels = [f"{name}[{key!r}]" for key in names or range(len(arrays))]
-        flat = [np.ndim(array) == 1 for array in arrays]
-        self._parts = [
-            as_inputs(label, to_numpy(array)[:, None] if is_flat else array)
-            for label, array, is_flat in zip(labels, arrays, flat, strict=True)
-        ]
-        if len({len(part) for part in self._parts}) > 1:
-            counts = (f"{x} has {len(part):,}" for x, part in zip(labels, self._parts, strict=True))
+        self.parts = {
+            label: as_inputs(label, to_numpy(array)[:, None] if np.ndim(array) == 1 else array)
+            for label, array in zip(labels, arrays, strict=True)
+        }
+        if len(lengths := set(map(len, self.parts.values()))) > 1:
+            counts = (f"{label} has {len(part):,}" for label, part in self.parts.items())
             raise InputError(f"the inputs must have as many points each, but {', '.join(counts)}")
-        shapes = (
-            () if is_flat else x.shape[1:] for x, is_flat in zip(self._parts, flat, strict=True)
-        )
-        self.packing = Packing(names, tuple(shapes), tuple(part.dtype for part in self._parts))
-        self.shape, self.dtype = (len(self._parts[0]), self.packing.width), self.packing.dtype
-        for label, part in zip(labels, self._parts, strict=True):
-            largest = 2**31 - 1 if self.dtype.kind == "i" else _EXACT
-            if part.dtype.kind in "iu" and any(
-                abs(z.astype(float)).max() > largest for z in parts(part)
-            ):
+        shapes = tuple(tuple(np.shape(array)[1:]) for array in arrays)
+        self.packing = Packing(names, shapes, tuple(part.dtype for part in self.parts.values()))
+        self.shape, self.dtype = (lengths.pop(), self.packing.width), self.packing.dtype
+        largest = 2**31 - 1 if self.dtype.kind == "i" else EXACT
+        for label, part in self.parts.items():
+            sizes = (abs(chunk.astype(float)).max() for chunk in parts(part))
+            if part.dtype.kind in "iu" and max(sizes) > largest:
                 raise InputError(f"{label} holds whole numbers past {largest:,}: renumber them")
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        batches = [part[rows] for part in self._parts]
+        batches = [part[rows] for part in self.parts.values()]
         return np.hstack([x.reshape(len(x), -1).astype(self.dtype) for x in batches])
-
-    def as_stored(self, rows: np.ndarray) -> Any:
-        """The dict or tuple of these rows, each part in the type in which it is stored."""
-        pairs = zip(self._parts, self.packing.shapes, strict=True)
-        arrays = tuple(as_stored(x, rows).reshape(len(rows), *shape) for x, shape in pairs)
-        names = self.packing.names
-        return arrays if names is None else dict(zip(names, arrays, strict=True))
 
 
 def is_several(x: Any, points: int | None = None) -> bool:
@@ -130,8 +119,10 @@ def as_given(x: Inputs, batch: np.ndarray) -> Any:
 
 def as_stored(x: Inputs, rows: np.ndarray) -> Any:
     """These rows in the form that the model takes, with 64-bit values kept at 64 bits."""
-    if isinstance(x.source, Packed):
-        return x.source.as_stored(rows)
+    if packing := packing_of(x):
+        pairs = zip(x.source.parts.values(), packing.shapes, strict=True)
+        arrays = tuple(as_stored(part, rows).reshape(len(rows), *shape) for part, shape in pairs)
+        return arrays if packing.names is None else dict(zip(packing.names, arrays, strict=True))
     kind, size = x.source.dtype.kind, x.source.dtype.itemsize
     wide = np.dtype(float if kind == "f" or x.scale != 1 else f"{kind}8") if size >= 8 else x.dtype
     return Inputs(x.source, wide, x.scale)[rows]
@@ -139,10 +130,7 @@ def as_stored(x: Inputs, rows: np.ndarray) -> Any:
 
 def take_rows(x: Inputs, rows: slice | np.ndarray) -> Inputs:
     """These rows of `x`, with what is known of their columns. An index array makes a copy."""
-    if isinstance(x.source, Packed):
-        source = Packed("x", x.source.as_stored(np.arange(len(x))[rows]))
-    else:
-        source = x.source[rows]
+    source = Packed("x", as_stored(x, np.arange(len(x))[rows])) if packing_of(x) else x.source[rows]
     if (origin := x.origin) and origin.cells is not None:
         origin = origin._replace(cells=origin.cells.iloc[rows])
     return dataclasses.replace(x, source=source, origin=origin)

@@ -41,14 +41,6 @@ class _Hashed(NamedTuple):
     places: np.ndarray
 
 
-class _Index(NamedTuple):
-    """Distinct sorted `hashes`, their `counts`, and the `ranges` of their rows and places."""
-
-    hashes: np.ndarray
-    counts: np.ndarray
-    ranges: list[list[np.ndarray]]
-
-
 def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
     """Tests whether rows hold another row's rare values, in another place or order.
 
@@ -82,11 +74,7 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
         families = [marks for marks in families if len(marks[0].hashes)]
         if not families:
             continue
-        exact, moved = zip(*families, strict=True)
-        index = _index(exact)
-        found = _flagged(exact, index, len(codes), _SHARE)[:judged].sum()
-        # Near misses are rarer than matches even by chance, so the control needs a smaller share.
-        by_chance = _flagged(moved, index, len(codes), _SHARE / EXCESS)[:judged].sum()
+        found, by_chance = (mask[:judged].sum() for mask in _flagged(families, len(codes)))
         if found >= max(least, EXCESS * (by_chance + 1)):
             return True
     return False
@@ -131,24 +119,26 @@ def _multisets(codes: np.ndarray, are_tokens: bool) -> list[_Hashed]:
     return [_Hashed(x, rows, places) for x in (hashes, hashes + weights[-1])]
 
 
-def _index(families: Sequence[_Hashed]) -> _Index:
-    every, *where = map(np.concatenate, zip(*families, strict=True))
+def _flagged(families: Sequence[list[_Hashed]], count: int) -> Iterator[np.ndarray]:
+    """Yields a mask of the flagged rows among `count`, and then that of the control.
+
+    A row is flagged if enough of its hashes of each family are in other rows and places.
+    """
+    exact, moved = zip(*families, strict=True)
+    every, *where = map(np.concatenate, zip(*exact, strict=True))
     order = np.argsort(every)
     hashes, starts, sizes = np.unique(every[order], return_index=True, return_counts=True)
+    # The least and the greatest row, and place, in which each hash occurs.
     ranges = [[x.reduceat(z[order], starts) for x in (np.minimum, np.maximum)] for z in where]
-    return _Index(hashes, sizes, ranges)
-
-
-def _flagged(families: Sequence[_Hashed], index: _Index, count: int, share: float) -> np.ndarray:
-    """For each row, whether this share of its hashes of each family is in other rows and places."""
-    hashes, sizes, ranges = index
-    some, enough = np.zeros(count, bool), np.ones(count, bool)
-    for asked in families:
-        group = np.minimum(np.searchsorted(hashes, asked.hashes), len(hashes) - 1)
-        # A run that most rows have, such as a border, is no evidence.
-        shared = (hashes[group] == asked.hashes) & (sizes[group] <= count / 2)
-        for own, (low, high) in zip(asked[1:], ranges, strict=True):
-            shared &= (low[group] != own) | (high[group] != own)
-        hits, marks = (np.bincount(x, minlength=count) for x in (asked.rows[shared], asked.rows))
-        some, enough = some | (hits > 0), enough & (hits >= share * marks)
-    return some & enough
+    # Near misses are rarer than matches even by chance, so the control needs a smaller share.
+    for searched, share in (exact, _SHARE), (moved, _SHARE / EXCESS):
+        some, enough = np.zeros(count, bool), np.ones(count, bool)
+        for asked in searched:
+            group = np.minimum(np.searchsorted(hashes, asked.hashes), len(hashes) - 1)
+            # A run that most rows have, such as a border, is no evidence.
+            shared = (hashes[group] == asked.hashes) & (sizes[group] <= count / 2)
+            for own, (low, high) in zip(asked[1:], ranges, strict=True):
+                shared &= (low[group] != own) | (high[group] != own)
+            hits, held = (np.bincount(x, minlength=count) for x in (asked.rows[shared], asked.rows))
+            some, enough = some | (hits > 0), enough & (hits >= share * held)
+        yield some & enough

@@ -104,13 +104,12 @@ def swap_spheres(sample: Dataset, *, radii: tuple[float, float] | None = None) -
     if x.ndim != 2 or y.shape != x.shape[:1] or not np.isin(y, (0, 1)).all():
         raise InputError("the sample must have x of shape (points, features), and labels 0 and 1")
     y = y if y.dtype.kind in "iu" else y.astype(np.int32)
-    lengths, other = _radii_of(Dataset(x, y), radii), 1 - y
+    lengths, other = _radii_of(x, y, radii), 1 - y
     return Dataset(x * (lengths[other] / lengths[y])[:, None], other)
 
 
-def _radii_of(sample: Dataset, stated: tuple[float, float] | None) -> np.ndarray:
+def _radii_of(x: np.ndarray, y: np.ndarray, stated: tuple[float, float] | None) -> np.ndarray:
     """The radius of each class: the stated one if the points agree with it, or else their own."""
-    x, y = sample
     lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=float, casting="unsafe"))
     rounding = float(jnp.finfo(x.dtype).eps) if jnp.issubdtype(x.dtype, jnp.floating) else 0
     radii, spread = np.full(2, np.nan) if stated is None else _checked(stated), 0.0

@@ -14,18 +14,15 @@ import numpy as np
 from numpy.lib import format as npy
 
 from uc_jax import _checks
+from uc_jax._checks import InputError
 
 MAX_BYTES = 2**32
-
-
-class DamagedFileError(_checks.InputError):
-    """A file that its reader cannot make sense of."""
 
 
 def existing(path: str | Path) -> Path:
     found = Path(path).expanduser()
     if not str(path) or not found.exists():
-        raise _checks.InputError(f"there is no file or folder {str(path)!r}")
+        raise InputError(f"there is no file or folder {str(path)!r}")
     return found
 
 
@@ -39,14 +36,14 @@ def reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
     complaints: tuple[type[Exception], ...] = EOFError, OSError, ValueError, zlib.error, *errors
     try:
         yield
-    except (_checks.InputError, PermissionError):
+    except (InputError, PermissionError):
         raise
     except Exception as error:
         if _checks.is_out_of_memory(error, ignoring=str(path)):
             raise MemoryError(f"out of memory while reading {path}") from error
         if not isinstance(error, complaints):
             raise
-        raise DamagedFileError(f"{path} is cut short, damaged or not {kind} ({error})") from error
+        raise InputError(f"{path} is cut short, damaged or not {kind} ({error})") from error
 
 
 def outline_of(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -79,13 +76,8 @@ def read_npz(
     return arrays
 
 
-def read_npy_folder(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
-    """`read_npz` for a folder of `.npy` files, as memory maps, which may be of any size."""
-    paths = sorted(folder.glob("*.npy"))
-    return {path.stem: read_npy(path) if wanted(path.stem) else None for path in paths}
-
-
 def read_npy(path: Path) -> np.ndarray:
+    """The array as a memory map, which may be of any size."""
     with reading(path, "an npy file of a plain array"):
         return npy.open_memmap(path, "r")
 
@@ -94,12 +86,12 @@ def _read_array(path: Path, name: str, stream: IO[bytes], outline: bool) -> np.n
     short = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
     if dtype.hasobject:
-        raise _checks.InputError(
+        raise InputError(
             f"{name!r} in {path} holds Python objects, such as pandas' strings, which need pickle: "
             "save plain arrays, with .astype(str) or .astype(float) on a NumPy array"
         )
     if dtype.str == "|V1":
-        raise _checks.InputError(
+        raise InputError(
             f"{name!r} in {path} holds raw bytes, as NumPy saves float8: save it as float32"
         )
     check_bytes(path, math.prod(shape) * dtype.itemsize)

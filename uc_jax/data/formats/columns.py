@@ -55,7 +55,16 @@ def as_numbers(path: Where, table: pd.DataFrame) -> pd.DataFrame:
     others = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]
     table = table.copy(deep=False)
     for name in others:
-        table[name] = _numbers(path, table[name])
+        column, cells = table[name], table[name].astype(object)
+        # pandas would count a date's nanoseconds.
+        dated = pd.api.types.infer_dtype(cells).startswith(("date", "time"))
+        table[name] = pd.to_numeric(cells.astype(str) if dated else cells, errors="coerce")
+        if (failed := table[name].isna().to_numpy()).any():
+            row = int(failed.argmax())
+            raise InputError(
+                f"{path} has {str(column.iloc[row])[:100]!r} in data row {row + 1}, {name!r}: "
+                "not a number. Mend it, or list the column in --categorical or --drop_columns"
+            )
     return table
 
 
@@ -91,20 +100,6 @@ def are_row_names(column: pd.Series) -> bool:
     """Whether every cell is filled and different, and none is a fraction."""
     fractions = (pd.to_numeric(column, errors="coerce") % 1 > 0).any()
     return column.notna().all() and column.is_unique and not fractions
-
-
-def _numbers(path: Where, column: pd.Series) -> pd.Series:
-    cells = column.astype(object)
-    # pandas would count a date's nanoseconds.
-    dated = pd.api.types.infer_dtype(cells).startswith(("date", "time"))
-    numbers = pd.to_numeric(cells.astype(str) if dated else cells, errors="coerce")
-    if numbers.isna().any():
-        row = int(numbers.isna().to_numpy().argmax())
-        raise InputError(
-            f"{path} has {str(column.iloc[row])[:100]!r} in data row {row + 1}, {column.name!r}: "
-            "not a number. Mend it, or list the column in --categorical or --drop_columns"
-        )
-    return numbers
 
 
 def categories_of(path: Where, column: pd.Series) -> tuple[str, ...]:

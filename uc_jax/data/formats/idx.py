@@ -3,7 +3,6 @@
 import gzip
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -54,23 +53,20 @@ def find_idx_files(folder: Path) -> dict[str, Path]:
     """The file of each of `x`, `y`, `x_test` and `y_test` that the folder has."""
     paths: dict[str, Path] = {}
     # torchvision keeps the files in ROOT/MNIST/raw.
-    levels = (_idx_files(folder.glob(pattern)) for pattern in ("*", "raw/*", "*/raw/*"))
-    for path, key in next(filter(None, levels), {}).items():
-        first = paths.setdefault(key, path)
-        # Downloaders leave the archive beside the unpacked file.
-        if str(path).removesuffix(".gz") != str(first).removesuffix(".gz"):
-            both = " and ".join(str(x.relative_to(folder)) for x in (first, path))
-            raise InputError(f"{folder} holds both {both}: name a folder with one data set")
+    for pattern in "*", "raw/*", "*/raw/*":
+        for path in sorted(folder.glob(pattern)):
+            name = _NAME.search(path.name)
+            if not name or not path.is_file() or path.name.startswith("."):
+                continue
+            key = _KEYS[name[2].lower()] + ("" if name[1].lower() == "train" else "_test")
+            first = paths.setdefault(key, path)
+            # Downloaders leave the archive beside the unpacked file.
+            if str(path).removesuffix(".gz") != str(first).removesuffix(".gz"):
+                both = " and ".join(str(x.relative_to(folder)) for x in (first, path))
+                raise InputError(f"{folder} holds both {both}: name a folder with one data set")
+        if paths:
+            break
     return paths
-
-
-def _idx_files(paths: Iterable[Path]) -> dict[Path, str]:
-    """The name of the array that each IDX file holds."""
-    return {
-        path: _KEYS[name[2].lower()] + ("" if name[1].lower() == "train" else "_test")
-        for path in sorted(paths)
-        if (name := _NAME.search(path.name)) and path.is_file() and not path.name.startswith(".")
-    }
 
 
 def read_idx(path: Path, *, outline: bool = False) -> np.ndarray:

@@ -1,10 +1,9 @@
 """Finds a text table's separator, header and first row of data, from its first lines."""
 
 import csv
-import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +16,8 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _ONE_COLUMN = "\t"
 
 Rows = list[list[str]]
-# A row's index, a separator, and the row's cells as names.
-_Place = tuple[int, str, list[str]]
+# A row that may be the header: its index, a separator, and its cells as names.
+_Header = tuple[int, str, list[str]]
 
 
 class Layout(NamedTuple):
@@ -53,58 +52,46 @@ def _from(separator: str, names: list[str], rows: Rows, start: int) -> Layout:
 def with_header(path: Path, lines: list[str], label_column: str) -> Layout:
     """The header is the first row that names the label column and another."""
     label = column_key(label_column)
-    if layout := _first_header(
-        path, lines, lambda names: label in names and _named_count(names) > 1
-    ):
-        return layout
-    raise InputError(
-        f"{path} has no header with a column {label!r} and another: name the labels' column with "
-        "--label_column, give --noheader and its position, or set --encoding. "
-        f"It starts {_start(lines)!r}"
+    if header := _first_naming(lines, {label}):
+        return _below(path, lines, header)
+    problem = (
+        f"with a column {label!r} and another: name the labels' column with --label_column, give "
+        "--noheader and its position"
     )
+    raise _no_header(path, lines, problem)
 
 
 def with_columns(path: Path, lines: list[str], wanted: Sequence[str]) -> Layout:
     """The header is the first row that names the most of the `wanted` columns."""
-    places = _places(_split(lines))
     keys = set(wanted)
-    most = max((len(keys.intersection(names)) for *_, names in places), default=0)
-    if most and (layout := _first_header(path, lines, lambda x: len(keys.intersection(x)) == most)):
-        return layout
-    raise InputError(
-        f"{path} has no header with the column {wanted[0]!r}: give it a row of names, or set "
-        f"--encoding. It starts {_start(lines)!r}"
-    )
+    if headers := [header for header in _headers(lines) if keys.intersection(header[2])]:
+        return _below(path, lines, max(headers, key=lambda x: len(keys.intersection(x[2]))))
+    raise _no_header(path, lines, f"with the column {wanted[0]!r}: give it a row of names")
 
 
 def with_any_header(path: Path, lines: list[str], likely: Sequence[str]) -> Layout:
     """The header names a `likely` column, or else is the row of words just above the numbers."""
-    keys = set(map(column_key, likely))
-    if layout := _first_header(
-        path, lines, lambda x: _named_count(x) > 1 and not keys.isdisjoint(x)
-    ):
-        return layout
+    if header := _first_naming(lines, set(map(column_key, likely))):
+        return _below(path, lines, header)
     separator = _any_separator(lines)
-    split = _split(lines)
-    rows = split[separator]
+    rows = _rows(lines, separator)
     filled = [index for index, row in enumerate(rows) if any(row)]
     for index, below in itertools.pairwise(filled[: _TITLE_LINES + 1]):
         names = [column_key(cell) for cell in rows[index]]
         is_words = not any(map(_NUMBER.fullmatch, names)) or _are_positions(names)
         if is_words and any(map(_NUMBER.fullmatch, rows[below])):
-            return _below_header(path, lines, split, (index, separator, names))
-    raise InputError(
-        f"{path} has no header above rows of numbers: give --noheader, or set --encoding. "
-        f"It starts {_start(lines)!r}"
-    )
+            return _below(path, lines, (index, separator, names))
+    raise _no_header(path, lines, "above rows of numbers: give --noheader")
 
 
-def _split(lines: list[str]) -> dict[str, Rows]:
-    return {separator: _rows(lines, separator) for separator in ",;\t| "}
+def _no_header(path: Path, lines: list[str], problem: str) -> InputError:
+    start = next(filter(None, map(str.strip, lines)), "")[:100]
+    return InputError(f"{path} has no header {problem}, or set --encoding. It starts {start!r}")
 
 
-def _places(split: dict[str, Rows]) -> Iterator[_Place]:
+def _headers(lines: list[str]) -> Iterator[_Header]:
     """Each row that may be the header, under each separator."""
+    split = {separator: _rows(lines, separator) for separator in ",;\t| "}
     # A title has spaces too, so they come last.
     for separators in ",;\t|", " ":
         for index, separator in itertools.product(range(_TITLE_LINES), separators):
@@ -112,31 +99,29 @@ def _places(split: dict[str, Rows]) -> Iterator[_Place]:
                 yield index, separator, [column_key(cell) for cell in split[separator][index]]
 
 
-def _first_header(
-    path: Path, lines: list[str], is_header: Callable[[list[str]], bool]
-) -> Layout | None:
-    split = _split(lines)
-    place = next((place for place in _places(split) if is_header(place[2])), None)
-    return place and _below_header(path, lines, split, place)
+def _first_naming(lines: list[str], keys: set[str]) -> _Header | None:
+    """The first row with two names or more, of which one is among the `keys`."""
+    found = (x for x in _headers(lines) if keys.intersection(x[2]) and sum(map(bool, x[2])) > 1)
+    return next(found, None)
 
 
-def _below_header(path: Path, lines: list[str], split: dict[str, Rows], place: _Place) -> Layout:
-    index, separator, names = place
-    if any(map(_is_data, split[separator][:index])) or (
-        _is_data(names) and not _are_positions(names)
-    ):
+def _below(path: Path, lines: list[str], header: _Header) -> Layout:
+    """The layout of the rows below this header."""
+    index, separator, names = header
+    rows = _rows(lines, separator)
+    if any(map(_is_data, rows[:index])) or (_is_data(names) and not _are_positions(names)):
         raise InputError(
             f"{path} starts with a row of numbers, which is taken for data: give --noheader "
             "and the labels' position, or if it is a header, give the columns names"
         )
     if len(names) == 1:
-        return _from(_ONE_COLUMN, names, split[_ONE_COLUMN], index + 1)
-    layout = _from(separator, names, split[separator], index + 1)
+        return _from(_ONE_COLUMN, names, _rows(lines, _ONE_COLUMN), index + 1)
+    layout = _from(separator, names, rows, index + 1)
     if not layout.first:
         return layout
     if all(len(row) == 1 for row in layout.first):
         # `np.savetxt` writes the header as given, and the numbers with spaces.
-        layout = _from(" ", names, split[" "], index + 1)
+        layout = _from(" ", names, _rows(lines, " "), index + 1)
     # R's `write.table` gives its row names no cell in the header.
     if all(len(row) == len(names) + 1 and row[-1] for row in layout.first) and _are_row_names(
         [row[0] for row in layout.first], quoted=lines[layout.skip].startswith('"')
@@ -145,35 +130,24 @@ def _below_header(path: Path, lines: list[str], split: dict[str, Rows], place: _
     return layout
 
 
-def _named_count(names: list[str]) -> int:
-    return sum(map(bool, names))
-
-
 def _are_positions(names: list[str]) -> bool:
     """Whether the names are 0, 1, 2, as pandas writes for a frame that has none."""
     numbered = [name for name in names if name and not re.match("unnamed: ", name)]
     return numbered == [str(number) for number in range(len(numbered))]
 
 
-def _start(lines: list[str]) -> str:
-    return next(filter(None, map(str.strip, lines)), "")[:100]
-
-
 def without_header(path: Path, lines: list[str]) -> Layout:
     """The columns are named by their positions."""
-    if not (separator := _separator(lines)):
+    if not _separator(lines):
         raise InputError(f"{path} has no rows of two columns or more: is --encoding right?")
-    return _numbered(separator, lines, titled=True)
+    return of_any_width(lines, titled=True)
 
 
 def of_any_width(lines: list[str], *, titled: bool) -> Layout:
     """`without_header` for short rows or a single column. If `titled`, a title is skipped."""
-    return _numbered(_any_separator(lines), lines, titled=titled)
-
-
-def _numbered(separator: str, lines: list[str], *, titled: bool) -> Layout:
+    separator = _any_separator(lines)
     rows = _rows(_without_comments(lines), separator)
-    titles = itertools.takewhile(functools.partial(_is_title, separator), rows)
+    titles = itertools.takewhile(lambda row: _is_title(separator, row), rows)
     layout = _from(separator, [], rows, len(list(titles)) if titled else 0)
     filled = (index for row in layout.first for index, cell in enumerate(row) if cell)
     return layout._replace(names=[str(i) for i in range(max(filled, default=0) + 1)])
