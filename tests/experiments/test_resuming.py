@@ -177,7 +177,7 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, caplog):
 
     path = folder / "runs/sweep/d2_margin_m50_seed0.npz"
     run = experiments.load_run(path)
-    kernel = jax.device_put(runs.load_weights(path), jax.devices()[1])["params"]["Dense_0"][
+    kernel = jax.device_put(runs.load_weights(path), jax.devices()[-1])["params"]["Dense_0"][
         "kernel"
     ]
     assert np.linalg.norm(kernel) == pytest.approx(run.row["layer1_frobenius"])

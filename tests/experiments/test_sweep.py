@@ -10,6 +10,7 @@ from scipy import stats
 from uc_jax import InputError, data, experiments
 from uc_jax._keys import identity_key
 from uc_jax.experiments.sweep.sources import SweepSource, sphere_points
+from uc_jax.runs import pool
 
 IDENTITY = ["input_dim", "stopping", "m", "seed"]
 
@@ -80,7 +81,10 @@ def test_one_initialization_serves_every_size_of_a_seed(sweep, results_folder):
 
 
 def test_a_run_does_not_depend_on_the_rest_of_the_grid(sweep, small_sweep, tmp_path):
-    alone = experiments.run_sweep(small_sweep(sizes=(300,), stopping=("margin",)), tmp_path)
+    # An accelerator rounds by its number of lanes, which is the whole grid's here.
+    execution = experiments.Execution(lanes=len(sweep.table))
+    config = small_sweep(sizes=(300,), stopping=("margin",))
+    alone = experiments.run_sweep(config, tmp_path, execution=execution)
     assert_same_rows(alone.table, sweep.table)
 
 
@@ -116,7 +120,8 @@ def test_the_same_call_again_does_only_what_is_missing(sweep, results_folder, tm
     assert (folder / "sweep.csv").read_bytes() == (results_folder / "sweep.csv").read_bytes()
 
 
-def test_shards_divide_the_runs(sweep, tmp_path):
+def test_shards_divide_the_runs_also_among_devices(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_THREADS_ON_A_CPU_DEVICE", 1)
     parts = [experiments.run_sweep(sweep.config, tmp_path, shard=(i, 3)).table for i in range(3)]
     assert [len(part) for part in parts] == [2, 3, 3]
     assert not (tmp_path / "sweep.csv").exists()

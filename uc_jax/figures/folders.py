@@ -9,6 +9,6 @@ from uc_jax.storage.destination import PathLike, output_folder
 def sweep_figures_folder(config: SweepConfig, out: PathLike) -> Path:
     """Checks the folder in `out` of each varied setting's figures, and returns `out`'s path."""
     folder = output_folder(out)
-    for name in dict.fromkeys(run.varied.name for run in config.runs()):
+    for name in config.by_setting():
         output_folder(folder / name, "sweep figures")
     return folder

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax import _jax
 from uc_jax._checks import InputError
+from uc_jax._jax import float64, jit, unfused
 from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import DataFile, Dataset, sample_spheres
 from uc_jax.data.inputs import in_memory
@@ -97,7 +97,7 @@ class Spheres:
             return sample_spheres(key, size, self.input_dim, radii=self.radii)
         is_small = all(np.less_equal(shape, _SHARED_SHAPE))
         sizes, radii = (np.int32(size), np.int32(self.input_dim)), np.array(self.radii, np.float32)
-        with _jax.float64():
+        with float64():
             points = _spheres(key, *sizes, radii, _SHARED_SHAPE if is_small else shape)
         return points if points.x.shape == shape else _cut(points, shape)
 
@@ -157,7 +157,7 @@ def split_file(
     return pool, test
 
 
-@_jax.jit("shape")
+@jit("shape")
 def _spheres(key: jax.Array, size: Any, input_dim: Any, radii: Any, shape: Shape) -> Dataset:
     """Each operation is rounded as NumPy's float32 is. Only up to 128 columns may hold padding.
 
@@ -171,7 +171,7 @@ def _spheres(key: jax.Array, size: Any, input_dim: Any, radii: Any, shape: Shape
     def add_batch(batch: jax.Array, points: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         # A shorter draw would be the start of this one.
         own, count = jax.random.fold_in(key, batch), _BATCH * (shape[1] + 1)
-        normals = _jax.unfused(lambda: jax.random.normal(own, (count,), jnp.float32))
+        normals = unfused(lambda: jax.random.normal(own, (count,), jnp.float32))
         # Each point draws one extra normal, whose sign is its label.
         starts, is_point = rows * (input_dim + 1), batch * _BATCH + rows < size
         y = ((normals[starts] > 0) & is_point).astype(jnp.int32)
@@ -205,11 +205,11 @@ def _pairwise_sum(rows: jax.Array, count: Any) -> jax.Array:
     return sum(jnp.unstack(blocks[:, count // 8], axis=1), sums[:, 0])
 
 
-@_jax.jit("shape")
+@jit("shape")
 def _cut(points: Dataset, shape: Shape) -> Dataset:
     return Dataset(points.x[: shape[0], : shape[1]], points.y[: shape[0]])
 
 
-@_jax.jit()
+@jit()
 def _swapped(points: Dataset, ratios: Any) -> Dataset:
     return Dataset(points.x * ratios[points.y][:, None], 1 - points.y)

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax.bounds import rows
 from uc_jax.measures import ALL, Context, Measure, NotApplicable
+from uc_jax.measures.context import once
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP, TEST_ERROR, TRAIN_ERROR
+from uc_jax.networks.function import Classifier, weight_leaves
 from uc_jax.runs.folder import Record
 
 # For each measure, each of its rows' value, standard error, and reason for having no value. The
@@ -49,6 +52,27 @@ class Wanted(NamedTuple):
         """The record, with the built-in measures that it lacks."""
         found = record.row.get("measures", {}) | measured(context, self.lacking(record.row))
         return record._replace(row=record.row | {"measures": found})
+
+
+class SiblingContext(Context):
+    """The context of one of many networks that differ only in their weights, and trace only once.
+
+    Args:
+        first: a list that they share, in which the first of them leaves its classifier.
+    """
+
+    def __init__(self, first: list[Classifier], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # A leaf that is no weight, such as a permutation, is a constant of the traced function.
+        is_shared = len(weight_leaves(self.params)) == len(jax.tree.leaves(self.params))
+        self._first = first if is_shared else []
+
+    @property
+    @once
+    def classifier(self) -> Classifier:
+        if not self._first:
+            self._first.append(super().classifier)
+        return self._first[0].having(self.params, "params")
 
 
 def outcomes(context: Context, x_test: Any, y_test: np.ndarray) -> dict[str, float]:

@@ -14,6 +14,8 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _END = object()
+# A program is compiled anew for each device, and a CPU device runs several threads' at once.
+_THREADS_ON_A_CPU_DEVICE = 8
 
 
 def merged(sources: Sequence[Iterable[Result]], buffer: int = 0) -> Iterator[Result]:
@@ -60,7 +62,7 @@ def map_on_shares(
     function: Callable[[list[str]], Iterable[Result]], costs: Mapping[str, float], buffer: int = 0
 ) -> Iterator[Result]:
     """Gives each local device a share of the names, of about equal cost, and merges the results."""
-    devices = jax.local_devices()
+    devices = _devices()
     shares = zip(devices, balanced(costs, len(devices)), strict=True)
     return merged([on_device(device, function(share)) for device, share in shares], buffer)
 
@@ -79,4 +81,11 @@ def map_on_devices(function: Callable[[Job], Result], jobs: Sequence[Job]) -> It
             while True:
                 yield waiting.get_nowait()
 
-    return merged([on_device(device, map(function, taken())) for device in jax.local_devices()])
+    return merged([on_device(device, map(function, taken())) for device in _devices()])
+
+
+def _devices() -> list[Any]:
+    """The device of each thread. There is a thread for each local device."""
+    devices = jax.local_devices()
+    sharing = _THREADS_ON_A_CPU_DEVICE if devices[0].platform == "cpu" else 1
+    return [devices[index - index % sharing] for index in range(len(devices))]

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax import _jax, losses
+from uc_jax import losses
+from uc_jax._jax import accelerator_bytes, float64, jit
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.points import Points
@@ -70,7 +71,7 @@ class MLPContext(Context):
     @once
     def sample(self) -> Sample:
         params, initial = (_for_inputs(self._padded, x) for x in (self.params, self.init_params))
-        with _jax.float64():
+        with float64():
             found = jax.device_get(_in_float64(params, initial, self._padded, self.n))
         margins, *squares = (each[: self.n] for each in found)
         return Sample(margins, self.model.outputs, *squares)
@@ -88,7 +89,7 @@ def _for_inputs(points: Dataset, params: Params) -> Params:
     return from_layers([(padded, bias), *rest])
 
 
-@_jax.jit("model")
+@jit("model")
 def _misclassified(model: MLP, params: Params, points: Dataset, start: Any, stop: Any) -> jax.Array:
     def wrong(x: jax.Array, y: jax.Array) -> jax.Array:
         return losses.zero_one(logits_of(model, params, x), y) > 0
@@ -97,7 +98,7 @@ def _misclassified(model: MLP, params: Params, points: Dataset, start: Any, stop
     return _in_batches(wrong, model.width, points, start, stop) & (start <= rows) & (rows < stop)
 
 
-@_jax.jit()
+@jit()
 def _in_float64(params: Params, initial: Params, points: Dataset, stop: Any) -> Any:
     graph = mlp_graph(params)
     # Only the certificate for two layers reads the initial first layer's outputs.
@@ -110,7 +111,7 @@ def _in_batches(
     compute: Callable[..., Any], width: int, points: Dataset, start: Any, stop: Any
 ) -> Any:
     """Each point's `compute(x, y)`, in the batches that reach from `start` to `stop`, else 0."""
-    is_large = _jax.accelerator_bytes() and width <= _WIDE
+    is_large = accelerator_bytes() and width <= _WIDE
     size = math.gcd(len(points.y), _LARGE_BATCH) if is_large else TILE
 
     def of_batch(index: Any) -> Any:

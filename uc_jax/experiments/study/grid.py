@@ -26,7 +26,7 @@ from uc_jax.networks.statistics import path_name
 from uc_jax.runs import models, planning
 from uc_jax.runs.folder import Record, RunFile, Store
 from uc_jax.runs.grid import Run, RunArrays, name_of
-from uc_jax.runs.measuring import BATCH_SIZE, Wanted, outcomes
+from uc_jax.runs.measuring import BATCH_SIZE, SiblingContext, Wanted, outcomes
 from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.training import LossStopping, TrainResult
 from uc_jax.training.checks import checked_data
@@ -80,6 +80,8 @@ class Grid:
         self.test_size = len(source.test.points.y)
         shapes = {self._shape(run): run for run in self._settings.values()}
         self._architectures = {shape: self._build(run) for shape, run in shapes.items()}
+        # The programs of one architecture take about 100 MB, so only the latest are held.
+        self._first_of = functools.lru_cache(jax.local_device_count())(lambda *_: list[Any]())
         self.runs = {name: self._run(name) for name in self._settings}
 
     def work(self, name: str) -> planning.Work:
@@ -97,7 +99,8 @@ class Grid:
         trained, initial = (_restored(shapes, record, part) for part in ("trained", "initial"))
         given = inference_fn(module), trained, *self.runs[name].sample.on_host(), initial
         key, classes = identity_key(*self._source.seed("measures", name)), self._source.law.classes
-        return Context(*given, key=key, classes=range(classes), batch_size=BATCH_SIZE)
+        first = self._first_of(self._shape(run := self._settings[name]), min(run.size, BATCH_SIZE))
+        return SiblingContext(first, *given, key=key, classes=range(classes), batch_size=BATCH_SIZE)
 
     def starts_as_stored(self, name: str, record: Record) -> bool:
         """Whether the model's initialisers still give a stored run's initial weights."""

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -158,10 +157,7 @@ class SweepConfig(DataOptions):
             and then each setting in `vary`.
         """
         values = self.input_dims, self.stopping, self.sizes, range(self.seeds)
-        runs = combinations(dict(zip(AXES, values, strict=True)) | self._checked_axes())
-        # Until figures/folders.py calls `by_setting`.
-        type(runs[0]).varied = property(lambda x: types.SimpleNamespace(name=name_of(varied_in(x))))
-        return runs
+        return combinations(dict(zip(AXES, values, strict=True)) | self._checked_axes())
 
     def by_setting(self) -> dict[str, "SweepConfig"]:
         """Fixes the settings in `vary`.

@@ -148,7 +148,3 @@ def _dependence(config: SweepConfig, file: DataFile, y: np.ndarray) -> str:
 @jit("model", "input_dim")
 def _initialise(key: jax.Array, model: MLP, input_dim: int) -> Params:
     return model.init(key, jnp.zeros(input_dim, jnp.float32))
-
-
-# Until certify/curve.py calls `open_source`.
-Source = SweepSource
