@@ -1,7 +1,7 @@
 """Resumes a job: computes the runs that are missing from a store, on one host or many."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from uc_jax._files import atomic_write
 from uc_jax.runs.folder import Record, RunFile, Store
@@ -16,18 +16,6 @@ class Progress(Protocol):
     def __call__(self, done: int, total: int) -> None: ...
 
 
-class Finished(NamedTuple):
-    """The result of `finish_runs`.
-
-    Attributes:
-        summaries: the summary of each run, by the run's name.
-        environments: the distinct `describe_environment()` values that the runs were made with.
-    """
-
-    summaries: dict[str, Any]
-    environments: list[dict[str, str]]
-
-
 def finish_runs(
     store: Store,
     costs: Mapping[str, float],
@@ -36,7 +24,7 @@ def finish_runs(
     progress: Progress | None,
     distributed: bool = False,
     is_whole: Callable[[Record], bool] = lambda record: True,
-) -> Finished:
+) -> tuple[dict[str, Any], list[dict[str, str]]]:
     """Computes the runs that are missing from a store, and summarises all of them.
 
     Only summaries stay in memory.
@@ -51,37 +39,39 @@ def finish_runs(
         is_whole: whether a stored run needs no more work. One that does counts as missing.
 
     Returns:
-        The summaries and environments. With several hosts, only host 0 is sure to have every run.
+        Each run's summary by its name, and the distinct environments that they were made in. With
+        several hosts, only host 0 is sure to have every run.
     """
-    finished = Finished({}, [])
+    summaries: dict[str, Any] = {}
+    environments: list[dict[str, str]] = []
 
     def collect(header: dict[str, Any], record: Record) -> None:
-        finished.summaries[header["name"]] = summarise(header["name"], record)
-        if header["environment"] not in finished.environments:
-            finished.environments.append(header["environment"])
+        summaries[header["name"]] = summarise(header["name"], record)
+        if header["environment"] not in environments:
+            environments.append(header["environment"])
 
     hosts = Hosts({"settings": store.settings, "runs": list(costs)}) if distributed else None
     store.claim()
     for found in map(store.load, costs):
         if found and is_whole(found[1]):
             collect(*found)
-    missing = [name for name in costs if name not in finished.summaries]
+    missing = [name for name in costs if name not in summaries]
     if hosts:
         # Divide all runs, not just the missing ones, so that a restarted host gets the same share.
         wanted, shares = set(hosts.from_first(missing)), balanced(costs, hosts.count)
         shares = [[name for name in share if name in wanted] for share in shares]
-        missing = [name for name in shares[hosts.index] if name not in finished.summaries]
-        total = len(finished.summaries) + len(missing) if hosts.index else len(costs)
+        missing = [name for name in shares[hosts.index] if name not in summaries]
+        total = len(summaries) + len(missing) if hosts.index else len(costs)
         arriving = _among_hosts(hosts, store, shares, missing, compute(missing))
     else:
         total, arriving = len(costs), iter(compute(missing))
 
     tell = progress or (lambda done, total: None)
-    tell(len(finished.summaries), total)
+    tell(len(summaries), total)
     for header, record in arriving:
         collect(header, record)
-        tell(len(finished.summaries), total)
-    return finished
+        tell(len(summaries), total)
+    return summaries, environments
 
 
 def _among_hosts(
