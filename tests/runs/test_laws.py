@@ -4,7 +4,7 @@ import pytest
 
 from uc_jax import data
 from uc_jax._keys import identity_key
-from uc_jax.runs.laws import Draw, Pool, Spheres
+from uc_jax.runs.laws import PointDraw, Pool, Spheres
 
 RADII = (1.0, 1.2)
 
@@ -23,7 +23,7 @@ def compiled_as_for_users():
 def test_the_device_draws_the_points_of_sample_spheres_to_the_bit(input_dim, columns):
     """Stored runs depend on it. NumPy sums a short, a long and a very long row in three ways."""
     x, y = jax.device_get(
-        Draw(Spheres(input_dim, RADII), 1030, ("any", 1)).on_device((2048, columns))
+        PointDraw(Spheres(input_dim, RADII), 1030, ("any", 1)).on_device((2048, columns))
     )
     found = data.Dataset(x[:1030, :input_dim], y[:1030])
     expected = data.sample_spheres(identity_key("any", 1), 1030, input_dim, radii=RADII)
@@ -31,7 +31,7 @@ def test_the_device_draws_the_points_of_sample_spheres_to_the_bit(input_dim, col
 
 
 def test_the_bad_sample_is_that_of_swap_spheres():
-    draw = Draw(spheres := Spheres(3, RADII), 100, ())
+    draw = PointDraw(spheres := Spheres(3, RADII), 100, ())
     found = jax.device_get(spheres.swapped(draw.on_device((2048, 3)))).split(100)[0]
     expected = data.swap_spheres(draw.on_host(), radii=RADII)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
@@ -42,7 +42,7 @@ POINTS = data.Dataset(np.ones((400, 3), np.float32), np.arange(400, dtype=np.int
 
 @pytest.mark.parametrize("law", [Spheres(3, RADII), Pool(POINTS, 3)])
 def test_on_the_device_the_same_noisy_points_are_padded_with_zeros(law):
-    draw = Draw(law, 300, ("points",), 0.3, ("noise",))
+    draw = PointDraw(law, 300, ("points",), 0.3, ("noise",))
     (x, y), expected = jax.device_get(draw.on_device((2048, 128))), draw.on_host()
     np.testing.assert_array_equal(x, np.pad(expected.x, [(0, 1748), (0, 125)]))
     np.testing.assert_array_equal(y, np.pad(expected.y, (0, 1748)))

@@ -12,7 +12,7 @@ from uc_jax._checks import InputError
 from uc_jax.data import Dataset
 from uc_jax.networks.mlp import Params
 from uc_jax.runs.folder import Record
-from uc_jax.runs.laws import Draw, Shape, padded_shape
+from uc_jax.runs.laws import PointDraw, Shape, padded_shape
 from uc_jax.training import TrainResult
 from uc_jax.training.steps import Method
 from uc_jax.training.stopping import StoppingRule
@@ -39,8 +39,8 @@ class Run:
 
     name: str
     cost: float
-    sample: Draw
-    test: Draw
+    sample: PointDraw
+    test: PointDraw
     method: Method
     initialise: Callable[[], Params]
     rule: StoppingRule
@@ -62,13 +62,13 @@ class RunArrays:
 
     Attributes:
         shape: that of the sample's inputs, which are padded with zeros.
-        draw_test: `Draw.on_device`, or a cache of it.
+        draw_test: `PointDraw.on_device`, or a cache of it.
     """
 
     run: Run
     initial: Params
     shape: Shape
-    draw_test: Callable[[Draw, Shape], Dataset] = Draw.on_device
+    draw_test: Callable[[PointDraw, Shape], Dataset] = PointDraw.on_device
 
     @functools.cached_property
     def sample(self) -> Dataset:

@@ -40,7 +40,7 @@ class Law(Protocol):
         """`size` points as NumPy arrays or, if it can, on the device and padded to this `shape`."""
 
 
-class Draw(NamedTuple):
+class PointDraw(NamedTuple):
     """`size` points of a law. It holds no array, and gives the same points whenever it is asked.
 
     Attributes:

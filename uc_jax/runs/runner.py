@@ -15,7 +15,7 @@ from uc_jax.networks import MLP, inference_fn
 from uc_jax.runs.backlog import Backlog, prefetched
 from uc_jax.runs.folder import RunFile, Store
 from uc_jax.runs.grid import Run, RunArrays
-from uc_jax.runs.laws import Draw, Shape, padded_shape
+from uc_jax.runs.laws import PointDraw, Shape, padded_shape
 from uc_jax.runs.planning import size_of
 from uc_jax.runs.pool import map_on_devices, map_on_shares
 from uc_jax.runs.resuming import RunInProgress
@@ -84,7 +84,7 @@ def run_grid(
     """
     tests = {(run.test.size, _point_shape(run, execution)) for run in grid.values()}
     largest = max(math.prod(padded_shape(*test)) for test in tests)
-    draw_test: Any = functools.lru_cache(_KEPT_ENTRIES // largest)(Draw.on_device)
+    draw_test: Any = functools.lru_cache(_KEPT_ENTRIES // largest)(PointDraw.on_device)
 
     def start(run: Run, rows: int, backlog: Backlog | None = None) -> RunInProgress:
         shape = padded_shape(rows, _point_shape(run, execution), run.method.shuffle)

@@ -13,7 +13,7 @@ from uc_jax.data.points import refuse_a_second_test_set
 from uc_jax.data.spheres import check_size
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.study.config import USUAL_SIZE, StudyConfig
-from uc_jax.runs.laws import Draw, Pool, Spheres, split_file
+from uc_jax.runs.laws import PointDraw, Pool, Spheres, split_file
 
 # Further apart than the paper's, so that small networks fit them in seconds.
 RADII = (1.0, 1.3)
@@ -37,12 +37,12 @@ class StudySource(NamedTuple):
         most = len(self.law.points.y) if isinstance(self.law, Pool) else math.inf
         return tuple(sorted({size or int(min(most, USUAL_SIZE)) for size in self.config.sizes}))
 
-    def draws(self, run: Any) -> tuple[Draw, Draw]:
+    def draws(self, run: Any) -> tuple[PointDraw, PointDraw]:
         """The sample and the test set. From a file, a seed's smaller sample starts its larger."""
         seed = self.seed("sample", run.seed, *[run.size] * isinstance(self.law, Spheres))
         noises = [(run.label_noise, self.seed(f"{x} noise", run.seed)) for x in ("sample", "test")]
-        test = Draw(self.test, len(self.test.points.y), (), *noises[1])
-        return Draw(self.law, run.size, seed, *noises[0]), test
+        test = PointDraw(self.test, len(self.test.points.y), (), *noises[1])
+        return PointDraw(self.law, run.size, seed, *noises[0]), test
 
 
 def open_source(config: StudyConfig, *, standardise: bool) -> StudySource:
@@ -52,7 +52,7 @@ def open_source(config: StudyConfig, *, standardise: bool) -> StudySource:
         # Each coordinate gets a variance of about 1.
         inner, outer = (radius * config.input_dim**0.5 for radius in RADII)
         spheres = Spheres(config.input_dim, (inner, outer))
-        test = Draw(spheres, config.test_size, for_test).on_host()
+        test = PointDraw(spheres, config.test_size, for_test).on_host()
         return StudySource(config, spheres, Pool(test, 2), ["0", "1"], "")
     file = load_data(config.data, test_path=config.test_data, **config.reading())
     if isinstance(file.x, dict):

@@ -23,7 +23,7 @@ from uc_jax.data.several import require_one_array
 from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.networks.mlp import MLP, Params, from_layers, to_layers
 from uc_jax.runs.folder import PathLike, Store, open_store
-from uc_jax.runs.laws import Draw, Pool, Spheres, split_file
+from uc_jax.runs.laws import PointDraw, Pool, Spheres, split_file
 from uc_jax.runs.runner import SHARED_DIM
 
 
@@ -64,13 +64,13 @@ class SweepSource(NamedTuple):
         assumed = assumed_settings(self.config) | assumed_settings(SweepConfig)
         return open_store(out, "sweep", settings, assumed)
 
-    def draws(self, input_dim: int, m: int, seed: int) -> tuple[Draw, Draw]:
+    def draws(self, input_dim: int, m: int, seed: int) -> tuple[PointDraw, PointDraw]:
         """The sample, which both rules see, and the test set, which serves every m."""
         config, own = self.config, self._seed(input_dim, seed)
         spheres, noise = Spheres(input_dim, config.radii()), config.label_noise
         sample = self.pool or spheres, m, (*own, "sample", m), noise, (*own, "sample noise", m)
         test = self.test or spheres, config.test_size, (*own, "test"), noise, (*own, "test noise")
-        return Draw(*sample), Draw(*test)
+        return PointDraw(*sample), PointDraw(*test)
 
     def initial_weights(self, input_dim: int, seed: int) -> Params:
         """They serve every m of a seed. One program draws them for all small dimensions."""
