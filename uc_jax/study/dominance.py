@@ -26,12 +26,10 @@ def dominated_sums(first: np.ndarray, second: np.ndarray, values: np.ndarray) ->
             view[row] += view[row - 1]
     sums, earlier = table[blocks[0], blocks[1]], np.tri(size, k=-1, dtype=bool)
     for start in range(0, count, size):
-        rows = orders[0][start : start + size]
-        lower = (ranks[1, rows] < ranks[1, rows, None]) & earlier[: len(rows), : len(rows)]
-        sums[rows] += lower.astype(values.dtype) @ values[rows]
-        rows = orders[1][start : start + size]
-        lower = (blocks[0, rows] < blocks[0, rows, None]) & earlier[: len(rows), : len(rows)]
-        sums[rows] += lower.astype(values.dtype) @ values[rows]
+        for order, key in (orders[0], ranks[1]), (orders[1], blocks[0]):
+            rows = order[start : start + size]
+            lower = (key[rows] < key[rows, None]) & earlier[: len(rows), : len(rows)]
+            sums[rows] += lower.astype(values.dtype) @ values[rows]
     return sums
 
 

@@ -22,8 +22,8 @@ TITLES = {
     "sign_error_p90": "90%",
     "sign_error_max": "max",
 }
-_WITH_INTERVALS = ("kendall_tau", "granulated_tau", "cmi", "sign_error_mean")
-_LEAST = dict(zip(_WITH_INTERVALS, (-1, -1, 0, 0), strict=True))
+# The scores that have intervals, each with the least value that it can take.
+_WITH_INTERVALS = {"kendall_tau": -1, "granulated_tau": -1, "cmi": 0, "sign_error_mean": 0}
 # Three networks are in order or in reverse by chance one time in three. If most runs were left out,
 # the rest are a biased sample too, so more are needed.
 _LEAST_NETWORKS, _LEAST_SURVIVORS = 4, 10
@@ -240,7 +240,7 @@ def _score(
         found["sign_error_p90"], found["sign_error_max"] = np.quantile(signs.errors, [0.9, 1], 0)
     few, withheld = len(rows) - len(grid.seeds) < _LEAST_REPEATS, False
     for name, each in samples.items():
-        ends = np.clip(np.array([*map(_interval, each)]).T, _LEAST[name], 1)
+        ends = np.clip(np.array([*map(_interval, each)]).T, _WITH_INTERVALS[name], 1)
         too_sure = few & (ends[2] - ends[1] < 0.01)
         ends[1:, too_sure], withheld = np.nan, withheld or too_sure.any()
         found |= dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))

@@ -35,6 +35,7 @@ POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
 NONNEGATIVE = Domain("at least 0 and finite", lambda x: (x >= 0) & (x < math.inf))
 COUNT = Domain("at least 1 and finite", lambda x: (x >= 1) & (x < math.inf))
 PROBABILITY = Domain("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+POSITIVE_PROBABILITY = Domain("in (0, 1]", lambda x: (x > 0) & (x <= 1))
 CONFIDENCE = Domain("in (0, 1)", lambda x: (x > 0) & (x < 1))
 
 # Default domains of the argument names that all formulas share.
@@ -93,6 +94,12 @@ def checked(name: str, value: Any, domain: Domain) -> Numbers:
     if not np.all(inside := domain.contains(array)):
         raise InputError(f"{name} must be {domain.text}, not {array[~inside].flat[0]:g}")
     return array
+
+
+def require(condition: Numbers, message: str) -> None:
+    """Raises an `InputError` unless `condition` is traced, or is true everywhere."""
+    if not is_traced(condition) and not np.all(condition):
+        raise InputError(message)
 
 
 def broadcast(arrays: dict[str, Numbers]) -> dict[str, Numbers]:

@@ -2,14 +2,13 @@
 
 import math
 
-from uc_jax._checks import InputError
 from uc_jax.theory._arrays import (
     NONNEGATIVE,
     Domain,
     Numbers,
     capped,
     formula,
-    is_traced,
+    require,
     whole_size,
     xp,
 )
@@ -159,8 +158,7 @@ def empirical_bernstein_radius(
         Theorem 4. https://arxiv.org/abs/0907.3740
     """
     possible = sample_variance <= width**2 * 0.50001
-    if not is_traced(possible) and not possible.all():
-        raise InputError("sample_variance is too large: it cannot exceed width²/2")
+    require(possible, "sample_variance is too large: it cannot exceed width²/2")
     log = math.log(2) + xp.where(possible, 0.0, math.nan) + log_sides(two_sided) - xp.log(delta)
     return xp.sqrt(sample_variance) * xp.sqrt(2 * log / n) + 7 * width * log / (3 * (n - 1))
 

@@ -22,6 +22,7 @@ from uc_jax.theory._arrays import (
     Numbers,
     formula,
     is_traced,
+    require,
     whole_size,
     xp,
 )
@@ -178,8 +179,7 @@ def _optimum(
         raise InputError(f"log_mgf must give a scalar, not shape {at_zero.shape}: use jax.vmap")
     left, right = (jax.grad(log_mgf)(lam) for lam in (-1e-30, 1e-30))
     usable = (abs(at_zero) < 1e-5) & ~(abs(right - left) > 1e-6 * (1 + abs(right)))
-    if not is_traced(usable) and not usable:
-        raise InputError("log_mgf must be 0 at 0 and differentiable there, as ln E exp(λX) does")
+    require(usable, "log_mgf must be 0 at 0 and differentiable there, as ln E exp(λX) does")
     result = _elementwise(solve, _AsTraced.of(log_mgf), target, max_lambda)
     result = jnp.where(usable, result, jnp.nan)
     return result if is_traced(result) else np.asarray(result, np.float64)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from uc_jax import _checks
 from uc_jax._jax import jit, separate_sums
-from uc_jax.theory._arrays import FINITE, Numbers, broadcast, checked, is_traced, xp
+from uc_jax.theory._arrays import FINITE, Numbers, broadcast, checked, is_traced, require, xp
 
 Learner = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 SampleX = Callable[[jax.Array, int], jax.Array]
@@ -137,8 +137,7 @@ def error_decomposition(
     }
     own, best, bayes = broadcast(errors).values()
     ordered = xp.minimum(own - best, best - bayes) >= -1e-6 * abs(own)
-    if not is_traced(ordered) and not ordered.all():
-        raise _checks.InputError("the least of class_errors must be from bayes_error to error")
+    require(ordered, "the least of class_errors must be from bayes_error to error")
     own, best = (error * xp.where(ordered, 1.0, math.nan) for error in (own, best))
     return ErrorDecomposition(own - best, best - bayes)
 

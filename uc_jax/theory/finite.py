@@ -9,10 +9,8 @@ from typing import Any
 import jax
 
 from uc_jax import _checks
-from uc_jax.theory._arrays import COUNT, NONNEGATIVE, Domain, Numbers, formula, xp
+from uc_jax.theory._arrays import COUNT, NONNEGATIVE, POSITIVE_PROBABILITY, Numbers, formula, xp
 from uc_jax.theory.hoeffding import log_sides, union_radius, union_sample_size, union_tail
-
-_PRIOR = Domain("in (0, 1]", lambda x: (x > 0) & (x <= 1))
 
 
 @formula(epsilon=NONNEGATIVE, bits=NONNEGATIVE)
@@ -256,7 +254,7 @@ def pac_sample_size(epsilon: Numbers, size: Numbers, delta: Numbers) -> Numbers:
     return _pac_sample_size(epsilon, bits_of(size), delta)
 
 
-@formula(epsilon=NONNEGATIVE, prior=_PRIOR)
+@formula(epsilon=NONNEGATIVE, prior=POSITIVE_PROBABILITY)
 def countable_class_tail(
     n: Numbers, prior: Numbers, epsilon: Numbers, *, two_sided: bool = True
 ) -> Numbers:
@@ -283,7 +281,7 @@ def countable_class_tail(
     return union_tail(n, epsilon, log_sides(two_sided) - xp.log(prior))
 
 
-@formula(prior=_PRIOR)
+@formula(prior=POSITIVE_PROBABILITY)
 def countable_class_radius(
     n: Numbers, prior: Numbers, delta: Numbers, *, two_sided: bool = True
 ) -> Numbers:
@@ -312,7 +310,7 @@ def countable_class_radius(
     return union_radius(n, delta, log_sides(two_sided) - xp.log(prior))
 
 
-@formula(prior=_PRIOR)
+@formula(prior=POSITIVE_PROBABILITY)
 def countable_class_sample_size(
     epsilon: Numbers, prior: Numbers, delta: Numbers, *, two_sided: bool = True
 ) -> Numbers:

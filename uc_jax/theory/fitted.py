@@ -115,7 +115,7 @@ def _fit_all(
     optimizer: optax.GradientTransformation,
     project: Callable[[Any], Any] | None,
 ) -> FittedRademacher:
-    leaves, structure = jax.tree.flatten(start)
+    structure = jax.tree.structure(start)
 
     def moving(params: Any) -> Any:
         """The tree with None for each array that is not trained."""
@@ -123,10 +123,7 @@ def _fit_all(
         return jax.tree.unflatten(structure, [x if it_moves else None for x, it_moves in own])
 
     def whole(params: Any) -> Any:
-        moved, own = iter(jax.tree.leaves(params)), zip(leaves, moves, strict=True)
-        return jax.tree.unflatten(
-            structure, [next(moved) if it_moves else x for x, it_moves in own]
-        )
+        return jax.tree.map(lambda first, moved: first if moved is None else moved, start, params)
 
     def score(params: Any, batch: jax.Array) -> jax.Array:
         logits = apply_fn(whole(params), batch).reshape(len(batch), -1).astype(float)

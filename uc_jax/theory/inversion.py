@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uc_jax._checks import InputError
 from uc_jax._jax import separate_sums
 from uc_jax.theory._arrays import (
     CONFIDENCE,
@@ -13,7 +12,7 @@ from uc_jax.theory._arrays import (
     Numbers,
     checked,
     formula,
-    is_traced,
+    require,
     whole_size,
     xp,
 )
@@ -117,8 +116,7 @@ def split_delta(delta: Numbers, weights: Numbers) -> Numbers:
     delta = checked("delta", delta, CONFIDENCE)
     weights = xp.atleast_1d(checked("weights", weights, NONNEGATIVE))
     total = weights.sum(axis=-1, keepdims=True)
-    if not is_traced(total) and not total.all():
-        raise InputError("weights must not all be 0")
+    require(total != 0, "weights must not all be 0")
     return xp.multiply(*xp.broadcast_arrays(delta[..., None], weights / total))
 
 

@@ -1,7 +1,6 @@
 """The KL divergence between Bernoulli distributions, and its inverses."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -156,5 +155,5 @@ def _slopes(
 
 
 def _log_ratio(a: jax.Array, b: jax.Array, difference: jax.Array) -> jax.Array:
-    b = jnp.clip(b, float(np.finfo(b.dtype).tiny), math.inf)
+    b = jnp.clip(b, min=float(np.finfo(b.dtype).tiny))
     return jnp.where(abs(difference) < b / 2, jnp.log1p(difference / b), jnp.log(a / b))

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from uc_jax._checks import InputError
 from uc_jax.theory._arrays import (
     FINITE,
     NONNEGATIVE,
     Numbers,
     capped,
     formula,
-    is_traced,
+    require,
     whole_size,
     xp,
 )
@@ -171,8 +168,7 @@ def chebyshev_lemma_tail(
         0.1875
     """
     height = phi(epsilon)
-    if not is_traced(height) and not np.all(height >= 0):
-        raise InputError("phi must be at least 0")
+    require(height >= 0, "phi must be at least 0")
     return xp.where(height >= 0, capped(moment / abs(height)), float("nan"))
 
 

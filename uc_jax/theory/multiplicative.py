@@ -1,13 +1,18 @@
 """The multiplicative Chernoff bounds, in which the deviation is relative to the mean."""
 
-from uc_jax.theory._arrays import NONNEGATIVE, Domain, Numbers, formula, whole_size, xp
+from uc_jax.theory._arrays import (
+    NONNEGATIVE,
+    POSITIVE_PROBABILITY,
+    Numbers,
+    formula,
+    whole_size,
+    xp,
+)
 from uc_jax.theory._roots import root
 from uc_jax.theory.kl import deviance
 
-_MEAN = Domain("in (0, 1]", lambda x: (x > 0) & (x <= 1))
 
-
-@formula(epsilon=NONNEGATIVE, mean=_MEAN)
+@formula(epsilon=NONNEGATIVE, mean=POSITIVE_PROBABILITY)
 def chernoff_upper_tail(n: Numbers, epsilon: Numbers, *, mean: Numbers) -> Numbers:
     r"""The multiplicative Chernoff bound on the upper tail.
 
@@ -37,7 +42,7 @@ def chernoff_upper_tail(n: Numbers, epsilon: Numbers, *, mean: Numbers) -> Numbe
     return xp.exp(-n * mean * _rate(epsilon))
 
 
-@formula(mean=_MEAN)
+@formula(mean=POSITIVE_PROBABILITY)
 def chernoff_upper_radius(n: Numbers, delta: Numbers, *, mean: Numbers) -> Numbers:
     r"""The relative radius above the mean, from the multiplicative Chernoff bound.
 
@@ -63,7 +68,7 @@ def chernoff_upper_radius(n: Numbers, delta: Numbers, *, mean: Numbers) -> Numbe
     return root(lambda epsilon: -xp.log(delta) / (n * mean) - _rate(epsilon))
 
 
-@formula(mean=_MEAN)
+@formula(mean=POSITIVE_PROBABILITY)
 def chernoff_upper_sample_size(epsilon: Numbers, delta: Numbers, *, mean: Numbers) -> Numbers:
     r"""The sample size that the multiplicative Chernoff bound needs for the upper tail.
 
@@ -89,7 +94,7 @@ def chernoff_upper_sample_size(epsilon: Numbers, delta: Numbers, *, mean: Number
     return whole_size(-xp.log(delta) / (mean * _rate(epsilon)))
 
 
-@formula(epsilon=NONNEGATIVE, mean=_MEAN)
+@formula(epsilon=NONNEGATIVE, mean=POSITIVE_PROBABILITY)
 def chernoff_lower_tail(n: Numbers, epsilon: Numbers, *, mean: Numbers) -> Numbers:
     r"""The multiplicative Chernoff bound on the lower tail.
 
@@ -115,7 +120,7 @@ def chernoff_lower_tail(n: Numbers, epsilon: Numbers, *, mean: Numbers) -> Numbe
     return xp.where(epsilon > 1, 0.0, xp.exp(-n * mean * _rate(-epsilon)))
 
 
-@formula(mean=_MEAN)
+@formula(mean=POSITIVE_PROBABILITY)
 def chernoff_lower_radius(n: Numbers, delta: Numbers, *, mean: Numbers) -> Numbers:
     r"""The relative radius below the mean, from the multiplicative Chernoff bound.
 
@@ -143,7 +148,7 @@ def chernoff_lower_radius(n: Numbers, delta: Numbers, *, mean: Numbers) -> Numbe
     return root(lambda epsilon: -xp.log(delta) / (n * mean) - _rate(-epsilon), high=1.0)
 
 
-@formula(mean=_MEAN)
+@formula(mean=POSITIVE_PROBABILITY)
 def chernoff_lower_sample_size(epsilon: Numbers, delta: Numbers, *, mean: Numbers) -> Numbers:
     r"""The sample size that the multiplicative Chernoff bound needs for the lower tail.
 

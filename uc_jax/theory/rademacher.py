@@ -14,7 +14,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._jax import jit, separate_sums, unfused
-from uc_jax.theory._arrays import CONFIDENCE, NONNEGATIVE, Numbers, checked, is_traced
+from uc_jax.theory._arrays import CONFIDENCE, NONNEGATIVE, Numbers, checked, is_traced, xp
 
 _MAX_EXACT_POINTS = 24
 _MAX_EXACT_SUMS = 2**33
@@ -167,8 +167,7 @@ def _draws(draws: int) -> int:
 
 
 def _log_inverse(delta: Numbers) -> Numbers:
-    level = checked("delta", delta, CONFIDENCE)
-    return -(jnp if is_traced(level) else np).log(level)
+    return -xp.log(checked("delta", delta, CONFIDENCE))
 
 
 def _chunk_size(table: jax.Array, total: int) -> int:

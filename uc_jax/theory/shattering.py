@@ -173,8 +173,7 @@ def _table(labellings: ArrayLike) -> Table:
 def _essential(table: Table) -> tuple[Table, NDArray[np.intp]]:
     """Drops duplicate hypotheses, and points that are constant or copy or negate another.
 
-    Returns the reduced table and its columns' original
-    indices.
+    Returns the reduced table and its columns' original indices.
     """
     relative = table[distinct_rows(table)] ^ table[0]
     columns = np.sort(distinct_rows(relative.T))
