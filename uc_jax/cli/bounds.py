@@ -54,7 +54,11 @@ class _BoundsFlags(DataOptions, NetworkFlags):
     margin: float = option(0.0, "The margin γ of the terms. 0 takes it from --margin_quantile.")
     margin_quantile: float = option(0.5, "Sets γ to this quantile of the training margins.")
     flatness: bool = option(True, "Computes the two flatness measures, which need a search.")
-    batch_size: int = option(512, "How many points to evaluate at once. Lower it to save memory.")
+    batch_size: int | None = option(
+        None,
+        "How many points to evaluate at once: by default 512 on a CPU, and 4096 on an accelerator. "
+        "Lower it to save memory.",
+    )
     root_seed: int = option(0, "The random seed, for the measures that draw noise.")
 
 
