@@ -6,8 +6,7 @@ import pytest
 from matplotlib.text import Text
 
 from uc_jax import experiments, figures
-from uc_jax.figures.gap import uniform_gap
-from uc_jax.figures.surrogate import figure1
+from uc_jax.figures.surrogate import figure1, uniform_gap
 from uc_jax.figures.sweep import figure4
 
 

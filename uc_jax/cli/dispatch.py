@@ -162,7 +162,7 @@ def _stopping_on_signals(name: str) -> Iterator[None]:
 
 def _refuse(program: str, message: str, status: int) -> int:
     print(f"{program}: {' '.join(message.split())}", file=sys.stderr, flush=True)
-    if status and _has_other_hosts():
+    if _has_other_hosts():
         os._exit(status)
     return status
 

@@ -1,11 +1,11 @@
+from .bounds import write_bounds_report
 from .gallery import figures_of
-from .reports.bounds import write_bounds_report
 from .reports.certify import draw_certificate_curve, write_certify_report
 from .reports.reproduce import write_report
-from .reports.study import write_study_report
-from .reports.surrogate import draw_surrogate
 from .reports.sweep import draw_sweep
-from .reports.theory import draw_theory, write_theory_report
+from .study import write_study_report
+from .surrogate import draw_surrogate
+from .theory import draw_theory, write_theory_report
 
 __all__ = [
     "draw_certificate_curve",

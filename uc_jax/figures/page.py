@@ -10,6 +10,7 @@ import jinja2
 from uc_jax.experiments.intervals import Interval
 from uc_jax.storage.destination import PathLike, output_folder
 from uc_jax.storage.files import write_text
+from uc_jax.storage.outputs import REPORT
 
 
 def report_folder(out: PathLike, command: str) -> Path:
@@ -17,7 +18,8 @@ def report_folder(out: PathLike, command: str) -> Path:
     return output_folder(out, f"{command} report")
 
 
-def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **context: Any) -> None:
+def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **context: Any) -> Path:
+    """Writes the command's page, with these PNG files inside it, and returns its path."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("uc_jax.figures"),
         autoescape=True,
@@ -29,7 +31,8 @@ def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **conte
     page = templates.get_template(f"{command}.html.jinja").render(
         command=command, pictures=encoded, evidence_lines=_evidence_lines, **context
     )
-    write_text(folder / "report.html", page)
+    write_text(folder / REPORT, page)
+    return folder / REPORT
 
 
 def _evidence_lines(evidence: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,8 +1,10 @@
-"""The figures of a study: the ranking, each hyperparameter, the sign errors, and the raw values."""
+"""A study's tables, figures and page."""
 
 import itertools
+import re
 import textwrap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,62 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
+from uc_jax._checks import InputError
+from uc_jax.experiments import StudyResults
+from uc_jax.experiments.study.tables import write_scores
+from uc_jax.figures.drawing import Figures, save_figures
+from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import BLUE, GREY, ORANGE, panels, shared_legend
+from uc_jax.storage.destination import PathLike
 from uc_jax.study import Scores
-from uc_jax.study.scoring import TITLES
+from uc_jax.study.scoring import TITLES, formatted
 
+_STUDY_FIGURES = r"(by_hyperparameter|sign_errors|against_gap_\d+)\.(png|pdf)"
 # Past these numbers, the figures show the first measures of the ranking, and some networks.
-MOST_MEASURES, _MOST_POINTS = 120, 1000
+_MOST_MEASURES, _MOST_POINTS = 120, 1000
 _ROW_INCHES, _COLUMNS, _ON_A_PAGE = 0.098, 4, 24
 # Light enough for black marks to show on it.
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#56B4E9"])
 
 
-def study_figures(scores: Scores) -> Iterator[tuple[str, Figure]]:
-    names = list(scores.ranking().index[:MOST_MEASURES])
+def write_study_report(results: StudyResults | Scores, out: PathLike) -> Path:
+    """Writes a study's `scores.csv`, `scores.tex`, figures and `report.html`.
+
+    Args:
+        results: the outcome of `run_study`, or of `study.evaluate` on a table of your own.
+        out: the folder to write to.
+
+    Returns:
+        The path of the page.
+    """
+    folder = report_folder(out, "study")
+    about: dict[str, Any] = {"missing": {}, "settings": {}, "environments": []}
+    scores = results.scores if isinstance(results, StudyResults) else results
+    if scores is None:
+        raise InputError("a shard has no scores: run the study again without one")
+    if isinstance(results, StudyResults):
+        about["settings"], about["environments"] = results.settings(), results.environments
+        for name, reasons in results.missing.items():
+            about["missing"][name] = f"{sum(reasons.values()):,} networks; {next(iter(reasons))}"
+    write_scores(scores, folder)
+    pictures = save_figures(study_figures(scores), folder)
+    # An earlier study in this folder may have had more figures.
+    for path in folder.iterdir():
+        if re.fullmatch(_STUDY_FIGURES, path.name) and path.stem not in pictures:
+            path.unlink()
+    ranking = scores.ranking()
+    header, *rows = formatted(ranking)
+    # With no two settings that differ in one hyperparameter, only Kendall's τ ranks the measures.
+    tau = "granulated_tau" if ranking["granulated_tau"].notna().any() else "kendall_tau"
+    column, scored = header.index(TITLES[tau]), ranking[tau].notna().sum()
+    best = [{"name": row[0], "score": row[column]} for row in rows[: min(scored, 3)]]
+    about |= {"best": best, "ranked_by": TITLES[tau]}
+    about |= {"networks": len(scores.gap), "notes": scores.notes, "most": _MOST_MEASURES}
+    return write_page(folder, "study", pictures, header=header, rows=rows, **about)
+
+
+def study_figures(scores: Scores) -> Figures:
+    names = list(scores.ranking().index[:_MOST_MEASURES])
     yield "ranking", ranking(scores, names)
     if scores.by_hyperparameter.notna().any(axis=None):
         yield "by_hyperparameter", by_hyperparameter(scores, names)
@@ -53,13 +98,9 @@ def by_hyperparameter(scores: Scores, names: list[Hashable]) -> Figure:
     mesh = axes.pcolormesh(*edges, taus, cmap="PuOr", vmin=-1, vmax=1)
     figure.colorbar(mesh, aspect=max(len(names), 10), ticks=[-1, -0.5, 0, 0.5, 1])
     for (row, column), tau in np.ndenumerate(taus.to_numpy() if taus.shape[1] <= 12 else []):
-        text, colour = (
-            "" if np.isnan(tau) else f"{tau:z.2f}",
-            "white" if abs(tau) > 0.6 else "black",
-        )
-        axes.text(
-            column, row, text, color=colour, fontsize="small", ha="center", va="center_baseline"
-        )
+        text = "" if np.isnan(tau) else f"{tau:z.2f}"
+        colour = "white" if abs(tau) > 0.6 else "black"
+        axes.text(column, row, text, color=colour, size="small", ha="center", va="center_baseline")
     axes.set_xticks(range(taus.shape[1]), map(_plain, taus.columns), rotation=30, ha="left")
     axes.tick_params(labeltop=True, labelbottom=False, top=True, bottom=False)
     axes.grid(False)

@@ -1,5 +1,10 @@
-"""The paper's Figures 1 to 3: the surrogate model's simulations against their exact values."""
+"""The surrogate model's figures: the paper's Figures 1 to 3, and the uniform-convergence gap."""
 
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -7,9 +12,46 @@ from matplotlib.figure import Figure
 from uc_jax.experiments import SurrogateResults
 from uc_jax.experiments.intervals import Z, exponent
 from uc_jax.experiments.surrogate.config import REGIMES
-from uc_jax.figures.style import BLUE, GREY, ORANGE, POINTS, log_x, log_y, panels, shared_legend
+from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.figures.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    POINTS,
+    log_x,
+    log_y,
+    panels,
+    shared_legend,
+)
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.surrogate import Setting, gap_bounds
 
-AXIS_NAMES = {"m": "sample size m", "noise_dim": "noise dimension D"}
+_AXIS_NAMES = {"m": "sample size m", "noise_dim": "noise dimension D"}
+_BY_DIM = {
+    "signal_stronger": "Theorem 1's condition k1² > k2²",
+    "signal_dominant": "The stronger condition k1² > √m·k2²",
+    "noise_stronger": "Lemma 1",
+}
+# The bounds need no simulation, so they extend to this multiple of the largest simulated D.
+_BEYOND = 1000
+
+
+def draw_surrogate(results: SurrogateResults, out: PathLike) -> dict[str, Path]:
+    """Draws `figure1` to `figure3` and `uniform_gap`, as PNG and PDF.
+
+    Args:
+        results: the outcome of `run_surrogate`.
+        out: the folder to write to.
+
+    Returns:
+        The path of each PNG, by its name.
+    """
+    return save_figures(surrogate_figures(results), output_folder(out, "surrogate figures"))
+
+
+def surrogate_figures(results: SurrogateResults) -> Figures:
+    return drawn(results, figure1, figure2, figure3, uniform_gap)
 
 
 def figure1(results: SurrogateResults) -> Figure:
@@ -22,7 +64,7 @@ def figure1(results: SurrogateResults) -> Figure:
         label = f"{level} limit by the union bound"
         bottom.plot(x, rows["max_cross_term_limit"], "--", color=GREY, label=label)
         bottom.plot(x, quantile, color=ORANGE, label=f"simulated {level} quantile", **POINTS)
-        bottom.set(xlabel=AXIS_NAMES[against], ylabel="largest of the m points")
+        bottom.set(xlabel=_AXIS_NAMES[against], ylabel="largest of the m points")
         log_x(bottom)
         log_y(bottom)
     shared_legend(figure)
@@ -35,15 +77,14 @@ def figure2(results: SurrogateResults) -> Figure:
         _power_law(top, rows, "test_term_rms", against)
         top.set(title=title, ylabel="root mean square")
         _against_law(bottom, rows, "test_error", against)
-        bottom.set(xlabel=AXIS_NAMES[against], ylabel="test error")
+        bottom.set(xlabel=_AXIS_NAMES[against], ylabel="test error")
     shared_legend(figure)
     return figure
 
 
 def figure3(results: SurrogateResults) -> Figure:
-    title = (
-        f"Figure 3. The mean margin on the negated sample, Eq. (3), m = {results.config.fixed_m}"
-    )
+    m = results.config.fixed_m
+    title = f"Figure 3. The mean margin on the negated sample, Eq. (3), m = {m}"
     figure, grid = panels(title, 3, 3, height=1.45)
     for (top, middle, bottom), regime in zip(grid.T, REGIMES, strict=True):
         rows = results.series(regime)
@@ -54,16 +95,16 @@ def figure3(results: SurrogateResults) -> Figure:
         for end in low, high:
             top.plot(dims, rows[end], "_", color=ORANGE, markersize=6, mew=1.1, label=ends)
         _against_law(top, rows, "negated_margin", "noise_dim")
-        top.set(title=scales(rows), ylabel="mean margin")
+        top.set(title=_scales(rows), ylabel="mean margin")
         _power_law(middle, rows, "negated_margin_std", "noise_dim")
         middle.set(ylabel="its standard deviation")
         _against_law(bottom, rows, "test_error", "noise_dim")
-        bottom.set(xlabel=AXIS_NAMES["noise_dim"], ylabel="test error", ylim=(-0.02, 0.52))
+        bottom.set(xlabel=_AXIS_NAMES["noise_dim"], ylabel="test error", ylim=(-0.02, 0.52))
     shared_legend(figure)
     return figure
 
 
-def scales(rows: pd.DataFrame) -> str:
+def _scales(rows: pd.DataFrame) -> str:
     """A panel title with these rows' signal and noise scales, k1² and k2²."""
     signal, noise = rows["k1"].iloc[0] ** 2, rows["k2_squared"].iloc[0]
     return f"k1² = {signal:.4g}, k2² = {noise:.4g}"
@@ -72,8 +113,8 @@ def scales(rows: pd.DataFrame) -> str:
 def _two_curves(results: SurrogateResults) -> list[tuple[pd.DataFrame, str, str]]:
     config, by_m, by_dim = results.config, results.series("vary_m"), results.series("vary_dim")
     return [
-        (by_m, "m", f"D = {config.fixed_noise_dim}, {scales(by_m)}"),
-        (by_dim, "noise_dim", f"m = {config.fixed_m}, {scales(by_dim)}"),
+        (by_m, "m", f"D = {config.fixed_noise_dim}, {_scales(by_m)}"),
+        (by_dim, "noise_dim", f"m = {config.fixed_m}, {_scales(by_dim)}"),
     ]
 
 
@@ -91,3 +132,51 @@ def _power_law(axes: Axes, rows: pd.DataFrame, value: str, against: str) -> None
     x, side = (0.04, "left") if against == "m" else (0.96, "right")
     text = f"fitted exponent\n{exponent(rows, value, against).signed()}"
     axes.text(x, 0.95, text, transform=axes.transAxes, ha=side, va="top", color=BLUE, size="small")
+
+
+def uniform_gap(results: SurrogateResults) -> Figure:
+    config, series = results.config, results.config.series()
+    title = f"The uniform-convergence gap, m = {config.fixed_m}, δ = {config.delta:g}"
+    figure, grid = panels(title, 2, 2, height=2.0)
+    by_ratio, *by_dim = grid.flat
+
+    first, last = series["vary_ratio"][0], series["vary_ratio"][-1]
+    settings = [dataclasses.replace(first, k1=k1) for k1 in np.geomspace(first.k1, last.k1, 120)]
+    _panel(by_ratio, results.series("vary_ratio"), settings, "noise_ratio", config.delta)
+    by_ratio.set(title=f"Against r, at D = {first.noise_dim:,}", xlabel="r = (k2/k1)⁴")
+    for ratio, name in (1 / config.fixed_m, "k1² = √m·k2²"), (1.0, "k1² = k2²"):
+        if first.noise_ratio <= ratio <= last.noise_ratio:
+            by_ratio.axvline(ratio, color=GREY, linewidth=0.6)
+            by_ratio.text(ratio * 1.15, 0.08, name, rotation=90, color=GREY, ha="left", va="bottom")
+
+    for axes, (regime, condition) in zip(by_dim, _BY_DIM.items(), strict=True):
+        rows, first = results.series(regime), series[regime][0]
+        dims = np.geomspace(first.noise_dim, min(1e10, _BEYOND * config.margin_dims[-1]), 60)
+        settings = [dataclasses.replace(first, noise_dim=round(dim)) for dim in dims]
+        _panel(axes, rows, settings, "noise_dim", config.delta)
+        axes.set(title=f"{condition}\n{_scales(rows)}", xlabel=_AXIS_NAMES["noise_dim"])
+        if first.noise_ratio < 0.25:
+            top = 0.4 if first.noise_ratio > 0.02 else 0.1
+            axes.set_ylim(-0.04 * top, top)
+    shared_legend(figure)
+    return figure
+
+
+def _panel(axes: Axes, rows: pd.DataFrame, line: list[Setting], against: str, delta: float) -> None:
+    along = [getattr(setting, against) for setting in line]
+    lower, upper = np.array([gap_bounds(setting, delta) for setting in line]).T
+    axes.fill_between(along, lower, upper, color="0.85", ec="0.6", label="proved range of the gap")
+    limit = [min(1, setting.noise_ratio) for setting in line]
+    axes.plot(along, limit, ":", color="black", linewidth=1, label="min(1, r)")
+
+    x = rows[against]
+    axes.plot(x, rows["test_error"], color=GREEN, label="test error")
+    for sample, colour, size in ("negated", BLUE, 4.5), ("reflected", ORANGE, 2.5):
+        radius = Z * rows[f"{sample}_error_stderr"]
+        style: dict[str, Any] = POINTS | {"markersize": size}
+        label = f"error on the {sample} sample"
+        axes.errorbar(x, rows[f"{sample}_error"], radius, color=colour, label=label, **style)
+    label = f"gap on the reflected sample, {1 - 2 * delta:.0%} quantile"
+    axes.plot(x, rows["reflected_gap_quantile"], "x", color="black", ms=4, zorder=3, label=label)
+    axes.set(ylabel="error, or gap", ylim=(-0.04, 1.04))
+    log_x(axes)

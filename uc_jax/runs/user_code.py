@@ -83,11 +83,8 @@ def import_named(name: str) -> Any:
     sys.path.insert(0, str(path.resolve().parent if path.suffix == ".py" else Path.cwd()))
     try:
         if path.suffix == ".py":
-            found = operator.attrgetter(attribute)(
-                types.SimpleNamespace(**runpy.run_path(str(path)))
-            )
-        else:
-            found = pkgutil.resolve_name(name)
+            module = types.SimpleNamespace(**runpy.run_path(str(path)))
+            return operator.attrgetter(attribute)(module)
+        return pkgutil.resolve_name(name)
     except Exception as error:
         raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
-    return found

@@ -97,9 +97,8 @@ def _writable(folder: Path) -> Path:
         nearest = next(x for x in (folder, *folder.parents) if x.exists() or x.is_symlink())
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        reason = (
-            "it is a file, or in one" if isinstance(error, NotADirectoryError) else error.strerror
-        )
+        is_file = isinstance(error, NotADirectoryError)
+        reason = "it is a file, or in one" if is_file else error.strerror
         # If the trouble is in a parent, another name would not help.
         kind = TakenError if os.path.lexists(folder) else InputError
         message = f"cannot write to the folder {str(folder)!r}: {reason}: choose another folder"

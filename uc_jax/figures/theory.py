@@ -1,12 +1,17 @@
-"""The figures of `uc-jax theory`: classical bounds against exact values and simulations."""
+"""The figures and page of `uc-jax theory`: bounds against exact values and simulations."""
+
+import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from uc_jax.experiments import TheoryResults
+from uc_jax.experiments import Claim, TheoryResults, theory_claims
 from uc_jax.experiments.intervals import Z
+from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.figures.page import write_page
 from uc_jax.figures.style import (
     BLUE,
     GREEN,
@@ -19,7 +24,12 @@ from uc_jax.figures.style import (
     panels,
     shared_legend,
 )
+from uc_jax.runs import describe_environment
+from uc_jax.storage.destination import PathLike, output_folder
+from uc_jax.storage.files import write_json
 from uc_jax.theory.simulations.coverage import WRONG_BOUNDS
+from uc_jax.theory.simulations.thresholds import FLIP
+from uc_jax.theory.simulations.tradeoffs import DESIGN, NOISE_STD
 
 _TAILS = {
     "markov": ("Markov", GREY, ":"),
@@ -34,6 +44,52 @@ _TAILS = {
     "chernoff_lower": ("multiplicative Chernoff", PURPLE, "-."),
     "mill": ("Mill", GREEN, "--"),
 }
+
+
+def write_theory_report(results: TheoryResults, out: PathLike) -> list[Claim]:
+    """Writes the classical bounds' figures, `claims.json` and `report.html`.
+
+    Args:
+        results: the outcome of `run_theory`.
+        out: the folder to write to.
+
+    Returns:
+        The claims, with their verdicts.
+    """
+    folder = output_folder(out, "theory report", "theory figures")
+    claims = theory_claims(results)
+    write_json(folder / "claims.json", [claim._asdict() for claim in claims])
+    write_page(
+        folder,
+        "theory",
+        draw_theory(results, folder),
+        claims=claims,
+        config=dataclasses.asdict(results.config),
+        coverage=results.coverage.to_dict("records"),
+        wrong=list(WRONG_BOUNDS),
+        flip=FLIP,
+        design_points=len(DESIGN),
+        noise_std=NOISE_STD,
+        environment=describe_environment(),
+    )
+    return claims
+
+
+def draw_theory(results: TheoryResults, out: PathLike) -> dict[str, Path]:
+    """Draws `tails`, `chain`, `tradeoffs` and `coverage`, as PNG and PDF.
+
+    Args:
+        results: the outcome of `run_theory`.
+        out: the folder to write to.
+
+    Returns:
+        The path of each PNG, by its name.
+    """
+    return save_figures(theory_figures(results), output_folder(out, "theory figures"))
+
+
+def theory_figures(results: TheoryResults) -> Figures:
+    return drawn(results, tails, chain, tradeoffs, coverage)
 
 
 def tails(results: TheoryResults) -> Figure:
