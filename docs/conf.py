@@ -85,7 +85,8 @@ def entries(module: ModuleType, names: list[str], seen: dict[int, str]) -> Itera
         elif (first := seen.setdefault(id(value), path)) != path:
             yield f".. py:data:: {name}\n\n   The same object as :py:obj:`{first}`.\n"
         elif inspect.isclass(value):
-            yield f".. autoclass:: {name}\n   :members:\n"
+            inherited = "   :inherited-members:\n" * (value is uc_jax.measures.Context)
+            yield f".. autoclass:: {name}\n   :members:\n{inherited}"
         else:
             yield f".. autofunction:: {name}\n"
 
