@@ -239,7 +239,7 @@ class RandomisedNetwork:
 def _dense_product(operation: Operation, side: int, row: Any, kernel: Any) -> jax.Array:
     """The operation's product as a vector, where the `kernel` is its operand on this `side`.
 
-    The row's axes of size 1 are dropped. With them a CPU takes twice as long over a training step.
+    The row's axes of size 1 are dropped. With them XLA transposes each gradient, slowly on a CPU.
     """
     summed, _ = operation.params["dimension_numbers"]
     kept = sorted(summed[1 - side])
