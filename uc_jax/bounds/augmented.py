@@ -4,6 +4,7 @@ The input is (x, 1), a hidden matrix is [[K, 0], [b, 1]], and the last is [[K], 
 at 0 moves into the next bias, and its Lipschitz constant into the layer before it.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +22,6 @@ class Augmented:
     def __init__(self, chain: Chain, references: Sequence[Affine]) -> None:
         self.chain, self.references = chain, references
         self._layers: list[tuple[Affine, int]] = []
-        self._spectral: np.ndarray | None = None
         rows: list[tuple[float, ...]] = []
         offset = np.zeros((1, chain.layers[0].inputs))
         for link, *pair in zip(chain.links, chain.layers, references, strict=True):
@@ -35,9 +35,8 @@ class Augmented:
             rows.append((layer.inputs + 1, layer.outputs + hidden, *sizes))
             self._layers.append((layer, hidden))
             offset = through(link, np.zeros((1, layer.outputs)))
-        self.inputs, self.outputs, self.frobenius, self.distance, self.distance_2_1 = np.array(
-            rows
-        ).T
+        columns = np.array(rows).T
+        self.inputs, self.outputs, self.frobenius, self.distance, self.distance_2_1 = columns
 
     @property
     def depth(self) -> int:
@@ -47,12 +46,10 @@ class Augmented:
         """ln of the longest logits, on inputs within that radius and layers within those norms."""
         return log_radius + log_norms.sum()
 
-    @property
+    @functools.cached_property
     def spectral(self) -> np.ndarray:
         """The costly norm, computed on first use."""
-        if self._spectral is None:
-            self._spectral = np.array([_spectral(*layer) for layer in self._layers])
-        return self._spectral
+        return np.array([_spectral(*layer) for layer in self._layers])
 
 
 def _spectral(layer: Affine, corner: int) -> float:

@@ -124,9 +124,8 @@ def _is_written_by_hand(array: np.ndarray) -> bool:
     """Whether it is a shape, a range, a mask, the identity, or a few round numbers."""
     values = array.ravel().astype(float)
     is_short = not is_table(array) and array.size <= _LONGEST_SHAPE
-    is_plain = _is_triangle(array) or (
-        array.ndim == 2 and np.array_equal(array, np.eye(*array.shape))
-    )
+    is_identity = array.ndim == 2 and np.array_equal(array, np.eye(*array.shape))
+    is_plain = _is_triangle(array) or is_identity
     if array.dtype.kind in "biu":
         is_shape = is_short and array.ndim < 2 and array.itemsize >= 4
         return is_shape or array.size < 2 or set(np.diff(values)) in ({0}, {1}) or is_plain

@@ -10,7 +10,7 @@ import numpy as np
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.graph.dense import last_layer_input
 from uc_jax.graph.program import flatten
-from uc_jax.networks.function import Classifier, Model
+from uc_jax.networks.function import Classifier, Model, filled
 
 PRETRAINED_HELP = (
     "Declares that the initial weights, and any other array in the model, were made without these "
@@ -78,7 +78,7 @@ def _has_trained_features(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
     count = min(len(y), _PROBE_POINTS, max(2**24 // x[:1].size, 128))
     rows = np.sort(generator.choice(len(y), count, replace=False))
     size = min(start.batch_size, count)
-    parts = [np.resize(part, (size, *part.shape[1:])) for part in batches("x", x[rows], size)]
+    parts = [filled(part, size) for part in batches("x", x[rows], size)]
 
     def scores(classifier: Classifier) -> np.ndarray:
         found = jax.device_get([classifier.run(_logits_and_features, part) for part in parts])
@@ -109,9 +109,8 @@ def _probe(features: np.ndarray, y: np.ndarray) -> float:
     features = np.nan_to_num(features, posinf=0, neginf=0)
     features = (features - features.mean(axis=0)) / (np.ptp(features, axis=0) + 1e-300)
     if features.shape[1] > _PROBE_INPUTS:
-        features = features @ np.random.default_rng(0).normal(
-            size=(features.shape[1], _PROBE_INPUTS)
-        )
+        projection = np.random.default_rng(0).normal(size=(features.shape[1], _PROBE_INPUTS))
+        features = features @ projection
     features = np.column_stack([features / (features.std() or 1), np.ones(len(y))])
     y, predicted = np.unique(y, return_inverse=True)[1], np.zeros(len(y), int)
     for fitted, scored in (np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2]):

@@ -139,11 +139,8 @@ def report(
         context, entries, assumed, skipped=() if flatness else FLATNESS, forgiving=True
     )
     if measures is None:
-        absent = {
-            x
-            for x in (TEST_ERROR.name, GAP.name, *LAYER_NORMS)
-            if isinstance(results.get(x), NotApplicable)
-        }
+        optional = TEST_ERROR.name, GAP.name, *LAYER_NORMS
+        absent = {name for name in optional if isinstance(results.get(name), NotApplicable)}
         rows = [row for row in rows if row.name not in absent]
     has_run = curves or context.has_computed("margins") or context.has_computed("losses")
     margins = context.margins.copy() if has_run else np.empty(0)

@@ -32,9 +32,8 @@ class _NoValue(NotApplicable):
 def chosen(measures: Iterable[str | Measure]) -> list[Entry]:
     """The catalogue's entry for each name, beside the caller's own measures."""
     given = [measures] if isinstance(measures, str | Measure) else list(measures)
-    entries = list(
-        dict.fromkeys(_entry(wanted) for wanted in dict.fromkeys(map(_normalised, given)))
-    )
+    distinct = dict.fromkeys(map(_normalised, given))
+    entries = list(dict.fromkeys(map(_entry, distinct)))
     if not entries:
         raise InputError("measures is empty: name at least one")
     names = [entry.name for entry in entries]
@@ -104,11 +103,9 @@ def _entry(wanted: str | Measure) -> Entry:
 
         def compute(context: Context) -> Value | NotApplicable:
             found = measure.rows(context)
-            return (
-                found.get(wanted)
-                or (missing if len(found) > 1 else found.get(measure.name))
-                or missing
-            )
+            # A single row is the reason why no layer has a value.
+            otherwise = missing if len(found) > 1 else found.get(measure.name, missing)
+            return found.get(wanted, otherwise)
 
         return _OneLayer(wanted, compute, source=measure.source)
     known = [*_CATALOGUE, *(f"layer1_{name}" for name in _OF_LAYERS)]

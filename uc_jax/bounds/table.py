@@ -14,6 +14,7 @@ import pandas as pd
 from uc_jax import _checks, _latex
 from uc_jax.bounds.formulas import Curve
 from uc_jax.measures import NotApplicable, Value
+from uc_jax.measures.measure import joined
 
 MEANINGS = {
     "certificate": "Certificates: upper limits on the true error. Each holds with its own δ.",
@@ -123,11 +124,9 @@ class Report:
         for kind, rows in table.groupby("kind", sort=False):
             lines += ["", MEANINGS[str(kind)]]
             for name, _, value, uncapped, delta, source, note in rows.itertuples(index=False):
-                sizes = [f"uncapped {uncapped}, δ = {delta}"] if uncapped else []
-                text = "; ".join([*sizes, *filter(None, [note])])
-                lines.append(
-                    _wrapped(f"  {name:{width}} {value:>10}  ", f"{text} [{source}]".strip())
-                )
+                size = f"uncapped {uncapped}, δ = {delta}" if uncapped else ""
+                text = f"{joined(size, note)} [{source}]".strip()
+                lines.append(_wrapped(f"  {name:{width}} {value:>10}  ", text))
         if summary:
             where = "`to_frame()`, bounds.csv and report.html"
             lines += ["", f"The {of_layers.sum():,} rows of single layers are in {where}."]

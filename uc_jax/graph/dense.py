@@ -71,32 +71,30 @@ def first_kernel(program: Program, example: int) -> tuple[int, int] | None:
 
 def last_layer_input(program: Program, arguments: Sequence[Any]) -> Any:
     """The input of the last dense or convolutional layer. The last argument is the batch."""
-    values = program.constants | dict(enumerate(arguments))
-    found, reached = arguments[-1], {len(arguments) - 1}
-    for operation in program.operations:
-        results = operation.run(*(values[index] for index in operation.inputs))
-        values.update(zip(operation.outputs, results, strict=True))
-        if from_batch := reached.intersection(operation.inputs):
-            reached.update(operation.outputs)
-            if operation.name in ("dot_general", "conv_general_dilated"):
-                found = values[min(from_batch)]
+    values, found = program.values(arguments), arguments[-1]
+    for operation, from_batch in _downstream(program, len(arguments) - 1):
+        if operation.name in ("dot_general", "conv_general_dilated"):
+            found = values[min(from_batch)]
     return found
 
 
 def widest_activation(program: Program, example: int) -> int:
     """The size of the largest value that depends on the variable `example`."""
-    reached, widest = {example}, 1
+    outputs = (x for op, _ in _downstream(program, example) for x in op.equation.outvars)
+    return max([1, *(x.aval.size for x in outputs)])
+
+
+def _downstream(program: Program, variable: int) -> Iterator[tuple[Operation, set[int]]]:
+    """Each operation that depends on the variable, with those of its inputs that do."""
+    reached = {variable}
     for operation in program.operations:
-        if reached.intersection(operation.inputs):
+        if inputs := reached.intersection(operation.inputs):
             reached.update(operation.outputs)
-            widest = max([widest, *(x.aval.size for x in operation.equation.outvars)])
-    return widest
+            yield operation, inputs
 
 
 def _takes_one_row(operation: Operation, side: int) -> bool:
-    equation = operation.equation
-    summed, batched = equation.params["dimension_numbers"]
-    row = equation.invars[side].aval
-    types = {variable.aval.dtype for variable in (*equation.invars, *equation.outvars)}
+    summed, batched = operation.params["dimension_numbers"]
+    row, types = operation.avals[side], {aval.dtype for aval in operation.avals}
     whole = math.prod(row.shape[axis] for axis in summed[side]) == row.size
     return whole and not batched[side] and len(types) == 1

@@ -35,9 +35,8 @@ def folded(nodes: Sequence[Node]) -> Graph:
             if not steps.is_rescale(op) or index in scores:
                 continue
             shift, at_one = op.apply(np.array([[0.0], [1.0]]))
-            op = Diagonal(
-                kernel=at_one - shift, bias=shift, units=node.units, ties=np.zeros(1, int)
-            )
+            tied = np.zeros(1, int)
+            op = Diagonal(kernel=at_one - shift, bias=shift, units=node.units, ties=tied)
         if both := _composed(before.op, op):
             scope = before.scope if isinstance(op, Diagonal) else node.scope
             nodes[index] = Node(both, before.inputs, node.units, scope)
@@ -51,9 +50,8 @@ def _before_attention(nodes: Sequence[Node]) -> set[int]:
     found: set[int] = set()
     for index, node in reversed(list(enumerate(nodes))):
         kind = getattr(node.op, "kind", "")
-        if (kind == "product" and node.op is not steps.GATE) or (
-            index in found and kind == "linear"
-        ):
+        is_attention = kind == "product" and node.op is not steps.GATE
+        if is_attention or (index in found and kind == "linear"):
             found.update(node.inputs)
     return found
 
@@ -66,14 +64,10 @@ def _without_ends(nodes: list[Node]) -> Graph:
     readers = collections.Counter(i for node in nodes for i in node.inputs)
     prepare: list[steps.Step] = []
     for index, node in enumerate(nodes[1:]):
-        if (
-            isinstance(node.op, Affine)
-            or readers[index] > 1
-            or not node.has_lipschitz
-            or node.op.closed_over
-        ):
+        op = node.op
+        if isinstance(op, Affine) or readers[index] > 1 or not node.has_lipschitz or op.closed_over:
             break
-        prepare.append(node.op)
+        prepare.append(op)
     start, entries = len(prepare), nodes[0].units
     nodes[start] = Node(SOURCE, (), nodes[start].units)
     return Graph(tuple(renumbered(nodes, range(start, len(nodes)))), tuple(prepare), after, entries)

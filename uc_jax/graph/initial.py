@@ -32,9 +32,8 @@ def draw_weights(
             fans |= {name: None for name in op.weights if name not in fans}
         else:
             *inputs, outputs = op.kernel.shape
-            fans |= dict.fromkeys(
-                op.weights, outputs if isinstance(op, Embedding) else math.prod(inputs)
-            )
+            fan = outputs if isinstance(op, Embedding) else math.prod(inputs)
+            fans |= dict.fromkeys(op.weights, fan)
             # A vector beside a matrix is its gain, as in weight normalisation.
             scales.update(op.weights if len(op.weights) > 1 else ())
 

@@ -6,7 +6,7 @@ that lead there from one tensor are run on random numbers, and compared with the
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +16,11 @@ from uc_jax.graph.affine import Array
 from uc_jax.graph.flow import Builder, Constant, Flow, Operand, row_major
 from uc_jax.graph.program import Operation
 from uc_jax.graph.rules import ON_HOST, REARRANGEMENTS, REDUCTIONS, is_one_tensor, on_host
-from uc_jax.graph.steps import Step
+from uc_jax.graph.steps import Kind, Step
 
 _LONGEST = 40
 # Sizes of the test inputs, on both sides of any √ε in use.
 _SCALES = 1.0, 1e-3, 1e-7, 1e3, 1e7
-
-
-class _Form(NamedTuple):
-    """A map of an array's last axis, and its Lipschitz constant."""
-
-    name: str
-    lipschitz: float
-    apply: Callable[[Array], Array]
 
 
 class _Region(NamedTuple):
@@ -45,7 +37,7 @@ class Recogniser:
 
     def __init__(self, values: Mapping[int, Operand], producers: Mapping[int, Operation]) -> None:
         self._values, self._producers = values, producers
-        self._known: dict[str, tuple[_Form, np.ndarray] | None] = {}
+        self._known: dict[str, tuple[Step, np.ndarray] | None] = {}
 
     def normalised(self, builder: Builder, last: Operation) -> Flow | None:
         """The result of `last` as one step and any scale, if it ends a known normalisation."""
@@ -103,7 +95,7 @@ def _signature(region: _Region, shape: tuple[int, ...]) -> str:
     return repr((shape, lines))
 
 
-def _match(region: _Region, shape: tuple[int, ...]) -> tuple[_Form, np.ndarray] | None:
+def _match(region: _Region, shape: tuple[int, ...]) -> tuple[Step, np.ndarray] | None:
     """The form, and the (groups, members) entries of the tensor that it is applied to."""
     if (groups := _groups(region, shape)) is None:
         return None
@@ -144,14 +136,18 @@ def _evaluate(region: _Region, x: np.ndarray) -> np.ndarray:
     return values[region.operations[-1].outputs[0]]
 
 
-def _forms(region: _Region, members: int) -> Iterator[_Form]:
-    """The candidates, with each number in the code as ε. docs/graphs.md derives the constants."""
-    yield _Form("softmax", 0.5, functools.partial(xp.softmax, axis=-1))
-    yield _Form("log-softmax", math.sqrt(members), functools.partial(xp.log_softmax, axis=-1))
+def _forms(region: _Region, members: int) -> Iterator[Step]:
+    """The candidates, as maps of an array's last axis, with each number in the code as ε.
+
+    docs/graphs.md derives the Lipschitz constants.
+    """
+    kind: Kind = "normaliser"
+    yield Step("softmax", kind, 0.5, functools.partial(xp.softmax, axis=-1))
+    yield Step("log-softmax", kind, math.sqrt(members), functools.partial(xp.log_softmax, axis=-1))
     for epsilon in sorted({0.0, *(x for x in region.numbers.values() if 0 < x < math.inf)}):
         slope = epsilon**-0.5 if epsilon else math.inf
         for name, centred in ("LayerNorm or GroupNorm", True), ("RMSNorm", False):
-            yield _Form(name, slope, functools.partial(_standardised, epsilon, centred))
+            yield Step(name, kind, slope, functools.partial(_standardised, epsilon, centred))
 
 
 def _standardised(epsilon: float, centred: bool, x: Array) -> Array:
@@ -159,10 +155,10 @@ def _standardised(epsilon: float, centred: bool, x: Array) -> Array:
     return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
-def _step(form: _Form, groups: np.ndarray) -> Step:
+def _step(form: Step, groups: np.ndarray) -> Step:
     def apply(x: Array) -> Array:
         grouped = form.apply(xp.take(x, groups, axis=1, mode="clip")).reshape(len(x), -1)
         return xp.take(grouped, np.argsort(groups, axis=None), axis=1, mode="clip")
 
     partial = form.name.endswith("softmax") and len(groups) > 1
-    return Step("row-wise " * partial + form.name, "normaliser", form.lipschitz, apply)
+    return Step("row-wise " * partial + form.name, form.kind, form.lipschitz, apply)

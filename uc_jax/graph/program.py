@@ -36,6 +36,11 @@ class Operation(NamedTuple):
         """The shape and dtype of the first output."""
         return self.equation.outvars[0].aval
 
+    @property
+    def avals(self) -> list[Any]:
+        """The shapes and dtypes of the inputs, and then of the outputs."""
+        return [x.aval for x in (*self.equation.invars, *self.equation.outvars)]
+
     def run(self, *operands: Any) -> list[Any]:
         """Applies the primitive, and returns a list of its outputs."""
         primitive = self.equation.primitive
@@ -43,8 +48,7 @@ class Operation(NamedTuple):
         return list(found) if primitive.multiple_results else [found]
 
     def keeps_size(self) -> bool:
-        variables = *self.equation.invars, *self.equation.outvars
-        return len({variable.aval.size for variable in variables}) == 1
+        return len({aval.size for aval in self.avals}) == 1
 
     def keeps_order(self) -> bool:
         """Whether it only reshapes, and moves no entry."""
@@ -66,6 +70,14 @@ class Program(NamedTuple):
     constants: dict[int, Any]
     closed_over: set[int]
     output: int
+
+    def values(self, arguments: Sequence[Any]) -> dict[int, Any]:
+        """The value of every variable. Under `jit`, XLA drops those that are not read."""
+        values = dict(enumerate(arguments)) | self.constants
+        for operation in self.operations:
+            results = operation.run(*(values[i] for i in operation.inputs))
+            values.update(zip(operation.outputs, results, strict=True))
+        return values
 
 
 def flatten(closed: ClosedJaxpr, *, unroll: bool = False) -> Program:

@@ -20,6 +20,7 @@ from uc_jax.graph.rules import ON_HOST, follow, on_host
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node, StructureError, ancestors, list_nodes, renumbered
 from uc_jax.networks.function import Classifier, is_float
+from uc_jax.networks.importing.program import numpy_semantics
 from uc_jax.networks.statistics import without_box
 
 # The check runs on examples with this many units in all, or on a few if some node is opaque.
@@ -68,7 +69,7 @@ def graph_of(
     If `traced`, the layers hold JAX arrays, and the weights may be tracers.
     """
     nodes = read_nodes(traced_function, weights, traced)
-    with _numpy_semantics():
+    with numpy_semantics():
         graph = folded(nodes)
     if not graph.layers:
         holders = [node for node in graph.nodes if isinstance(node.op, Step) and node.op.weights]
@@ -88,7 +89,7 @@ def read_nodes(
     for number, array in program.constants.items():
         values[number] = Constant(array, closed_over=number in program.closed_over)
     recogniser = Recogniser(values, {i: x for x in program.operations for i in x.outputs})
-    with _numpy_semantics():
+    with numpy_semantics():
         for operation in program.operations:
             operands, builder.scope = [values[i] for i in operation.inputs], operation.scope
             constants = [x for x in operands if isinstance(x, Constant)]
@@ -109,11 +110,10 @@ def read_nodes(
 def _computed(operation: Operation, operands: Sequence[Constant]) -> list[Constant]:
     values = [x.value for x in operands]
     concrete = not any(isinstance(x, jax.core.Tracer) for x in values)
-    avals = [x.aval for x in (*operation.equation.invars, *operation.equation.outvars)]
     is_plain = operation.name in ON_HOST and len(operation.outputs) == 1
-    if concrete and is_plain and all(x.size and is_float(x) for x in avals):
+    if concrete and is_plain and all(x.size and is_float(x) for x in operation.avals):
         # Such as BatchNorm's scales, for which JAX would compile a program for each step and shape.
-        arrays = (np.asarray(x, aval.dtype) for x, aval in zip(values, avals, strict=False))
+        arrays = map(np.asarray, values, (aval.dtype for aval in operation.avals))
         results = [np.asarray(on_host(operation, *arrays), operation.result.dtype)]
     else:
         # The code's own numbers decide the structure, so they must be known even under `jit`.
@@ -121,13 +121,3 @@ def _computed(operation: Operation, operands: Sequence[Constant]) -> list[Consta
         with jax.ensure_compile_time_eval() if known else contextlib.nullcontext():
             results = operation.run(*values)
     return [Constant(result, **origin(operands)) for result in results]
-
-
-def _numpy_semantics() -> contextlib.ExitStack:
-    """Lets the same code run on NumPy's and JAX's arrays, whatever the caller's settings."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(np.errstate(all="ignore"))
-    stack.enter_context(jax.numpy_rank_promotion("allow"))
-    stack.enter_context(jax.numpy_dtype_promotion("standard"))
-    stack.enter_context(jax.default_matmul_precision("highest"))
-    return stack

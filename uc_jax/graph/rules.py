@@ -31,10 +31,9 @@ _LONGEST_ACTIVATION = 48
 
 def follow(builder: Builder, operation: Operation, operands: Sequence[Operand]) -> list[Flow]:
     """Applies an operation to operands of which at least one depends on the input."""
-    avals = [x.aval for x in (*operation.equation.invars, *operation.equation.outvars)]
-    if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in avals):
+    if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in operation.avals):
         raise StructureError(f"`{operation.name}` makes random numbers from the input")
-    if all(x.size and not jnp.issubdtype(x.dtype, jnp.complexfloating) for x in avals):
+    if all(x.size and not jnp.issubdtype(x.dtype, jnp.complexfloating) for x in operation.avals):
         if moves.is_move(operation, operands):
             return moves.move(builder, operation, operands)
         rule = _RULES.get(operation.name)
@@ -68,9 +67,9 @@ def _opaque(builder: Builder, operation: Operation, operands: Sequence[Operand])
     flows = [x for x in operands if isinstance(x, Flow)]
     attention = operation.name == "dot_general" and len(flows) == 2
     name = "attention (`dot_general`)" if attention else f"`{operation.name}`"
+    kind: steps.Kind = "product" if attention else "opaque"
     weights = origin([x for x in operands if isinstance(x, Constant)])["weights"]
-    variables = zip(operands, operation.equation.invars, strict=True)
-    types = [variable.aval.dtype for x, variable in variables if isinstance(x, Flow)]
+    types = [operation.avals[i].dtype for i, x in enumerate(operands) if isinstance(x, Flow)]
 
     def step(output: int) -> steps.Step:
         def on_example(tensors: list[jax.Array]) -> jax.Array:
@@ -86,9 +85,7 @@ def _opaque(builder: Builder, operation: Operation, operands: Sequence[Operand])
             found = found if isinstance(batches[0], jax.Array) else np.asarray(found)
             return found.astype(complex if xp.iscomplexobj(found) else float)
 
-        return steps.Step(
-            name, "product" if attention else "opaque", math.inf, apply, None, weights
-        )
+        return steps.Step(name, kind, math.inf, apply, weights=weights)
 
     outputs = enumerate(operation.equation.outvars)
     return [builder.add(step(index), flows, x.aval.shape) for index, x in outputs]
@@ -103,7 +100,7 @@ def _elementwise(builder: Builder, operation: Operation, *operands: Operand) -> 
         return flows[0]
     if np.issubdtype(result.dtype, np.integer) or (converts and result.dtype == bool):
         return None
-    if converts and operation.equation.invars[0].aval.dtype != bool:
+    if converts and operation.avals[0].dtype != bool:
         return flows[0]
     if not is_one_tensor(flows):
         return _join(builder, name, flows, result.shape)
@@ -152,7 +149,7 @@ def _dot(builder: Builder, operation: Operation, *operands: Any) -> Flow | None:
     kernel = array.transpose(*other, *(i for i in range(array.ndim) if i not in other))
     kernel = kernel.reshape(groups, count, -1).swapaxes(0, 1).reshape(count, -1)
     layout = np.moveaxis(flow.layout, own, range(-len(own), 0)).reshape(-1, groups * count)
-    common = {"bias": _no_bias(builder, kernel), **origin([constant])}
+    common = _without_bias(builder, kernel, constant)
     if len(layout) == groups == 1:
         in_order = np.array_equal(layout[0], row_major([count]))
         layer: Affine = Dense(kernel=kernel if in_order else kernel[layout[0].argsort()], **common)
@@ -170,10 +167,7 @@ def _conv(builder: Builder, operation: Operation, flow: Operand, constant: Opera
         return None
     given, weights, out = params["dimension_numbers"]
     kernel = builder.array(constant).transpose(*weights[2:], weights[1], weights[0])
-    flow, order = (
-        builder.in_order(flow, (given[0], *given[2:], given[1])),
-        (out[0], *out[2:], out[1]),
-    )
+    flow = builder.in_order(flow, (given[0], *given[2:], given[1]))
     frames, *sizes, _ = flow.layout.shape
     before, after = zip(*params["padding"], strict=True) if sizes else ((), ())
     fields = sizes, kernel.shape[:-2], params["window_strides"], before, after
@@ -182,13 +176,9 @@ def _conv(builder: Builder, operation: Operation, flow: Operand, constant: Opera
     # One example may be several images, such as a video's frames.
     if frames > 1 or not axes:
         axes, kernel = [Axis(frames), *axes], kernel[None]
-    layer = Conv(
-        kernel=kernel,
-        bias=_no_bias(builder, kernel),
-        axes=tuple(axes),
-        groups=params["feature_group_count"],
-        **origin([constant]),
-    )
+    common = _without_bias(builder, kernel, constant)
+    layer = Conv(kernel=kernel, axes=tuple(axes), groups=params["feature_group_count"], **common)
+    order = out[0], *out[2:], out[1]
     result = builder.add(layer, [flow], [operation.result.shape[axis] for axis in order])
     return result._replace(layout=result.layout.transpose(np.argsort(order)))
 
@@ -203,8 +193,7 @@ def _embedding(builder: Builder, operation: Operation, table: Operand, ids: Oper
         return None
     tokens = builder.in_order(builder.taken(ids, ids.layout[..., 0]))
     kernel, positions = builder.array(table), tokens.layout.size
-    bias = _no_bias(builder, kernel)
-    layer = Embedding(kernel=kernel, bias=bias, positions=positions, **origin([table]))
+    layer = Embedding(kernel=kernel, positions=positions, **_without_bias(builder, kernel, table))
     shape, axis = list(operation.result.shape), numbers.offset_dims[-1]
     result = builder.add(layer, [tokens], [*shape[:axis], *shape[axis + 1 :], features])
     return result._replace(layout=np.moveaxis(result.layout, -1, axis))
@@ -228,8 +217,9 @@ def _unchanged(builder: Builder, operation: Operation, flow: Flow, *others: Oper
     return None if others else flow
 
 
-def _no_bias(builder: Builder, kernel: Any) -> Any:
-    return builder.array(Constant(np.zeros(kernel.shape[-1])))
+def _without_bias(builder: Builder, kernel: Array, source: Constant) -> dict[str, Any]:
+    """The other fields of a layer whose `kernel` is arranged from `source`."""
+    return {"bias": builder.array(Constant(np.zeros(kernel.shape[-1]))), **origin([source])}
 
 
 _RULES: dict[str, Callable[..., Flow | None]] = {

@@ -1,24 +1,10 @@
 """The built-in measures."""
 
+from uc_jax.measures import margins, norms
 from uc_jax.measures.flatness import FLATNESS
 from uc_jax.measures.gradients import GRADIENTS
 from uc_jax.measures.hessian import HESSIAN
 from uc_jax.measures.jiang import JIANG
-from uc_jax.measures.margins import (
-    CROSS_ENTROPY,
-    GAP,
-    NEGATIVE_ENTROPY,
-    QUANTILES,
-    TEST_ERROR,
-    TRAIN_ERROR,
-)
-from uc_jax.measures.norms import (
-    KERNEL_DISTANCE,
-    LAYER_NORMS,
-    LOG_LIPSCHITZ,
-    OVER_LAYERS,
-    PATH_NORMS,
-)
 from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.representations import REPRESENTATIONS
 from uc_jax.measures.sharpness import SHARPNESS
@@ -28,24 +14,24 @@ from uc_jax.measures.terms import TERMS
 #: The measures and terms that a report gives unless it is told otherwise.
 DEFAULT = (
     *TERMS.values(),
-    TEST_ERROR,
-    TRAIN_ERROR,
-    GAP,
-    *QUANTILES,
+    margins.TEST_ERROR,
+    margins.TRAIN_ERROR,
+    margins.GAP,
+    *margins.QUANTILES,
     *PARAMETERS,
-    KERNEL_DISTANCE,
+    norms.KERNEL_DISTANCE,
     *FLATNESS,
-    *OVER_LAYERS,
-    *PATH_NORMS,
-    LOG_LIPSCHITZ,
-    *(measure for name, measure in LAYER_NORMS.items() if name != "init_spectral"),
+    *norms.OVER_LAYERS,
+    *norms.PATH_NORMS,
+    norms.LOG_LIPSCHITZ,
+    *(measure for name, measure in norms.LAYER_NORMS.items() if name != "init_spectral"),
 )
 #: Every built-in measure and term.
 ALL = (
     *DEFAULT,
-    LAYER_NORMS["init_spectral"],
-    CROSS_ENTROPY,
-    NEGATIVE_ENTROPY,
+    norms.LAYER_NORMS["init_spectral"],
+    margins.CROSS_ENTROPY,
+    margins.NEGATIVE_ENTROPY,
     *GRADIENTS,
     *HESSIAN,
     *SHARPNESS,

@@ -35,6 +35,7 @@ from uc_jax.networks.function import (
     NamedWeights,
     batch_entries,
     default_batch_size,
+    filled,
 )
 from uc_jax.networks.mlp import Params
 
@@ -207,8 +208,7 @@ class OutputContext(WeightContext):
         return model.per_point(self._batches(name, x, model.batch_size), *read_and_columns)
 
     def _probe(self, size: int) -> np.ndarray:
-        first = next(batches("x", self.inputs, size))
-        return first if len(first) == size else np.resize(first, (size, *first.shape[1:]))
+        return filled(next(batches("x", self.inputs, size)), size)
 
     def _batches(self, name: str, x: Any, size: int) -> Iterator[np.ndarray]:
         return self.tracked(f"a pass over {name}", batches(name, x, size), -(-len(x) // size))

@@ -15,7 +15,7 @@ from uc_jax.data.inputs import batches
 from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
-from uc_jax.networks.function import Model
+from uc_jax.networks.function import Model, filled
 
 DIFFERENTIABLE = "a function that JAX can differentiate"
 
@@ -69,8 +69,7 @@ def padded_batches(context: Context, size: int) -> Iterator[PaddedBatch]:
     """All the training points, in order."""
     for index, x in enumerate(batches("x", context.inputs, size)):
         y, share = context.y[index * size :][:size], (np.arange(size) < len(x)) / context.n
-        x = x if len(x) == size else np.resize(x, (size, *x.shape[1:]))
-        yield PaddedBatch(x, np.resize(y, size), share.astype(np.float32), index)
+        yield PaddedBatch(filled(x, size), filled(y, size), share.astype(np.float32), index)
 
 
 def total(results: Iterable[Any]) -> Any:

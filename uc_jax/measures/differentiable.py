@@ -166,9 +166,8 @@ def log_covering_term(
         The logarithm, which jits, vmaps and differentiates.
     """
     net = estimate_network(params, init_params, apply_fn, example)
-    return terms.log_covering(net.log_gains, net.norms.distance_2_1) + _log_scale(
-        margin, n, data_radius
-    )
+    size = terms.log_covering(net.log_gains, net.norms.distance_2_1)
+    return size + _log_scale(margin, n, data_radius)
 
 
 @separate_sums()

@@ -92,12 +92,9 @@ def estimate_network(
     params, init_params, example = unsharded((params, init_params, example))
     if apply_fn is None:
         norms = layer_norms(params, init_params)
-        others = jnp.where(
-            jnp.eye(len(norms.spectral), dtype=bool), 0, safe_log(norms.spectral)[None]
-        )
-        return Estimate(
-            norms, others.sum(axis=1), [x.shape[1] for x in ordered_kernels(params)[:-1]]
-        )
+        is_own = jnp.eye(len(norms.spectral), dtype=bool)
+        gains = jnp.where(is_own, 0, safe_log(norms.spectral)[None]).sum(axis=1)
+        return Estimate(norms, gains, [x.shape[1] for x in ordered_kernels(params)[:-1]])
     apply_fn, params, init_params = as_function(apply_fn, params, init_params, example)
     apply_fn, one = for_one_example(apply_fn, example)
     weights = weight_leaves(params)

@@ -60,17 +60,13 @@ def _largest_numbers(source: Source, x: Inputs) -> Callable[[np.ndarray], np.nda
     """For each point: its largest entry, and the largest integer that the model computes."""
     traced = jax.make_jaxpr(lambda row: source.function(tuple(source.listed(as_given(x, row)))))
     program = flatten(traced(x[:1]))
+    of_integers = [op for op in program.operations if jnp.issubdtype(op.result.dtype, jnp.integer)]
 
     def largest_integer(row: Any) -> jax.Array:
-        values, sizes = {0: row[None]} | program.constants, [jnp.float32(0)]
-        for operation in program.operations:
-            operands = [values[i] for i in operation.inputs]
-            values.update(zip(operation.outputs, operation.run(*operands), strict=True))
-            if not jnp.issubdtype(operation.result.dtype, jnp.integer):
-                # XLA drops the layers, whose results nothing here reads.
-                continue
+        values, sizes = program.values([row[None]]), [jnp.float32(0)]
+        for operation in of_integers:
             # In floats, a result that would overflow keeps its size.
-            floats = [jnp.asarray(operand, jnp.float32) for operand in operands]
+            floats = [jnp.asarray(values[i], jnp.float32) for i in operation.inputs]
             if operation.name in _ARITHMETIC:
                 sizes.append(abs(operation.run(*floats)[0]).max(initial=0))
             elif operation.name == "convert_element_type":
@@ -78,11 +74,10 @@ def _largest_numbers(source: Source, x: Inputs) -> Callable[[np.ndarray], np.nda
         return jnp.stack(sizes).max()
 
     compiled = jit_by_jaxpr(jax.vmap(largest_integer))
-    has_integers = any(jnp.issubdtype(op.result.dtype, jnp.integer) for op in program.operations)
 
     def largest(batch: np.ndarray) -> np.ndarray:
         rows = batch.reshape(len(batch), -1)
         sizes = [np.maximum(rows.max(axis=1).astype(float), -rows.min(axis=1).astype(float))]
-        return np.stack(sizes + ([compiled(batch)] if has_integers else []), axis=1)
+        return np.stack(sizes + ([compiled(batch)] if of_integers else []), axis=1)
 
     return largest

@@ -52,9 +52,9 @@ def _parametrisations(context: Context) -> Parametrisations:
     return find_parametrisations(context.classifier, context.inputs[:1])
 
 
-def _length(context: Context, start: Mapping[str, Any], note: str = "") -> Value:
+def _length(context: Context, start: Mapping[str, Any] | None = None, note: str = "") -> Value:
     """The distance from `start`, or else from zero, of the weights that the layers use."""
-    found = _parametrisations(context)
+    found, start = _parametrisations(context), start or {}
     squares = {
         name: np.sum((np.asarray(x, float) - np.asarray(start.get(name, 0), float)) ** 2)
         for name, x in found.used(context.classifier).items()
@@ -64,14 +64,10 @@ def _length(context: Context, start: Mapping[str, Any], note: str = "") -> Value
     return Value(math.sqrt(_total(context, squares)), f"l2, with biases{note}")
 
 
-def _norm(context: Context) -> Value:
-    return _length(context, {})
-
-
 @once
 def _distance(context: Context) -> Value:
     if context.init_classifier is None:
-        return _length(context, {}, "; the reference is zero")
+        return _length(context, note="; the reference is zero")
     return _length(context, _parametrisations(context).used(context.init_classifier))
 
 
@@ -80,11 +76,9 @@ DISTANCE = Measure(
 )
 PARAMETERS = (
     Measure("parameter_count", _count, formula="the length of $w$", cost="none"),
-    Measure("parameter_norm", _norm, formula=r"$\lVert w\rVert_2$", cost=COST, source=JIANG),
+    Measure("parameter_norm", _length, formula=r"$\lVert w\rVert_2$", cost=COST, source=JIANG),
     dataclasses.replace(
-        DISTANCE,
-        name="distance_from_init",
-        formula="the same as `parameter_distance`",
+        DISTANCE, name="distance_from_init", formula="the same as `parameter_distance`"
     ),
     DISTANCE,
 )

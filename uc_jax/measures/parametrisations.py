@@ -35,11 +35,7 @@ class Parametrisations(NamedTuple):
 
 
 def _values(model: Model, x: Any, *, wanted: tuple[tuple[str, int], ...]) -> dict[str, Any]:
-    program = flatten(model.trace(x))
-    values = dict(enumerate([*model.weights.values(), x])) | program.constants
-    for operation in program.operations:
-        results = operation.run(*(values[i] for i in operation.inputs))
-        values.update(zip(operation.outputs, results, strict=True))
+    values = flatten(model.trace(x)).values([*model.weights.values(), x])
     return {name: values[variable] for name, variable in wanted}
 
 

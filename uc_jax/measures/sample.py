@@ -18,6 +18,7 @@ from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr, paced
 from uc_jax.graph.activations import RELU
 from uc_jax.graph.affine import Affine, Array
 from uc_jax.graph.structure import Graph
+from uc_jax.networks.function import filled
 
 # The most points in a batch, and entries in a node. A CPU is fastest within its cache.
 _CPU_BATCH, _ACCELERATOR_BATCH = (256, 2**21), (2048, 2**26)
@@ -99,10 +100,9 @@ def _over_points(function: Callable[..., Any], widest: int, *streams: Iterable[n
 
     def run(*batches: np.ndarray) -> Any:
         counts.append(len(batches[0]))
-        padded = [x if len(x) == size else np.resize(x, (size, *x.shape[1:])) for x in batches]
         # The streams are read outside, since they give their batches in JAX's current dtype.
         with float64():
-            return compiled(*padded)
+            return compiled(*(filled(x, size) for x in batches))
 
     results = jax.device_get([*paced(map(run, *(_rebatched(x, size) for x in streams)))])
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: sum(counts)], *results)

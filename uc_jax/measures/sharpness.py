@@ -70,9 +70,8 @@ def _ascend(
 
     # Far outside the threshold the weights may overflow, which only shows that they are.
     gradient = jax.grad(smoothed_error)(vector + alpha * sides * place)
-    momentum = momentum / 2 + jnp.where(
-        alpha > 0, jnp.nan_to_num(gradient, False, 0, 0, 0), gradient
-    )
+    gradient = jnp.where(alpha > 0, jnp.nan_to_num(gradient, nan=0, posinf=0, neginf=0), gradient)
+    momentum = momentum / 2 + gradient
     place = jnp.clip(place + length * jnp.sign(momentum), -1, 1)
     return vector + alpha * sides * place, (place, momentum)
 

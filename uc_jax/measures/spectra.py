@@ -28,10 +28,6 @@ def _eigenvalues(context: Context, index: int) -> np.ndarray:
     return values[values > 1e-12 * values[-1]] / values[-1]
 
 
-def _stable_rank(eigenvalues: np.ndarray) -> Value:
-    return Value(eigenvalues.sum())
-
-
 def _exponent(eigenvalues: np.ndarray) -> Value:
     """Clauset, Shalizi and Newman's fit: the tail that is nearest to its own power law."""
     if len(eigenvalues) < _LEAST_EIGENVALUES:
@@ -77,7 +73,7 @@ SPECTRA = {
     for name, read, formula, needs in [
         (
             "stable_rank",
-            _stable_rank,
+            lambda eigenvalues: Value(eigenvalues.sum()),
             "the sum of a kernel's squared singular values over the largest, where a "
             "convolution's is a (taps × in, out) matrix",
             LAYERS,

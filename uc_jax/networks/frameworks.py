@@ -14,7 +14,7 @@ from uc_jax._jax import separate_sums
 from uc_jax._sharding import unsharded
 from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.importing import from_torch, is_torch_module
-from uc_jax.networks.importing.torch_module import with_arrays
+from uc_jax.networks.importing.torch_module import from_tensor, with_arrays
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics, framework_marks, path_name, without_box
@@ -120,8 +120,7 @@ def by_name(like: Params, source: Any) -> Params:
     # A state_dict repeats tied weights under other names.
     tensors = isinstance(source, Mapping) and any(hasattr(x, "detach") for x in source.values())
     if tensors:
-        floats = {name: x for name, x in source.items() if x.is_floating_point()}
-        source = {name: x.detach().cpu().float().numpy().copy() for name, x in floats.items()}
+        source = {key: from_tensor(x).copy() for key, x in source.items() if x.is_floating_point()}
     given = {_dotted(path): array for path, array in weight_leaves(source).items()}
     wanted = {path: _dotted(path) for path in weight_leaves(like)}
     if not given.keys() >= set(wanted.values()):

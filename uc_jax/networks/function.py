@@ -277,10 +277,8 @@ class Classifier(Model):
             if (found < 0).any() and (found > 0).any():
                 return
             noisy = {
-                name: generator.normal(0, abs(array).max(initial=1), array.shape).astype(
-                    array.dtype
-                )
-                for name, array in jax.device_get(trained).items()
+                name: generator.normal(0, abs(w).max(initial=1), w.shape).astype(w.dtype)
+                for name, w in jax.device_get(trained).items()
             }
             x = probe * generator.choice([-1, 1], probe.shape) if is_float(probe) else probe
             found = np.append(found, self.replacing(noisy).logits(x.astype(probe.dtype)))
@@ -337,6 +335,11 @@ def batch_entries() -> int:
     return max(2**23, (accelerator_bytes() or 0) // 2048)
 
 
+def filled(rows: np.ndarray, size: int) -> np.ndarray:
+    """A batch of `size` rows, in which those of a shorter one repeat."""
+    return rows if len(rows) == size else np.resize(rows, (size, *rows.shape[1:]))
+
+
 def _traced(apply: Callable[..., Any], weights: Sequence[Any], x: Any) -> ClosedJaxpr:
     try:
         return trace_afresh(apply, weights, x)
@@ -355,8 +358,7 @@ def _window(x: Any, start: int, size: int) -> Any:
     """`size` rows from `start` on. Past the end they repeat, so that all batches have one shape."""
     if isinstance(x, jax.Array):
         return x if (start, size) == (0, len(x)) else _window_on_device(x, start, size)
-    rows = x[start : start + size]
-    return rows if len(rows) == size else np.resize(rows, (size, *rows.shape[1:]))
+    return filled(x[start : start + size], size)
 
 
 @jit("size")

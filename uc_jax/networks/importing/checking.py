@@ -16,6 +16,7 @@ from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.program import Translation, arrange, in_order, read_as_sizes
 from uc_jax.networks.importing.remainders import hashes_integers, with_exact_remainders
 from uc_jax.networks.importing.source import REMEDY, Source, in_batches, source_of
+from uc_jax.networks.importing.torch_module import from_tensor
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
@@ -37,10 +38,7 @@ def as_numpy(x: Any) -> Any:
         return {name: as_numpy(array) for name, array in x.items()}
     if isinstance(x, tuple):
         return tuple(map(as_numpy, x))
-    if hasattr(x, "detach"):
-        x = (x.float() if x.is_floating_point() else x).detach().cpu()
-        x = x.numpy()
-    array = np.asarray(x)
+    array = from_tensor(x) if hasattr(x, "detach") else np.asarray(x)
     if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
         raise InputError("example must be a batch of numbers, or a dict or a tuple of batches")
     return array

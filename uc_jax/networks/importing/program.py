@@ -1,7 +1,8 @@
 """An imported model as a list of JAX operations, and the interpreter that runs it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -99,13 +100,7 @@ class Translation(NamedTuple):
         values |= {spec.value: array for spec, array in zip(self.inputs, arrays, strict=True)}
         last_reader = {name: node for node in self.nodes for name in node.reads}
         # Both frameworks broadcast and promote freely, whatever the caller has told JAX.
-        with (
-            separate_sums(),
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
-            jax.default_matmul_precision("highest"),
-            np.errstate(all="ignore"),
-        ):
+        with separate_sums(), numpy_semantics():
             for node in self.nodes:
                 values |= _evaluate(node, values)
                 # Outside jit, every activation would otherwise stay in memory.
@@ -113,6 +108,18 @@ class Translation(NamedTuple):
                     if last_reader[name] is node:
                         del values[name]
         return jnp.asarray(values[self.output])
+
+
+@contextlib.contextmanager
+def numpy_semantics() -> Iterator[None]:
+    """Lets the same code run on NumPy's and JAX's arrays, whatever the caller's settings."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def needed(nodes: Sequence[Call], output: str) -> list[Call]:

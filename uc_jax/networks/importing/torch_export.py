@@ -17,7 +17,7 @@ from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Call, Input, Translation, Variable, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
 from uc_jax.networks.importing.source import Source, failing_as
-from uc_jax.networks.importing.torch_module import copied, logits_of
+from uc_jax.networks.importing.torch_module import copied, from_tensor, logits_of
 from uc_jax.networks.importing.torch_operations import OPERATIONS
 from uc_jax.networks.mlp import Params
 
@@ -67,7 +67,7 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     named = example if isinstance(example, dict) else {str(i): x for i, x in enumerate(parts)}
     rows = [checking.probe(_in_torch_dtype(x)) for x in named.values()]
     with _exporting(torch, f"the module fails on {len(rows[0])} examples like those given"):
-        expected = _array(model(*map(torch.tensor, rows)))
+        expected = from_tensor(model(*map(torch.tensor, rows)))
     with _exporting(torch, "torch.export cannot trace the module"):
         exported = _export(torch, model, tuple(torch.tensor(x[:2]) for x in rows))
     values = exported.graph_signature.user_inputs
@@ -189,14 +189,14 @@ def _translate(exported: Any, model: Any, inputs: list[Input]) -> tuple[Translat
     for collection, tensors in collections.items():
         for name, tensor in tensors:
             places[id(tensor)] = collection, name.removeprefix(_PREFIX)
-            params[collection][name.removeprefix(_PREFIX)] = _array(tensor)
+            params[collection][name.removeprefix(_PREFIX)] = from_tensor(tensor)
     # A tied weight has several names here, but one place in `params`.
     state = {**exported.constants, **model.state_dict(keep_vars=True)}
     state |= dict(model.named_parameters(remove_duplicate=False))
     state |= dict(model.named_buffers(remove_duplicate=False))
     held = {spec.arg.name: state[spec.target] for spec in signature.input_specs if spec.target}
     weights = {value: places[id(x)] for value, x in held.items() if id(x) in places}
-    constants = {value: _array(x) for value, x in held.items() if value not in weights}
+    constants = {value: from_tensor(x) for value, x in held.items() if value not in weights}
     nodes = [_node(node) for node in exported.graph.nodes if node.op == "call_function"]
     (output,) = signature.user_outputs
     return Translation(inputs, weights, constants, needed(nodes, output), output), params
@@ -229,7 +229,3 @@ def _node(node: Any) -> Call:
     dtype = getattr(node.meta.get("val"), "dtype", None)
     dtype = dtype and jnp.dtype(str(dtype).removeprefix("torch."))
     return Call(kind, inner[-1] if inner else node.name, function, args, options, node.name, dtype)
-
-
-def _array(tensor: Any) -> np.ndarray:
-    return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()

@@ -25,6 +25,11 @@ def is_torch_module(candidate: Any) -> bool:
     return torch is not None and isinstance(candidate, torch.nn.Module)
 
 
+def from_tensor(tensor: Any) -> Any:
+    """A tensor as a NumPy array, with floats in float32. It may share the tensor's memory."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()
+
+
 def load_state(module: Any, path: str | os.PathLike[str]) -> Any:
     """Copies a PyTorch module, with the weights of a safetensors file.
 
