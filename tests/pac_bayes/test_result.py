@@ -118,6 +118,45 @@ def test_a_prior_that_fell_back_on_zero_keeps_its_charge_in_verification():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rotate", [False, True])
+def test_verification_sees_trained_initial_weights_that_nobody_vouches_for(rotate):
+    x, trained = np.float32(np.random.default_rng(1).normal(size=(N, 40))), np.resize(W, (40, 2))
+    y, vouched = (x @ trained).argmax(axis=1), dataclasses.replace(SETTINGS, pretrained=True)
+    found = pac_bayes.certify(KEY, affine, [(trained, 0 * W[0])], x, y, vouched, rotate=rotate)
+    assert not found.verify(KEY, x, y).faults
+    assert found.verify(KEY, x, y, pretrained=False).faults
+
+
+@pytest.mark.slow
+def test_predict_runs_the_network_that_was_counted_though_its_closure_changes():
+    table, tokens = np.float32(np.eye(6, 3) + W[0, 0]), np.arange(N)[:, None] % 6
+    settings = dataclasses.replace(SETTINGS, pretrained=True, natural_repeats=True)
+
+    def embedded(params, x):
+        return affine(params, jax.numpy.asarray(table)[x[:, 0]])
+
+    y = tokens[:, 0] == 2
+    found = pac_bayes.certify(KEY, embedded, [(0 * W, 0 * W[0])], tokens, y, settings)
+    table[2:] *= -50
+    assert np.sum(found.predict(tokens) != y) == found.drawn.errors
+
+
+@pytest.mark.slow
+def test_features_that_refuse_some_inputs_are_stored_with_a_fingerprint(tmp_path):
+    def features(x):
+        if (x < 0).any():
+            raise ValueError("outside the domain")
+        return np.log(x - 2)
+
+    x, settings = abs(X) + 30, dataclasses.replace(SETTINGS, pretrained=True)
+    found = pac_bayes.certify(KEY, x=x, y=Y, settings=settings, hidden=0, features=features)
+    stored = experiments.load_certificate(found.save(tmp_path), features=features)
+    np.testing.assert_array_equal(stored.predict(x), found.predict(x))
+    with pytest.raises(InputError, match="other logits"):
+        experiments.load_certificate(tmp_path, features=np.cos).predict(x)
+
+
+@pytest.mark.slow
 def test_a_tuple_of_inputs_predicts_after_loading(tmp_path):
     def joined(params, x):
         return affine(params, x[0]) + x[1][:, None]
@@ -171,6 +210,7 @@ def test_every_key_has_its_own_seeds():
         ({"x": None}, "give the points"),
         ({"init_params": W}, "need a model"),
         ({"apply_fn": nn.Dense(2), "hidden": 3}, "for the built-in network"),
+        ({"apply_fn": affine, "init_params": 0 * W, "trained": W, "test_fraction": 0.3}, "any row"),
         ({"features": "wavelets"}, "features"),
         ({"x": {"a": X, "b": X}}, "several inputs"),
         ({"loss": dataclasses.replace(losses.zero_one, upper=2.0)}, "classification error"),

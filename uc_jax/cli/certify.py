@@ -131,6 +131,8 @@ def _verify(config: experiments.CertifyConfig, given: _Flags, model: Any, typed:
     print(f"Recomputed:\n{summarise(found.fresh, found.drawn, found.own_network).details()}\n")
     if stored.own_network and not config.unlabelled:
         print("The disagreements were not recounted: give your own network and --unlabelled again.")
+    if stored.design.given_prior:
+        print("The prior's weights or split were given in Python, and are taken on trust.")
     verdict = f"rejected: {'; '.join(found.faults)}" if found.faults else "confirmed"
     print(f"The stored certificate of {rounded_up(stored.summary().certificate)} is {verdict}.")
     return int(bool(found.faults))

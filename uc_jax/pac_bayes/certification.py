@@ -150,6 +150,8 @@ def certify(
         raise InputError('a split is for a learnt prior: set prior="learnt", and no test_fraction')
     if settings.prior == "learnt" and trained is not None and not split:
         raise InputError("give the split that says which points the trained weights saw")
+    if test_fraction and trained is not None:
+        raise InputError("trained weights may have seen any row: give x_test, not test_fraction")
     if scale_inputs and trained is not None:
         raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
     if own_network is not None and not settings.candidates:
@@ -254,7 +256,7 @@ def certify_posterior(
 ) -> Certified:
     """Certifies the randomised predictor, then draws a network and certifies that."""
     prior, posterior, history = trained
-    key = _training_keys(problem)[2]
+    key, has_own_features = _training_keys(problem)[2], problem.design.features == "own"
     result = Certified(
         certificate=evaluate_posterior(
             key, problem.rotated(), prior, posterior, progress
@@ -267,7 +269,7 @@ def certify_posterior(
         classes=problem.classes.tolist(),
         config=problem.settings,
         design=problem.design,
-        form=InputForm.of(data.train),
+        form=InputForm.of(data.train, problem.points.x.shape[1:] if has_own_features else None),
         data_digest=data.digest,
         environment=describe_environment(),
         model=model and (model.apply_fn, problem.params),
@@ -285,7 +287,8 @@ def certify_posterior(
         drawn=drawn,
         drawn_params=network.params,
         draw=draw,
-        fingerprint=fingerprint_of(network) if model else None,
+        fingerprint=fingerprint_of(network) if model or has_own_features else None,
+        counted_network=network,
         own_network=own_network,
         comparison_digest=problem.comparison.digest() if problem.comparison else "",
     )

@@ -124,6 +124,7 @@ def _write(result: "Certified", folder: Path) -> None:
             "point": result.form.point,
             "comparison_digest": result.comparison_digest,
             "recipe": recipe and dataclasses.asdict(recipe),
+            "features_shape": result.form.features_shape,
             "fingerprint": result.fingerprint,
         }
     if result.own_network:
@@ -187,7 +188,7 @@ def read_fields(folder: Path, config_type: type[Settings], features: Any) -> dic
                     int(draw["head"]),
                     CorrelatedGaussian(**head) if head else None,
                 ),
-                "form": InputForm(draw["point"], recipe),
+                "form": InputForm(draw["point"], recipe, draw.get("features_shape")),
                 "fingerprint": draw.get("fingerprint"),
                 "comparison_digest": draw["comparison_digest"],
             }
@@ -202,6 +203,9 @@ def _design(settings: dict[str, Any], own_model: bool, transform: InputTransform
     if hidden == (-1,):
         hidden = default_widths(settings["features"], learnt=settings["prior"] == "learnt")
     given: dict[str, Any] = {"guarded": "natural_repeats" in settings} | settings
+    if "data" in settings:
+        # The command takes no prior from its user.
+        given["given_prior"] = False
     return Design(
         seeds=Seeds(settings["root_seed"], settings["seed"]),
         hidden=None if own_model else hidden,

@@ -1,6 +1,8 @@
 """The form of a certified network's inputs, and a fingerprint that identifies its function."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,8 +12,8 @@ from uc_jax.data.inputs import Inputs, as_inputs
 from uc_jax.data.points import Points
 from uc_jax.data.recipe import Recipe
 from uc_jax.data.several import Packed, first_two
-from uc_jax.networks.function import Classifier
-from uc_jax.pac_bayes.predictor import DrawnNetwork
+from uc_jax.pac_bayes.predictor import DrawnNetwork, is_identity
+from uc_jax.pac_bayes.transforms import InputTransform
 
 # A network's first logits on each probe input. None stands for a NaN or an infinity.
 Fingerprint = list[list[float | None]]
@@ -28,19 +30,21 @@ class InputForm(NamedTuple):
         point: the `shape` and `dtype` of one point, by each input's name. A single array has the
             name "", and a tuple's parts have the names "[0]", "[1]" and so on.
         recipe: how a table's columns become the inputs, if the points had columns.
+        features_shape: the shape of one point after a feature map of the caller's, if there is one.
     """
 
     point: dict[str, Any]
     recipe: Recipe | None = None
+    features_shape: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, points: Points) -> "InputForm":
+    def of(cls, points: Points, features_shape: Sequence[int] | None) -> "InputForm":
         batch = first_two(points.x)
         if isinstance(batch, tuple):
             batch = dict(zip(_positions(len(batch)), batch, strict=True))
         named = batch if isinstance(batch, dict) else {"": batch}
         point = {name: {"shape": x.shape[1:], "dtype": x.dtype.name} for name, x in named.items()}
-        return cls(point, points.recipe)
+        return cls(point, points.recipe, features_shape)
 
     def probes(self) -> Inputs:
         """A few fixed points of this form, which follow from their shape and dtype alone."""
@@ -50,12 +54,26 @@ class InputForm(NamedTuple):
         is_tuple = list(named) == _positions(len(named))
         return as_inputs("x", Packed("x", tuple(named.values()) if is_tuple else named))
 
+    def example(self, transform: InputTransform) -> Inputs:
+        """Probes of the form that the network takes. A caller's features may refuse any input."""
+        if self.features_shape is not None:
+            return as_inputs("x", _probes(self.features_shape, np.dtype(np.float32)))
+        probes = self.probes()
+        return probes if is_identity(transform) else as_inputs("x", transform(probes[:]))
+
 
 def fingerprint_of(network: DrawnNetwork) -> Fingerprint:
     """The network's first logits on the probes that it holds as `like`."""
-    with np.errstate(all="ignore"):
-        logits = network.mapped(Classifier.logits, network.like)[:, :_FINGERPRINT_LOGITS]
-    return [[x if math.isfinite(x) else None for x in row] for row in logits.tolist()]
+    probes, inputs = network.like[:], {}
+    for index, probe in enumerate(probes[:, None]):
+        # A probe may lie outside the domain of a caller's feature map.
+        with np.errstate(all="ignore"), contextlib.suppress(Exception):
+            inputs[index] = probe if is_identity(network.transform) else network.transform(probe)
+    logits = np.full((len(probes), network.classifier.outputs), np.nan)
+    if inputs:
+        logits[list(inputs)] = network.classifier.logits(np.concatenate(list(inputs.values())))
+    first = logits[:, :_FINGERPRINT_LOGITS].tolist()
+    return [[x if math.isfinite(x) else None for x in row] for row in first]
 
 
 def has_fingerprint(network: DrawnNetwork, fingerprint: Fingerprint) -> bool:
@@ -76,7 +94,7 @@ def _positions(count: int) -> list[str]:
     return [f"[{index}]" for index in range(count)]
 
 
-def _probes(shape: list[int], dtype: np.dtype) -> np.ndarray:
+def _probes(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """Spread evenly with no random generator, whose stream might change. Integers are 0 or 1."""
     steps = np.arange(len(_PROBES) * math.prod(shape)).reshape(len(_PROBES), -1) % 10_007
     spread = (steps + 1) ** 2 * 7919 % 10_007 / 10_007

@@ -65,6 +65,8 @@ class Certified:
         comparison_digest: a hash of the weights of `own_network` and of the unlabelled inputs.
         environment: the versions and the device.
         model: your own model, if the certificate is for one and it is known. It is never stored.
+        counted_network: the drawn network as `certify` counted its errors. A model that closes
+            over an array may have changed since. It is not stored either.
         find_recipe: reads the columns from the data file, for a folder that does not name them.
     """
 
@@ -87,6 +89,7 @@ class Certified:
     comparison_digest: str = ""
     environment: dict[str, str]
     model: Any = None
+    counted_network: DrawnNetwork | None = None
     find_recipe: Callable[[], Recipe | None] | None = None
 
     def summary(self) -> Summary:
@@ -111,7 +114,8 @@ class Certified:
         Raises:
             InputError: if the model is not the one that was certified.
         """
-        result = self if model is None else dataclasses.replace(self, model=model)
+        given: dict[str, Any] = {"model": model, "counted_network": None}
+        result = self if model is None else dataclasses.replace(self, **given)
         if not result.drawn_network:
             raise InputError("this certificate has no drawn network: certify with candidates")
         return result.drawn_network.predict(x)
@@ -121,14 +125,15 @@ class Certified:
         """The compiled network that `drawn` certifies, or None with `candidates=0`."""
         if not self.drawn:
             return None
+        if self.counted_network:
+            return dataclasses.replace(self.counted_network, prepare=self._by_name)
         (apply_fn, params), probes = self._function, self.form.probes()
         require_fitting(weights := weight_leaves(self.drawn_params), weight_leaves(params))
         params, transform = with_weights(params, weights), self.transform._replace(rotation=None)
-        example = probes[:2] if is_identity(transform) else transform(probes[:2])
-        classifier = fixed_network(
-            RandomisedNetwork(for_rows(apply_fn, probes), params, example), {}
+        model = RandomisedNetwork(
+            for_rows(apply_fn, probes), params, self.form.example(transform)[:2]
         )
-        classes = np.array(self.classes)
+        classifier, classes = fixed_network(model, {}), np.array(self.classes)
         network = DrawnNetwork(params, transform, classes, classifier, probes, self._by_name)
         if self.fingerprint and not has_fingerprint(network, self.fingerprint):
             raise InputError(
@@ -193,7 +198,10 @@ class Certified:
         pretrained: bool | None = None,
         progress: StageProgress | None = None,
     ) -> verification.Verification:
-        """Recomputes the KL, n, the charges and the errors from the points. Other data is refused.
+        """Recomputes the KL, n, the charges and the errors from the points.
+
+        Other points are refused by their hash. The command's spheres have none, so verify those
+        with `experiments.verify_certificate`, which draws them again.
 
         The randomised predictor's errors are counted twice, with new draws: as `certify` does, and
         with the model's own function on weights that are sampled explicitly. The drawn network is
@@ -238,7 +246,12 @@ class Certified:
 
     @functools.cached_property
     def _function(self) -> tuple[ApplyFn, Params]:
-        example = first_two(self.form.probes()) if self.form.point else None
+        transform = self.transform._replace(rotation=None)
+        example = (
+            first_two(self.form.example(transform))
+            if self.model is not None and self.form.point
+            else None
+        )
         found = stored_function(self, example, pretrained=True)
         return found or (relu_network, self.prior.mean)
 

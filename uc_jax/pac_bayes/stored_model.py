@@ -22,7 +22,7 @@ def stored_function(
 
     Args:
         result: with its `model`, if it is for one.
-        example: a batch of inputs as they are given, before any features.
+        example: a batch of the inputs that the model takes.
         pretrained: vouches for the model's arrays that are no weights.
 
     Returns:
@@ -35,7 +35,6 @@ def stored_function(
     if model is None:
         return None
     if has_weights(model) or isinstance(model, nn.Module):
-        example = result.transform(example) if result.transform.features else example
         return untrained(design.seeds.key_for("weights"), model, example, pretrained=pretrained)
     if isinstance(model, tuple):
         return model

@@ -27,7 +27,9 @@ from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.guards import ZERO_MEAN_CHARGE
 from uc_jax.pac_bayes.inequalities import kl_bound
 from uc_jax.pac_bayes.monte_carlo import StageProgress, explicit_errors
+from uc_jax.pac_bayes.predictor import is_identity
 from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem
+from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split, split_by, split_points
 from uc_jax.pac_bayes.stored_model import require_fitting, stored_function
@@ -123,17 +125,16 @@ def _rebuilt(stored: "Certified", data: GivenData, settings: Settings) -> Proble
         # That version saw no last layer behind a softmax, and its charges and draws follow that.
         problem.network.last = []
     if model and design.given_prior:
-        # The stored mean is rotated, and is what the guard on initial weights left of them.
-        if rotation is not None:
-            initial = transforms.rotated(problem.network, problem.initial, rotation.T)
-            problem = problem._replace(initial=initial)
+        # The stored mean is what the guard on initial weights left of them.
         paid = stored.certificate.charges.get(ZERO_MEAN_CHARGE, 0.0)
         problem = problem._replace(charges={ZERO_MEAN_CHARGE: paid} | problem.charges)
     return problem
 
 
 def _own_model(stored: "Certified", data: GivenData, settings: Settings) -> OwnModel | None:
-    function = stored_function(stored, first_two(data.train.x), pretrained=settings.pretrained)
+    example, transform = first_two(data.train.x), stored.transform
+    example = example if is_identity(transform) else transform(example)
+    function = stored_function(stored, example, pretrained=settings.pretrained)
     if not function:
         return None
     apply_fn, params = function
@@ -144,6 +145,9 @@ def _own_model(stored: "Certified", data: GivenData, settings: Settings) -> OwnM
         return OwnModel(apply_fn, params, None, fixed)
     require_fitting(mean := weight_leaves(stored.prior.mean), weight_leaves(params))
     params = with_weights(params, mean)
+    if transform.rotation is not None:
+        network = RandomisedNetwork(apply_fn, params, example, fixed)
+        params = with_weights(params, transforms.rotated(network, mean, transform.rotation.T))
     return OwnModel(apply_fn, params, params if settings.prior == "learnt" else None, fixed)
 
 
