@@ -69,6 +69,14 @@ def test_a_saved_result_predicts_and_the_command_verifies_it(result, table, tmp_
         dataclasses.replace(result, data_digest="0").save(tmp_path)
 
 
+def test_a_second_call_of_the_same_shapes_compiles_nothing(result, caplog):
+    with jax.log_compiles():
+        pac_bayes.certify(jax.random.key(4), x=FRAME, y=Y, settings=SETTINGS, hidden=0)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1.0)
+    assert "Compiling" in caplog.text
+
+
 def test_verification_finds_a_figure_that_is_too_low(result):
     low = result.drawn._replace(certificate=result.drawn.certificate - 0.01)
     assert not result.verify(KEY, FRAME, Y).faults

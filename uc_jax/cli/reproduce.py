@@ -12,7 +12,7 @@ from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.surrogate.run import surrogate_store
 from uc_jax.experiments.sweep.sources import SweepSource, open_source
-from uc_jax.figures.reports.reproduce import finish_report
+from uc_jax.figures.reproduce import finish_report
 
 
 def define_flags() -> FlagValues:

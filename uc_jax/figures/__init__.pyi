@@ -1,10 +1,10 @@
 from .bounds import write_bounds_report
 from .gallery import figures_of
-from .reports.certify import draw_certificate_curve, write_certify_report
-from .reports.reproduce import write_report
-from .reports.sweep import draw_sweep
+from .pac_bayes import draw_certificate_curve, write_certify_report
+from .reproduce import write_report
 from .study import write_study_report
 from .surrogate import draw_surrogate
+from .sweep import draw_sweep
 from .theory import draw_theory, write_theory_report
 
 __all__ = [

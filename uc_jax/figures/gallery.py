@@ -16,10 +16,10 @@ from uc_jax.experiments import (
 from uc_jax.figures.bounds import bounds_figures
 from uc_jax.figures.drawing import Figures, drawn
 from uc_jax.figures.pac_bayes import certificate, certificate_curve, training
-from uc_jax.figures.reports.sweep import sweep_figures
 from uc_jax.figures.study import study_figures
 from uc_jax.figures.style import paper_style
 from uc_jax.figures.surrogate import surrogate_figures
+from uc_jax.figures.sweep import sweep_figures
 from uc_jax.figures.theory import theory_figures
 from uc_jax.pac_bayes import Certified
 from uc_jax.study import Scores

@@ -1,6 +1,7 @@
-"""PAC-Bayes figures: a certificate's parts, the training curves, and certificates against m."""
+"""A certificate's figures and report, and the certificate against the sample size."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -8,6 +9,8 @@ from matplotlib.figure import Figure
 from uc_jax.bounds.table import rounded_up
 from uc_jax.experiments import CertificateCurve
 from uc_jax.experiments.sweep.measurements import TERMS
+from uc_jax.figures.drawing import drawn, save_figures
+from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
     BLUE,
     CERTIFICATES,
@@ -21,7 +24,48 @@ from uc_jax.figures.style import (
     size_axis,
 )
 from uc_jax.figures.sweep import band
+from uc_jax.networks.function import weight_leaves
 from uc_jax.pac_bayes import Certified
+from uc_jax.pac_bayes.folder import require_room, settings_of
+from uc_jax.storage.destination import PathLike, output_folder
+
+
+def write_certify_report(stored: Certified, out: PathLike) -> Path:
+    """Writes a certificate's figures and `report.html`.
+
+    Args:
+        stored: the outcome of `certify`, `run_certify` or `load_certificate`.
+        out: the folder to write to.
+
+    Returns:
+        The path of the page.
+    """
+    folder = report_folder(out, "certify")
+    require_room(folder, settings_of(stored), stored.data_digest)
+    deviations = weight_leaves(stored.prior.std)
+    return write_page(
+        folder,
+        "certify",
+        save_figures(drawn(stored, certificate, training), folder),
+        summary=stored.summary(),
+        scales={f"{name} {x.shape}": f"deviation {x.max():.3g}" for name, x in deviations.items()},
+        settings=settings_of(stored) | {"classes": stored.classes},
+        environment=stored.environment,
+    )
+
+
+def draw_certificate_curve(curve: CertificateCurve, out: PathLike) -> Path:
+    """Draws the certificate against the sample size, as PNG and PDF.
+
+    Args:
+        curve: the outcome of `run_certificate_curve`.
+        out: the folder to write to.
+
+    Returns:
+        The path of the PNG.
+    """
+    folder = output_folder(out, "curve figure")
+    return save_figures(drawn(curve, certificate_curve), folder)["certificate_curve"]
 
 
 def certificate(result: Certified) -> Figure:

@@ -19,7 +19,7 @@ from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.function import with_weights
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes import deterministic, selection
-from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE
+from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE, Certificate
 from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
 from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
@@ -208,22 +208,32 @@ def certify(
     notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
     problem = problem._replace(notes=[*notes, *problem.notes], loss=loss)
     problems = [problem, *map(problem.with_built_in, others)]
+    problem, posterior, certificate = _train_the_best(problems, tell, checkpoints)
+    return _draw_network(data, problem, posterior, certificate, model, tell)
+
+
+def _train_the_best(
+    problems: list[Problem], progress: StageProgress, checkpoints: str | os.PathLike[str] | None
+) -> tuple[Problem, TrainedPosterior, Certificate]:
+    """The problem whose posterior trains best, with that posterior's randomised certificate."""
+    rotated = [problem.rotated() for problem in problems]
     posteriors = [
-        fit_posterior(each, _part_of(tell, index, len(problems)), checkpoints)
-        for index, each in enumerate(problems)
+        fit_posterior(problem, _part_of(progress, index, len(problems)), checkpoints)
+        for index, problem in enumerate(rotated)
     ]
     # The choice comes before any draw that a certificate rests on.
     best = min(range(len(problems)), key=lambda index: _estimated_bound(posteriors[index]))
-    return certify_posterior(data, problems[best], posteriors[best], model, tell)
+    (prior, posterior, _), (_, _, key) = posteriors[best], _training_keys(problems[best])
+    found = evaluate_posterior(key, rotated[best], prior, posterior, progress)
+    return problems[best], posteriors[best], found.certificate
 
 
 def fit_posterior(
     problem: Problem, progress: StageProgress, checkpoints: str | os.PathLike[str] | None
 ) -> TrainedPosterior:
-    """Trains the prior if it is learnt, then the posterior."""
+    """Trains the prior if it is learnt, then the posterior, on a problem that is `rotated`."""
     settings, folder = problem.settings, Path(checkpoints) if checkpoints else None
     check_step(settings.batch_size, problem.network.widest)
-    problem = problem.rotated()
     network, mean = problem.network, problem.initial
     for_prior, for_posterior, _ = _training_keys(problem)
     if settings.prior == "learnt" and problem.start is None:
@@ -247,20 +257,18 @@ def fit_posterior(
     )
 
 
-def certify_posterior(
+def _draw_network(
     data: GivenData,
     problem: Problem,
     trained: TrainedPosterior,
+    certificate: Certificate,
     model: OwnModel | None,
     progress: StageProgress,
 ) -> Certified:
-    """Certifies the randomised predictor, then draws a network and certifies that."""
-    prior, posterior, history = trained
-    key, has_own_features = _training_keys(problem)[2], problem.design.features == "own"
+    """Draws a network from the posterior, certifies it, and puts the result together."""
+    (prior, posterior, history), has_own_features = trained, problem.design.features == "own"
     result = Certified(
-        certificate=evaluate_posterior(
-            key, problem.rotated(), prior, posterior, progress
-        ).certificate,
+        certificate=certificate,
         prior=_over_the_tree(problem, prior),
         posterior=_over_the_tree(problem, posterior),
         split=data.in_given_rows(problem.split),

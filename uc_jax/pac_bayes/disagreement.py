@@ -14,7 +14,7 @@ from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs, as_inputs, parts
 from uc_jax.losses import zero_one
 from uc_jax.networks.frameworks import as_function, holds_weights
-from uc_jax.networks.function import ApplyFn, Classifier
+from uc_jax.networks.function import ApplyFn, Classifier, filled
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.certificate import as_text, closing_lines
 from uc_jax.pac_bayes.predictor import BATCH_SIZE, losses_of
@@ -141,7 +141,7 @@ def as_pair(network: Any, example: Any) -> tuple[ApplyFn, Params]:
 
 def own_classifier(apply_fn: ApplyFn, params: Params, x: np.ndarray) -> Classifier:
     """The caller's network, checked on the inputs `x`."""
-    return Classifier(apply_fn, params, np.resize(x[:BATCH_SIZE], (BATCH_SIZE, *x.shape[1:])))
+    return Classifier(apply_fn, params, filled(x[:BATCH_SIZE], BATCH_SIZE))
 
 
 def compare(

@@ -138,7 +138,8 @@ class Certified:
         if self.fingerprint and not has_fingerprint(network, self.fingerprint):
             raise InputError(
                 "this model gives other logits with the stored weights than the one that was "
-                "certified: give the same architecture, with the same activations and options"
+                "certified: give the same architecture, with the same activations and options, "
+                "and any features of your own"
             )
         return network
 

@@ -9,8 +9,8 @@ from uc_jax.experiments import Claim, SurrogateResults, SweepResults
 from uc_jax.experiments.sweep.measurements import CERTIFIED
 from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.page import report_folder, write_page
-from uc_jax.figures.reports.sweep import draw_sweep
 from uc_jax.figures.surrogate import draw_surrogate
+from uc_jax.figures.sweep import draw_sweep
 from uc_jax.runs import FORMAT_VERSION
 from uc_jax.storage.destination import PathLike
 from uc_jax.storage.files import write_json
