@@ -150,15 +150,15 @@ def test_a_certificate_is_replaced_only_for_the_same_data(capsys):
 def test_each_data_set_finds_its_own_default_folder_though_another_job_ends_first(
     capsys, monkeypatch
 ):
-    make = certify.make_certificate
+    make = certify.certify_files
 
     def overtaken(*arguments):
         stored = make(*arguments)
-        monkeypatch.setattr(certify, "make_certificate", make)
+        monkeypatch.setattr(certify, "certify_files", make)
         assert run(f"{CERTIFY} --data=a.npz") == 0
         return stored
 
-    monkeypatch.setattr(certify, "make_certificate", overtaken)
+    monkeypatch.setattr(certify, "certify_files", overtaken)
     for _ in range(2):
         assert run(f"{CERTIFY} --data=b.npz") == 0
         assert capsys.readouterr().out.count("Writing to results-certify-2, since") == 1
