@@ -29,8 +29,9 @@ def default_job(release: str) -> Iterator[Measurement]:
         "default_job_time", process.seconds, " s", "at most", 150 if on_cpu else 60, {}
     )
     if release:
-        seconds = {"release": _run(arguments, release)[0].seconds, "job": process.seconds}
-        yield speedup("default_job_vs_release", 2, seconds)
+        before = _run(arguments, release)[0].seconds
+        ratio, details = process.seconds / before, {"release_seconds": before}
+        yield Measurement("default_job_over_release", ratio, "×", "at most", 1.3, details)
     yield Measurement("default_job_memory", process.peak_gigabytes, " GB", "at most", 2, {})
     share = 100 * process.compile_seconds / process.seconds
     yield Measurement("default_job_compiling", share, "%", "at most", 10, process._asdict())
