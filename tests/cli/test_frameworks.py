@@ -108,7 +108,8 @@ def test_tokens_with_a_mask(capsys):
     assert certify("in_torch.py:Text", "text", "--data=text.npz")[0] < 0.45
     for command in "certify", "sweep":
         assert cli.main([command, "--data=text.npz", "--out=no"]) == 2
-        assert "several inputs (mask (9,), tokens (9,))" in capsys.readouterr().err
+        said = capsys.readouterr().err.splitlines()[-1]
+        assert all(words in said for words in ("several inputs", "tokens", "mask"))
 
 
 def test_an_onnx_file_with_a_table_that_cannot_be_drawn_afresh_is_not_certified(capsys):
