@@ -65,7 +65,7 @@ def descend(
             state, totals, finite = run(given, state, totals, np.int32(first), np.int32(end))
         if not finite:
             raise divergence(end)
-        rows.append(np.append(end, np.asarray(totals) / np.float32(end - start)))
+        rows.append(np.array([end, *np.asarray(totals) / np.float32(end - start)], float))
         due = time.monotonic() - saved >= checkpoints.EVERY_SECONDS
         if folder and (due or (end == steps and path.exists())):
             checkpoints.save(path, state, rows)
