@@ -268,7 +268,11 @@ def _deviation(
 def _power_of_two(array: jax.Array) -> jax.Array:
     """The largest one that is at most the array's largest size, or 0."""
     largest = jax.lax.stop_gradient(abs(array).max())
-    return largest / _or_one(2 * jnp.frexp(largest)[0])
+    # Clears the mantissa. From jax 0.12, a program with `frexp` could not be shared between calls.
+    bits, digits = largest.view(f"int{8 * largest.dtype.itemsize}"), jnp.finfo(largest.dtype).nmant
+    power = (bits >> digits << digits).view(largest.dtype)
+    # A subnormal number has no exponent to keep, and serves as its own unit.
+    return jnp.where(power == 0, largest, power)
 
 
 def _or_one(value: jax.Array) -> jax.Array:
