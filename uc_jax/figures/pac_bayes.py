@@ -97,8 +97,9 @@ def certificate(result: Certified) -> Figure:
         confidence = math.log(2 * math.sqrt(randomised.n) / randomised.delta_pac_bayes)
         nats = {"KL": randomised.kl} | randomised.charges | {"confidence": confidence}
     costs.bar_label(costs.barh(list(nats), list(nats.values()), color=GREEN), fmt="%.1f", padding=2)
-    whose = "the drawn network's" if own else "the"
-    costs.set(title=f"What {whose} bound pays for", xlabel="nats")
+    costs.set(
+        title="The drawn network's penalties" if own else "The bound's penalties", xlabel="nats"
+    )
     for axes in errors, costs:
         axes.invert_yaxis()
         axes.margins(x=0.3)
