@@ -14,7 +14,7 @@ from uc_jax._jax import jit_by_jaxpr, paced
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
 from uc_jax.losses import Loss, zero_one
-from uc_jax.networks.function import ApplyFn, Classifier, named_weights
+from uc_jax.networks.function import ApplyFn, Classifier, filled, named_weights
 from uc_jax.networks.statistics import find_statistics
 from uc_jax.pac_bayes.gaussians import Gaussian, sample_weights
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
@@ -48,7 +48,7 @@ def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any
     network, gaussian = network.exact_for(gaussian.std), jax.device_put(gaussian)
     run, size = jit_by_jaxpr(functools.partial(_batch_logits, network)), network.batch_size
     batches = (
-        run(key, _counter(i), gaussian, np.resize(x[i : i + size], (size, *x.shape[1:])))
+        run(key, _counter(i), gaussian, filled(x[i : i + size], size))
         for i in range(0, len(x), size)
     )
     logits = np.concatenate(jax.device_get([*paced(batches)]))[: len(x)]

@@ -19,7 +19,7 @@ from uc_jax._checks import InputError
 from uc_jax._jax import unfused
 from uc_jax.graph.dense import DenseLayer, dense_layers, first_kernel, widest_activation
 from uc_jax.graph.program import Operation, flatten
-from uc_jax.networks.function import ApplyFn, Classifier
+from uc_jax.networks.function import ApplyFn, Classifier, filled
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.gaussians import Gaussian
 
@@ -68,7 +68,7 @@ class RandomisedNetwork:
         x: Any,
         statistics: Sequence[str] | None = None,
     ) -> None:
-        probe = np.resize(np.asarray(x[:8]), (8, *x.shape[1:]))
+        probe = filled(np.asarray(x[:8]), 8)
         self.classifier = Classifier(apply_fn, params, probe, statistics)
         weights, trained = self.classifier.weights, self.classifier.trained
         if not trained or any(array.dtype.itemsize < 4 for array in trained.values()):

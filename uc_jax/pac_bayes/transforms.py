@@ -16,6 +16,7 @@ import numpy as np
 from uc_jax import _checks, theory
 from uc_jax._jax import float64, jit
 from uc_jax.data.inputs import to_numpy
+from uc_jax.networks.function import filled
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.scales import charge
 from uc_jax.pac_bayes.split import Split
@@ -54,7 +55,7 @@ class InputTransform(NamedTuple):
         size = min(2 ** (len(x) - 1).bit_length(), _ROWS)
         for start in range(0, len(x) if self.arrays() else 0, size):
             part = found[start : start + size]
-            padded = np.resize(part, (size, *part.shape[1:]))
+            padded = filled(part, size)
             part[:] = np.asarray(self.scale_and_rotate(padded))[: len(part)]
         return found
 

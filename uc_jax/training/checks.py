@@ -10,6 +10,7 @@ import numpy as np
 from uc_jax._checks import InputError, first_line
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
+from uc_jax.networks.function import filled
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import MLP, Params, to_layers
 
@@ -52,7 +53,7 @@ def _count_logits(model: nn.Module, params: Params, x: np.ndarray) -> int:
     if not (isinstance(params, Mapping) and "params" in params):
         raise InputError("params must be all that model.init gives: a dict with 'params' in it")
     try:
-        logits = jax.eval_shape(inference_fn(model), params, np.resize(x[:2], (2, *x.shape[1:])))
+        logits = jax.eval_shape(inference_fn(model), params, filled(x[:2], 2))
     except Exception as error:
         raise InputError(
             f"the model fails on these weights and inputs of shape {x.shape}: {first_line(error)}"
