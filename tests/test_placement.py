@@ -10,12 +10,13 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from uc_jax import bounds, data, networks, pac_bayes, surrogate, theory, training
+from uc_jax import bounds, data, experiments, networks, pac_bayes, surrogate, theory, training
 
 DEVICES = min(jax.device_count(), 2)
 KEY = jax.random.key(0)
 SAMPLE = data.sample_spheres(KEY, 64, 4, radii=(1, 3))
 MLP, SGD, RULE = networks.MLP(width=8), optax.sgd(0.05), training.MarginStopping(margin=99)
+SETTINGS = pac_bayes.Settings(steps=5, draws=640, candidates=1)
 GENERATOR = np.random.default_rng(0)
 SHAPES = jax.eval_shape(MLP.init, KEY, SAMPLE.x)
 PARAMS, INITIAL = (
@@ -38,6 +39,14 @@ def trained(params, points, model=MLP):
     return training.train(model, SGD, params, points, RULE, max_epochs=3, shuffle=True).params
 
 
+def certified(params, points):
+    """The draw's key is a hash of the posterior, so a last bit there draws another network."""
+    result = pac_bayes.certify(KEY, MLP.apply, params, *points, SETTINGS)
+    x, y = map(np.asarray, points)
+    assert result.drawn.train_error == np.mean(result.predict(x) != y)
+    return result.posterior, result.certificate.certificate
+
+
 def penalty(params):
     return bounds.covering_term(params, INITIAL, margin=1, n=64)
 
@@ -51,11 +60,7 @@ JOBS = {
     "report": lambda params, points: [
         row.value for row in bounds.report(MLP.apply, params, *points, INITIAL).rows
     ],
-    "certify": lambda params, points: (
-        pac_bayes.certify(
-            KEY, MLP.apply, params, *points, pac_bayes.Settings(steps=5, draws=640, candidates=1)
-        ).drawn.certificate
-    ),
+    "certify": certified,
     "evaluate": lambda params, points: training.evaluate(MLP, params, points),
     "train": trained,
     "train any": lambda params, points: trained(params, points, Constrained()),
@@ -78,6 +83,15 @@ def test_sharded_arrays_give_what_whole_ones_give(job):
         sharded = jax.device_put((PARAMS, SAMPLE), NamedSharding(mesh, PartitionSpec("data")))
         with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
             assert_close(job(*sharded), expected, 1e-5)
+
+
+def test_a_loaded_certificate_predicts_under_a_mesh(tmp_path):
+    result = pac_bayes.certify(KEY, MLP.apply, PARAMS, *SAMPLE, SETTINGS)
+    mesh = jax.make_mesh((DEVICES,), ("data",))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(SAMPLE.x, NamedSharding(mesh, PartitionSpec("data")))
+        found = experiments.load_certificate(result.save(tmp_path), MLP).predict(x)
+    np.testing.assert_array_equal(found, result.predict(SAMPLE.x))
 
 
 def test_a_simulation_runs_under_a_mesh():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._sharding import on_one_device
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.points import checked_inputs
@@ -43,6 +44,7 @@ class DrawnNetwork:
     like: Inputs = dataclasses.field(repr=False)
     prepare: Callable[[Any], Any] | None = dataclasses.field(default=None, repr=False)
 
+    @on_one_device
     def predict(self, x: Any) -> np.ndarray:
         """Runs the certified function.
 

@@ -99,6 +99,7 @@ class Certified:
     def __repr__(self) -> str:
         return self.summary().brief()
 
+    @on_one_device
     def predict(self, x: Any, model: Any = None) -> np.ndarray:
         """Runs the network that `drawn` certifies.
 
@@ -121,6 +122,7 @@ class Certified:
         return result.drawn_network.predict(x)
 
     @functools.cached_property
+    @on_one_device
     def drawn_network(self) -> DrawnNetwork | None:
         """The compiled network that `drawn` certifies, or None with `candidates=0`."""
         if not self.drawn:
@@ -246,6 +248,7 @@ class Certified:
         return verification.verify(key, self, data, settings, progress)
 
     @functools.cached_property
+    @on_one_device
     def _function(self) -> tuple[ApplyFn, Params]:
         transform = self.transform._replace(rotation=None)
         example = (
