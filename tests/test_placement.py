@@ -76,6 +76,7 @@ def assert_close(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+@pytest.mark.slow
 def test_sharded_arrays_give_what_whole_ones_give(job):
     expected = job(PARAMS, SAMPLE)
     for kind, is_set in (AxisType.Explicit, 0), (AxisType.Explicit, 1), (AxisType.Auto, 1):

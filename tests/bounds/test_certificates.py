@@ -132,6 +132,7 @@ def test_the_vc_dimension_of_the_papers_network():
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.slow
 def test_with_much_data_each_is_below_chance_and_holds_over_repeated_draws(outputs):
     layers, start = sign_network(outputs)
     for seed in range(10):

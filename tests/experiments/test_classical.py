@@ -52,6 +52,7 @@ def test_another_commands_report_is_not_overwritten(folder, capsys):
     assert "is from uc-jax theory" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_failure_rates_are_under_delta_and_agree_with_exact_laws(results):
     rows = results.coverage.set_index("bound")
     assert (rows.drop([*WRONG_BOUNDS])["rate_high"] < 0.05).all()

@@ -51,6 +51,7 @@ def test_over_many_samples_it_fails_no_more_often_than_delta_and_is_useful(prior
 
 
 @pytest.mark.parametrize("prior", ["data_free", "learnt"])
+@pytest.mark.slow
 def test_on_random_labels_it_is_never_below_chance(prior):
     for seed in range(5):
         found = certified(seed, 0, prior=prior)
@@ -76,6 +77,7 @@ def test_each_choice_is_charged_once():
     assert found.history["bound"].iloc[-10:].mean() == pytest.approx(exact, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_a_learnt_prior_beside_its_own_hold_out_bound():
     (x, y), test = draw(0, 1.5), draw(1, 1.5, n=20_000)
     trained = {"w": np.float32(x[:100].T @ (2 * y[:100, None] - 1) / 100)}
@@ -107,6 +109,7 @@ def test_a_trained_model_is_a_learnt_prior_beside_its_own_hold_out_bound():
     assert certificate.test_error < certificate.holdout_certificate < certificate.certificate
 
 
+@pytest.mark.slow
 def test_a_trained_cnn_with_batchnorm_starts_a_data_free_posterior():
     model = nn.Sequential([nn.Conv(1, (1, 1)), nn.BatchNorm(True), lambda x: x[:, 0, 0]])
     x, y = draw(0, 3)
@@ -148,6 +151,7 @@ def test_what_would_void_the_certificate_is_refused(prior, changes, message):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow
 def test_scaling_and_rotation_keep_the_priors_function_and_the_scaling_is_paid_for(transposed):
     def apply_fn(w, x):
         x = x.reshape(len(x), -1)

@@ -175,6 +175,7 @@ def test_a_model_with_no_dense_head_is_drawn_whole():
     assert found.drawn.certificate < 0.4
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_posterior_and_another_starts_afresh(
     tmp_path, monkeypatch
 ):

@@ -205,6 +205,7 @@ def test_random_streams_are_the_same_with_64_bit_types():
 
 
 @pytest.mark.parametrize("inputs", [np.float32, np.float64])
+@pytest.mark.slow
 def test_float64_weights_give_the_posterior_that_float32_ones_do(inputs, numpy_semantics):
     def model(p, x):
         return nn.relu(x * p["gain"] @ p["hidden"]) @ p["last"]

@@ -53,6 +53,7 @@ def test_the_margins_moments_and_hessian_are_those_of_the_dense_gaussian(
 
 
 @pytest.mark.parametrize("size", [1, 1e25, 1e-25])
+@pytest.mark.slow
 def test_the_fit_reaches_scipys_least_bound_whatever_the_inputs_size(size):
     generator, n = np.random.default_rng(0), 2000
     y = generator.integers(2, size=n)

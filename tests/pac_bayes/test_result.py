@@ -193,6 +193,7 @@ def test_a_tuple_of_inputs_predicts_after_loading(tmp_path):
         (X, {"apply_fn": nn.Dense(2)}, {}, None, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_charge_belongs_to_its_choice(problem_of, x, options, bits, hidden, scaled_on):
     problem = problem_of(KEY, x=x, y=Y, **options)
     paid = {name: nats / np.log(2) for name, nats in problem.charges.items() if nats}

@@ -57,6 +57,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_law_is_that_of_drawing_the_weights(case):
     apply_fn, shapes, drawn, last = CASES[case]
     mean, std = (

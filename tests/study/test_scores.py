@@ -116,6 +116,7 @@ def test_means_of_seeds_that_differ_only_by_rounding_tie():
     assert study.score(table, ["width"])["granulated_tau"]["c"] == 0
 
 
+@pytest.mark.slow
 def test_intervals_are_as_wide_as_the_scores_vary_between_studies():
     found = pd.concat(
         study.score(made(seed, 6, noise=0.06), AXES, resamples=40) for seed in range(40)

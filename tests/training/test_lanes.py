@@ -65,6 +65,7 @@ def by_numpy(run):
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.slow
 def test_runs_of_any_size_and_rule_take_numpys_steps_and_stop_where_it_does(lanes):
     rules = *RULES, LossStopping(loss=0.3)
     runs = [trainee(SGD, m, m, rule) for m in (10, 160, 257, ROWS) for rule in rules]
