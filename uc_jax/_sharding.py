@@ -1,7 +1,7 @@
 """Takes arrays off a user's mesh, so that no operation needs a rule for their sharding."""
 
 import functools
-from collections.abc import Callable, Iterator, MappingView, Set
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +9,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uc_jax._jax import Arguments, Result, is_outermost
+from uc_jax._tracing import is_stream
 
 
 def unsharded(tree: Any) -> Any:
     """The tree with its sharded arrays in host memory or, if traced, whole on each device."""
     # Mapping would copy a module, and sort a dict.
-    leaves = jax.tree.leaves(tree, is_leaf=_is_stream)
-    return jax.tree.map(_whole, tree, is_leaf=_is_stream) if any(map(_is_sharded, leaves)) else tree
+    leaves = jax.tree.leaves(tree, is_leaf=is_stream)
+    return jax.tree.map(_whole, tree, is_leaf=is_stream) if any(map(_is_sharded, leaves)) else tree
 
 
 def on_one_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -32,11 +33,6 @@ def on_one_device(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             return unsharded(function(*args, **kwargs))
 
     return call
-
-
-def _is_stream(node: Any) -> bool:
-    """JAX warns of a generator or a dict's view, unless it is declared a leaf."""
-    return isinstance(node, Iterator | MappingView | Set)
 
 
 def _is_sharded(leaf: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
 from uc_jax.bounds.chance import baseline_of, diagnose
 from uc_jax.bounds.rows import chosen, tabulate
@@ -31,6 +32,7 @@ _ASSUMED = (
 )
 
 
+@host_only("bounds.covering_term and the other differentiable functions")
 @on_one_device
 def report(
     apply_fn: ApplyFn,
