@@ -4,7 +4,7 @@ from uc_jax.networks.frameworks import from_module
 from uc_jax.networks.importing import from_onnx, from_torch
 from uc_jax.networks.layers import ordered_kernels
 from uc_jax.networks.linen import inference_fn
-from uc_jax.networks.logits import margin, sigmoid_loss, softmax_loss
+from uc_jax.networks.logits import margin, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.mlp import MLP
 from uc_jax.networks.plain import plain_mlp
 
@@ -19,4 +19,5 @@ __all__ = [
     "plain_mlp",
     "sigmoid_loss",
     "softmax_loss",
+    "squared_loss",
 ]

@@ -79,6 +79,32 @@ def softmax_loss(logits: jax.Array, label: jax.Array) -> jax.Array:
     return -jnp.sum(jax.nn.log_softmax(logits), where=_is_label(logits, label))
 
 
+@separate_sums()
+def squared_loss(logits: jax.Array, label: jax.Array) -> jax.Array:
+    r"""Computes one example's squared error against its one-hot label, averaged over classes.
+
+    .. math:: \frac{1}{K} \Big((z_y - 1)^2 + \sum_{k \ne y} z_k^2\Big)
+
+    for :math:`K` logits :math:`z` and label :math:`y`. An exact fit has a margin of 1. In training,
+    a model with one logit is fitted to the targets -1 and 1.
+
+    Args:
+        logits: shape (classes,), with at least two classes.
+        label: the class index, a scalar.
+
+    Returns:
+        The loss, a scalar.
+
+    Raises:
+        InputError: if the shapes are not those of one example.
+
+    Examples:
+        >>> float(squared_loss(jnp.array([0.5, 2.0]), jnp.array(1)))
+        0.625
+    """
+    return optax.squared_error(logits, _is_label(logits, label).astype(logits.dtype)).mean()
+
+
 def _is_label(logits: jax.Array, label: jax.Array) -> jax.Array:
     if jnp.ndim(logits) != 1 or len(logits) < 2 or jnp.ndim(label) != 0:
         raise InputError(

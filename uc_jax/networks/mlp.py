@@ -29,7 +29,8 @@ class MLP(nn.Module):
 
     Attributes:
         width: the number of units in each hidden layer.
-        depth: the number of dense layers, at least 2. Depth 2 is one hidden layer.
+        depth: the number of dense layers. Depth 2 is one hidden layer. Depth 1 is a linear model,
+            which ignores `width`.
         outputs: the number of logits, at least 2.
 
     References:
@@ -47,7 +48,7 @@ class MLP(nn.Module):
 
     def __post_init__(self) -> None:
         _checks.whole("width", self.width, 1, MAX_WIDTH)
-        _checks.whole("depth", self.depth, 2, MAX_DEPTH)
+        _checks.whole("depth", self.depth, 1, MAX_DEPTH)
         _checks.whole("outputs", self.outputs, 2, MAX_WIDTH)
         super().__post_init__()
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from uc_jax._jax import is_outermost, jit
-from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss
+from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.linen import apply_in_training
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, tick_rows
@@ -85,8 +85,10 @@ def select(condition: jax.Array, yes: Any, no: Any) -> Any:
 
 
 def each_example(read: TrainingLoss, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """A loss or the margin of each example. One logit z stands for the two logits (0, z)."""
+    """A loss or the margin of each example. With one logit, its sign is the class."""
     logits = logits.reshape(len(logits), -1)
+    if logits.shape[1] == 1 and read is squared_loss:
+        return (logits[:, 0] - (2 * labels - 1).astype(logits.dtype)) ** 2
     if logits.shape[1] == 1 and read in (margin, sigmoid_loss, softmax_loss):
         logits, read = jnp.pad(logits, [(0, 0), (1, 0)]), margin if read is margin else softmax_loss
     values = jax.vmap(read)(logits, labels)
