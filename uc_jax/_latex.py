@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-_GREEK = "α alpha γ gamma δ delta ε varepsilon σ sigma τ tau Δ Delta"
+_GREEK = "α alpha γ gamma δ delta ε varepsilon λ lambda φ varphi σ sigma τ tau Δ Delta"
 _SIGNS = "± pm × times → to ≤ leq ≥ geq √ surd · cdot ∞ infty"
 _WORDS = f"{_GREEK} {_SIGNS}".split()
 _ESCAPES = {
@@ -17,6 +17,8 @@ _ESCAPES = {
     "^": r"\textasciicircum{}",
     "−": "$-$",
     "²": "$^2$",
+    "⁴": "$^4$",
+    "…": r"\dots{}",
 }
 
 

@@ -1,7 +1,7 @@
 """Estimates with 95% confidence intervals."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -51,8 +51,13 @@ def mean_interval(values: ArrayLike) -> Interval:
     sample = np.asarray(values, float)
     if len(sample) < 2:
         return Interval(*sample.tolist())
-    quantile = special.stdtrit(len(sample) - 1, 1 - _TAIL)
-    return Interval.around(sample.mean(), quantile * sample.std(ddof=1) / math.sqrt(len(sample)))
+    stderr = sample.std(ddof=1) / math.sqrt(len(sample))
+    return Interval.around(sample.mean(), t_quantile(len(sample)) * stderr)
+
+
+def t_quantile(count: Any) -> Any:
+    """The radius of Student's interval for a mean of `count` values, in standard errors."""
+    return special.stdtrit(count - 1, 1 - _TAIL)
 
 
 def share_interval(count: int, total: int) -> Interval:

@@ -3,7 +3,6 @@
 import collections
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -20,10 +19,12 @@ from uc_jax.figures.style import (
     GREY,
     MARKERS,
     ORANGE,
+    ink,
     log_x,
     log_y,
     panels,
     powers_of_ten,
+    scaled,
     shared_legend,
 )
 from uc_jax.runs import describe_environment
@@ -37,7 +38,6 @@ _PANELS = {
     "Frobenius norm": ("frobenius", "distance_frobenius"),
     "(2,1) norm": ("norm_2_1", "distance_2_1"),
 }
-_THIN: dict[str, Any] = {"markersize": 2, "linewidth": 0.8}
 
 
 def write_bounds_report(report: Report, out: PathLike) -> Path:
@@ -105,7 +105,7 @@ def bounds_figures(report: Report) -> Figures:
 
 def margins(report: Report) -> Figure:
     points = "test" if "test_margin_q50" in report.results else "training"
-    figure, grid = panels(f"The margins of {len(report.margins):,} {points} points", 1, 2)
+    figure, grid = panels(f"The margins of {len(report.margins):,} {points} points", 1, 2, least=2)
     density, share = grid.flat
     values = report.margins
     edges = np.histogram_bin_edges(values.astype(np.float32).astype(float), 60)
@@ -120,7 +120,7 @@ def margins(report: Report) -> Figure:
     density.legend()
     levels = np.linspace(0, 1, 501)
     share.plot(np.quantile(values, levels), levels, color=BLUE)
-    share.axvline(0, color=GREY, linewidth=0.8)
+    share.axvline(0, color=GREY, **scaled(0.8))
     share.set(xlabel="γ", ylabel="share of margins below γ")
     return figure
 
@@ -138,10 +138,11 @@ def certificates(report: Report) -> Figure:
             shown = curve.margins >= min(curve.margins[-1] / 300, row.margin / 3)
             sizes = curve.log_sizes[shown] / math.log(10)
             axes.plot(curve.margins[shown], sizes, color=colour)
-            axes.plot(row.margin, row.log10, f"{MARKERS[name]}-", color=colour, label=label)
+            best = {"marker": MARKERS[name], "markersize": scaled(1.4)["markersize"]}
+            axes.plot(row.margin, row.log10, color=colour, label=label, **best)
         elif not math.isnan(row.log10):
             axes.axhline(row.log10, color=colour, linestyle="--", label=f"{label}, which has no γ")
-    axes.axhline(0, color="black", linewidth=1, label="1: vacuous from here up")
+    axes.axhline(0, color=ink(), label="1: vacuous from here up")
     axes.set(xlabel="γ", ylabel="bound on the error, uncapped")
     log_x(axes)
     powers_of_ten(axes)
@@ -165,11 +166,11 @@ def depth(report: Report) -> Figure:
     for axes, (title, names) in zip(grid.flat, shown.items(), strict=True):
         own, moved = (norms.get(name, {}) for name in names)
         if own:
-            axes.plot([*own], [*own.values()], "o-", color=BLUE, label="the weights", **_THIN)
+            axes.plot([*own], [*own.values()], "o-", color=BLUE, label="the weights")
         # With no initial weights, the distances are the norms again.
         if moved and moved != own:
             label = "their distance from the start"
-            axes.plot([*moved], [*moved.values()], "s-", color=ORANGE, label=label, **_THIN)
+            axes.plot([*moved], [*moved.values()], "s-", color=ORANGE, label=label)
         axes.set(ylabel=title)
         log_y(axes)
     grid[-1, 0].set(xlabel="layer, in the order of computation")

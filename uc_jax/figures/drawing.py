@@ -6,13 +6,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from uc_jax.figures.style import paper_style
+from uc_jax.figures.fitting import fit
+from uc_jax.figures.style import is_set, paper_style
 from uc_jax.storage.files import output_file
 
 # Figures and their names. Each is made when it is asked for, in the style that is then in force.
 Figures = Iterator[tuple[str, Figure]]
 
-_DOTS_PER_INCH = 200
+_PNG_DPI, _PDF_DPI = 200, 300
 
 
 def drawn(results: Any, *drawers: Callable[[Any], Figure]) -> Figures:
@@ -22,13 +23,15 @@ def drawn(results: Any, *drawers: Callable[[Any], Figure]) -> Figures:
 def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
     """Writes each figure as PNG and PDF, and returns the path of each PNG by its name."""
     pictures = {}
+    png, pdf = (None, None) if is_set("savefig.dpi") else (_PNG_DPI, _PDF_DPI)
     with paper_style():
         for name, figure in figures:
-            pictures[name] = folder / f"{name}.png"
-            with output_file(pictures[name]) as file:
-                figure.savefig(file, format="png", dpi=_DOTS_PER_INCH)
+            fit(figure)
             # The layout is half the cost of a figure, and is the same for both formats.
             figure.set_layout_engine("none")
+            pictures[name] = folder / f"{name}.png"
+            with output_file(pictures[name]) as file:
+                figure.savefig(file, format="png", dpi=png)
             with output_file(folder / f"{name}.pdf") as file:
-                figure.savefig(file, format="pdf", dpi=300, metadata={"CreationDate": None})
+                figure.savefig(file, format="pdf", dpi=pdf, metadata={"CreationDate": None})
     return pictures

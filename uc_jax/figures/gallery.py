@@ -15,6 +15,7 @@ from uc_jax.experiments import (
 )
 from uc_jax.figures.bounds import bounds_figures
 from uc_jax.figures.drawing import Figures, drawn
+from uc_jax.figures.fitting import fit
 from uc_jax.figures.pac_bayes import certificate, certificate_curve, training
 from uc_jax.figures.study import study_figures
 from uc_jax.figures.style import paper_style
@@ -39,7 +40,10 @@ def figures_of(results: Any) -> dict[str, Figure]:
         Matplotlib figures, by their files' names.
     """
     with paper_style():
-        return dict(_figures(results))
+        made = dict(_figures(results))
+        for figure in made.values():
+            fit(figure)
+    return made
 
 
 def _figures(results: Any) -> Figures:

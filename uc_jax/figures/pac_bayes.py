@@ -21,7 +21,7 @@ from uc_jax.figures.style import (
     log_y,
     panels,
     shared_legend,
-    size_axis,
+    value_axis,
 )
 from uc_jax.figures.sweep import band
 from uc_jax.networks.function import weight_leaves
@@ -75,7 +75,7 @@ def certificate(result: Certified) -> Figure:
     name = (
         "Your own network" if own else "The drawn network" if drawn else "The randomised predictor"
     )
-    figure, grid = panels(f"{name}, at δ = {found.delta:g}", 1, 2, height=2.0)
+    figure, grid = panels(f"{name}, at δ = {found.delta:g}", 1, 2, height=2.0, least=2.4)
     errors, costs = grid.flat
     limits = {"certificate": found.certificate, "hold-out bound": found.holdout_certificate}
     measured = {"test error": found.test_error, "commonest class's error": found.baseline}
@@ -108,7 +108,7 @@ def certificate(result: Certified) -> Figure:
 
 
 def training(stored: Certified) -> Figure:
-    figure, grid = panels("The posterior's training", 1, 2)
+    figure, grid = panels("The posterior's training", 1, 2, least=2.4)
     errors, divergence = grid.flat
     history, found = stored.history.set_index("step"), stored.certificate
     errors.plot(history["bound"], color=ORANGE, label="bound, estimated")
@@ -128,7 +128,7 @@ def training(stored: Certified) -> Figure:
 def certificate_curve(curve: CertificateCurve) -> Figure:
     paper, dimension = curve.sweep.config, curve.config.input_dim
     title = f"The spheres at dimension {dimension}: the mean and range of {paper.seeds} seeds"
-    figure, grid = panels(title, 1, 2, height=2.1, sharex=True)
+    figure, grid = panels(title, 1, 2, height=2.1, least=2, sharex=True)
     errors, terms = grid.flat
     runs = curve.sweep.stopped(dimension, "validation")
     band(errors, curve.table, "certificate", ORANGE, "o-", "PAC-Bayes certificate")
@@ -141,7 +141,7 @@ def certificate_curve(curve: CertificateCurve) -> Figure:
         band(terms, runs, f"{term}_median", colour, f"{MARKERS[term]}-", label, geometric=True)
     terms.set_title("SGD's terms, at the median margin")
     log_y(terms)
-    size_axis(errors, paper.sizes)
+    value_axis(errors, paper.sizes)
     for axes in errors, terms:
         axes.set_xlabel("sample size m")
     shared_legend(figure)

@@ -2,23 +2,39 @@
 
 import itertools
 import re
-import textwrap
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 
 from uc_jax._checks import InputError
 from uc_jax.experiments import StudyResults
 from uc_jax.experiments.study.tables import write_scores
 from uc_jax.figures.drawing import Figures, save_figures
+from uc_jax.figures.fitting import inches
 from uc_jax.figures.page import report_folder, write_page
-from uc_jax.figures.style import BLUE, GREY, ORANGE, panels, shared_legend
+from uc_jax.figures.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    figure_width,
+    font_scale,
+    ink,
+    name_ticks,
+    panels,
+    plain,
+    scaled,
+    shared_legend,
+    small,
+)
 from uc_jax.storage.destination import PathLike
 from uc_jax.study import Scores
 from uc_jax.study.scoring import TITLES, formatted
@@ -26,9 +42,9 @@ from uc_jax.study.scoring import TITLES, formatted
 _STUDY_FIGURES = r"(by_hyperparameter|sign_errors|against_gap_\d+)\.(png|pdf)"
 # Past these numbers, the figures show the first measures of the ranking, and some networks.
 _MOST_MEASURES, _MOST_POINTS = 120, 1000
-_ROW_INCHES, _COLUMNS, _ON_A_PAGE = 0.098, 4, 24
-# Light enough for black marks to show on it.
-_SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#56B4E9"])
+_ROWS_ON_A_PAGE = 6
+# In inches, at our own font size: a scatter plot, and the least figure with a colour bar beside it.
+_SCATTER, _ROOMY = 1.3, 4.5
 
 
 def write_study_report(results: StudyResults | Scores, out: PathLike) -> Path:
@@ -75,18 +91,21 @@ def study_figures(scores: Scores) -> Figures:
     if scores.table["environments"].any():
         yield "sign_errors", sign_errors(scores, names)
     shown = [name for name in names if scores.measures[name].notna().any()]
-    for page, start in enumerate(range(0, len(shown), _ON_A_PAGE), 1):
-        yield f"against_gap_{page}", against_gap(scores, shown[start : start + _ON_A_PAGE])
+    count = _ROWS_ON_A_PAGE * _scatter_columns()
+    for page, start in enumerate(range(0, len(shown), count), 1):
+        yield f"against_gap_{page}", against_gap(scores, shown[start : start + count])
 
 
 def ranking(scores: Scores, names: list[Hashable]) -> Figure:
-    figure, grid = _listing("How well each measure ranks the gaps, with 95% intervals", names, 3)
+    title = "How well each measure ranks the gaps, with 95% confidence intervals"
+    figure, grid = _listing(title, names, 3)
     table, places = scores.table.loc[names], np.arange(len(names))
     for axes, name in zip(grid, TITLES, strict=False):
         axes.hlines(places, table[f"{name}_low"], table[f"{name}_high"], BLUE)
-        axes.plot(table[name], places, "o", color=BLUE, markersize=2.5, clip_on=False)
-        axes.axvline(0, color=GREY, linewidth=0.6)
-        axes.set(title=TITLES[name], xlim=(0, None) if name == "cmi" else (-1, 1))
+        axes.plot(table[name], places, "o", color=BLUE, clip_on=False)
+        axes.axvline(0, color=GREY, **scaled(0.6))
+        axes.set_title(TITLES[name], **({} if _is_roomy() else {"size": small()}))
+        axes.set(xlim=(0, None) if name == "cmi" else (-1, 1))
     return figure
 
 
@@ -96,13 +115,19 @@ def by_hyperparameter(scores: Scores, names: list[Hashable]) -> Figure:
     edges = (np.arange(size + 1) - 0.5 for size in taus.shape[::-1])
     # From orange through white to purple, whose ends differ for every kind of colour blindness.
     mesh = axes.pcolormesh(*edges, taus, cmap="PuOr", vmin=-1, vmax=1)
-    figure.colorbar(mesh, aspect=max(len(names), 10), ticks=[-1, -0.5, 0, 0.5, 1])
-    for (row, column), tau in np.ndenumerate(taus.to_numpy() if taus.shape[1] <= 12 else []):
+    _colour_bar(figure, mesh, len(names), ticks=[-1, -0.5, 0, 0.5, 1])
+    names_width = max(inches(label)[0] for label in axes.get_yticklabels())
+    cell = (figure.get_figwidth() - names_width - 0.8 * _is_roomy() - 0.15) / taus.shape[1]
+    has_room = cell * 72 > 2.9 * small()
+    for (row, column), tau in np.ndenumerate(taus.to_numpy() if has_room else []):
         text = "" if np.isnan(tau) else f"{tau:z.2f}"
         colour = "white" if abs(tau) > 0.6 else "black"
-        axes.text(column, row, text, color=colour, size="small", ha="center", va="center_baseline")
-    axes.set_xticks(range(taus.shape[1]), map(_plain, taus.columns), rotation=30, ha="left")
+        axes.text(column, row, text, color=colour, size=small(), ha="center", va="center_baseline")
+    name_ticks(axes.xaxis, [plain(name, 24) for name in taus.columns])
     axes.tick_params(labeltop=True, labelbottom=False, top=True, bottom=False)
+    slanted = has_room and _is_roomy()
+    for label in axes.get_xticklabels():
+        label.set(rotation=30 if slanted else 90, ha="left" if slanted else "center")
     axes.grid(False)
     return figure
 
@@ -115,12 +140,15 @@ def sign_errors(scores: Scores, names: list[Hashable]) -> Figure:
         np.mean(scores.sign_errors[x].to_numpy() > levels[:-1, None], axis=1) for x in table.index
     ]
     rows = np.arange(len(table) + 1) - 0.5
-    mesh = axes.pcolormesh(levels, rows, shares, cmap=_SHADES, vmin=0, vmax=1, rasterized=True)
+    # Faint enough for the marks to show on it.
+    darkest = 0.55 * np.array(to_rgba(BLUE)) + 0.45 * np.array(to_rgba(ink(0)))
+    shades = LinearSegmentedColormap.from_list("shades", [ink(0), tuple(darkest)])
+    mesh = axes.pcolormesh(levels, rows, shares, cmap=shades, vmin=0, vmax=1, rasterized=True)
     label = "share of environments with a larger error"
-    figure.colorbar(mesh, aspect=max(len(table), 10), label=label)
-    marks = ("mean", "mean", "o", ORANGE), ("p90", "90th percentile", "|", "black")
-    for name, label, marker, colour in (*marks, ("max", "maximum", "x", "black")):
-        style: dict[str, Any] = {"color": colour, "markersize": 3, "label": label, "clip_on": False}
+    _colour_bar(figure, mesh, len(table), label=label)
+    marks = ("mean", "mean", "o", ORANGE), ("p90", "90th percentile", "|", ink())
+    for name, label, marker, colour in (*marks, ("max", "maximum", "x", ink())):
+        style: dict[str, Any] = scaled(1.2) | {"color": colour, "label": label, "clip_on": False}
         axes.plot(table[f"sign_error_{name}"], places, marker, **style)
     axes.set(xlabel="sign error: 0.5 is a coin's", xlim=(0, 1))
     axes.grid(False)
@@ -129,13 +157,20 @@ def sign_errors(scores: Scores, names: list[Hashable]) -> Figure:
 
 
 def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
-    columns = min(len(names), _COLUMNS)
+    width, scale = figure_width(), font_scale()
+    columns = min(_scatter_columns(), len(names))
     title = "The gap against each measure, a point for each network"
     figure, grid = panels(title, -(-len(names) // columns), columns, height=1.25, sharey=True)
     # A fixed layout, since working one out for so many panels takes seconds.
-    figure.set_layout_engine(None)
-    inch = 1 / figure.get_figheight()
-    figure.subplots_adjust(0.09, 0.5 * inch, 0.97, 1 - 0.35 * inch, wspace=0.15, hspace=0.6)
+    with matplotlib.rc_context(
+        {"figure.constrained_layout.use": False, "figure.autolayout": False}
+    ):
+        figure.set_layout_engine(None)
+    (heading,), tall = figure.texts, figure.get_figheight()
+    heading.set_y(1 - 0.05 / tall)
+    left, right = 0.55 * scale / width, 1 - 0.2 * scale / width
+    bottom, top = 0.55 * scale / tall, 1 - (inches(heading)[1] + 0.15) / tall
+    figure.subplots_adjust(left, bottom, right, top, wspace=0.2, hspace=0.7)
     rows = np.random.default_rng(0).permutation(len(scores.gap))[:_MOST_POINTS]
     for axes, name in itertools.zip_longest(grid.flat, names):
         if name is None:
@@ -143,8 +178,8 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
             continue
         values = scores.measures[name].to_numpy()[rows]
         values = np.where(abs(values) < 1e100, values, np.nan)
-        axes.plot(values, scores.gap[rows], ".", color=BLUE, ms=2.5, mew=0, alpha=0.6)
-        axes.set_xlabel(_wrapped(name), fontsize="small")
+        axes.plot(values, scores.gap[rows], ".", color=BLUE, mew=0, alpha=0.6)
+        axes.set_xlabel(plain(name), fontsize=small())
         if np.fmin.reduce(values) > 0 and np.fmax.reduce(values) > 30 * np.fmin.reduce(values):
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(ticker.LogLocator(numticks=4))
@@ -159,19 +194,31 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
 
 def _listing(title: str, names: Sequence[Hashable], columns: int) -> tuple[Figure, list[Axes]]:
     """Panels that share a row for each measure."""
-    figure, grid = panels(title, 1, columns, height=0.9 + _ROW_INCHES * len(names), sharey=True)
-    grid[0, 0].set_yticks(range(len(names)), map(_plain, names), fontsize="small")
+    size = FontProperties(size=matplotlib.rcParams["ytick.labelsize"]).get_size_in_points()
+    rows = 1.2 * size / 72 * len(names)
+    figure, grid = panels(
+        title, 1, columns, height=0.8 + rows / font_scale(), least=0.9, sharey=True
+    )
+    # The names take what the panels leave. A letter is about 0.55 of the font's size wide.
+    room = figure.get_figwidth() - font_scale() * (0.9 + 0.3 * columns)
+    letters = int(np.clip(72 * room / (0.55 * size), 12, 40))
+    name_ticks(grid[0, 0].yaxis, [plain(name, letters) for name in names])
     grid[0, 0].set_ylim(len(names) - 0.5, -0.5)
     for axes in grid.flat:
         axes.tick_params(axis="y", length=0)
     return figure, list(grid.flat)
 
 
-def _plain(name: Hashable) -> str:
-    """A user's name, cut short, in which a dollar sign starts no formula."""
-    text = " ".join(str(name).split())
-    return (text if len(text) <= 40 else f"{text[:19]}…{text[-20:]}").replace("$", r"\$")
+def _scatter_columns() -> int:
+    return max(1, int(figure_width() / (_SCATTER * font_scale())))
 
 
-def _wrapped(name: Hashable) -> str:
-    return textwrap.fill(_plain(name).replace("_", "_ "), 26).replace("_ ", "_")
+def _is_roomy() -> bool:
+    return figure_width() >= _ROOMY * font_scale()
+
+
+def _colour_bar(figure: Figure, mesh: QuadMesh, rows: int, **options: Any) -> None:
+    if _is_roomy():
+        figure.colorbar(mesh, aspect=max(rows, 10), **options)
+    else:
+        figure.colorbar(mesh, location="bottom", pad=0.01, fraction=0.05, **options)

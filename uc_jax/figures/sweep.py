@@ -21,13 +21,12 @@ from uc_jax.figures.style import (
     GREEN,
     MARKERS,
     ORANGE,
-    RULE_COLOURS,
     log_x,
     log_y,
     panels,
     powers_of_ten,
     shared_legend,
-    size_axis,
+    value_axis,
 )
 from uc_jax.storage.destination import PathLike
 
@@ -36,6 +35,7 @@ _ROWS = {
     "score": "validation error, or\nshare below margin",
     "covering_fixed": "covering term at\nthe fixed margin",
 }
+RULE_COLOURS = {"validation": BLUE, "margin": ORANGE}
 _LINES = {"validation": "-", "margin": "--"}
 _MARKERS = {"validation": "o", "margin": "s"}
 
@@ -103,7 +103,7 @@ def figure4(results: SweepResults) -> Figure:
     for row, term in zip(grid[upper:], terms, strict=True):
         row[0].set_ylabel(f"{CERTIFICATES[term][0]} term")
         _fit_to_lines(row)
-    size_axis(errors, config.sizes)
+    value_axis(errors, config.sizes)
     shared_legend(figure)
     return figure
 
@@ -204,7 +204,7 @@ def sweep_certificates(results: SweepResults) -> Figure:
         row[0].set_ylabel("uncapped size")
     for axes in grid[-1]:
         axes.set_xlabel("sample size m")
-    size_axis(grid[0, 0], config.sizes)
+    value_axis(grid[0, 0], config.sizes)
     powers_of_ten(grid[0, 0])
     shared_legend(figure)
     return figure
