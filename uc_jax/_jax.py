@@ -125,8 +125,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
             consts = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays]
             variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
             jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
-            keyed = _KeyedJaxpr(_key_of(jaxpr, {}), jaxpr, name)
-            traced[key] = _compiled(keyed), consts, jax.tree.structure(shapes)
+            traced[key] = _compiled(keyed(jaxpr, name)), consts, jax.tree.structure(shapes)
         compiled, consts, outputs = traced[key]
         return jax.tree.unflatten(outputs, compiled(*consts, *leaves))
 
@@ -272,7 +271,7 @@ def is_outermost() -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _KeyedJaxpr:
+class KeyedJaxpr:
     """A jaxpr that equals any other that computes the same. Profiles show its `name`."""
 
     key: Hashable
@@ -280,8 +279,12 @@ class _KeyedJaxpr:
     name: str = dataclasses.field(compare=False)
 
 
+def keyed(jaxpr: Jaxpr, name: str) -> KeyedJaxpr:
+    return KeyedJaxpr(_key_of(jaxpr, {}), jaxpr, name)
+
+
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(keyed: _KeyedJaxpr) -> Callable[..., Any]:
+def _compiled(keyed: KeyedJaxpr) -> Callable[..., Any]:
     # It is lowered again for each device, when the caller may have written into its arrays.
     jaxpr = map_equations(lambda equation: equation, keyed.jaxpr)
 

@@ -14,6 +14,7 @@ from uc_jax.training import MarginStopping
 from uc_jax.training.batches import padded, padded_rows
 from uc_jax.training.blocked import UNROLLED_BLOCK
 from uc_jax.training.program import RECORDS, Lane, Position, Task, advance_lanes
+from uc_jax.training.traced_rule import trace_rule
 
 _LANES = 64
 _NO_KERNEL = ("bitcast", "constant", "get-tuple-element", "parameter", "tuple")
@@ -34,13 +35,16 @@ def count_launches(config: SweepConfig) -> Launches | None:
     (method, sample, start), zero = largest_run(config), np.int32(0)
     position = Position(zero, zero, zero, np.float32(0), zero)
     lane = Lane(start.state, start.kept, position, np.zeros((RECORDS, 3), np.float32))
-    task = Task(zero, zero, zero, MarginStopping().criterion(1), zero, zero)
-    one = lane, padded(sample, padded_rows(*sample.x.shape)), None, task
+    rows = padded_rows(*sample.x.shape)
+    rule = trace_rule(MarginStopping(), start.kept, len(sample.y), 1, rows)
+    one = lane, padded(sample, rows), None, Task(zero, zero, zero, rule.numbers, zero, zero)
     on_gpu = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((_LANES, *x.shape), x.dtype, sharding=on_gpu), one
     )
-    program = jax.jit(functools.partial(advance_lanes, method, 0, config.learning_rate))
+    program = jax.jit(
+        functools.partial(advance_lanes, method, rule.program, 0, config.learning_rate)
+    )
     return read_launches(program.lower(*shapes).compile().as_text() or "")
 
 

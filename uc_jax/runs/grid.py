@@ -15,7 +15,7 @@ from uc_jax.runs.folder import Record
 from uc_jax.runs.laws import PointDraw, Shape, padded_shape
 from uc_jax.training import TrainResult
 from uc_jax.training.steps import Method
-from uc_jax.training.stopping import StoppingRule
+from uc_jax.training.stopping import StoppingRule, held_out
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Run:
 
     @property
     def n_train(self) -> int:
-        return self.sample.size - self.rule.held_out(self.sample.size)
+        return self.sample.size - held_out(self.rule, self.sample.size)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class RunInProgress(Trainee):
         if found := store.unfinished.load(run.name):
             start = self._restored(start, found[1])
         key = identity_key(*run.seed) if run.seed else None
-        super().__init__(arrays.sample, run.rule, start, key, run.sample.size)
+        super().__init__(arrays.sample, run.rule, start, key, run.sample.size, arrays.initial)
         self._last_on_curve = max(self._curve, default=0)
         held = jax.tree.leaves((arrays.sample, arrays.initial, start.state, start.kept))
         self.defer: Defer = backlog.line(sum(x.nbytes for x in held)) if backlog else operator.call

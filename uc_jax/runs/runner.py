@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import jax
+
 from uc_jax import _checks, _jax
 from uc_jax._options import option
 from uc_jax.networks import MLP, inference_fn
@@ -19,7 +21,9 @@ from uc_jax.runs.laws import PointDraw, Shape, padded_shape
 from uc_jax.runs.planning import size_of
 from uc_jax.runs.pool import map_on_devices, map_on_shares
 from uc_jax.runs.resuming import RunInProgress
-from uc_jax.training.steps import last_batch
+from uc_jax.training.optimizers import is_elementwise
+from uc_jax.training.steps import Method, last_batch
+from uc_jax.training.traced_rule import trace_rule
 from uc_jax.training.trainer import train_runs
 
 # In lanes, an `MLP`'s inputs are padded to this many columns, so smaller ones share a program.
@@ -102,13 +106,19 @@ def run_grid(
 
     # Runs that agree in these can share a compiled program.
     groups = collections.defaultdict(list)
+    weights, most_rows = {}, max(run.sample.size for run in grid.values())
     for run in grid.values():
+        if (network := (Method(run.method.model), run.sample.point_shape)) not in weights:
+            weights[network] = jax.tree.map(jax.typeof, run.initialise())
+        rule = trace_rule(
+            run.rule, weights[network], run.sample.size, run.method.max_epochs, most_rows
+        )
         short_batch = last_batch(run.method, run.n_train)
-        groups[run.method, short_batch, _point_shape(run, execution)].append(run)
+        groups[run.method, rule.program, short_batch, _point_shape(run, execution)].append(run)
 
     def in_lanes(share: list[str]) -> Iterator[Future[RunFile]]:
         places = {name: place for place, name in enumerate(share)}
-        for (method, _, point), group in groups.items():
+        for (method, *_, point), group in groups.items():
             if not (own := [run for run in group if run.name in places]):
                 continue
             own.sort(key=lambda run: places[run.name])
@@ -144,7 +154,9 @@ def lane_count(sizes: Sequence[int], lane_bytes: int, memory: int | None) -> int
 def _point_shape(run: Run, execution: Execution) -> Shape:
     shape = run.sample.point_shape
     is_padded = type(run.method.model) is MLP and execution.in_lanes()
-    return (max(*shape, SHARED_DIM),) if is_padded else shape
+    return (
+        (max(*shape, SHARED_DIM),) if is_padded and is_elementwise(run.method.optimizer) else shape
+    )
 
 
 def _lane_bytes(run: Run, rows: int, point: Shape) -> int:

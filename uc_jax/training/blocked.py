@@ -12,9 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
-from jax.extend.core import Literal
 
 from uc_jax._jax import as_one_kernel
 from uc_jax.networks.mlp import Layer, Params, from_layers, to_layers
@@ -155,26 +152,3 @@ def _loop(count: Any, step: Callable[..., _Weights], start: _Weights) -> _Weight
 
 def _transposed(layers: list[Layer]) -> list[Layer]:
     return [(kernel.T, bias) for kernel, bias in layers]
-
-
-def constant_rate(optimizer: optax.GradientTransformation, params: Params) -> float | None:
-    """The learning rate, if the update is nothing but one constant times each gradient.
-
-    An optax optimizer is a pair of closures, so this reads the program that its update traces.
-    Trying it on sample gradients could not rule out, say, clipping at a large threshold.
-    """
-    opt_state = jax.eval_shape(optimizer.init, params)
-    if jax.tree.leaves(opt_state):
-        return None
-    program = jax.make_jaxpr(optimizer.update)(params, opt_state, params).jaxpr
-    producers = {equation.outvars[0]: equation for equation in program.eqns if equation.outvars}
-    factors = set()
-    for gradient, update in zip(program.invars, program.outvars, strict=False):
-        equation = None if isinstance(update, Literal) else producers.get(update)
-        if equation is None or equation.primitive is not jax.lax.mul_p:
-            return None
-        others = [operand for operand in equation.invars if operand is not gradient]
-        if len(others) != 1 or not isinstance(others[0], Literal) or np.ndim(others[0].val):
-            return None
-        factors.add(float(others[0].val))
-    return -factors.pop() if len(factors) == 1 else None

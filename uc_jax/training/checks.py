@@ -2,36 +2,47 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError, first_line
+from uc_jax._tracing import is_traced
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
-from uc_jax.networks.function import filled
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import MLP, Params, to_layers
 
 
 def checked_data(model: nn.Module, params: Params, data: Dataset) -> Dataset:
-    """The data as arrays, if its labels and the model's weights fit its inputs."""
-    y = np.asarray(data.y)
+    """The data as arrays, if its labels and the model's weights fit its inputs.
+
+    Of traced data only the shapes are checked. A point whose label is out of range becomes NaN.
+    """
+    x: Any = data.x
+    y: Any = data.y if is_traced(data.y) else np.asarray(data.y)
     if type(model) is MLP:
-        x = np.asarray(data.x, np.float32)
+        x = x.astype(np.float32) if is_traced(x) else np.asarray(x, np.float32)
         if x.ndim != 2 or y.shape != x.shape[:1] or not x.size:
             raise InputError(
                 "x and y must have shapes (points, features) and (points,), "
                 f"not {x.shape} and {y.shape}"
             )
         _check_mlp(model, params, x.shape[1])
-    x = in_memory("x", x if type(model) is MLP else data.x)
+    x = x if is_traced(x) else in_memory("x", x)
     if y.shape != x.shape[:1]:
         raise InputError(f"y must have shape ({len(x)},), one class for each point, not {y.shape}")
     classes = model.outputs if type(model) is MLP else max(_count_logits(model, params, x), 2)
-    if not np.isin(y, np.arange(classes)).all():
-        raise InputError(f"y must hold class indices from 0 to {classes - 1}")
+    if not is_traced(y):
+        if not np.isin(y, np.arange(classes)).all():
+            raise InputError(f"y must hold class indices from 0 to {classes - 1}")
+    elif jnp.issubdtype(x.dtype, jnp.floating):
+        label = y.astype(np.int32)
+        is_class = (label >= 0) & (label < classes) & (label.astype(y.dtype) == y)
+        x = jnp.where(jnp.expand_dims(is_class, range(1, x.ndim)), x, jnp.nan)
     return Dataset(x, y.astype(np.int32))
 
 
@@ -52,8 +63,9 @@ def _count_logits(model: nn.Module, params: Params, x: np.ndarray) -> int:
         raise InputError(f"model must be a linen module's instance, not {model!r}")
     if not (isinstance(params, Mapping) and "params" in params):
         raise InputError("params must be all that model.init gives: a dict with 'params' in it")
+    two = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
     try:
-        logits = jax.eval_shape(inference_fn(model), params, filled(x[:2], 2))
+        logits = jax.eval_shape(inference_fn(model), params, two)
     except Exception as error:
         raise InputError(
             f"the model fails on these weights and inputs of shape {x.shape}: {first_line(error)}"

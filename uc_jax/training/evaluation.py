@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from uc_jax._jax import jit
+from uc_jax._jax import is_outermost, jit
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import is_traced
 from uc_jax.data import Dataset
 from uc_jax.networks import MLP, margin, sigmoid_loss
 from uc_jax.networks.linen import inference_fn
@@ -25,6 +26,8 @@ _CHUNK_ROWS, _CHUNK_ENTRIES = 2048, 2**25
 class Evaluation(NamedTuple):
     """A network's results on a data set.
 
+    Under a JAX transformation these are JAX arrays, and `jax.vmap` adds its axis in front.
+
     Attributes:
         margins: each example's margin, of shape (points,).
         losses: each example's loss, of shape (points,).
@@ -36,12 +39,14 @@ class Evaluation(NamedTuple):
     @property
     def errors(self) -> int:
         """The number of margins that are not positive. Ties and NaNs are errors."""
-        return int(np.count_nonzero(~(self.margins > 0)))
+        count: Any = (~(self.margins > 0)).sum(axis=-1)
+        return count if is_traced(count) or count.ndim else int(count)
 
     @property
     def error(self) -> float:
         """The share of errors."""
-        return self.errors / len(self.margins)
+        with jax.numpy_dtype_promotion("standard"):
+            return self.errors / self.margins.shape[-1]
 
 
 @on_one_device
@@ -49,6 +54,9 @@ def evaluate(
     model: nn.Module, params: Params, data: Dataset, *, loss: TrainingLoss = sigmoid_loss
 ) -> Evaluation:
     """Runs a network on every example, in inference mode.
+
+    It works under `jax.jit`, `jax.vmap` and `jax.grad`, in the weights and the data. Traced data
+    cannot be checked, so a label that is out of range gives a margin of NaN.
 
     Args:
         model: any linen module from a batch to logits.
@@ -60,6 +68,8 @@ def evaluate(
         The margins and losses, from which the error follows.
     """
     data, method = checked_data(model, params, data), Method(model, loss=loss)
+    if not is_outermost():
+        return Evaluation(*_evaluate_all(method, params, data))
     rows = max(min(_CHUNK_ROWS, _CHUNK_ENTRIES // data.x[0].size) // TILE, 1) * TILE
     chunks = map(Dataset, *(np.split(part, range(rows, len(part), rows)) for part in data))
     params = jax.device_put(params)
@@ -85,9 +95,27 @@ def _evaluate(method: Method, params: Params, chunk: Any, size: int) -> jax.Arra
 
     def tile(index: jax.Array, found: jax.Array) -> jax.Array:
         x, y = (jax.lax.dynamic_slice_in_dim(part, index * TILE, TILE) for part in chunk)
-        logits = logits_of(method.model, params, x).astype("float32")
-        new = jnp.stack([each_example(read, logits, y) for read in (margin, method.loss)])
-        return jax.lax.dynamic_update_slice_in_dim(found, new.astype("float32"), index * TILE, 1)
+        new = _margins_and_losses(method, params, x, y)
+        return jax.lax.dynamic_update_slice_in_dim(found, new, index * TILE, 1)
 
     empty = jnp.zeros((2, len(chunk.y)), "float32")
     return jax.lax.fori_loop(0, (size + TILE - 1) // TILE, tile, empty)
+
+
+@jit("method")
+def _evaluate_all(method: Method, params: Params, data: Any) -> Any:
+    """The same for a whole data set, in a loop of known length, which `jax.grad` requires."""
+    size = len(data.y)
+    tile = min(size, TILE)
+    # The last point fills the last tile, since a model's gradient need not be finite at zeros.
+    rows = jnp.minimum(jnp.arange(size + -size % tile), size - 1).reshape(-1, tile)
+    found = jax.lax.map(
+        lambda at: _margins_and_losses(method, params, data.x[at], data.y[at]), rows
+    )
+    return found.swapaxes(0, 1).reshape(2, -1)[:, :size]
+
+
+def _margins_and_losses(method: Method, params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
+    logits = logits_of(method.model, params, x).astype("float32")
+    found = [each_example(read, logits, y) for read in (margin, method.loss)]
+    return jnp.stack(found).astype("float32")

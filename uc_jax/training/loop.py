@@ -9,13 +9,15 @@ import numpy as np
 import optax
 
 from uc_jax import _checks
+from uc_jax._jax import is_outermost
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
-from uc_jax.training.blocked import constant_rate
 from uc_jax.training.checks import checked_data
+from uc_jax.training.optimizers import constant_rate
 from uc_jax.training.snapshots import Snapshot, TrainResult
 from uc_jax.training.steps import (
     Method,
@@ -25,10 +27,11 @@ from uc_jax.training.steps import (
     whole_epoch,
     widened,
 )
-from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
+from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, held_out
 from uc_jax.training.trainer import Trainee, train_runs
 
 
+@host_only("training.train_epoch")
 @on_one_device
 def train(
     model: nn.Module,
@@ -39,7 +42,7 @@ def train(
     *,
     max_epochs: int = 10_000,
     loss: TrainingLoss = sigmoid_loss,
-    batch_size: int = 1,
+    batch_size: int | None = 1,
     on_epoch: Callable[[int, Params], None] | None = None,
     key: jax.Array | None = None,
     shuffle: bool = False,
@@ -53,17 +56,19 @@ def train(
     Args:
         model: any linen module from a batch of inputs to logits. With one logit, its sign is the
             class.
-        optimizer: any optax optimizer. It is given the tree `{"params": ...}`.
+        optimizer: any optax optimizer. It is given the tree `{"params": ...}`, and the batch's
+            `value`, `grad` and `value_fn` if it takes them, as a line search or Polyak's step does.
         params: the initial variables, all that `model.init` returns. Half precision is trained in
             float32, and rounded for the rule and the result.
         data: inputs of shape (points, ...), and class indices. The held-out points are the last
             ones, so data that is sorted must be shuffled first.
-        stopping: a `ValidationStopping`, a `MarginStopping` or a `LossStopping`.
+        stopping: a `ValidationStopping`, a `MarginStopping`, a `LossStopping`, an `EpochStopping`,
+            or your own `StoppingRule`.
         max_epochs: a run that has not stopped by then is marked `epoch_limit`.
         loss: a function of one example's logits and label, such as `networks.softmax_loss` or one
             of optax's. A step follows its mean over a batch.
-        batch_size: examples in a step. The last batch may be short, and under BatchNorm one of a
-            single example is left out.
+        batch_size: examples in a step, or None for all, which L-BFGS needs. The last batch may be
+            short, and under BatchNorm one of a single example is left out.
         on_epoch: is called with the epoch's number and variables, unless they have diverged.
         key: the random key of dropout and of shuffling. By default it is a fixed one.
         shuffle: whether each epoch takes the training points in a new order, and not the data's.
@@ -81,10 +86,9 @@ def train(
         'ok'
     """
     max_epochs = _checks.whole("max_epochs", max_epochs, 1, MAX_EPOCHS)
-    batch_size = _checks.whole("batch_size", batch_size, 1, 2**31 - 1)
     data = checked_data(model, params, data)
-    n_train = len(data.y) - stopping.held_out(len(data.y))
-    method = Method(model, optimizer, loss, min(batch_size, n_train), max_epochs, shuffle)
+    n_train = len(data.y) - held_out(stopping, len(data.y))
+    method = Method(model, optimizer, loss, _batch(batch_size, n_train), max_epochs, shuffle)
     run = _Reporting(data, stopping, Snapshot.initial(optimizer, params), key, on_epoch=on_epoch)
     last = next(train_runs(method, [run])).snapshot
     return last._replace(kept=jax.device_put(last.kept)).result(n_train)
@@ -99,19 +103,23 @@ def train_epoch(
     data: Dataset,
     *,
     loss: TrainingLoss = sigmoid_loss,
-    batch_size: int = 1,
+    batch_size: int | None = 1,
     key: jax.Array | None = None,
 ) -> tuple[Params, optax.OptState]:
     """Takes one optimizer step on each batch, in the data's order.
 
+    It works under `jax.jit`, `jax.vmap` and `jax.grad`, in the weights, the optimizer's state, the
+    data and the key. There it takes the same steps one by one, and not in the blocked form. Traced
+    data cannot be checked, so a label that is out of range gives NaNs.
+
     Args:
         model: any linen module from a batch to logits.
-        optimizer: any optax optimizer.
+        optimizer: any optax optimizer, as for `train`.
         params: the module's variables.
         opt_state: the optimizer's state, as from `optimizer.init({"params": params["params"]})`.
         data: inputs of shape (points, ...), and class indices.
         loss: a function of one example's logits and label. A step follows its mean over a batch.
-        batch_size: examples in a step.
+        batch_size: examples in a step, or None for all.
         key: the random key of dropout. Give each epoch its own.
 
     Returns:
@@ -120,9 +128,10 @@ def train_epoch(
     """
     data = checked_data(model, params, data)
     size, state = len(data.y), widened(given := (params, opt_state))
-    batch_size = min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), size)
-    method, rate = compiled_form(Method(model, optimizer, loss, batch_size), state[0])
-    sample = jax.device_put(padded(data, padded_rows(size, data.x[0].size)))
+    method, rate = compiled_form(Method(model, optimizer, loss, _batch(batch_size, size)), state[0])
+    sample = jax.device_put(
+        padded(data, padded_rows(size, data.x[0].size)) if is_outermost() else data
+    )
     epoch = Epoch(sample, np.int32(size), None, key_or_default(key))
     return rounded_like(given, whole_epoch(method, rate, state, epoch))
 
@@ -142,6 +151,12 @@ def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -
     (True, False)
     """
     return constant_rate(optimizer, params) is not None
+
+
+def _batch(batch_size: int | None, points: int) -> int:
+    if batch_size is None:
+        return points
+    return min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), points)
 
 
 @dataclasses.dataclass

@@ -22,7 +22,7 @@ from uc_jax.training import steps
 from uc_jax.training.batches import TILE, Epoch, order_and_key, tick_rows
 from uc_jax.training.evaluation import logits_of
 from uc_jax.training.steps import Method, State, each_example, select
-from uc_jax.training.stopping import Criterion
+from uc_jax.training.traced_rule import Observed, RuleProgram
 
 RUNNING, OK, EPOCH_LIMIT, DIVERGED = range(4)
 # Guessing has a loss of ln 2. A huge rate can kill every unit and so leave the weights finite.
@@ -36,19 +36,23 @@ _TICKS, _SECONDS = 256, 1.0
 # Once a lane waits for the host, the others take so many more ticks, so that one wait serves many.
 _GRACE = 8
 
+# The watched points' errors and total loss, and their margins, padded with infinities.
+_Scores = tuple[jax.Array, jax.Array]
+
 
 class Task(NamedTuple):
     """What a run is to do. It trains on the first `n_train` rows of its sample.
 
     Attributes:
         first_watched: the rows from here to `size` are scored after each epoch.
+        numbers: those of its `TracedRule`.
         pause: the run waits for the host after this epoch.
     """
 
     n_train: Any
     first_watched: Any
     size: Any
-    rule: Criterion
+    numbers: Any
     max_epochs: Any
     pause: Any
 
@@ -79,9 +83,10 @@ class Effort(NamedTuple):
     rounds: Any
 
 
-@jit("method", "last_batch")
+@jit("method", "rule", "last_batch")
 def advance_lanes(
     method: Method,
+    rule: RuleProgram,
     last_batch: int,
     rate: float | None,
     lanes: Lane,
@@ -93,6 +98,7 @@ def advance_lanes(
 
     Args:
         method: from `steps.compiled_form`, as is `rate`.
+        rule: the same for all runs, whose rules may differ in their numbers.
         last_batch: from `steps.last_batch`, which is the same for all runs.
         lanes: with the runs along a first axis, as `samples`, `keys` and `tasks` have too.
     """
@@ -126,9 +132,10 @@ def advance_lanes(
             state = jax.vmap(select)(ended, last, state)
         now = now._replace(cursor=now.cursor + jnp.minimum(left, ticks * tick))
         seen = steps.rounded_like(lanes.kept, state[0])
-        totals, rounds = _score(method, seen, samples, tasks, ended)
+        scores, rounds = _score(method, seen, samples, tasks, ended)
         lanes = lanes._replace(state=state, position=now)
-        lanes = jax.vmap(select)(ended, jax.vmap(_apply_rule)(lanes, tasks, seen, totals), lanes)
+        judged = jax.vmap(functools.partial(_apply_rule, rule))(lanes, tasks, seen, *scores)
+        lanes = jax.vmap(select)(ended, judged, lanes)
         effort = Effort(effort.ticks + ticks, effort.rounds + rounds)
         waits = (active & ~is_active(lanes.position)).any()
         return lanes, effort, jnp.where(waits, jnp.minimum(limit, effort.ticks + _GRACE), limit)
@@ -138,7 +145,13 @@ def advance_lanes(
 
 
 def advance_alone(
-    method: Method, rate: float | None, lane: Lane, sample: Dataset, key: Any, task: Task
+    method: Method,
+    rule: RuleProgram,
+    rate: float | None,
+    lane: Lane,
+    sample: Dataset,
+    key: Any,
+    task: Task,
 ) -> Lane:
     """The same for a single run, which has no lane axis, and no neighbours to keep in step with.
 
@@ -149,62 +162,74 @@ def advance_alone(
     for epoch in range(lane.position.epoch, task.pause):
         drawn = order_and_key(key, epoch, placed.n_train, len(sample.y), method.shuffle)
         state = steps.whole_epoch(method, rate, state, Epoch(sample, task.n_train, *drawn))
-        lane = _end_epoch(scoring, lane, state[0], sample, placed)
+        lane = _end_epoch(scoring, rule, lane, state[0], sample, placed)
         if int(lane.position.status) != RUNNING or time.monotonic() > deadline:
             break
     return lane._replace(state=state)
 
 
-@jit("method")
-def _end_epoch(method: Method, lane: Lane, variables: Params, sample: Dataset, task: Task) -> Lane:
+@jit("method", "rule")
+def _end_epoch(
+    method: Method, rule: RuleProgram, lane: Lane, variables: Params, sample: Dataset, task: Task
+) -> Lane:
     seen = steps.rounded_like(lane.kept, variables)
     as_one_lane = jax.tree.map(lambda x: x[None], (seen, sample, task, jnp.array(True)))
-    return _apply_rule(lane, task, seen, _score(method, *as_one_lane)[0][0])
+    (totals, margins), _ = _score(method, *as_one_lane)
+    return _apply_rule(rule, lane, task, seen, totals[0], margins[0])
 
 
 def _score(
     method: Method, variables: Params, samples: Dataset, tasks: Task, ended: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The misses, errors and total loss of each lane that has `ended`, and the rounds taken."""
+) -> tuple[_Scores, jax.Array]:
+    """The scores of each lane that has `ended`, and the rounds taken."""
     (count, rows), slots = samples.y.shape, min(len(ended), SLOTS)
     tiles = jnp.where(ended, (tasks.size - tasks.first_watched + TILE - 1) // TILE, 0)
     ends = jnp.cumsum(tiles, dtype="int32")
 
-    def score_tile(lane: jax.Array, tile: jax.Array) -> jax.Array:
-        own, task = jax.tree.map(lambda array: array[lane], (variables, tasks))
-        at = task.first_watched + tile * TILE + jnp.arange(TILE, dtype="int32")
-        counted, at = at < task.size, jnp.minimum(at, rows - 1)
+    def score_tile(lane: jax.Array, tile: jax.Array) -> _Scores:
+        own = jax.tree.map(lambda array: array[lane], variables)
+        at = tasks.first_watched[lane] + tile * TILE + jnp.arange(TILE, dtype="int32")
+        counted, at = at < tasks.size[lane], jnp.minimum(at, rows - 1)
         x, y = samples.x[lane, at], samples.y[lane, at]
         logits = logits_of(method.model, own, x).astype("float32")
-        misses = task.rule.misses(each_example(margin, logits, y))
-        found = misses, zero_one(logits, y), each_example(method.loss, logits, y)
-        return jnp.stack([part.astype("float32") for part in found]).sum(1, where=counted[None])
+        found = zero_one(logits, y), each_example(method.loss, logits, y)
+        totals = jnp.stack([part.astype("float32") for part in found]).sum(1, where=counted[None])
+        return totals, jnp.where(counted, each_example(margin, logits, y), jnp.inf)
 
-    def one_round(number: jax.Array, table: jax.Array) -> jax.Array:
+    def one_round(number: jax.Array, tables: _Scores) -> _Scores:
         if count == 1:
-            return table.at[0, number].set(score_tile(jnp.int32(0), number))
+            found = score_tile(jnp.int32(0), number)
+            return jax.tree.map(lambda table, x: table.at[0, number].set(x), tables, found)
         place = number * slots + jnp.arange(slots, dtype="int32")
         # A slot past the last tile gets the lane `count`, whose results are dropped.
         lane = (place[:, None] >= ends[None]).sum(axis=1, dtype="int32")
         tile = place - (ends - tiles)[lane]
-        return table.at[lane, tile].set(jax.vmap(score_tile)(lane, tile), mode="drop")
+        found = jax.vmap(score_tile)(lane, tile)
+        return jax.tree.map(
+            lambda table, x: table.at[lane, tile].set(x, mode="drop"), tables, found
+        )
 
     # Each tile has its own cell, so a lane's sum does not depend on who shared its rounds.
-    table, rounds = jnp.zeros((count, rows // TILE, 3), "float32"), (ends[-1] + slots - 1) // slots
-    return jax.lax.fori_loop(jnp.int32(0), rounds, one_round, table).sum(axis=1), rounds
+    cells, rounds = (count, rows // TILE), (ends[-1] + slots - 1) // slots
+    empty = jnp.zeros((*cells, 2), "float32"), jnp.full((*cells, TILE), jnp.inf, "float32")
+    totals, margins = jax.lax.fori_loop(jnp.int32(0), rounds, one_round, empty)
+    return (totals.sum(axis=1), margins.reshape(count, rows)), rounds
 
 
-def _apply_rule(lane: Lane, task: Task, seen: Params, totals: jax.Array) -> Lane:
+def _apply_rule(
+    rule: RuleProgram, lane: Lane, task: Task, seen: Params, totals: jax.Array, margins: jax.Array
+) -> Lane:
     """Records the epoch that led to the variables `seen`, and decides whether the run goes on."""
-    now, (misses, errors, loss) = lane.position, totals
+    now, epoch, (errors, loss) = lane.position, lane.position.epoch + 1, totals
     loss /= (task.size - task.first_watched).astype("float32")
-    score, epoch = task.rule.score(misses, loss), now.epoch + 1
+    observed = Observed(epoch, now.kept_epoch, now.kept_score, errors, loss, margins, seen)
+    stop, keep, score = rule.decide(task.numbers, observed)
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(seen)]).all()
     sound = finite & (loss <= _DIVERGED_LOSS)
-    keeps = sound & task.rule.keeps(score, now.kept_score)
+    keeps = sound & (keep | (now.kept_epoch == 0))
     before = lane.kept, now.kept_epoch, now.kept_score
     kept, kept_epoch, kept_score = select(keeps, (seen, epoch, score), before)
-    endings = [~sound, task.rule.stops(score, epoch - kept_epoch), epoch >= task.max_epochs]
+    endings = [~sound, stop, epoch >= task.max_epochs]
     status = jnp.select(endings, [DIVERGED, OK, EPOCH_LIMIT], RUNNING).astype("int32")
     position = Position(status, epoch, kept_epoch, kept_score, jnp.zeros_like(now.cursor))
     log = lane.log.at[now.epoch % RECORDS].set(jnp.stack([score, errors, loss]))

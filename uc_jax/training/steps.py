@@ -15,7 +15,8 @@ from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_los
 from uc_jax.networks.linen import apply_in_training
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, tick_rows
-from uc_jax.training.blocked import blocked_steps, constant_rate
+from uc_jax.training.blocked import blocked_steps
+from uc_jax.training.optimizers import constant_rate, update
 
 # All of a module's variables, and the optimizer's state for its `params`.
 State = tuple[Params, optax.OptState]
@@ -113,10 +114,10 @@ def step(
         return each_example(method.loss, logits, y).mean(where=counted), updated
 
     trained = trained_part(variables)
-    gradient, updated = jax.grad(objective, has_aux=True)(trained)
-    # optax raises floats to integer powers.
-    with jax.numpy_dtype_promotion("standard"):
-        updates, opt_state = method.optimizer.update(gradient, opt_state, trained)
+    (value, updated), gradient = jax.value_and_grad(objective, has_aux=True)(trained)
+    updates, opt_state = update(
+        method.optimizer, gradient, opt_state, trained, value, lambda moved: objective(moved)[0]
+    )
     return _updated(variables, {**updated, **optax.apply_updates(trained, updates)}), opt_state
 
 
@@ -128,7 +129,11 @@ def batch_step(method: Method, rows: int, state: State, epoch: Epoch, start: Any
         return step(method, state, x, y, jax.random.fold_in(epoch.key, start))
     if rows == 1:
         return step(method, state, x[0], y[0])
-    return step(method, state, x, y, counted=start + jnp.arange(rows, dtype="int32") < epoch.size)
+    # A lane that is past its end counts one row: a line search takes its longest over a NaN.
+    counted = jnp.arange(rows, dtype="int32") < jnp.maximum(epoch.size - start, 1)
+    # The other rows may be held out, and an overflow in one would spoil the gradient.
+    x, y = jnp.where(counted[:, None], x, 0), jnp.where(counted, y, 0)
+    return step(method, state, x, y, counted=counted)
 
 
 @jit("method", "in_lanes")
@@ -178,12 +183,24 @@ def whole_epoch(method: Method, rate: float | None, state: State, epoch: Epoch) 
     """Takes all of one run's steps in an epoch. The epoch's size must not be traced."""
     short = last_batch(method, int(epoch.size))
     rows = int(epoch.size) - short
-    if _is_slow_in_a_loop(method, state[0], epoch.sample.x):
+    if not is_outermost():
+        state = _scanned_steps(method, rows, state, epoch)
+    elif _is_slow_in_a_loop(method, state[0], epoch.sample.x):
         for start in range(0, rows, method.batch_size):
             state = batch_step(method, method.batch_size, state, epoch, np.int32(start))
     else:
         state = steps_from(method, rate, state, epoch, np.int32(0), np.int32(rows))
     return last_step(method, short, state, epoch)
+
+
+@jit("method", "rows")
+def _scanned_steps(method: Method, rows: int, state: State, epoch: Epoch) -> State:
+    """The steps on the first `rows`, in a loop of known length, which `jax.grad` requires."""
+
+    def one(state: State, start: jax.Array) -> tuple[State, None]:
+        return batch_step(method, method.batch_size, state, epoch, start), None
+
+    return jax.lax.scan(one, state, jnp.arange(0, rows, method.batch_size, dtype="int32"))[0]
 
 
 def _is_slow_in_a_loop(method: Method, variables: Params, x: Any) -> bool:

@@ -1,48 +1,159 @@
-"""The stopping rules, which the device applies after each epoch."""
+"""Stopping rules: what one sees after an epoch, what it answers, and the built-in ones."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from uc_jax import _checks
+from uc_jax.networks.mlp import Params
 
 MAX_EPOCHS = 1_000_000
 
 
-class Criterion(NamedTuple):
-    """A stopping rule as a pytree of numbers, so that runs with different rules share a program.
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Progress:
+    """What a `StoppingRule` sees after an epoch.
 
-    A rule watches the points that it holds out, or the training points if it holds out none.
+    The *watched* points are those that the rule holds out, or the training points if it holds out
+    none. They are scored in inference mode.
 
     Attributes:
-        margin: a point misses if its margin is below this, or is not positive.
-        tolerance: training stops at a score of at most this.
-        patience: training stops this many epochs after the kept one.
-        keeps_latest: whether the latest weights are kept, and not those of the lowest score.
-        on_loss: whether an epoch's score is the mean loss, and not the number of misses. A number
-            is compared exactly, where a share would be rounded.
+        epoch: the number of epochs done, from 1.
+        params: the variables after this epoch, as `model.apply` takes them.
+        initial_params: the variables before the first epoch.
+        loss: the mean training loss of the watched points.
+        kept_epoch: the epoch whose variables are kept so far. It is 0 in the first epoch.
+        kept_score: the `Decision.score` of that epoch. It is infinite in the first epoch.
+        points: the number of watched points, a Python int.
+        max_epochs: the run's epoch limit, a Python int.
     """
 
-    margin: Any = np.float32(0)
-    tolerance: Any = np.float32(-1)
-    patience: Any = np.int32(MAX_EPOCHS + 1)
-    keeps_latest: Any = np.True_
-    on_loss: Any = np.False_
+    epoch: jax.Array
+    params: Params
+    initial_params: Params
+    loss: jax.Array
+    kept_epoch: jax.Array
+    kept_score: jax.Array
+    points: int
+    max_epochs: int
+    _errors: jax.Array
+    _margins: jax.Array
 
-    def misses(self, margins: jax.Array) -> jax.Array:
-        return ~((margins >= self.margin) & (margins > 0))
+    @property
+    def error(self) -> jax.Array:
+        """The share of the watched points that are misclassified."""
+        return self._errors / self.points
 
-    def score(self, misses: jax.Array, loss: jax.Array) -> jax.Array:
-        return jnp.where(self.on_loss, loss, misses)
+    @property
+    def margins(self) -> jax.Array:
+        """The watched points' margins, of shape (points,).
 
-    def keeps(self, score: jax.Array, kept_score: jax.Array) -> jax.Array:
-        return self.keeps_latest | (score < kept_score)
+        A rule that reads them is compiled once for each sample size, which `count_below` avoids.
+        """
+        return self._margins[: self.points]
 
-    def stops(self, score: jax.Array, epochs_since_kept: jax.Array) -> jax.Array:
-        return (score <= self.tolerance) | (epochs_since_kept >= self.patience)
+    def count_below(self, margin: ArrayLike) -> jax.Array:
+        """Counts the watched points whose margin is too small.
+
+        Args:
+            margin: the margin to reach. Errors always count, so 0 counts them alone.
+
+        Returns:
+            The count, a float32 scalar.
+        """
+        return jnp.sum(~((self._margins >= margin) & (self._margins > 0)), dtype="float32")
+
+
+class Decision(NamedTuple):
+    """A `StoppingRule`'s answer. A bare boolean stands for `Decision(stop)`.
+
+    Attributes:
+        stop: whether training ends here, with the status `ok`.
+        keep: whether this epoch's variables replace those that are kept for the result. The first
+            epoch's always do.
+        score: a number for the run's history, by default the loss. That of the kept epoch comes
+            back as `Progress.kept_score`.
+        out_of: a Python number by which the history divides `score`. So a count is compared
+            exactly, and recorded as a share.
+    """
+
+    stop: ArrayLike
+    keep: ArrayLike = True
+    score: ArrayLike | None = None
+    out_of: float = 1
+
+
+class StoppingRule(Protocol):
+    """Any function from a `Progress` to whether to stop, or to a `Decision`.
+
+    It is called after each epoch, inside the compiled loop. So it is a pure function, written with
+    `jax.numpy`, as under `jax.jit`. It is traced anew for each run, with whatever it closes over.
+
+    To hold points out, give it a method `held_out(m)` that returns how many of a sample's m points,
+    from the end, are not trained on. A rule can only end the run and choose among its epochs. The
+    weights of an epoch never depend on those points, as `bounds.checkpoint_certificate` requires.
+
+    Examples:
+        Stop once the weights have moved a distance of 5, and record that distance:
+
+        >>> import optax
+        >>> def far_enough(progress):
+        ...     moved = optax.tree.sub(progress.params, progress.initial_params)
+        ...     distance = optax.tree.norm(moved)
+        ...     return Decision(stop=distance >= 5, score=distance)
+
+        Keep the weights of the lowest loss on a tenth of the points, with a patience of 3:
+
+        >>> class LowestLoss:
+        ...     def held_out(self, m):
+        ...         return m // 10
+        ...
+        ...     def __call__(self, progress):
+        ...         better = progress.loss < progress.kept_score
+        ...         waited = progress.epoch - progress.kept_epoch
+        ...         return Decision(stop=~better & (waited >= 3), keep=better)
+    """
+
+    def __call__(self, progress: Progress, /) -> Decision | ArrayLike:
+        """Decides whether to stop after this epoch, and whether to keep its variables."""
+
+
+def held_out(rule: StoppingRule, m: int) -> int:
+    """How many of m points a rule holds out."""
+    if isinstance(rule, type) or not callable(rule):
+        raise _checks.InputError(
+            "a stopping rule is a function of a training.Progress, or an instance such as "
+            f"training.MarginStopping(), and not {rule!r}"
+        )
+    count: Any = getattr(rule, "held_out", lambda m: 0)
+    if not callable(count):
+        raise _checks.InputError(f"a stopping rule's held_out is a function of m, not {count!r}")
+    return _checks.whole(f"the stopping rule's held_out({m})", count(m), 0, m - 1)
+
+
+def _by_thresholds(
+    progress: Progress,
+    *,
+    margin: float | None = None,
+    tolerance: float = -np.inf,
+    patience: int = 0,
+    epochs: int = MAX_EPOCHS + 1,
+) -> Decision:
+    """The built-in rules differ only in these numbers, so they share one compiled program.
+
+    The score is the count below `margin`, or the loss if that is None. With a `patience`, the
+    lowest score is kept, and without one the latest.
+    """
+    count = progress.count_below(np.float32(margin or 0))
+    score = jax.lax.select(margin is None, progress.loss, count)
+    keep = (score < progress.kept_score) | (not patience)
+    waited = ~keep & (progress.epoch - progress.kept_epoch >= np.int32(patience))
+    stop = (score <= np.float32(tolerance)) | waited | (progress.epoch >= np.int32(epochs))
+    return Decision(stop, keep, score, 1 if margin is None else progress.points)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,9 +188,9 @@ class ValidationStopping:
             )
         return count
 
-    def criterion(self, watched: int) -> Criterion:
+    def __call__(self, progress: Progress) -> Decision:
         """:meta private:"""
-        return Criterion(patience=np.int32(self.patience), keeps_latest=np.False_)
+        return _by_thresholds(progress, margin=0, patience=self.patience)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,10 +220,11 @@ class MarginStopping:
         """
         return 0
 
-    def criterion(self, watched: int) -> Criterion:
+    def __call__(self, progress: Progress) -> Decision:
         """:meta private:"""
-        allowed = np.count_nonzero(np.arange(watched + 1) / watched <= self.tolerance) - 1
-        return Criterion(margin=np.float32(self.margin), tolerance=np.float32(allowed))
+        shares = np.arange(progress.points + 1) / progress.points
+        allowed = int(np.count_nonzero(shares <= self.tolerance)) - 1
+        return _by_thresholds(progress, margin=self.margin, tolerance=allowed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,9 +244,32 @@ class LossStopping:
         """:meta private:"""
         return 0
 
-    def criterion(self, watched: int) -> Criterion:
+    def __call__(self, progress: Progress) -> Decision:
         """:meta private:"""
-        return Criterion(tolerance=np.float32(self.loss), on_loss=np.True_)
+        return _by_thresholds(progress, tolerance=self.loss)
 
 
-StoppingRule = ValidationStopping | MarginStopping | LossStopping
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EpochStopping:
+    """Train on every point for a fixed number of epochs. Such a run ends with the status `ok`.
+
+    Attributes:
+        epochs: how many. By default, the run's `max_epochs`.
+    """
+
+    epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None:
+            _checks.whole("epochs", self.epochs, 1, MAX_EPOCHS)
+
+    def held_out(self, m: int) -> int:
+        """:meta private:"""
+        return 0
+
+    def __call__(self, progress: Progress) -> Decision:
+        """:meta private:"""
+        return _by_thresholds(progress, epochs=self.epochs or progress.max_epochs)
+
+
+BUILT_IN = ValidationStopping, MarginStopping, LossStopping, EpochStopping

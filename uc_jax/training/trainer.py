@@ -10,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.data import Dataset
 from uc_jax.networks import MLP
+from uc_jax.networks.mlp import Params, to_layers
 from uc_jax.training import program
 from uc_jax.training.batches import key_or_default, padded, padded_rows, resized
 from uc_jax.training.program import RECORDS, Effort, Lane, Position, Task
 from uc_jax.training.snapshots import Snapshot, Status
 from uc_jax.training.steps import Method, compiled_form, last_batch
-from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
+from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, held_out
+from uc_jax.training.traced_rule import RuleProgram, TracedRule, trace_rule
 
 # Lanes that one call fills or fetches.
 _GROUP = 8
@@ -40,6 +43,7 @@ class Trainee:
         snapshot: where it starts, and later the last snapshot that it has seen.
         key: the random key of dropout and shuffling.
         size: the number of points, if the sample is padded.
+        initial: its initial variables, for the rule, if the snapshot is a later one.
     """
 
     sample: Dataset
@@ -47,6 +51,7 @@ class Trainee:
     snapshot: Snapshot
     key: Any = None
     size: int | None = None
+    initial: Params = None
 
     def next_look(self, epoch: int) -> int:
         """The next epoch after which `see` is to be called, for a checkpoint or a curve."""
@@ -74,11 +79,12 @@ def train_runs(
     Args:
         method: how to train them.
         waiting: the runs, which are read as lanes become free. Their weights have one shape, and
-            they have one `steps.last_batch`. Their sizes, rules and keys may differ.
+            they have one `steps.last_batch` and one `RuleProgram`. Their sizes, keys and rules'
+            numbers may differ.
         lanes: how many train at once.
         rows: the largest size among them, if that is not the first one's.
         input_dim: if given, an `MLP`'s inputs and first kernel are padded with zeros to this, so
-            that runs of any smaller dimension train together. Those weights stay at zero.
+            that runs of any smaller dimension train together. The optimizer must be elementwise.
         on_effort: is told what each call of the lanes' program did.
 
     Yields:
@@ -93,7 +99,10 @@ def train_runs(
     short = last_batch(method, int(task.n_train))
     compiled, rate = compiled_form(method, first.snapshot.state[0])
     # A free lane has some run's task, whose pause has passed.
-    tasks, positions = [task] * lanes, [_position(first, task)] * lanes
+    tasks, positions = [task] * lanes, [_position(first, 1)] * lanes
+    # What the device's score, errors and loss are divided by in a history.
+    units = np.ones((lanes, 3))
+    rule: RuleProgram | None = None
     runs: dict[int, AnyTrainee] = {}
     held: Any = None
     while True:
@@ -102,11 +111,15 @@ def train_runs(
             runs[lane], tasks[lane] = run, _task(run, method.max_epochs)
             assert tasks[lane].size <= rows
             assert last_batch(method, tasks[lane].n_train) == short
-            positions[lane] = _position(run, tasks[lane])
-            entering[lane] = _arrays(method, run, rows, input_dim)
-        if not runs:
+            traced = _traced_rule(run, method.max_epochs, rows)
+            if (rule := rule or traced.program) != traced.program:
+                raise InputError("the stopping rule changed during training: make it pure")
+            units[lane, :2] = traced.out_of, tasks[lane].size - tasks[lane].first_watched
+            positions[lane] = _position(run, traced.out_of)
+            entering[lane] = _arrays(method, run, traced.numbers, rows, input_dim)
+        if not (runs and rule):
             return
-        (state, kept), samples, keys = _put(held, entering, lanes)
+        (state, kept), samples, keys, numbers = _put(held, entering, lanes)
 
         looks = {}
         for lane, run in runs.items():
@@ -116,11 +129,13 @@ def train_runs(
         logs = np.zeros((lanes, RECORDS, 3), np.float32)
         if lanes == 1:
             start, effort = Lane(state, kept, positions[0], logs[0]), None
-            after = program.advance_alone(compiled, rate, start, samples, keys, tasks[0])
+            task = tasks[0]._replace(numbers=numbers)
+            after = program.advance_alone(compiled, rule, rate, start, samples, keys, task)
         else:
-            given = Lane(state, kept, _stacked(positions), logs), samples, keys, _stacked(tasks)
-            after, effort = program.advance_lanes(compiled, short, rate, *given)
-        held = (after.state, after.kept), samples, keys
+            start = Lane(state, kept, _stacked(positions), logs)
+            given = start, samples, keys, _stacked(tasks)._replace(numbers=numbers)
+            after, effort = program.advance_lanes(compiled, rule, short, rate, *given)
+        held = (after.state, after.kept), samples, keys, numbers
         columns, log, effort = jax.device_get((after.position, after.log, effort))
         positions, logs = list(map(Position, *map(np.atleast_1d, columns))), log.reshape(logs.shape)
         if effort:
@@ -128,7 +143,7 @@ def train_runs(
 
         for lane, run in runs.items():
             new = logs[lane, np.arange(run.snapshot.epoch, positions[lane].epoch) % RECORDS]
-            run.snapshot.records.extend(map(tuple, (new / _units(tasks[lane])).tolist()))
+            run.snapshot.records.extend(map(tuple, (new / units[lane]).tolist()))
         due = [x for x in runs if positions[x].status or positions[x].epoch == looks[x]]
         for lane, taken in zip(due, _take(held[0], due, lanes), strict=True):
             runs[lane].see(_snapshot(runs[lane].snapshot, taken, positions[lane]))
@@ -138,36 +153,36 @@ def train_runs(
 
 def _task(run: Trainee, max_epochs: int) -> Task:
     size = run.size or len(run.sample.y)
-    held_out = run.rule.held_out(size)
-    watched = held_out or size
-    rows = np.int32(size - held_out), np.int32(size - watched), np.int32(size)
-    return Task(*rows, run.rule.criterion(watched), np.int32(max_epochs), pause=np.int32(0))
+    n_train = size - held_out(run.rule, size)
+    rows = np.int32(n_train), np.int32(n_train if n_train < size else 0), np.int32(size)
+    return Task(*rows, None, np.int32(max_epochs), pause=np.int32(0))
 
 
-def _position(run: Trainee, task: Task) -> Position:
-    now, score = run.snapshot, np.float32(run.snapshot.kept_score * _units(task)[0])
+def _traced_rule(run: Trainee, max_epochs: int, rows: int) -> TracedRule:
+    initial = run.snapshot.kept if run.initial is None else run.initial
+    return trace_rule(run.rule, initial, run.size or len(run.sample.y), max_epochs, rows)
+
+
+def _position(run: Trainee, out_of: float) -> Position:
+    now, score = run.snapshot, np.float32(run.snapshot.kept_score * out_of)
     epochs = np.int32(now.epoch), np.int32(now.kept_epoch)
     return Position(np.int32(program.RUNNING), *epochs, score, cursor=np.int32(0))
 
 
-def _units(task: Task) -> np.ndarray:
-    """What the device's score, errors and loss are divided by in a history."""
-    watched = task.size - task.first_watched
-    return np.array([1 if task.rule.on_loss else watched, watched, 1], np.float64)
-
-
-def _arrays(method: Method, run: Trainee, rows: int, input_dim: int) -> Any:
-    """What a run holds on the device: its weights, sample and key."""
+def _arrays(method: Method, run: Trainee, numbers: Any, rows: int, input_dim: int) -> Any:
+    """What a run holds on the device: its weights, sample and key, and its rule's numbers."""
 
     def with_input_dim(path: Any, leaf: Any) -> Any:
         # An optimizer's moments hold the first kernel's shape too.
-        is_first = input_dim and jax.tree_util.keystr(path).endswith(_FIRST_KERNEL)
+        is_first = jax.tree_util.keystr(path).endswith(_FIRST_KERNEL) and np.ndim(leaf) == 2
         return resized(leaf, (input_dim, leaf.shape[1])) if is_first else leaf
 
-    weights = jax.tree.map_with_path(with_input_dim, (run.snapshot.state, run.snapshot.kept))
+    weights = run.snapshot.state, run.snapshot.kept
+    if input_dim and input_dim != len(to_layers(run.snapshot.kept)[0][0]):
+        weights = jax.tree.map_with_path(with_input_dim, weights)
     draws = method.shuffle or type(method.model) is not MLP
     key = key_or_default(run.key) if draws else None
-    return jax.device_put((weights, padded(run.sample, rows, input_dim), key))
+    return jax.device_put((weights, padded(run.sample, rows, input_dim), key, numbers))
 
 
 def _snapshot(before: Snapshot, weights: Any, now: Position) -> Snapshot:

@@ -1,0 +1,103 @@
+"""Calls any optax optimizer, and reads from its program which fast paths it allows.
+
+An optimizer is a pair of closures, so only its trace tells what it does. Trying it on sample
+gradients could not rule out, say, clipping at a large threshold.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from uc_jax._checks import InputError, first_line
+from uc_jax._jax import map_equations
+from uc_jax.networks.mlp import Params, from_layers
+
+
+def update(
+    optimizer: optax.GradientTransformation,
+    gradient: Params,
+    opt_state: optax.OptState,
+    params: Params,
+    value: jax.Array,
+    value_fn: Callable[[Params], jax.Array],
+) -> tuple[Params, optax.OptState]:
+    """`optimizer.update`, with the extra arguments that it needs.
+
+    `value` is the batch's loss at `params`, and `value_fn` gives it at any other weights.
+    """
+    # A chain's signature does not say what its links need, and some refuse what they do not need.
+    offers: list[dict[str, Any]] = [
+        {"value": value, "grad": gradient, "value_fn": value_fn},
+        {"value": value},
+        {},
+        {"obj_fn": value_fn},
+        {"grad_fn": lambda weights, _: jax.grad(value_fn)(weights)},
+    ]
+    errors = []
+    # optax raises floats to integer powers, and broadcasts across ranks.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for extras in offers:
+            try:
+                return optimizer.update(gradient, opt_state, params, **extras)
+            except (AttributeError, TypeError, ValueError) as error:
+                errors.append(error)
+    cause = min(errors, key=lambda error: "unexpected keyword" in str(error))
+    raise InputError(
+        "the optimizer's update fails when it is given the gradient, the weights, and optax's "
+        f"value, grad and value_fn: {first_line(cause)}"
+    ) from cause
+
+
+def constant_rate(optimizer: optax.GradientTransformation, params: Params) -> float | None:
+    """The learning rate, if the update is nothing but one constant times each gradient."""
+    if jax.tree.leaves(jax.eval_shape(optimizer.init, params)):
+        return None
+    program = _trace(optimizer, params).jaxpr
+    producers = {equation.outvars[0]: equation for equation in program.eqns if equation.outvars}
+    factors = set()
+    for gradient, change in zip(program.invars, program.outvars, strict=False):
+        equation = None if isinstance(change, Literal) else producers.get(change)
+        if equation is None or equation.primitive is not jax.lax.mul_p:
+            return None
+        others = [operand for operand in equation.invars if operand is not gradient]
+        if len(others) != 1 or not isinstance(others[0], Literal) or np.ndim(others[0].val):
+            return None
+        factors.add(float(others[0].val))
+    return -factors.pop() if len(factors) == 1 else None
+
+
+@functools.lru_cache(64)
+def is_elementwise(optimizer: optax.GradientTransformation) -> bool:
+    """Whether it moves each of an `MLP`'s weights by itself, so that padding them changes none."""
+    kernel, bias = np.ones((2, 3), np.float32), np.ones(3, np.float32)
+    equations = list[JaxprEqn]()
+
+    def collect(equation: JaxprEqn) -> JaxprEqn:
+        equations.append(equation)
+        return equation
+
+    def mixes(equation: JaxprEqn) -> bool:
+        into, out = ({x.aval.shape for x in xs} for xs in (equation.invars, equation.outvars))
+        return "random" in equation.primitive.name or bool(into - out - {()})
+
+    try:
+        map_equations(collect, _trace(optimizer, from_layers([(kernel, bias)])))
+    except (KeyError, TypeError, ValueError):
+        # It is made for one tree of weights, as a mask is.
+        return False
+    return not any(map(mixes, equations))
+
+
+def _trace(optimizer: optax.GradientTransformation, params: Params) -> ClosedJaxpr:
+    """The update's program. Its first inputs are the gradient, and its first outputs the change."""
+
+    def any_loss(weights: Params) -> jax.Array:
+        return sum(leaf.sum() for leaf in jax.tree.leaves(weights))
+
+    shapes = params, jax.eval_shape(optimizer.init, params), params, np.float32(0)
+    return jax.make_jaxpr(functools.partial(update, optimizer, value_fn=any_loss))(*shapes)
