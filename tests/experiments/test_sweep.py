@@ -211,14 +211,10 @@ def test_any_setting_can_be_an_axis_and_its_runs_are_those_of_that_setting(
     pd.testing.assert_frame_equal(found.table[:1].drop(columns=axes.columns), sweep.table[:1])
     assert found.table["kernel_distance"][2] != found.table["kernel_distance"][0]
 
+    part = found.by_setting()["patience=1"]
+    assert (part.x_axis, part.config.patience, len(part.table)) == ("learning_rate", 1, 2)
+    assert list(part.curves) == part.config.runs()
     name = "learning_rate=0.05_patience=1"
-    part = found.by_setting()[name]
-    assert (part.config.patience, len(part.table), list(part.curves)) == (
-        1,
-        1,
-        [(3, "validation", 100, 0)],
-    )
-    assert experiments.sweep_claims(found)[-1].id == f"figure4_dim3_validation_{name}"
     stored = experiments.load_run(tmp_path / f"runs/sweep/d3_validation_m100_seed0_{name}.npz")
     assert stored.settings["learning_rate"] == 0.05
     assert pickle.loads(pickle.dumps(found)).config.runs()[-1].patience == 1

@@ -11,8 +11,9 @@ from .surrogate.run import SurrogateResults, run_surrogate
 from .sweep.claims import sweep_claims
 from .sweep.config import SweepConfig
 from .sweep.published import compare_with_published, published_curves
-from .sweep.run import Execution, SweepResults, load_sweep_table, run_sweep
-from .sweep.stored import StoredRun, load_run
+from .sweep.run import Execution, run_sweep
+from .sweep.stored import StoredRun, load_run, load_sweep_table
+from .sweep.table import SweepResults
 from .theory.claims import theory_claims
 from .theory.config import TheoryConfig
 from .theory.run import TheoryResults, run_theory

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import optax
@@ -24,15 +24,25 @@ from uc_jax._options import (
 from uc_jax.data import spheres
 from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, TEST_FRACTION_HELP, DataOptions
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
-from uc_jax.networks import MLP, sigmoid_loss, softmax_loss
+from uc_jax.networks import MLP, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
 from uc_jax.runs.grid import combinations, name_of
-from uc_jax.training import MarginStopping, ValidationStopping
+from uc_jax.training import EpochStopping, LossStopping, MarginStopping, ValidationStopping
 from uc_jax.training.steps import TrainingLoss
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
 
-RULES = ("validation", "margin")
-LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+# What the column `stopping` calls a rule of the user's.
+OWN_RULE = "own"
+RULES = ("validation", "margin", "loss", "epochs", OWN_RULE)
+LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "squared": squared_loss}
+OPTIMIZERS = ("sgd", "adam", "lbfgs", "polyak")
+STOPPING_HELP = (
+    "The stopping rules: validation, margin, loss (at --target_loss), or epochs (at --max_epochs)."
+)
+OPTIMIZER_HELP = (
+    "sgd, adam, lbfgs (which searches for its step size), or polyak (whose step size is at most "
+    "--learning_rate). Only sgd without momentum or decay takes the fast, blocked form."
+)
 MAX_RUNS = 100_000
 MAX_WEIGHTS = 10**8
 MAX_BATCH_SIZE = 2048
@@ -56,11 +66,17 @@ class SweepConfig(DataOptions):
         "The sample sizes m, validation points included.",
         grid=True,
     )
-    stopping: tuple[str, ...] = option(RULES, "The stopping rules: validation, margin.", grid=True)
+    stopping: tuple[str, ...] = option(RULES[:2], STOPPING_HELP, grid=True)
     seeds: int = option(8, "How many seeds to run, counted from 0.", grid=True)
     vary: tuple[Any, ...] | Mapping[str, Any] = names_option(
         "More axes, of any setting of the network or its training, as in "
         "--vary=width=100,1000,learning_rate=0.1,0.2. In Python, a dict of values by name.",
+        grid=True,
+    )
+    x_axis: str = option(
+        "",
+        "What the curves run along: m, input_dim, or a setting in --vary. By default m, but with "
+        "one size, the varied setting that has the most values.",
         grid=True,
     )
     # A folder is tied to the file's contents, so the file may move.
@@ -70,13 +86,19 @@ class SweepConfig(DataOptions):
     natural_repeats: bool = option(False, NATURAL_REPEATS_HELP, grid=True)
     label_noise: float = option(0.0, "The chance that a label, test labels too, becomes another.")
     width: int = option(1000, "Units in each hidden layer.")
-    depth: int = option(2, "Dense layers: 2 is one hidden layer.")
-    optimizer: str = option(
-        "sgd", "sgd or adam. Only sgd without momentum or decay takes the fast, blocked form."
-    )
+    depth: int = option(2, "Dense layers: 2 is one hidden layer, and 1 is a linear model.")
+    optimizer: str = option("sgd", OPTIMIZER_HELP)
     learning_rate: float = option(0.2, "The step size.")
-    batch_size: int = option(1, "Examples in a step. Only 1 takes the fast, blocked form.")
-    loss: str = option("sigmoid", "Cross-entropy: sigmoid, averaged over the logits, or softmax.")
+    batch_size: int = option(
+        1,
+        "Examples in a step. 0 takes all the training points, as lbfgs does in place of 1. "
+        "Only 1 takes the fast, blocked form.",
+    )
+    loss: str = option(
+        "sigmoid",
+        "The training loss: the cross-entropies sigmoid (averaged over the logits) and softmax, "
+        "or squared.",
+    )
     momentum: float = option(0.0, "SGD's momentum.")
     weight_decay: float = option(0.0, "Adds this multiple of the weights to their gradient.")
     inner_radius: float = option(spheres.RADII[0], "The radius of class 0.")
@@ -86,7 +108,10 @@ class SweepConfig(DataOptions):
     patience: int = option(5, "Epochs without a lower validation error before stopping.")
     margin: float = option(4.0, "The margin of margin stopping, and of the terms named _fixed.")
     margin_tolerance: float = option(0.01, "The share of points that may stay below the margin.")
-    max_epochs: int = option(10_000, "A run that has not stopped by then is marked epoch_limit.")
+    target_loss: float = option(0.01, "The mean training loss at which loss stopping ends.")
+    max_epochs: int = option(
+        10_000, "Where epochs stopping ends. A run of another rule is marked epoch_limit there."
+    )
     delta: float = option(0.05, DELTA_HELP)
     root_seed: int = option(0, ROOT_SEED_HELP)
 
@@ -102,14 +127,14 @@ class SweepConfig(DataOptions):
             stopping=tuple(rule for rule in RULES if rule in rules),
             seeds=_checks.whole("seeds", self.seeds, 1, MAX_RUNS),
             width=_checks.whole("width", self.width, 1, MAX_WIDTH),
-            depth=_checks.whole("depth", self.depth, 2, MAX_DEPTH),
-            optimizer=_checks.one_of("optimizer", self.optimizer, ("sgd", "adam")),
+            depth=_checks.whole("depth", self.depth, 1, MAX_DEPTH),
+            optimizer=_checks.one_of("optimizer", self.optimizer, OPTIMIZERS),
             learning_rate=_checks.real("learning_rate", self.learning_rate, 0),
             data=os.fspath(self.data),
             test_data=os.fspath(self.test_data),
             test_fraction=_checks.real("test_fraction", self.test_fraction, 0, 1),
             label_noise=_checks.real("label_noise", self.label_noise, 0, 1, allow_low=True),
-            batch_size=_checks.whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),
+            batch_size=_checks.whole("batch_size", self.batch_size, 0, MAX_BATCH_SIZE),
             loss=_checks.one_of("loss", self.loss, LOSSES),
             momentum=_checks.real("momentum", self.momentum, 0, 1, allow_low=True),
             weight_decay=_checks.real("weight_decay", self.weight_decay, 0, allow_low=True),
@@ -122,20 +147,25 @@ class SweepConfig(DataOptions):
             margin_tolerance=_checks.real(
                 "margin_tolerance", self.margin_tolerance, 0, 1, allow_low=True
             ),
+            target_loss=_checks.real("target_loss", self.target_loss, 0),
             max_epochs=_checks.whole("max_epochs", self.max_epochs, 1, MAX_EPOCHS),
             delta=_checks.real("delta", self.delta, 1e-100, 1),
             root_seed=_checks.whole("root_seed", self.root_seed, 0, MAX_SEED),
         )
         if self.momentum and self.optimizer != "sgd":
             raise _checks.InputError("momentum applies to the sgd optimizer only")
+        if self.weight_decay and self.optimizer not in ("sgd", "adam"):
+            raise _checks.InputError("weight_decay applies to the sgd and adam optimizers only")
         if not self.data:
             self.require_a_file()
             for name in "test_data", "test_fraction":
                 if getattr(self, name) != getattr(SweepConfig, name):
                     raise _checks.InputError(f"{name} needs data")
-        for rule in self.stopping:
-            self.rule(rule).held_out(self.sizes[0])
+        if "validation" in self.stopping:
+            ValidationStopping(fraction=self.validation_fraction).held_out(self.sizes[0])
         varied = self._checked_axes()
+        if self.x_axis:
+            _checks.one_of("x_axis", self.x_axis, ["m", "input_dim", *varied])
         count = len(self.input_dims) * len(self.stopping) * len(self.sizes) * self.seeds
         _checks.at_most(
             "the number of runs", count * math.prod(map(len, varied.values())), MAX_RUNS
@@ -143,11 +173,12 @@ class SweepConfig(DataOptions):
         items = (f"{name}={value}" for name, values in varied.items() for value in values)
         _checks.assign(self, vary=tuple(items))
         if varied:
-            # The config of each setting checks its values.
-            self.by_setting()
+            for setting in combinations(varied):
+                # The config of each setting checks its values.
+                self.with_values(setting._asdict())
         spheres.check_size(max(self.sizes[-1], self.test_size), self.input_dims[-1])
         weights = self.width * (self.input_dims[-1] + (self.depth - 2) * self.width + 2)
-        _checks.at_most("the number of weights", weights, MAX_WEIGHTS)
+        _checks.at_most("the number of weights", weights * (self.depth > 1), MAX_WEIGHTS)
 
     def runs(self) -> list[Any]:
         """Lists the grid.
@@ -159,15 +190,30 @@ class SweepConfig(DataOptions):
         values = self.input_dims, self.stopping, self.sizes, range(self.seeds)
         return combinations(dict(zip(AXES, values, strict=True)) | self._checked_axes())
 
+    def plotted_against(self) -> str:
+        """Returns the name of the column on the x-axis: `x_axis`, or what it is by default."""
+        return self.x_axis or default_x_axis(self.sizes, self._checked_axes())
+
     def by_setting(self) -> dict[str, "SweepConfig"]:
-        """Fixes the settings in `vary`.
+        """Fixes what must not share a curve: m and the settings in `vary`, but for the x-axis.
 
         Returns:
-            The config of each combination, by a name such as `width=100`. If nothing is varied,
-            this config under the name "".
+            The config of each combination, by a name such as `width=100`. If there is nothing to
+            fix, this config under the name "".
         """
-        settings = (setting._asdict() for setting in combinations(self._checked_axes()))
-        return {name_of(x): dataclasses.replace(self, vary=(), **x) for x in settings}
+        x_axis, varied, parts = self.plotted_against(), self._checked_axes(), {}
+        along = {x_axis: varied[x_axis]} if x_axis in varied else {}
+        for setting in combinations(separating_axes(self.sizes, varied, x_axis)):
+            values = setting._asdict()
+            sizes = (values.pop("m"),) if "m" in values else self.sizes
+            parts[name_of(setting._asdict())] = dataclasses.replace(
+                self, vary=along, sizes=sizes, **values
+            )
+        return parts
+
+    def with_values(self, varied: Mapping[str, Any]) -> "SweepConfig":
+        """:meta private:"""
+        return dataclasses.replace(self, vary=(), x_axis="", **varied)
 
     def _checked_axes(self) -> dict[str, tuple[Any, ...]]:
         allowed = sorted(run_settings(self).keys() - _NEVER_VARIED)
@@ -201,18 +247,38 @@ class SweepConfig(DataOptions):
         """Builds a stopping rule.
 
         Args:
-            name: `validation` or `margin`.
+            name: `validation`, `margin`, `loss` or `epochs`.
 
         Returns:
             The rule, with this config's settings.
         """
-        if _checks.one_of("stopping", name, RULES) == "validation":
-            return ValidationStopping(fraction=self.validation_fraction, patience=self.patience)
-        return MarginStopping(margin=self.margin, tolerance=self.margin_tolerance)
+        rules: dict[str, StoppingRule] = {
+            "validation": ValidationStopping(
+                fraction=self.validation_fraction, patience=self.patience
+            ),
+            "margin": MarginStopping(margin=self.margin, tolerance=self.margin_tolerance),
+            "loss": LossStopping(loss=self.target_loss),
+            "epochs": EpochStopping(),
+        }
+        return rules[_checks.one_of("stopping", name, rules)]
 
     def transformation(self) -> optax.GradientTransformation:
         """Returns the optax optimizer."""
         return _optimizer(self.optimizer, self.learning_rate, self.momentum, self.weight_decay)
+
+
+def default_x_axis(sizes: Collection[int], varied: Mapping[str, Collection[Any]]) -> str:
+    """m, unless there is one size, and some varied setting has several values."""
+    longest = max(varied, key=lambda name: len(varied[name]), default="")
+    return longest if len(sizes) == 1 and longest and len(varied[longest]) > 1 else "m"
+
+
+def separating_axes(
+    sizes: Collection[int], varied: Mapping[str, Collection[Any]], x_axis: str
+) -> dict[str, Collection[Any]]:
+    """The axes whose values each get their own figures. Rules and input dimensions share one."""
+    axes = ({"m": sizes} if len(sizes) > 1 else {}) | dict(varied)
+    return {name: values for name, values in axes.items() if name != x_axis}
 
 
 def varied_in(run: Any) -> dict[str, Any]:
@@ -255,5 +321,9 @@ def _checked_setting(name: str, default: Any, what: str, value: Any) -> Any:
 def _optimizer(
     name: str, rate: float, momentum: float, weight_decay: float
 ) -> optax.GradientTransformation:
+    if name == "lbfgs":
+        return optax.lbfgs()
+    if name == "polyak":
+        return optax.polyak_sgd(rate)
     base = optax.adam(rate) if name == "adam" else optax.sgd(rate, momentum or None)
     return optax.chain(optax.add_decayed_weights(weight_decay), base) if weight_decay else base

@@ -2,22 +2,20 @@
 
 import functools
 import logging
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from uc_jax._options import assumed_settings
 from uc_jax._sharding import on_one_device
-from uc_jax.data.formats.arrays import existing
-from uc_jax.experiments.sweep.config import AXES, RULES, SweepConfig, run_name, varied_in
-from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS, curves_of, record_of
+from uc_jax.experiments.sweep.config import SweepConfig, run_name, varied_in
+from uc_jax.experiments.sweep.measurements import PROGRESS, curves_of, record_of
 from uc_jax.experiments.sweep.sources import SweepSource, open_source
-from uc_jax.experiments.sweep.stored import CURVE_SEED, completed, history_of, load_run
+from uc_jax.experiments.sweep.stored import CURVE_SEED, history_of, load_run
+from uc_jax.experiments.sweep.table import Layout, SweepResults, table_of
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, Store, read_run_file
-from uc_jax.runs.grid import Run, RunArrays, name_of, require_no_overrides
+from uc_jax.runs.folder import PathLike, Record, Store
+from uc_jax.runs.grid import Run, RunArrays, require_no_overrides
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.laws import padded_shape
 from uc_jax.runs.runner import Execution, run_grid
@@ -25,51 +23,6 @@ from uc_jax.runs.shares import shard_of
 from uc_jax.storage.files import write_table
 from uc_jax.training import TrainResult
 from uc_jax.training.steps import Method
-
-
-class SweepResults(NamedTuple):
-    """The outcome of `run_sweep`.
-
-    Attributes:
-        config: the config, with a data file's input dimension and number of test points.
-        table: a row a run, as in `sweep.csv`.
-        curves: the history of each run of seed 0, by the tuples of `config.runs()`.
-        environments: the distinct versions and devices that the runs were made with.
-    """
-
-    config: SweepConfig
-    table: pd.DataFrame
-    curves: dict[tuple[Any, ...], pd.DataFrame]
-    environments: list[dict[str, str]]
-
-    def stopped(self, input_dim: int, stopping: str) -> pd.DataFrame:
-        """Selects the rows of one curve of Figure 4.
-
-        Args:
-            input_dim: the input dimension.
-            stopping: the stopping rule's name.
-
-        Returns:
-            Those rows, without the runs that diverged or reached the epoch limit.
-        """
-        table = self.table
-        chosen = (table["input_dim"] == input_dim) & (table["stopping"] == stopping)
-        return table[chosen & (table["status"] == "ok")]
-
-    def by_setting(self) -> dict[str, "SweepResults"]:
-        """Separates the settings of `config.vary`, which must not share a curve.
-
-        Returns:
-            The results of each combination, by a name such as `width=100`. If nothing is varied,
-            these results under the name "".
-        """
-        parts, names = {}, list(varied_in(self.config.runs()[0]))
-        for setting, config in self.config.by_setting().items():
-            values = tuple(getattr(config, name) for name in names)
-            own = (self.table[names] == list(values)).all(axis=1)
-            curves = {x[: len(AXES)]: y for x, y in self.curves.items() if x[len(AXES) :] == values}
-            parts[setting] = self._replace(config=config, table=self.table[own], curves=curves)
-        return parts
 
 
 @on_one_device
@@ -100,9 +53,8 @@ def run_sweep(
     remedy = "set those, or train your own model or optimizer with training.train"
     require_no_overrides(config, SweepConfig, remedy)
     source = open_source(config)
-    sources = {name: source._replace(config=x) for name, x in source.config.by_setting().items()}
     labels = {run_name(x): x for x in source.config.runs()}
-    grid = {name: _run(sources[name_of(varied_in(x))], x) for name, x in labels.items()}
+    grid = {name: _run(source, x) for name, x in labels.items()}
     costs = shard_of({name: run.cost for name, run in grid.items()}, shard)
     store = source.store(out)
     if source.dependent:
@@ -121,7 +73,7 @@ def run_sweep(
             store, costs, compute, summarise, progress, distributed
         )
     kept = {tuple(x): summaries[name] for name, x in labels.items() if name in summaries}
-    table = _table([row for row, _ in kept.values()])
+    table = table_of([row for row, _ in kept.values()], Layout(source.config.plotted_against()))
     if not shard and (not distributed or is_first_host()):
         write_table(store.folder / "sweep.csv", table)
     curves = {run: history for run, (_, history) in kept.items() if history is not None}
@@ -134,8 +86,9 @@ def expected_cost(run: Any) -> float:
 
 
 def _run(source: SweepSource, labels: Any) -> Run:
-    """The run of one of `config.runs()`. The source's config has its varied settings."""
-    config = source.config
+    """The run of one of `config.runs()`."""
+    config = source.config.with_values(varied_in(labels))
+    source = source._replace(config=config)
     model, optimizer = config.model(source.classes), config.transformation()
     sample, test = source.draws(labels.input_dim, labels.m, labels.seed)
     return Run(
@@ -163,27 +116,3 @@ def _measured_again(run: Run, store: Store, record: Record) -> Record:
     )
     arrays |= {name: x for name, x in record.arrays.items() if name.startswith("history/")}
     return store.save(run.name, Record(row, arrays), stored.environment)[1]
-
-
-def load_sweep_table(folder: PathLike) -> pd.DataFrame:
-    """Reads every run of a results folder, whichever commands made them.
-
-    Args:
-        folder: the results folder.
-
-    Returns:
-        A frame with the columns of `sweep.csv`.
-    """
-    paths = existing(Path(folder) / "runs" / "sweep").glob("*.npz")
-    rows = [read_run_file(path)[1].row for path in paths]
-    rows.sort(key=lambda x: (x["input_dim"], RULES.index(x["stopping"]), x["m"], x["seed"]))
-    return _table(rows)
-
-
-def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(map(completed, rows))
-    varied = sorted(assumed_settings(SweepConfig).keys() & set(table.columns))
-    leading = [*AXES, *varied, *PROGRESS, *MEASURED]
-    norms = sorted(set(table.columns) - {*leading, "note"})
-    table = table.reindex(columns=[*leading, *norms, "note"])
-    return table.astype(dict.fromkeys([*MEASURED, *norms], float))

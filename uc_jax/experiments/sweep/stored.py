@@ -1,5 +1,6 @@
 """Reads a stored run of the network experiment."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -9,8 +10,10 @@ from uc_jax._checks import InputError
 from uc_jax._options import assumed_settings, require_known
 from uc_jax.bounds.certificates import CERTIFICATES
 from uc_jax.data import Dataset
-from uc_jax.experiments.sweep.config import AXES, SweepConfig
+from uc_jax.data.formats.arrays import existing
+from uc_jax.experiments.sweep.config import AXES, RULES, SweepConfig
 from uc_jax.experiments.sweep.sources import open_source
+from uc_jax.experiments.sweep.table import Layout, completed, table_of
 from uc_jax.networks.mlp import Params
 from uc_jax.runs.folder import PathLike, Record, read_run_file
 
@@ -84,10 +87,19 @@ def load_run(path: PathLike) -> StoredRun:
     )
 
 
-def completed(row: dict[str, Any]) -> dict[str, Any]:
-    """A stored row with both names of its distance, of which a file may hold either."""
-    distance = row.get("kernel_distance", row.get("distance_from_init"))
-    return row | {"kernel_distance": distance, "distance_from_init": distance}
+def load_sweep_table(folder: PathLike) -> pd.DataFrame:
+    """Reads every run of a results folder, whichever commands made them.
+
+    Args:
+        folder: the results folder.
+
+    Returns:
+        A frame with the columns of `sweep.csv`.
+    """
+    paths = existing(Path(folder) / "runs" / "sweep").glob("*.npz")
+    rows = [read_run_file(path)[1].row for path in paths]
+    rows.sort(key=lambda x: (x["input_dim"], RULES.index(x["stopping"]), x["m"], x["seed"]))
+    return table_of(rows, Layout())
 
 
 def history_of(record: Record) -> pd.DataFrame:
