@@ -208,7 +208,8 @@ def test_any_setting_can_be_an_axis_and_its_runs_are_those_of_that_setting(
     axes = found.table[["learning_rate", "patience"]]
     assert axes.to_numpy().tolist() == [[0.2, 5], [0.2, 1], [0.05, 5], [0.05, 1]]
     assert (found.table["epochs"] - found.table["best_epoch"]).tolist() == [5, 1, 5, 1]
-    pd.testing.assert_frame_equal(found.table[:1].drop(columns=axes.columns), sweep.table[:1])
+    first = found.table[:1].drop(columns=[*axes.columns, "x_axis"])
+    pd.testing.assert_frame_equal(first, sweep.table[:1])
     assert found.table["kernel_distance"][2] != found.table["kernel_distance"][0]
 
     part = found.by_setting()["patience=1"]

@@ -65,7 +65,7 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, Mapping):
         yield from value.items()
     elif isinstance(value, tuple | list | Set):
-        yield isinstance(value, list)
+        yield type(value)
         yield from value
     elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         yield from (str(value.dtype), jax.random.key_data(value))
@@ -91,14 +91,17 @@ def _parts(value: Any) -> Iterator[Any]:
 def _of_jaxpr(program: Any) -> Iterator[Any]:
     jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
 
-    def atoms(given: Any) -> list[Any]:
-        return [
-            (np.asarray(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers)))
-            for x in given
-        ] + [x.aval.str_short() for x in given]
+    def array(x: Any) -> Any:
+        return x if isinstance(x, jax.Array) else np.asarray(x)
 
-    for const in getattr(program, "consts", ()):
-        yield const if isinstance(const, jax.Array) else np.asarray(const)
+    def atom(x: Any) -> tuple[Any, str]:
+        value = array(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers))
+        return value, x.aval.str_short()
+
+    def atoms(given: Any) -> list[Any]:
+        return [*map(atom, given)]
+
+    yield [*map(array, getattr(program, "consts", ()))]
     yield atoms([*jaxpr.constvars, *jaxpr.invars])
     for equation in jaxpr.eqns:
         params = {x: equation.params[x] for x in sorted(equation.params.keys() - _NOT_COMPUTED)}
@@ -111,8 +114,7 @@ def _of_function(function: Any) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         if cell != types.CellType():
             yield cell.cell_contents
-    if version := _version(function.__globals__.get("__name__", "")):
-        yield version
+    if _is_installed(function.__globals__.get("__name__", "")):
         return
     yield vars(function)
     for instruction in _instructions(function.__code__):
@@ -135,8 +137,8 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _of_namespace(value: Any) -> Iterator[Any]:
     """A module or a class."""
     is_class = isinstance(value, type)
-    if version := _version(value.__module__ if is_class else value.__name__):
-        yield value.__name__, version
+    if _is_installed(value.__module__ if is_class else value.__name__):
+        yield value.__name__, vars(value).get("__version__")
         return
     yield value.__bases__ if is_class else None
     for name, member in list(vars(value).items()):
@@ -144,15 +146,12 @@ def _of_namespace(value: Any) -> Iterator[Any]:
             yield name, member
 
 
-def _version(module: str) -> str:
-    """The name and version of an installed module's package, or "" for a user's own code."""
+def _is_installed(module: str) -> bool:
+    """Whether the module of this name is a library's, and not the user's own."""
     package = module.partition(".")[0]
-    if package == "__main__" or not (found := sys.modules.get(package)):
-        return ""
-    path = getattr(found, "__file__", None) or ""
-    if package in {"uc_jax", *sys.builtin_module_names} or path.startswith(_INSTALLED):
-        return f"{module} {vars(found).get('__version__', '')}"
-    return ""
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_library = package in {"uc_jax", *sys.builtin_module_names} or path.startswith(_INSTALLED)
+    return is_library and package != "__main__"
 
 
 def _state_of(value: Any) -> Iterator[Any]:
