@@ -9,7 +9,7 @@ from scipy import stats
 from uc_jax import InputError, _jax, experiments, surrogate
 from uc_jax.surrogate import Setting, Trials, noise
 from uc_jax.surrogate.chi_square import draw_chi_square
-from uc_jax.surrogate.direct import Tiling, choose_tiling, direct_trial, gradient_step
+from uc_jax.surrogate.direct import Tiling, choose_tiling, direct_trial
 from uc_jax.surrogate.trials import Scalars
 
 KEY = jax.random.key(0)
@@ -98,7 +98,7 @@ def test_the_exact_laws_match_brute_force(setting):
 def test_the_gradient_step_adds_up_the_signed_points():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(5, 7)).astype(np.float32), np.float32([1, -1, -1, 1, 1])
-    np.testing.assert_allclose(jax.jit(gradient_step)(x, y), y @ x, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(surrogate.one_step)(x, y), y @ x, atol=1e-6)
 
 
 def test_the_random_words_are_jaxs_philox():

@@ -1,14 +1,16 @@
 """The surrogate's samplers against a NumPy loop, and against each other."""
 
+import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from uc_jax.benchmark.timing import mean_seconds
-from uc_jax.surrogate import Setting, reflected_points, simulate
+from uc_jax.surrogate import Setting, min_norm, reflected_points, simulate
 
 
 def numpy_loop(setting: Setting, trials: int) -> np.ndarray:
@@ -43,3 +45,40 @@ def seconds_per_trial(setting: Setting, trials: dict[str, int], rounds: int) -> 
         for name, count in trials.items()
     }
     return {name: time / trials[name] for name, time in mean_seconds(contenders, rounds).items()}
+
+
+def lstsq_loop(setting: Setting, trials: int) -> np.ndarray:
+    """Each minimum-norm trial's training, test, negated and reflected errors, for decay 0."""
+    generator, m, k = np.random.default_rng(0), setting.m, setting.signal_dim
+    std, centre = math.sqrt(setting.k2_squared / setting.noise_dim), setting.k1 / math.sqrt(k * m)
+    points = reflected_points(dataclasses.replace(setting, label_noise=0))
+    normal, flips = 1 + math.sqrt(m / points) * (np.arange(m) < points), setting.label_noise
+    rows = []
+    for _ in range(trials):
+        true = generator.choice([-1.0, 1.0], m)
+        y = np.where(generator.random(m) < flips, -true, true)
+        x = generator.standard_normal((m, k + setting.noise_dim), np.float32)
+        x *= std
+        x[:, :k] = centre * true[:, None]
+        w = np.linalg.lstsq(x, y.astype(np.float32))[0]
+        signal, noise = y * (x[:, :k] @ w[:k]), y * (x[:, k:] @ w[k:])
+        reflected = noise - 2 * normal * (normal @ noise) / (normal @ normal)
+        train, *bad = (np.mean(signal + part <= 0) for part in (noise, -noise, reflected))
+        clean = special.ndtr(-centre * w[:k].sum() / (std * np.linalg.norm(w[k:])))
+        rows.append((train, flips + (1 - 2 * flips) * clean, *bad))
+    return np.array(rows)
+
+
+def min_norm_against_numpy(
+    setting: Setting, trials: int, rounds: int
+) -> tuple[dict[str, float], float]:
+    """The seconds that each takes, and the most standard errors between their mean errors."""
+    contenders: dict[str, Any] = {
+        "numpy": lambda: lstsq_loop(setting, trials),
+        "jax": lambda: simulate(jax.random.key(0), setting, trials=trials, learner=min_norm),
+    }
+    theirs, ours = contenders["numpy"](), np.array(contenders["jax"]()[-4:], float).T
+    stderr = np.hypot(stats.sem(ours), stats.sem(theirs))
+    # An error that is the same in every trial differs by float32's rounding.
+    off = np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) / np.maximum(stderr, 1e-6)
+    return mean_seconds(contenders, rounds), float(off.max())

@@ -12,7 +12,7 @@ from uc_jax.benchmark.bounds import command_gigabytes, seconds_per_report
 from uc_jax.benchmark.measurement import Measurement, speedup
 from uc_jax.benchmark.monte_carlo import seconds_per_pass
 from uc_jax.benchmark.rademacher import seconds_per_estimate
-from uc_jax.benchmark.samplers import seconds_per_trial
+from uc_jax.benchmark.samplers import min_norm_against_numpy, seconds_per_trial
 from uc_jax.benchmark.training import seconds_per_step
 from uc_jax.experiments import Execution, SweepConfig
 from uc_jax.pac_bayes import draws_for_slack
@@ -85,6 +85,10 @@ def _samplers(config: BenchmarkConfig) -> Iterator[Measurement]:
     yield speedup("direct_vs_numpy", 2, seconds)
     seconds = seconds_per_trial(Setting(100, 10**5), {"direct": 5, "exact": 2000}, config.rounds)
     yield speedup("exact_vs_direct", 500, seconds)
+    noisy = Setting(100, 1000, k1=5, k2_squared=9, label_noise=0.1)
+    seconds, off = min_norm_against_numpy(noisy, 200, min(config.rounds, 5))
+    yield speedup("min_norm_vs_numpy", 2, seconds)
+    yield Measurement("min_norm_means_error", off, " s.e.", "at most", 4, {})
 
 
 def _rademacher(config: BenchmarkConfig) -> Iterator[Measurement]:

@@ -1,4 +1,4 @@
-"""The direct sampler, which draws the input vectors and takes the gradient step with optax.
+"""The direct sampler's fast path, for the paper's law and learner.
 
 A weight depends only on its own column of the inputs. So the noise is drawn and used a block of
 columns at a time, in tiles whose number is traced, and one compiled program serves many (m, D).
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from uc_jax._jax import unfused
+from uc_jax.surrogate.learners import one_step
 from uc_jax.surrogate.noise import normal_pairs, random_words
-from uc_jax.surrogate.trials import Scalars, Trials, error_rate, normal_tail, reflect
+from uc_jax.surrogate.trials import Scalars, Trials, error_rate, householder, normal_tail
 
 
 class Tiling(NamedTuple):
@@ -61,7 +61,7 @@ def direct_trial(key: jax.Array, scalars: Scalars, tiling: Tiling, signal_dim: i
     centre = jnp.full(signal_dim, scalars.k1 / jnp.sqrt(signal_dim * count))
     signal = jnp.outer(y, centre)
 
-    w = gradient_step(signal, y)
+    w = one_step(signal, y)
     sums = Sums(*(variance * part for part in _noise_sums(seed, scalars, y, tiling)))
     from_signal, from_noise = y * (signal @ w), y * sums.with_weights
     cross_terms = jnp.where(present, from_noise - sums.squares, 0)
@@ -74,17 +74,10 @@ def direct_trial(key: jax.Array, scalars: Scalars, tiling: Tiling, signal_dim: i
         test_error=normal_tail(centre @ w / jnp.sqrt(variance * sums.weight_square)),
         negated_error=error_rate(from_signal - from_noise, m),
         # (Q·A)·w2 = Q·(A·w2), so the reflected noise need not be formed.
-        reflected_error=error_rate(from_signal + reflect(from_noise, scalars), m),
+        reflected_error=error_rate(
+            from_signal + householder(from_noise, m, scalars.reflected_points), m
+        ),
     )
-
-
-def gradient_step(x: jax.Array, y: jax.Array) -> jax.Array:
-    """One step of size 1 from w = 0 on Σ -y_i·w·x_i. More steps would only rescale w."""
-    w = jnp.zeros_like(x[0])
-    gradient = jax.grad(lambda w: -y @ (x @ w))(w)
-    sgd = optax.sgd(1.0)
-    updates, _ = sgd.update(gradient, sgd.init(w))
-    return optax.apply_updates(w, updates)
 
 
 def _index(scalars: Scalars, point: jax.Array, column: jax.Array) -> jax.Array:
@@ -121,7 +114,7 @@ def _noise_sums(seed: jax.Array, scalars: Scalars, y: jax.Array, tiling: Tiling)
             noise, w, squares = state
             x = draw(tile * rows + in_tile)
             # The loss is a sum over points, so the tiles' steps add up.
-            w += gradient_step(x, y[tile])
+            w += one_step(x, y[tile])
             noise = jax.lax.dynamic_update_index_in_dim(noise, x, tile, 0)
             return noise, w, squares.at[tile].add(x**2 @ jnp.ones_like(w))
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 
 from uc_jax._jax import jit
 from uc_jax.surrogate.chi_square import draw_chi_square
-from uc_jax.surrogate.setting import Setting
+from uc_jax.surrogate.setting import Setting, papers_law
 from uc_jax.surrogate.trials import (
     Scalars,
     Trials,
     error_rate,
+    householder,
     normal_tail,
-    reflect,
     standard_normal,
 )
 
@@ -60,12 +60,15 @@ def sample_margins(key: jax.Array, setting: Setting, *, delta: float = 0.05) -> 
     Returns:
         The trial's `Margins`, in float32.
 
+    Raises:
+        InputError: If the setting's law is not the paper's.
+
     Examples:
         >>> setting = Setting(m=10**6, noise_dim=10**9, k1=5, k2_squared=9)
         >>> print(f"{(sample_margins(jax.random.key(0), setting).reflected <= 0).mean():.2f}")
         0.12
     """
-    return _draw_margins(key, Scalars.of(setting, delta), setting.m)
+    return _draw_margins(key, Scalars.of(papers_law(setting, "sample_margins"), delta), setting.m)
 
 
 def exact_trial(key: jax.Array, scalars: Scalars, m: int, rank: int) -> Trials:
@@ -121,6 +124,6 @@ def _margins(scalars: Scalars, deviation: jax.Array, v: jax.Array) -> Margins:
     return Margins(
         train=signal + from_noise,
         negated=scalars.balance - deviation,
-        reflected=signal + reflect(from_noise, scalars),
+        reflected=signal + householder(from_noise, scalars.m, scalars.reflected_points),
         test_error=normal_tail(signal / fresh_std),
     )

@@ -9,8 +9,9 @@ import numpy as np
 from scipy import special
 
 from uc_jax import _checks
+from uc_jax._tracing import host_only
 from uc_jax.surrogate.chi_square import expectation, upper_ratio
-from uc_jax.surrogate.setting import Setting
+from uc_jax.surrogate.setting import Setting, papers_law
 
 # The largest feasible j need not give the best lower bound, so this many of the largest are tried.
 _CANDIDATES = 8
@@ -28,6 +29,7 @@ class GapBounds(NamedTuple):
     upper: float
 
 
+@host_only()
 def gap_bounds(setting: Setting, delta: float = 0.05) -> GapBounds:
     r"""Bounds the tightest algorithm-dependent uniform convergence bound of the surrogate model.
 
@@ -59,6 +61,9 @@ def gap_bounds(setting: Setting, delta: float = 0.05) -> GapBounds:
     Returns:
         A `GapBounds` of Python floats.
 
+    Raises:
+        InputError: If the setting's law is not the paper's.
+
     References:
         Nagarajan and Kolter, *Uniform convergence may be unable to explain generalization in deep
         learning*, 2019. https://arxiv.org/abs/1902.04742
@@ -67,6 +72,7 @@ def gap_bounds(setting: Setting, delta: float = 0.05) -> GapBounds:
         >>> gap_bounds(Setting(m=100, noise_dim=10**5, k1=5, k2_squared=9))
         GapBounds(lower=0.12, upper=0.14)
     """
+    setting = papers_law(setting, "gap_bounds")
     _, lower = _best_reflection(setting, _checks.real("delta", delta, 0, 0.5))
     m, dim, x = setting.m, setting.noise_dim, math.log(2 / delta)
     operator_norm = 1 + math.sqrt(m / dim) + math.sqrt(2 * x / dim)
@@ -75,6 +81,7 @@ def gap_bounds(setting: Setting, delta: float = 0.05) -> GapBounds:
     return GapBounds(max(lower, 0.0), upper)
 
 
+@host_only()
 def reflected_points(setting: Setting, delta: float = 0.05) -> int:
     r"""The number of points that the reflected sample is built to have misclassified.
 
@@ -95,10 +102,14 @@ def reflected_points(setting: Setting, delta: float = 0.05) -> int:
     Returns:
         The number :math:`j`, from 1 to :math:`m`.
 
+    Raises:
+        InputError: If the setting's law is not the paper's.
+
     Examples:
         >>> reflected_points(Setting(m=100, noise_dim=10**8, k1=5, k2_squared=9))
         12
     """
+    setting = papers_law(setting, "reflected_points")
     return _best_reflection(setting, _checks.real("delta", delta, 0, 0.5))[0]
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from uc_jax._tracing import host_only
 from uc_jax.surrogate.chi_square import expectation
 from uc_jax.surrogate.gap import reflected_points, survival_probability
-from uc_jax.surrogate.setting import Setting
+from uc_jax.surrogate.setting import Setting, papers_law
 
 
 class Laws(NamedTuple):
@@ -43,8 +44,9 @@ class Laws(NamedTuple):
     reflected_error: float
 
 
+@host_only()
 def exact_laws(setting: Setting, delta: float = 0.05) -> Laws:
-    r"""Computes the exact statistics of what `simulate` measures, without sampling.
+    r"""Computes the exact statistics of what `simulate` measures for the paper's law and learner.
 
     For independent :math:`V \sim \chi^2_D` and :math:`Z \sim N(0, 1)`, the fields of `Trials` are
     distributed as
@@ -67,11 +69,15 @@ def exact_laws(setting: Setting, delta: float = 0.05) -> Laws:
     Returns:
         A `Laws` of Python floats.
 
+    Raises:
+        InputError: If the setting's law is not the paper's.
+
     Examples:
         >>> setting = Setting(m=100, noise_dim=1000, k1=2, k2_squared=32)
         >>> print(f"{exact_laws(setting).test_error:.9f}")
         0.346212627
     """
+    setting = papers_law(setting, "exact_laws")
     m, dim, signal, noise = setting.m, setting.noise_dim, setting.k1**2, setting.k2_squared
     points = reflected_points(setting, delta)
     test_error = expectation(lambda v: special.ndtr(-setting.threshold / np.sqrt(v)), dim)

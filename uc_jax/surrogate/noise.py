@@ -15,6 +15,11 @@ _ROUNDS, _MULTIPLIER, _KEY_STEP = 10, np.uint32(0xD256D193), np.uint32(0x9E3779B
 _SINE = [(-1) ** (n // 2) * math.pi**n / math.factorial(n) for n in range(11, 0, -2)]
 
 
+def as_philox(key: jax.Array) -> jax.Array:
+    """A key of JAX's Philox, which both runs and compiles faster than its default generator."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+
+
 def random_words(seed: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Philox2x32-10 (Salmon et al. 2011), of key `seed[0]` and counter `(index, seed[1])`."""
     key, left, right = seed[0], index.astype(jnp.uint32), seed[1]

@@ -9,6 +9,7 @@ import numpy as np
 
 from uc_jax._jax import unfused
 from uc_jax.surrogate.gap import reflected_points
+from uc_jax.surrogate.noise import as_philox
 from uc_jax.surrogate.setting import Setting
 
 
@@ -17,19 +18,21 @@ class Trials(NamedTuple):
 
     Each field is float32, of shape `(trials,)`. A margin of 0 counts as an error. :math:`\xi_i` is
     the noise of training point :math:`i`, as in `Setting`, and the equation numbers are those of
-    the reference.
+    the reference. A trial whose weights are not finite has NaN for its errors.
 
     Attributes:
         cross_term: The other points' contribution to the first training margin,
-            :math:`y_1 \xi_1 \cdot \sum_{j \ne 1} y_j \xi_j` (Eq. 1).
+            :math:`y_1 \xi_1 \cdot \sum_{j \ne 1} y_j \xi_j` (Eq. 1). That is for `one_step`;
+            with another learner the same sum describes the sample alone.
         max_cross_term: Largest absolute cross term among the :math:`m` training points.
         test_term: The noise's contribution to the margin of a fresh point (Eq. 2).
         negated_margin: Mean margin on the negated sample, in which each :math:`\xi_i` is replaced
-            by :math:`-\xi_i` (Eq. 3).
+            by :math:`-\xi_i` (Eq. 3). NaN if the noise is not symmetric.
         train_error: Error on the training sample.
-        test_error: Error on the distribution, computed exactly given the training sample.
-        negated_error: Error on the negated sample.
-        reflected_error: Error on the reflected sample, which `reflected_points` defines.
+        test_error: Error on the distribution, as `true_error` gives it: exact for Gaussian noise.
+        negated_error: Error on the negated sample. NaN if the noise is not symmetric.
+        reflected_error: Error on the reflected sample, which `reflect` defines. NaN if the noise is
+            not Gaussian.
 
     References:
         Li, Ding, Zhang and Fu, *Rethinking Deep Generalization Mechanisms*, 2026, section 4.
@@ -67,24 +70,21 @@ class Scalars(NamedTuple):
         return cls(*jax.device_put([*np.array(values, np.float32), *np.array(counts, np.int32)]))
 
 
-def reflect(values: jax.Array, scalars: Scalars) -> jax.Array:
-    """Applies the Householder reflection Q that maps the all-ones vector to t.
+def householder(values: jax.Array, m: Any, points: Any) -> jax.Array:
+    """Applies the reflection Q that maps the all-ones vector to t, for j = `points`.
 
     t is -sqrt(m/j) on the first j entries, and 0 on the rest. Entries past m are padding.
     """
     index = jnp.arange(len(values), dtype=jnp.int32)
-    m, j = scalars.m.astype(jnp.float32), scalars.reflected_points.astype(jnp.float32)
-    normal = jnp.where(index < scalars.reflected_points, 1 + jnp.sqrt(m / j), 1)
-    normal = jnp.where(index < scalars.m, normal, 0)
+    ratio = jnp.asarray(m, values.dtype) / jnp.asarray(points, values.dtype)
+    normal = jnp.where(index < m, jnp.where(index < points, 1 + jnp.sqrt(ratio), 1), 0)
     # Without the barrier, XLA fuses and miscompiles this sum inside a caller's jit: see `_jax`.
     along = jax.lax.optimization_barrier(jnp.sum(normal * values))
     return values - normal * (2 * along / jnp.sum(normal**2))
 
 
 def trial_key(key: jax.Array, index: jax.Array) -> jax.Array:
-    # JAX's Philox both runs and compiles faster than its default generator.
-    root = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-    return jax.random.fold_in(root, index)
+    return jax.random.fold_in(as_philox(key), index)
 
 
 def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
