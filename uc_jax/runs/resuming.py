@@ -3,6 +3,7 @@
 import functools
 import operator
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -88,7 +89,8 @@ class RunInProgress(Trainee):
         return time.monotonic() - self._saved_at >= self._seconds
 
     def _write_checkpoint(self, snapshot: Snapshot) -> None:
-        leaves = jax.device_get(jax.tree.leaves((snapshot.state, snapshot.kept)))
+        leaves = jax.tree.leaves((snapshot.state, snapshot.kept))
+        leaves = jax.device_get([jax.random.key_data(x) if _is_key(x) else x for x in leaves])
         arrays = {f"leaf/{index}": leaf for index, leaf in enumerate(leaves)}
         arrays["records"] = np.array(snapshot.records)
         arrays["curve"] = np.array([(epoch, *values) for epoch, values in self._curve.items()])
@@ -99,7 +101,17 @@ class RunInProgress(Trainee):
         row, arrays = checkpoint
         fresh, structure = jax.tree.flatten((start.state, start.kept))
         leaves = [arrays[f"leaf/{index}"] for index in range(len(fresh))]
+        for index, leaf in enumerate(fresh):
+            if _is_key(leaf):
+                leaves[index] = jax.random.wrap_key_data(
+                    leaves[index], impl=jax.random.key_impl(leaf)
+                )
         state, kept = jax.tree.unflatten(structure, leaves)
         self._curve = {int(epoch): values for epoch, *values in arrays.get("curve", ())}
         records = list(map(tuple, arrays["records"].tolist()))
         return Snapshot(state, kept, row["kept_epoch"], records)
+
+
+def _is_key(leaf: Any) -> bool:
+    """An optimizer that adds noise has a random key in its state, which NumPy cannot store."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

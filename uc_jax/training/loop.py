@@ -17,13 +17,14 @@ from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
 from uc_jax.training.checks import checked_data
-from uc_jax.training.optimizers import constant_rate
+from uc_jax.training.optimizers import constant_rate, with_slow_weights
 from uc_jax.training.snapshots import Snapshot, TrainResult
 from uc_jax.training.steps import (
     Method,
     TrainingLoss,
     compiled_form,
     rounded_like,
+    trained_part,
     whole_epoch,
     widened,
 )
@@ -127,6 +128,7 @@ def train_epoch(
         and rounded at the end.
     """
     data = checked_data(model, params, data)
+    opt_state = with_slow_weights(opt_state, trained_part(params))
     size, state = len(data.y), widened(given := (params, opt_state))
     method, rate = compiled_form(Method(model, optimizer, loss, _batch(batch_size, size)), state[0])
     sample = jax.device_put(

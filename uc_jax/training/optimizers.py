@@ -6,7 +6,7 @@ gradients could not rule out, say, clipping at a large threshold.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,24 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from uc_jax._checks import InputError, first_line
 from uc_jax._jax import map_equations
 from uc_jax.networks.mlp import Params, from_layers
+
+
+class _Lookahead(NamedTuple):
+    """`optax.lookahead` has two sets of weights. The fast ones are the model's."""
+
+    state: optax.OptState
+    slow: Params
+
+
+def initial_state(optimizer: optax.GradientTransformation, params: Params) -> optax.OptState:
+    """`optimizer.init`, in the form that `update` takes."""
+    return with_slow_weights(optimizer.init(params), params)
+
+
+def with_slow_weights(opt_state: optax.OptState, params: Params) -> optax.OptState:
+    """A state as it is, unless it is lookahead's first, whose slow weights start at `params`."""
+    is_bare = isinstance(opt_state, optax.LookaheadState)
+    return _Lookahead(opt_state, params) if is_bare else opt_state
 
 
 def update(
@@ -30,6 +48,10 @@ def update(
 
     `value` is the batch's loss at `params`, and `value_fn` gives it at any other weights.
     """
+    if isinstance(opt_state, _Lookahead):
+        both = optax.LookaheadParams(params, opt_state.slow)
+        change, state = update(optimizer, gradient, opt_state.state, both, value, value_fn)
+        return change.fast, _Lookahead(state, optax.apply_updates(both.slow, change.slow))
     # A chain's signature does not say what its links need, and some refuse what they do not need.
     offers: list[dict[str, Any]] = [
         {"value": value, "grad": gradient, "value_fn": value_fn},
@@ -99,5 +121,10 @@ def _trace(optimizer: optax.GradientTransformation, params: Params) -> ClosedJax
     def any_loss(weights: Params) -> jax.Array:
         return sum(leaf.sum() for leaf in jax.tree.leaves(weights))
 
-    shapes = params, jax.eval_shape(optimizer.init, params), params, np.float32(0)
+    shapes = (
+        params,
+        jax.eval_shape(functools.partial(initial_state, optimizer), params),
+        params,
+        np.float32(0),
+    )
     return jax.make_jaxpr(functools.partial(update, optimizer, value_fn=any_loss))(*shapes)

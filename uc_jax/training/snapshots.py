@@ -8,6 +8,7 @@ import optax
 from numpy.typing import NDArray
 
 from uc_jax.networks.mlp import Params
+from uc_jax.training.optimizers import initial_state
 from uc_jax.training.steps import State, trained_part, widened
 
 Status = Literal["ok", "epoch_limit", "diverged"]
@@ -67,7 +68,7 @@ class Snapshot(NamedTuple):
     @classmethod
     def initial(cls, optimizer: optax.GradientTransformation, params: Params) -> "Snapshot":
         wide = widened(params)
-        return cls((wide, optimizer.init(trained_part(wide))), params, 0, [])
+        return cls((wide, initial_state(optimizer, trained_part(wide))), params, 0, [])
 
     @property
     def epoch(self) -> int:
