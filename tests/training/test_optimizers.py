@@ -7,6 +7,11 @@ import optax
 import pytest
 
 from uc_jax import InputError, bounds, data, networks, training
+from uc_jax.runs.folder import Record, Store
+from uc_jax.runs.grid import Run
+from uc_jax.runs.laws import PointDraw, Spheres
+from uc_jax.runs.resuming import RunInProgress
+from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.training.optimizers import is_elementwise
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Method
@@ -81,6 +86,62 @@ def test_a_line_search_in_lanes_counts_no_padded_row():
     for run in runs:
         expected = by_optax(MODEL, optimizer, "search", start, run.sample, 40, 3)
         assert_close(run.snapshot.kept, expected)
+
+
+@pytest.mark.slow
+def test_lookahead_carries_its_slow_weights_from_epoch_to_epoch():
+    optimizer, start = optax.lookahead(optax.sgd(0.5), 2, 0.5), MODEL.init(KEY, SAMPLE.x)
+    gradient = jax.jit(
+        jax.grad(lambda params: LOSS(MODEL.apply(params, SAMPLE.x), SAMPLE.y).mean())
+    )
+    both, options = optax.LookaheadParams.init_synced(start), {"loss": LOSS, "batch_size": None}
+    now = start, (state := optimizer.init(both))
+    for _ in range(4):
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = optimizer.update(gradient(both.fast), state, both)
+        both = optax.apply_updates(both, updates)
+        now = training.train_epoch(MODEL, optimizer, *now, SAMPLE, **options)
+    found = training.train(MODEL, optimizer, start, SAMPLE, RULE, max_epochs=4, **options)
+    assert_close((found.params, now[0]), (both.slow, both.slow))
+
+
+@pytest.mark.parametrize("strategy", ["single", "lanes"])
+@pytest.mark.slow
+def test_a_noisy_optimizer_and_a_rule_on_the_initial_weights_resume_from_a_file(
+    tmp_path, monkeypatch, strategy
+):
+    def rule(now):
+        moved = optax.tree.norm(optax.tree.sub(now.params, now.initial_params))
+        return training.Decision(now.epoch == 4, score=moved)
+
+    def finish(folder):
+        store, execution = Store(tmp_path / folder, "test", {}, {}), Execution(**eager)
+        store.claim()
+        list(run_grid({"run": run}, ["run"], store=store, execution=execution))
+        return store.load("run")[1].arrays
+
+    def write_and_fail(self, snapshot, write=RunInProgress._write_checkpoint):
+        write(self, snapshot)
+        raise OSError("interrupted")
+
+    points, start = PointDraw(Spheres(3, (0.5, 1.5)), 70, (0,)), MODEL.init(KEY, SAMPLE.x)
+    eager = {"strategy": strategy, "lanes": 2, "checkpoint_seconds": 0}
+    run = Run(
+        name="run",
+        cost=1,
+        sample=points,
+        test=points,
+        method=Method(MODEL, optax.noisy_sgd(0.1, key=0), LOSS, 70, 9),
+        initialise=lambda: start,
+        rule=rule,
+        measure=lambda arrays, result: Record({}, {}),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(RunInProgress, "_write_checkpoint", write_and_fail)
+        with pytest.raises(OSError, match="interrupted"):
+            finish("interrupted")
+    assert (tmp_path / "interrupted/runs/unfinished/test/run.npz").exists()
+    np.testing.assert_equal(finish("interrupted"), finish("whole"))
 
 
 def test_only_elementwise_optimizers_may_have_their_weights_padded():

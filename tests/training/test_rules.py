@@ -111,6 +111,7 @@ def test_rules_and_sizes_share_a_program_unless_they_compute_something_else():
     assert len(programs(far(1.0), EpochStopping(), lambda now: now.margins.min() > 0)) == 4
 
 
+@pytest.mark.slow
 def test_in_lanes_a_rule_sees_no_padding_and_a_run_resumes_to_the_same_bits():
     def rule(progress):
         moved = optax.tree.sub(progress.params, progress.initial_params)

@@ -4,6 +4,8 @@ A rule is traced apart from the training steps, and only its `Decision` leaves t
 nothing that it reads, held-out points included, can change the weights of a later epoch.
 """
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import KeyedJaxpr, keyed, trace_afresh
+from uc_jax._jax import KeyedJaxpr, keyed, map_equations, trace_afresh
 from uc_jax.networks.mlp import Params
 from uc_jax.training.stopping import BUILT_IN, Decision, Progress, StoppingRule, held_out
 
@@ -30,7 +32,8 @@ class Observed(NamedTuple):
     params: Params
 
 
-class RuleProgram(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class RuleProgram:
     """What runs must have in common to be judged by one compiled program.
 
     Attributes:
@@ -49,6 +52,10 @@ class RuleProgram(NamedTuple):
             for index, variable in zip(self.reads, jaxpr.invars[len(numbers) :], strict=True)
         ]
         return jax.core.eval_jaxpr(jaxpr, [], *numbers, *read)
+
+
+# Equal programs are one object, so that no epoch spends time on comparing them.
+_program = functools.cache(RuleProgram)
 
 
 class TracedRule(NamedTuple):
@@ -76,9 +83,23 @@ def trace_rule(
         max_epochs: its epoch limit.
         rows: the rows to which its sample is padded, if it is.
     """
-    closed, out_of = _trace(rule, variables, size, max_epochs, rows)
+    if type(rule) in BUILT_IN:
+        return _built_in(rule, size, max_epochs, rows, jax.sharding.get_abstract_mesh())
+    return _split(*_trace(rule, variables, size, max_epochs, rows), variables)
+
+
+@functools.lru_cache(1024)
+def _built_in(rule: StoppingRule, size: int, max_epochs: int, rows: int, mesh: Any) -> TracedRule:
+    """These read no weights and close over nothing, so the runs of a grid can share a trace."""
+    return _split(*_trace(rule, None, size, max_epochs, rows), None)
+
+
+def _split(closed: ClosedJaxpr, out_of: float, variables: Params) -> TracedRule:
+    """Turns a jaxpr's constants and literals into inputs, and drops the inputs that it ignores."""
+    # The copy holds its own NumPy arrays, where the user may go on to write into theirs.
+    closed = map_equations(lambda equation: equation, closed)
     jaxpr, initial = closed.jaxpr, jax.tree.leaves(variables)
-    numbers = dict(zip(jaxpr.constvars, map(_frozen, closed.consts), strict=True))
+    numbers = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     numbers |= zip(jaxpr.invars, initial, strict=False)
     used = set[Var]()
 
@@ -95,7 +116,7 @@ def trace_rule(
     read = {i: x for i, x in enumerate(jaxpr.invars[len(initial) :]) if x in used}
     inputs = [*numbers, *read.values()]
     jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, outvars=outputs)
-    return TracedRule(RuleProgram(keyed(jaxpr, "rule"), tuple(read)), [*numbers.values()], out_of)
+    return TracedRule(_program(keyed(jaxpr, "rule"), tuple(read)), [*numbers.values()], out_of)
 
 
 def rule_jaxpr(rule: StoppingRule, variables: Params, size: int, max_epochs: int) -> ClosedJaxpr:
@@ -132,7 +153,6 @@ def _trace(
     shapes = variables, Observed(count, count, real, real, real, margins, variables)
     try:
         if type(rule) in BUILT_IN:
-            # These close over nothing, so JAX's caches of traces are safe, and a grid needs them.
             closed = jax.make_jaxpr(decide)(*shapes)
         else:
             closed = trace_afresh(decide, *shapes)
@@ -166,7 +186,3 @@ def _scalar(name: str, value: Any, *, boolean: bool = True) -> jax.Array:
             f"a number, but its {name} is a {found}"
         )
     return array
-
-
-def _frozen(constant: Any) -> Any:
-    return np.array(constant) if isinstance(constant, np.ndarray) else constant
