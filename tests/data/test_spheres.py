@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -72,3 +73,46 @@ def test_points_on_no_two_spheres_have_no_bad_sample(change, radii, cause):
     sample = data.Dataset(*change(*data.sample_spheres(KEY, 50, 3, radii=(1, 1.1))))
     with pytest.raises(InputError, match=cause):
         data.swap_spheres(sample, radii=radii)
+
+
+@pytest.fixture
+def compiled_as_for_users():
+    """Normal draws round otherwise without optimizations. A rare option keeps programs apart."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    with jax.numpy_rank_promotion("warn"):
+        yield
+
+
+@pytest.mark.usefixtures("compiled_as_for_users")
+@pytest.mark.parametrize(("m", "dim"), [(1030, 3), (5, 272)])
+def test_a_key_gives_the_same_points_under_jit_and_vmap_to_the_bit(m, dim):
+    def both(key, outer):
+        sample = data.sample_spheres(key, m, dim, radii=(1, outer))
+        return sample, data.swap_spheres(sample, radii=(1, outer))
+
+    keys, outer = jax.random.split(KEY), np.float32([1.2, 7])
+    found = jax.tree.leaves(jax.device_get(jax.vmap(jax.jit(both))(keys, outer)))
+    for index in 0, 1:
+        on_host = jax.tree.leaves(both(keys[index], outer[index]))
+        for ours, expected in zip(found, on_host, strict=True):
+            np.testing.assert_array_equal(ours[index], expected, strict=True)
+
+
+def test_the_points_and_the_bad_sample_differentiate_in_the_radii():
+    def lengths(radii):
+        sample = data.sample_spheres(KEY, 50, 3, radii=radii)
+        return [jnp.linalg.norm(x, axis=1).sum() for x, _ in (sample, data.swap_spheres(sample))]
+
+    counts = np.bincount(data.sample_spheres(KEY, 50, 3).y)
+    found = jax.jit(jax.jacrev(lengths))(np.float32([2, 3]))
+    np.testing.assert_allclose(found, [counts, counts[::-1]], rtol=1e-5)
+
+
+def test_what_would_be_refused_gives_nan_when_it_is_traced():
+    x, y = data.sample_spheres(KEY, 50, 3)
+    swap = jax.jit(lambda x, y: data.swap_spheres(data.Dataset(x, y)).x)
+    np.testing.assert_allclose(swap(x, y), data.swap_spheres(data.Dataset(x, y)).x, rtol=1e-6)
+    unit = x / np.linalg.norm(x, axis=1)[:, None]
+    for points in (x + 0.1, y), (x, 2 * y - 1), (unit, y), (unit, 0 * y):
+        assert np.isnan(swap(*points)).all()
+    assert np.isnan(jax.jit(lambda r: data.sample_spheres(KEY, 50, 3, radii=(r, r)).x)(-1.0)).all()

@@ -1,29 +1,23 @@
 """Where a run's points come from: a law, and one draw from it."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax._jax import float64, jit, unfused
 from uc_jax._keys import host_generator, identity_key
 from uc_jax.data import DataFile, Dataset, sample_spheres
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, with_noise
 from uc_jax.data.points import held_out_count
+from uc_jax.data.spheres import padded_spheres, swap_padded
 from uc_jax.training.batches import padded_rows, resized
 
 Shape = tuple[int, ...]
-# Spheres are drawn in batches of this size, each with its own key. Stored runs depend on it.
-_BATCH = 1024
-# One program draws all samples that fit this shape.
-_SHARED_SHAPE = (2**14, 128)
 
 
 class Law(Protocol):
@@ -95,16 +89,11 @@ class Spheres:
     def draw(self, key: jax.Array, size: int, shape: Shape | None) -> Dataset:
         if shape is None:
             return sample_spheres(key, size, self.input_dim, radii=self.radii)
-        is_small = all(np.less_equal(shape, _SHARED_SHAPE))
-        sizes, radii = (np.int32(size), np.int32(self.input_dim)), np.array(self.radii, np.float32)
-        with float64():
-            points = _spheres(key, *sizes, radii, _SHARED_SHAPE if is_small else shape)
-        return points if points.x.shape == shape else _cut(points, shape)
+        return padded_spheres(key, size, self.input_dim, self.radii, shape)
 
     def swapped(self, points: Dataset) -> Dataset:
         """`data.swap_spheres` on the device: each point moves to the other sphere."""
-        radii = np.array(self.radii, np.float32)
-        return _swapped(points, radii[::-1] / radii)
+        return swap_padded(points, self.radii)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,61 +144,3 @@ def split_file(
             f"fewer than the size {config.sizes[-1]:,}: set sizes"
         )
     return pool, test
-
-
-@jit("shape")
-def _spheres(key: jax.Array, size: Any, input_dim: Any, radii: Any, shape: Shape) -> Dataset:
-    """Each operation is rounded as NumPy's float32 is. Only up to 128 columns may hold padding.
-
-    In float32, XLA would fuse products with sums, and a GPU would approximate roots and quotients.
-    """
-    rows, columns = (jnp.arange(count, dtype="int32") for count in (_BATCH, shape[1]))
-
-    def rounded(x: jax.Array) -> jax.Array:
-        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
-
-    def add_batch(batch: jax.Array, points: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        # A shorter draw would be the start of this one.
-        own, count = jax.random.fold_in(key, batch), _BATCH * (shape[1] + 1)
-        normals = unfused(lambda: jax.random.normal(own, (count,), jnp.float32))
-        # Each point draws one extra normal, whose sign is its label.
-        starts, is_point = rows * (input_dim + 1), batch * _BATCH + rows < size
-        y = ((normals[starts] > 0) & is_point).astype(jnp.int32)
-        directions = normals[starts[:, None] + 1 + columns[None]]
-        directions = jnp.where(columns[None] < input_dim, directions, 0)
-        squares = rounded(jnp.square(directions.astype(float))).astype(jnp.float32)
-        lengths = rounded(jnp.sqrt(_pairwise_sum(squares, input_dim).astype(float)))
-        scales = jnp.where(is_point, (radii[y].astype(float) / lengths).astype(jnp.float32), 0)
-        x = directions * scales[:, None]
-        return jax.tree.map(lambda whole, part: whole.at[batch].set(part), points, (x, y))
-
-    batches = -(-shape[0] // _BATCH), _BATCH
-    empty = jnp.zeros((*batches, shape[1]), jnp.float32), jnp.zeros(batches, jnp.int32)
-    points = jax.lax.fori_loop(np.int32(0), -(-size // _BATCH), add_batch, empty)
-    return Dataset._make(jax.lax.collapse(whole, 0, 2)[: shape[0]] for whole in points)
-
-
-def _pairwise_sum(rows: jax.Array, count: Any) -> jax.Array:
-    """The sum of each row's first `count` entries, which zeros follow, added in NumPy's order.
-
-    That halves over 128 entries. It adds fewer in 8 running sums, and then the rest one by one.
-    """
-    if (width := rows.shape[1]) > 128:
-        halves = jnp.split(rows, [width // 16 * 8], axis=1)
-        return jnp.add(*(_pairwise_sum(half, half.shape[1]) for half in halves))
-    blocks = jnp.pad(rows, [(0, 0), (0, 8 - width % 8)]).reshape(len(rows), -1, 8)
-    whole = (jnp.where(at < count // 8, blocks[:, at], 0) for at in range(width // 8 + 1))
-    sums = functools.reduce(jnp.add, whole)
-    while sums.shape[1] > 1:
-        sums = sums[:, ::2] + sums[:, 1::2]
-    return sum(jnp.unstack(blocks[:, count // 8], axis=1), sums[:, 0])
-
-
-@jit("shape")
-def _cut(points: Dataset, shape: Shape) -> Dataset:
-    return Dataset(points.x[: shape[0], : shape[1]], points.y[: shape[0]])
-
-
-@jit()
-def _swapped(points: Dataset, ratios: Any) -> Dataset:
-    return Dataset(points.x * ratios[points.y][:, None], 1 - points.y)
