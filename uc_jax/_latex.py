@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 _GREEK = "α alpha γ gamma δ delta ε varepsilon λ lambda φ varphi σ sigma τ tau Δ Delta"
 _SIGNS = "± pm × times → to ≤ leq ≥ geq √ surd · cdot ∞ infty"
 _WORDS = f"{_GREEK} {_SIGNS}".split()
+_RAISED = "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"
+_LOWERED = str.maketrans(_RAISED, "-0123456789")
 _ESCAPES = {
     **{sign: rf"${{\{name}}}$" for sign, name in zip(_WORDS[::2], _WORDS[1::2], strict=True)},
     **{sign: rf"\{sign}" for sign in "#$%&_{}"},
@@ -16,8 +18,6 @@ _ESCAPES = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "−": "$-$",
-    "²": "$^2$",
-    "⁴": "$^4$",
     "…": r"\dots{}",
 }
 
@@ -25,7 +25,8 @@ _ESCAPES = {
 def escaped(text: str) -> str:
     """The text on one line, with LaTeX's special characters and our symbols spelt out."""
     signed = re.sub(r"(?<![^\s\[(])-(?=\d)", "−", " ".join(text.split()))
-    return signed.translate(str.maketrans(_ESCAPES))
+    text = signed.translate(str.maketrans(_ESCAPES))
+    return re.sub(f"[{_RAISED}]+", lambda power: f"$^{{{power[0].translate(_LOWERED)}}}$", text)
 
 
 def tabular(header: Sequence[str], rows: Iterable[Sequence[str]], alignment: str) -> str:

@@ -7,7 +7,6 @@ from matplotlib.text import Text
 
 from uc_jax import experiments, figures
 from uc_jax.figures.surrogate import figure1, uniform_gap
-from uc_jax.figures.sweep import figure4
 
 
 def line(axes, label):
@@ -31,7 +30,7 @@ def test_the_gap_figure_sets_the_reflected_sample_against_the_negated(surrogate_
 
 
 def test_figure_4_draws_the_mean_over_seeds_of_each_rule(sweep):
-    errors = figure4(sweep).axes[0]
+    errors = figures.figures_of(sweep)["figure4"].axes[0]
     for rule, rows in sweep.table.groupby("stopping"):
         expected = rows["test_error"].to_numpy().reshape(2, 2).mean(axis=1)
         np.testing.assert_allclose(line(errors, f"{rule} stopping").get_ydata(), expected)
@@ -40,7 +39,7 @@ def test_figure_4_draws_the_mean_over_seeds_of_each_rule(sweep):
 def test_figure_4_credits_the_published_points(sweep):
     config = experiments.SweepConfig(input_dims=(100,), sizes=(256, 512), seeds=2)
     table = sweep.table.assign(input_dim=100, m=sweep.table["m"].map({100: 256, 300: 512}))
-    errors = figure4(sweep._replace(config=config, table=table)).axes[0]
+    errors = figures.figures_of(sweep._replace(config=config, table=table))["figure4"].axes[0]
     points = line(errors, "Nagarajan and Kolter (2019): one run, margin stopping")
     assert list(points.get_ydata()) == [0.440, 0.371]
 

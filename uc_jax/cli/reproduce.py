@@ -12,6 +12,7 @@ from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.surrogate.run import surrogate_store
 from uc_jax.experiments.sweep.sources import SweepSource, open_source
+from uc_jax.experiments.sweep.summary import slope_lines
 from uc_jax.figures.reproduce import finish_report
 
 
@@ -44,6 +45,8 @@ def run(values: FlagValues) -> None:
     terminal.print_unstopped(sweep.table)
     if pictures:
         terminal.print_verdicts(finish_report(surrogate, sweep, folder, pictures.result()))
+        if slopes := slope_lines(sweep):
+            terminal.print_table(slopes[0], slopes[1:])
     print(message or f"The report is {folder / 'report.html'}")
 
 

@@ -9,6 +9,7 @@ from uc_jax.cli import flags, terminal
 from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.sweep.sources import open_source
+from uc_jax.experiments.sweep.summary import slope_lines
 from uc_jax.figures.folders import sweep_figures_folder
 
 
@@ -37,6 +38,9 @@ def run(values: FlagValues) -> None:
     if message := batch.leaves_the_rest():
         print(message)
         return
-    figures.draw_sweep(results, folder)
-    terminal.print_verdicts(experiments.sweep_claims(results))
-    print(f"The table and figures are in {folder}")
+    page = figures.write_sweep_report(results, folder)
+    if claims := experiments.sweep_claims(results):
+        terminal.print_verdicts(claims)
+    if slopes := slope_lines(results):
+        terminal.print_table(slopes[0], slopes[1:])
+    print(f"The table and figures are in {folder}, and its page is {page.name}")

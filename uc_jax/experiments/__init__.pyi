@@ -13,6 +13,7 @@ from .sweep.config import SweepConfig
 from .sweep.published import compare_with_published, published_curves
 from .sweep.run import Execution, run_sweep
 from .sweep.stored import StoredRun, load_run, load_sweep_table
+from .sweep.summary import sweep_latex, sweep_means, sweep_slopes
 from .sweep.table import SweepResults
 from .theory.claims import theory_claims
 from .theory.config import TheoryConfig
@@ -47,6 +48,9 @@ __all__ = [
     "run_theory",
     "surrogate_claims",
     "sweep_claims",
+    "sweep_latex",
+    "sweep_means",
+    "sweep_slopes",
     "theory_claims",
     "verify_certificate",
 ]

@@ -11,6 +11,7 @@ from scipy import special
 from uc_jax.theory import binomial_upper_bound
 
 _TAIL = 0.025
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 Z = float(special.ndtri(1 - _TAIL))
 
 
@@ -73,7 +74,7 @@ def exponent(rows: pd.DataFrame, value: str, against: str) -> Interval:
     """
     if len(rows) < 2 or not (rows[value] > 0).all():
         return Interval()
-    weights = _slope_weights(rows[against])
+    weights = _slope_weights(np.log(rows[against].to_numpy(float)))
     stderr = np.linalg.norm(weights * rows[f"{value}_stderr"] / rows[value])
     return Interval.around(weights @ np.log(rows[value]), Z * float(stderr))
 
@@ -84,12 +85,65 @@ def exponent_over_seeds(rows: pd.DataFrame, value: str) -> Interval:
     Runs of one seed share their initial weights, so the seeds are the independent units. A seed
     with fewer than two positive values is skipped.
     """
-    seeds = [runs for _, runs in rows[rows[value] > 0].groupby("seed") if len(runs) > 1]
-    return mean_interval([_slope_weights(runs["m"]) @ np.log(runs[value]) for runs in seeds])
+    return mean_interval(slopes_by_seed(rows[rows[value] > 0], value, "m"))
 
 
-def _slope_weights(x: ArrayLike) -> np.ndarray:
-    """The weights w such that `w @ y` is the least-squares slope of y against log x."""
-    centred = np.log(np.asarray(x, float))
-    centred -= centred.mean()
+def slopes_by_seed(
+    rows: pd.DataFrame, value: str, against: str, *, log_x: bool = True, log_y: bool = True
+) -> list[float]:
+    """The least-squares slope of each seed that has values at two places or more."""
+    rows = rows[rows[value].notna()]
+    x, y, seeds = (
+        rows[against].to_numpy(float),
+        rows[value].to_numpy(float),
+        rows["seed"].to_numpy(),
+    )
+    x, y = np.log(x) if log_x else x, np.log(y) if log_y else y
+    masks = (seeds == seed for seed in np.unique(seeds))
+    # Without its first value, a constant has a slope of exactly 0.
+    return [_slope_weights(x[own]) @ (y[own] - y[own][0]) for own in masks if np.ptp(x[own])]
+
+
+def means_over_seeds(
+    rows: pd.DataFrame, value: str, against: str, *, geometric: bool = False
+) -> pd.DataFrame:
+    """The `mean`, `stderr`, `seeds`, `low` and `high` of a column, at each value of another.
+
+    The interval is Student's. For a geometric mean it is that of the logarithms, as `stderr` is.
+    """
+    values = rows[value].astype(float)
+    values = np.log(values.where(values > 0)) if geometric else values
+    groups = values.dropna().groupby(rows[against], observed=True)
+    means = pd.DataFrame({"mean": groups.mean(), "stderr": groups.sem(), "seeds": groups.count()})
+    radius = t_quantile(means["seeds"]) * means["stderr"]
+    means["low"], means["high"] = means["mean"] - radius, means["mean"] + radius
+    if geometric:
+        means[["mean", "low", "high"]] = np.exp(means[["mean", "low", "high"]].clip(upper=700))
+    return means
+
+
+def plus_minus(value: float, error: float) -> str:
+    """A value and its error, which has two significant digits, unless the value would pass six.
+
+    >>> plus_minus(0.12345, 0.0123), plus_minus(-2.5e7, 3.1e5), plus_minus(1 / 3, math.nan)
+    ('0.123 ± 0.012', '(-2.500 ± 0.031)×10⁷', '0.333')
+    """
+
+    def power_of(number: float) -> int:
+        return int(f"{number:.1e}".partition("e")[2])
+
+    is_known = math.isfinite(error)
+    leading = power_of(max(abs(value), error if is_known else 0))
+    last = max(power_of(error) - 1, leading - 5) if is_known and error else leading - 2
+    power = 0 if -4 < leading < 5 else leading
+    digits = max(power - last, 0) if value or (is_known and error) else 0
+    text = " ± ".join(f"{x / 10.0**power:z.{digits}f}" for x in (value, error)[: 1 + is_known])
+    if not power:
+        return text
+    return (f"({text})" if is_known else text) + f"×10{str(power).translate(_RAISED)}"
+
+
+def _slope_weights(x: np.ndarray) -> np.ndarray:
+    """The weights w such that `w @ y` is the least-squares slope of y against x."""
+    centred = x - x.mean()
     return centred / (centred @ centred)

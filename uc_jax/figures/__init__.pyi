@@ -5,6 +5,7 @@ from .reproduce import write_report
 from .study import write_study_report
 from .surrogate import draw_surrogate
 from .sweep import draw_sweep
+from .sweep_report import write_sweep_report
 from .theory import draw_theory, write_theory_report
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "write_certify_report",
     "write_report",
     "write_study_report",
+    "write_sweep_report",
     "write_theory_report",
 ]

@@ -1,6 +1,7 @@
 """Writes figures into a folder."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from uc_jax.figures.fitting import fit
 from uc_jax.figures.style import is_set, paper_style
 from uc_jax.storage.files import output_file
+from uc_jax.storage.ownership import is_ours
 
 # Figures and their names. Each is made when it is asked for, in the style that is then in force.
 Figures = Iterator[tuple[str, Figure]]
@@ -35,3 +37,13 @@ def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
             with output_file(folder / f"{name}.pdf") as file:
                 figure.savefig(file, format="pdf", dpi=pdf, metadata={"CreationDate": None})
     return pictures
+
+
+def remove_others(pictures: Mapping[str, Path], names: str) -> None:
+    """Deletes earlier figures beside these whose names match, if they were not redrawn."""
+    drawn_now = set(pictures.values())
+    for folder in {path.parent for path in drawn_now}:
+        for path in folder.iterdir():
+            is_stale = path.with_suffix(".png") not in drawn_now
+            if re.fullmatch(rf"({names})\.(png|pdf)", path.name) and is_stale and is_ours(path):
+                path.unlink()

@@ -7,6 +7,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import Collection
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -41,10 +42,7 @@ def fit(figure: Figure) -> None:
         for axes in figure.axes:
             _thin_ticks(axes.xaxis)
             _thin_ticks(axes.yaxis)
-    # Matplotlib looks up a colour such as "C0" when it draws, which may be under other settings.
-    for artist in figure.findobj(lambda x: isinstance(x, Line2D | Text)):
-        if isinstance(colour := artist.get_color(), str) and re.fullmatch(r"C\d+", colour):  # type: ignore[attr-defined]
-            artist.set(color=to_hex(colour, keep_alpha=True))
+    _fix_colours(figure)
     if usetex:
         _hand_to_latex(figure)
 
@@ -135,6 +133,15 @@ def _thin_ticks(axis: Axis) -> None:
 
 class NamedTicks(ticker.FixedLocator):
     """Ticks whose labels are names, so that a reader could not infer a missing one."""
+
+
+def _fix_colours(figure: Figure) -> None:
+    """Matplotlib looks up a colour such as "C0" when it draws, maybe under other settings."""
+    for artist in figure.findobj():
+        if isinstance(artist, Line2D | Text) and re.fullmatch(r"C\d+", str(artist.get_color())):
+            artist.set_color(to_hex(artist.get_color()))
+        elif isinstance(artist, Collection) and artist.get_array() is None:
+            artist.set(facecolor=artist.get_facecolor(), edgecolor=artist.get_edgecolor())
 
 
 def _hand_to_latex(figure: Figure) -> None:

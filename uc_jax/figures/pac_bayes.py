@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from uc_jax.bounds.table import rounded_up
 from uc_jax.experiments import CertificateCurve
 from uc_jax.experiments.sweep.measurements import TERMS
+from uc_jax.figures.curves import legend_with_bands, mean_curve
 from uc_jax.figures.drawing import drawn, save_figures
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
@@ -20,10 +21,8 @@ from uc_jax.figures.style import (
     ORANGE,
     log_y,
     panels,
-    shared_legend,
     value_axis,
 )
-from uc_jax.figures.sweep import band
 from uc_jax.networks.function import weight_leaves
 from uc_jax.pac_bayes import Certified
 from uc_jax.pac_bayes.folder import require_room, settings_of
@@ -127,22 +126,26 @@ def training(stored: Certified) -> Figure:
 
 def certificate_curve(curve: CertificateCurve) -> Figure:
     paper, dimension = curve.sweep.config, curve.config.input_dim
-    title = f"The spheres at dimension {dimension}: the mean and range of {paper.seeds} seeds"
+    title = f"The spheres at dimension {dimension}"
     figure, grid = panels(title, 1, 2, height=2.1, least=2, sharex=True)
     errors, terms = grid.flat
     runs = curve.sweep.stopped(dimension, "validation")
-    band(errors, curve.table, "certificate", ORANGE, "o-", "PAC-Bayes certificate")
-    band(errors, curve.table, "test_error", ORANGE, "o:", "its predictor's test error")
-    band(errors, runs, "checkpoint_certificate", BLUE, "^-", "SGD's checkpoint certificate")
-    band(errors, runs, "test_error", BLUE, "^:", "SGD's test error")
-    errors.set(title=f"True bounds, each at δ = {paper.delta:g}", ylim=(0, None))
+    mean_curve(errors, curve.table, "certificate", ORANGE, "o-", "PAC-Bayes certificate")
+    mean_curve(errors, curve.table, "test_error", ORANGE, "o:", "its predictor's test error")
+    mean_curve(errors, runs, "checkpoint_certificate", BLUE, "^-", "SGD's checkpoint certificate")
+    mean_curve(errors, runs, "test_error", BLUE, "^:", "SGD's test error")
+    errors.set(
+        title=f"True bounds, each at δ = {paper.delta:g}", ylim=(0, min(errors.get_ylim()[1], 1.04))
+    )
     for term in TERMS:
         label, colour = CERTIFICATES[term]
-        band(terms, runs, f"{term}_median", colour, f"{MARKERS[term]}-", label, geometric=True)
+        mean_curve(
+            terms, runs, f"{term}_median", colour, f"{MARKERS[term]}-", label, geometric=True
+        )
     terms.set_title("SGD's terms, at the median margin")
     log_y(terms)
     value_axis(errors, paper.sizes)
     for axes in errors, terms:
         axes.set_xlabel("sample size m")
-    shared_legend(figure)
+    legend_with_bands(figure, curve.sweep.table, ["The terms' means are geometric"])
     return figure

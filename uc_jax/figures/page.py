@@ -18,7 +18,9 @@ def report_folder(out: PathLike, command: str) -> Path:
     return output_folder(out, f"{command} report")
 
 
-def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **context: Any) -> Path:
+def write_page(
+    folder: Path, command: str, pictures: Mapping[str, Path], page: str = REPORT, **context: Any
+) -> Path:
     """Writes the command's page, with these PNG files inside it, and returns its path."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("uc_jax.figures"),
@@ -28,11 +30,11 @@ def write_page(folder: Path, command: str, pictures: Mapping[str, Path], **conte
     encoded = {
         name: base64.b64encode(path.read_bytes()).decode() for name, path in pictures.items()
     }
-    page = templates.get_template(f"{command}.html.jinja").render(
+    text = templates.get_template(f"{command}.html.jinja").render(
         command=command, pictures=encoded, evidence_lines=_evidence_lines, **context
     )
-    write_text(folder / REPORT, page)
-    return folder / REPORT
+    write_text(folder / page, text)
+    return folder / page
 
 
 def _evidence_lines(evidence: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -11,13 +11,14 @@ from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.surrogate import draw_surrogate
 from uc_jax.figures.sweep import draw_sweep
+from uc_jax.figures.sweep_report import write_summaries
 from uc_jax.runs import FORMAT_VERSION
 from uc_jax.storage.destination import PathLike
 from uc_jax.storage.files import write_json
 
 
 def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike) -> list[Claim]:
-    """Writes the reproduction's figures, `claims.json` and `report.html`.
+    """Writes the reproduction's figures, summary tables, `claims.json` and `report.html`.
 
     Args:
         surrogate: the outcome of `run_surrogate`.
@@ -38,19 +39,20 @@ def finish_report(
     claims = experiments.surrogate_claims(surrogate) + experiments.sweep_claims(sweep)
     write_json(folder / "claims.json", [claim._asdict() for claim in claims])
     environments = surrogate.environments + sweep.environments
+    drawn = draw_sweep(sweep, folder)
     write_page(
         folder,
         "reproduce",
-        pictures | draw_sweep(sweep, folder),
+        pictures | drawn,
+        drawn=list(drawn),
         claims=claims,
         surrogate=dataclasses.asdict(surrogate.config),
         samplers=surrogate.table["sampler"].value_counts().to_dict(),
-        sweep=dataclasses.asdict(sweep.config),
-        statuses=sweep.table["status"].value_counts().to_dict(),
         certificates=_certificate_summary(sweep),
         published=experiments.compare_with_published(sweep).to_dict("records"),
         environments=list({tuple(found.items()): found for found in environments}.values()),
         format_version=FORMAT_VERSION,
+        **write_summaries(sweep, folder),
     )
     return claims
 

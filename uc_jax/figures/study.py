@@ -1,7 +1,6 @@
 """A study's tables, figures and page."""
 
 import itertools
-import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from uc_jax._checks import InputError
 from uc_jax.experiments import StudyResults
 from uc_jax.experiments.study.tables import write_scores
-from uc_jax.figures.drawing import Figures, save_figures
+from uc_jax.figures.drawing import Figures, remove_others, save_figures
 from uc_jax.figures.fitting import inches
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
@@ -39,7 +38,6 @@ from uc_jax.storage.destination import PathLike
 from uc_jax.study import Scores
 from uc_jax.study.scoring import TITLES, formatted
 
-_STUDY_FIGURES = r"(by_hyperparameter|sign_errors|against_gap_\d+)\.(png|pdf)"
 # Past these numbers, the figures show the first measures of the ranking, and some networks.
 _MOST_MEASURES, _MOST_POINTS = 120, 1000
 _ROWS_ON_A_PAGE = 6
@@ -68,10 +66,7 @@ def write_study_report(results: StudyResults | Scores, out: PathLike) -> Path:
             about["missing"][name] = f"{sum(reasons.values()):,} networks; {next(iter(reasons))}"
     write_scores(scores, folder)
     pictures = save_figures(study_figures(scores), folder)
-    # An earlier study in this folder may have had more figures.
-    for path in folder.iterdir():
-        if re.fullmatch(_STUDY_FIGURES, path.name) and path.stem not in pictures:
-            path.unlink()
+    remove_others(pictures, r"by_hyperparameter|sign_errors|against_gap_\d+")
     ranking = scores.ranking()
     header, *rows = formatted(ranking)
     # With no two settings that differ in one hyperparameter, only Kendall's τ ranks the measures.

@@ -13,6 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
 from uc_jax.figures.fitting import NamedTicks, inches, wrap
@@ -34,8 +35,11 @@ POINTS: dict[str, Any] = {"marker": "o", "linestyle": "none"}
 MARKERS = dict(zip(CERTIFICATES, "os^DvP", strict=True))
 # In inches: a column of a one-column paper, and of a two-column one. Text has its printed size.
 WIDE, NARROW = 5.5, 3.25
+# What a page leaves for the panels.
+_PAGE_HEIGHT = 7.0
 # In points.
 _FONT_SIZE, _LEAST_FONT_SIZE = 7.5, 6.0
+_BAND_ALPHA = 0.15
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 _PALETTE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933", "#882255"
 _FOR_PAPER: dict[str, Any] = {
@@ -165,7 +169,9 @@ def panels(
     width, scale = figure_width(narrow=narrow), font_scale()
     blocks = -(-columns // max(1, int(width / (least * scale))))
     across = -(-columns // blocks)
-    if rows * blocks > 1:
+    if blocks > 1 and across > 1:
+        height = min(height, _PAGE_HEIGHT / (rows * blocks * scale))
+    if rows * blocks > 1 and is_set("figure.figsize"):
         height = min(height, (0.9 if across > 1 else 0.62) * width / across / scale)
     figure = PaperFigure((width, 1), layout="constrained")
     FigureCanvasAgg(figure)
@@ -209,7 +215,7 @@ def band(axes: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str)
     if (alone := known[1:-1] & ~known[:-2] & ~known[2:]).any():
         axes.vlines(x[alone], low[alone], high[alone], colour, alpha=0.5)
     if (known[1:-1] & ~alone).any():
-        axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(x, low, high, color=colour, alpha=_BAND_ALPHA, linewidth=0)
 
 
 def log_x(axes: Axes) -> None:
@@ -269,14 +275,20 @@ def _tick(value: float, *, powers: bool) -> str:
     return f"{value:g}"
 
 
-def shared_legend(figure: Figure) -> None:
-    """One legend under the figure, with each label once, in as many columns as fit."""
+def shared_legend(figure: Figure, bands: str = "", notes: Sequence[str] = ()) -> None:
+    """One legend under the figure, with each label once, in as many columns as fit.
+
+    `bands` says what the shaded bands are, and `notes` head the legend. Both thus outlast a title
+    that the caller removes.
+    """
     entries = {
         label: handle
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    if not entries:
+    if bands:
+        entries[bands] = Patch(color=ink(), alpha=_BAND_ALPHA, linewidth=0)
+    if not (entries or notes):
         return
     rc, room = matplotlib.rcParams, figure.get_figwidth() - 0.15
     handle = (rc["legend.handlelength"] + rc["legend.handletextpad"]) * small() / 72
@@ -284,18 +296,22 @@ def shared_legend(figure: Figure) -> None:
     texts = [figure.text(0, 0, label, size=small()) for label in entries]
     for text in texts:
         wrap(text, room - handle)
-    sizes = np.array([inches(text) for text in texts])
+    sizes = np.array([inches(text) for text in texts]).reshape(-1, 2)
     sizes += handle + spacing, rc["legend.labelspacing"] * small() / 72
-    for count in range(len(texts), 0, -1):
+    for count in range(max(len(texts), 1), 0, -1):
         columns = np.array_split(sizes, count)
-        if sum(column[:, 0].max() for column in columns) - spacing <= room:
+        if sum(column[:, 0].max(initial=0) for column in columns) - spacing <= room:
             break
     labels = [text.get_text() for text in texts]
     for text in texts:
         text.remove()
-    figure.legend(entries.values(), labels, loc="outside lower center", ncols=count)
+    legend = figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=count)
     height = max(column[:, 1].sum() for column in columns)
+    if notes:
+        legend.set_title(". ".join(notes) + ".", {"size": small()})
+        wrap(legend.get_title(), room - 0.1)
+        height += inches(legend.get_title())[1]
     figure.set_figheight(figure.get_figheight() + height)
     # A legend that would take most of that size goes below it.
-    if height < rc["figure.figsize"][1] / 3:
+    if height < rc["figure.figsize"][1] / 2.5:
         _take_callers_height(figure)

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 REPORT, CLAIMS = "report.html", "claims.json"
+# A sweep may share its folder with `reproduce`, whose page it must not replace.
+SWEEP_PAGE = "sweep.html"
 _MOST_READ = 2**24
 
 
@@ -100,7 +102,14 @@ OUTPUTS = {
     ),
     "sweep": Output({"sweep.csv": b"input_dim,stopping,m,seed,[^\n]*,note\n"}, _runs("sweep")),
     "sweep figures": Output(
-        _figures("figure4", "training_curves", "sweep_certificates"),
+        {
+            **_figures(
+                "figure4", "training_curves", "sweep_certificates", "errors", r"measures_\d+"
+            ),
+            "slopes.csv": b"[^\n]*measure,slope,low,high,",
+            "sweep.tex": _TEX,
+            SWEEP_PAGE: _page("sweep")[REPORT],
+        },
         {"sweep_certificates.pdf": _PDF, **_runs("sweep")},
     ),
     "reproduce report": _plain({CLAIMS: _CLAIM % rb'"(?!tails")\w+"', **_page("reproduce")}),

@@ -5,6 +5,7 @@ from uc_jax.experiments.intervals import Interval, exponent_over_seeds
 from uc_jax.experiments.sweep.measurements import MARGINS, TERMS
 from uc_jax.experiments.sweep.run import SweepResults
 
+PAPER_RULES = "validation", "margin"
 _RULE = (
     "Each seed's values are fitted against m in logs, and the slopes give a 95% interval. Holds if "
     "the intervals of the test error and of every term, at the median training margin, are below "
@@ -20,13 +21,20 @@ def sweep_claims(results: SweepResults) -> list[Claim]:
         results: the outcome of `run_sweep`.
 
     Returns:
-        A claim with its verdict for each input dimension, stopping rule and varied setting.
+        A claim with its verdict for each input dimension, stopping rule and varied setting. The
+        claim is about a ReLU network with validation or margin stopping, so there is none for
+        another rule, a linear model, a part of your own, or another x-axis than m.
     """
+    if results.x_axis != "m" or results.own_parts:
+        return []
     return [
         claim._replace(id=f"{claim.id}_{setting}") if setting else claim
         for setting, part in results.by_setting().items()
+        if part.config.depth > 1
         for dim in part.config.input_dims
-        for claim in (_figure4(part, dim, rule) for rule in part.config.stopping)
+        for claim in (
+            _figure4(part, dim, rule) for rule in PAPER_RULES if rule in part.config.stopping
+        )
     ]
 
 

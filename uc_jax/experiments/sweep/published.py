@@ -19,6 +19,7 @@ _FREE_SETTINGS = {
     "max_epochs",
     "patience",
     "root_seed",
+    "target_loss",
     "test_size",
     "validation_fraction",
 }
@@ -67,6 +68,5 @@ def compare_with_published(results: SweepResults) -> pd.DataFrame:
     table["difference"] = (table["measured"] - table["published"]) / scale
     tolerance = is_term.map({True: TERM_TOLERANCE, False: ERROR_TOLERANCE})
     table["agrees"] = table["difference"].abs() <= tolerance
-    return (
-        table if comparable and not (results.config.data or results.config.vary) else table.head(0)
-    )
+    is_another = results.config.data or results.config.vary or results.own_parts
+    return table if comparable and not is_another else table.head(0)
