@@ -10,6 +10,7 @@ import pytest
 
 from uc_jax import cli
 from uc_jax.cli.dispatch import COMMANDS
+from uc_jax.experiments.surrogate.config import MODEL_FIELDS
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,7 +30,8 @@ def test_reproduce_writes_the_figures_claims_and_report(
     sweep, surrogate_results, results_folder, as_flags, tmp_path, capsys
 ):
     out = shutil.copytree(results_folder, tmp_path / "my results")
-    flags = as_flags(sweep.config, surrogate_results.config)
+    linear = as_flags(surrogate_results.config)
+    flags = as_flags(sweep.config) + [x for x in linear if x[2:].split("=")[0] not in MODEL_FIELDS]
     assert cli.main(["reproduce", f"--out={out}", *flags]) == 0
     printed = capsys.readouterr()
     assert "sweep: 0 to run, 8 already done" in printed.err

@@ -9,6 +9,7 @@ from uc_jax import cli, experiments
 from uc_jax._options import option
 from uc_jax.cli import flags, usage
 from uc_jax.cli.dispatch import COMMANDS
+from uc_jax.experiments.surrogate.config import MODEL_FIELDS
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -72,6 +73,12 @@ def refusal(tmp_path, capsys, monkeypatch):
         ("certify --data=a.npz --m=100", "for the spheres"),
         ("certify --seeds=3", "without --sizes"),
         ("surrogate --sampler=fast", "auto, direct, exact"),
+        ("surrogate --learner=svm", "one_step, min_norm, logistic or file.py:name"),
+        ("surrogate --noise=missing.py:draw", "cannot import missing.py:draw"),
+        ("surrogate --label_noise=1", "label_noise must"),
+        ("surrogate --decay=1 --sampler=exact", "only for the paper's law and learner"),
+        ("surrogate --learner=min_norm --noise_dims=1e8", "lower m or D"),
+        ("reproduce --learner=min_norm", "learner"),
         ("surrogate --trials=1e9", "trials must"),
         ("surrogate --margin_dims=1e12", "10,000,000,000"),
         ("surrogate --margin_dims=1e8 --sampler=direct", "use the exact sampler"),
@@ -119,7 +126,8 @@ def test_a_flagfile_as_people_type_it_and_the_last_value_wins(tmp_path):
 
 @pytest.mark.parametrize("config", [experiments.SurrogateConfig, experiments.SweepConfig])
 def test_the_paper_flagfile_is_the_defaults(config):
-    assert flags.build(config, parsed("reproduce", f"--flagfile={CONFIGS}/paper.flags")) == config()
+    values = parsed("reproduce", f"--flagfile={CONFIGS}/paper.flags")
+    assert flags.build(config, values, without=MODEL_FIELDS) == config()
 
 
 @pytest.mark.parametrize("name", ["quick", "gpu"])

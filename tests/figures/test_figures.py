@@ -6,7 +6,7 @@ import pytest
 from matplotlib.text import Text
 
 from uc_jax import experiments, figures
-from uc_jax.figures.surrogate import figure1, uniform_gap
+from uc_jax.figures.surrogate import figure1, surrogate_errors, uniform_gap
 
 
 def line(axes, label):
@@ -20,6 +20,13 @@ def test_figure_1_draws_the_law_and_names_the_fitted_exponent(surrogate_results)
     np.testing.assert_allclose(rms, 32 * np.sqrt((np.array(m) - 1) / 1000))
     assert "fitted exponent\n+0.5" in by_m.texts[0].get_text()
     assert float(by_dim.texts[0].get_text().split()[2]) == pytest.approx(-0.5, abs=0.03)
+
+
+def test_the_surrogates_errors_have_confidence_bands_of_their_means(surrogate_results):
+    by_dim, rows = surrogate_errors(surrogate_results).axes[1], surrogate_results.series("vary_dim")
+    np.testing.assert_allclose(line(by_dim, "negated sample").get_ydata(), rows["negated_error"])
+    top = by_dim.collections[1].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx((rows["test_error"] + 1.9623 * rows["test_error_stderr"]).max())
 
 
 def test_the_gap_figure_sets_the_reflected_sample_against_the_negated(surrogate_results):
@@ -55,7 +62,7 @@ def test_a_sweep_with_little_to_show_is_still_drawn(small_sweep, tmp_path, chang
 def test_figures_are_returned_at_a_papers_size_and_embed_truetype(sweep, surrogate_results):
     before = matplotlib.rcParams["font.size"]
     drawn = figures.figures_of(sweep) | figures.figures_of(surrogate_results)
-    assert len(drawn) == 7
+    assert len(drawn) == 8
     for figure in drawn["figure4"], drawn["figure1"]:
         figure.savefig(file := io.BytesIO(), format="pdf")
         assert b"/FontFile2" in file.getvalue()

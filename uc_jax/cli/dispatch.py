@@ -19,7 +19,7 @@ COMMANDS = {
     "certify": "Trains a network on your data, with a PAC-Bayes limit on its true error.",
     "study": "Trains a grid of networks, and ranks the measures that predict generalization.",
     "reproduce": "Runs the paper's experiments, and reports which claims the numbers support.",
-    "surrogate": "Simulates the surrogate linear model: Figures 1 to 3 and the uniform gap.",
+    "surrogate": "Simulates the surrogate linear model: the paper's, or your law and learner.",
     "sweep": "Trains the paper's ReLU network at each sample size and dimension: Figure 4.",
     "theory": "Checks the classical bounds against exact tails and simulated failure rates.",
     "benchmark": "Measures the speed of the fast paths against plain baselines.",

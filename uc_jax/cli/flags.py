@@ -81,10 +81,10 @@ def _without_none(annotation: Any) -> Any:
     return typing.get_args(annotation)[0] if is_union else annotation
 
 
-def build(config: type[Config], values: flags.FlagValues) -> Config:
-    """The config with each field set from its flag."""
+def build(config: type[Config], values: flags.FlagValues, without: Sequence[str] = ()) -> Config:
+    """The config with each field set from its flag. Those in `without` keep their defaults."""
     fields = dataclasses.fields(config)  # type: ignore[arg-type]
-    return config(**{field.name: values[field.name].value for field in fields})
+    return config(**{x.name: values[x.name].value for x in fields if x.name not in without})
 
 
 def destination(values: flags.FlagValues, *outputs: str) -> Destination:

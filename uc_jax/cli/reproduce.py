@@ -6,23 +6,27 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from uc_jax import InputError, experiments, figures
+from uc_jax import InputError, experiments
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
+from uc_jax.experiments.surrogate.config import MODEL_FIELDS
 from uc_jax.experiments.surrogate.run import surrogate_store
 from uc_jax.experiments.sweep.sources import SweepSource, open_source
 from uc_jax.experiments.sweep.summary import slope_lines
 from uc_jax.figures.reproduce import finish_report
+from uc_jax.figures.surrogate import draw_paper_figures
 
 
 def define_flags() -> FlagValues:
-    configs = experiments.SurrogateConfig, experiments.SweepConfig, experiments.Execution
-    return flags.define(*configs, Batch, Devices)
+    # The surrogate stays the paper's. The sweep comes first, since --label_noise is its flag.
+    configs = experiments.SweepConfig, experiments.SurrogateConfig, experiments.Execution
+    without = [name for name in MODEL_FIELDS if name != "label_noise"]
+    return flags.define(*configs, Batch, Devices, without=without)
 
 
 def run(values: FlagValues) -> None:
-    linear = flags.build(experiments.SurrogateConfig, values)
+    linear = flags.build(experiments.SurrogateConfig, values, without=MODEL_FIELDS)
     network = flags.build(experiments.SweepConfig, values)
     execution, batch = flags.build(experiments.Execution, values), flags.build(Batch, values)
     if network.vary:
@@ -38,7 +42,7 @@ def run(values: FlagValues) -> None:
             linear, folder, progress=bar.of_runs("surrogate"), **batch.options()
         )
         message = batch.leaves_the_rest()
-        pictures = None if message else beside.submit(figures.draw_surrogate, surrogate, folder)
+        pictures = None if message else beside.submit(draw_paper_figures, surrogate, folder)
         sweep = experiments.run_sweep(
             network, folder, execution=execution, progress=bar.of_runs("sweep"), **batch.options()
         )

@@ -11,7 +11,7 @@ MAIN = {
     "certify": "data test_data model delta out",
     "study": "data model measures seeds dry_run out",
     "reproduce": "out seeds cores",
-    "surrogate": "trials repeats sampler out",
+    "surrogate": "learner label_noise decay noise trials out",
     "sweep": "input_dims sizes seeds data out",
     "theory": "n delta trials out",
     "benchmark": "parts out",
@@ -78,7 +78,11 @@ GROUPS = {
         **_HOSTS,
     },
     "reproduce": _SURROGATE | _SWEEP | _CHANCE | _RUNS | _HOSTS,
-    "surrogate": _SURROGATE | _CHANCE | _DEVICES | _HOSTS,
+    "surrogate": {"The law": "k1 k2_squared test_points"}
+    | _SURROGATE
+    | _CHANCE
+    | _DEVICES
+    | _HOSTS,
     "sweep": _SWEEP | _CHANCE | _RUNS | _HOSTS,
     "theory": {"The simulations": "sizes curve_trials root_seed", **_DEVICES},
     "benchmark": {"The timings": "rounds sizes seeds release"},

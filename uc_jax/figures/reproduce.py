@@ -9,7 +9,7 @@ from uc_jax.experiments import Claim, SurrogateResults, SweepResults
 from uc_jax.experiments.sweep.measurements import CERTIFIED
 from uc_jax.figures.folders import sweep_figures_folder
 from uc_jax.figures.page import report_folder, write_page
-from uc_jax.figures.surrogate import draw_surrogate
+from uc_jax.figures.surrogate import draw_paper_figures
 from uc_jax.figures.sweep import draw_sweep
 from uc_jax.figures.sweep_report import write_summaries
 from uc_jax.runs import FORMAT_VERSION
@@ -29,7 +29,7 @@ def write_report(surrogate: SurrogateResults, sweep: SweepResults, out: PathLike
         The claims, with their verdicts.
     """
     folder = sweep_figures_folder(sweep.config, report_folder(out, "reproduce"))
-    return finish_report(surrogate, sweep, folder, draw_surrogate(surrogate, folder))
+    return finish_report(surrogate, sweep, folder, draw_paper_figures(surrogate, folder))
 
 
 def finish_report(

@@ -1,4 +1,4 @@
-"""The surrogate model's figures: the paper's Figures 1 to 3, and the uniform-convergence gap."""
+"""The surrogate model's figures: its errors, Figures 1 to 3, and the uniform-convergence gap."""
 
 import dataclasses
 from pathlib import Path
@@ -9,9 +9,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.experiments import SurrogateResults
-from uc_jax.experiments.intervals import Z, exponent
+from uc_jax.experiments.intervals import Z, exponent, t_quantile
 from uc_jax.experiments.surrogate.config import REGIMES
+from uc_jax.experiments.surrogate.parts import label as name_of
 from uc_jax.figures.drawing import Figures, drawn, save_figures
 from uc_jax.figures.style import (
     BLUE,
@@ -19,15 +22,28 @@ from uc_jax.figures.style import (
     GREY,
     ORANGE,
     POINTS,
+    PURPLE,
+    band,
+    ink,
+    label_rows,
     log_x,
     log_y,
     panels,
+    plain,
+    scaled,
     shared_legend,
+    small,
 )
 from uc_jax.storage.destination import PathLike, output_folder
 from uc_jax.surrogate import Setting, gap_bounds
 
 _AXIS_NAMES = {"m": "sample size m", "noise_dim": "noise dimension D"}
+_ERRORS: dict[str, dict[str, Any]] = {
+    "train_error": {"label": "training sample", "color": PURPLE, "marker": "s"},
+    "test_error": {"label": "test", "color": GREEN, "marker": "o", "zorder": 3},
+    "negated_error": {"label": "negated sample", "color": BLUE, "marker": "v", "ls": "--"},
+    "reflected_error": {"label": "reflected sample", "color": ORANGE, "marker": "^", "ls": "--"},
+}
 _BY_DIM = {
     "signal_stronger": "Theorem 1's condition k1² > k2²",
     "signal_dominant": "The stronger condition k1² > √m·k2²",
@@ -37,8 +53,12 @@ _BY_DIM = {
 _BEYOND = 1000
 
 
+@host_only()
 def draw_surrogate(results: SurrogateResults, out: PathLike) -> dict[str, Path]:
-    """Draws `figure1` to `figure3` and `uniform_gap`, as PNG and PDF.
+    """Draws the surrogate's figures, as PNG and PDF.
+
+    `surrogate_errors` has the errors against m and D. The paper's law and learner also have
+    `figure1` to `figure3`, and `uniform_gap`.
 
     Args:
         results: the outcome of `run_surrogate`.
@@ -47,11 +67,45 @@ def draw_surrogate(results: SurrogateResults, out: PathLike) -> dict[str, Path]:
     Returns:
         The path of each PNG, by its name.
     """
-    return save_figures(surrogate_figures(results), output_folder(out, "surrogate figures"))
+    folder = output_folder(out, "surrogate figures")
+    return save_figures(surrogate_figures(results), folder)
+
+
+def draw_paper_figures(results: SurrogateResults, out: PathLike) -> dict[str, Path]:
+    """Draws those that the reproduction's report shows."""
+    folder = output_folder(out, "surrogate figures")
+    if not results.config.is_papers:
+        raise InputError("the report is on the paper's law and learner: use draw_surrogate")
+    return save_figures(drawn(results, *_OF_THE_PAPER), folder)
 
 
 def surrogate_figures(results: SurrogateResults) -> Figures:
-    return drawn(results, figure1, figure2, figure3, uniform_gap)
+    return drawn(results, *(_OF_THE_PAPER if results.config.is_papers else ()), surrogate_errors)
+
+
+def surrogate_errors(results: SurrogateResults) -> Figure:
+    config, trials = results.config, results.config.trials * results.config.repeats
+    model = [f"Errors of {plain(name_of(config.learner))}, {plain(name_of(config.noise))} noise"]
+    law = {"decay": config.decay, "label noise": config.label_noise}
+    model += [f"{name} {value:g}" for name, value in law.items() if value]
+    title = f"{', '.join(model)}\nMeans of {trials:,} trials, with 95% confidence intervals"
+    figure, grid = panels(title, 1, 2, height=2.1, least=2.2, sharey=True)
+    for axes, (rows, against, fixed) in zip(grid.flat, _two_curves(results), strict=True):
+        x = rows[against]
+        for name, style in _ERRORS.items():
+            if name in rows:
+                radius = t_quantile(trials) * rows[f"{name}_stderr"]
+                axes.plot(x, rows[name], **style)
+                low, high = (np.clip(rows[name] + side, 0, 1) for side in (-radius, radius))
+                band(axes, x, low, high, style["color"])
+        square = config.fixed_noise_dim if against == "m" else config.fixed_m
+        if x.min() <= square <= x.max():
+            axes.axvline(square, color=GREY, linestyle=":", label="D = m", zorder=1)
+        axes.set(title=fixed, xlabel=_AXIS_NAMES[against])
+        log_x(axes)
+    label_rows(grid, ["error"])
+    shared_legend(figure)
+    return figure
 
 
 def figure1(results: SurrogateResults) -> Figure:
@@ -89,11 +143,11 @@ def figure3(results: SurrogateResults) -> Figure:
     for (top, middle, bottom), regime in zip(grid.T, REGIMES, strict=True):
         rows = results.series(regime)
         dims, low, high = rows["noise_dim"], "negated_margin_low", "negated_margin_high"
-        band = rows[f"{low}_exact"], rows[f"{high}_exact"]
-        top.fill_between(dims, *band, color="0.85", label="exact 95% band of one trial")
+        exact = rows[f"{low}_exact"], rows[f"{high}_exact"]
+        top.fill_between(dims, *exact, color=ink(0.15), label="exact 95% band of one trial")
         ends = "simulated 2.5% and 97.5% quantiles"
         for end in low, high:
-            top.plot(dims, rows[end], "_", color=ORANGE, markersize=6, mew=1.1, label=ends)
+            top.plot(dims, rows[end], "_", color=ORANGE, label=ends, **scaled(2.4))
         _against_law(top, rows, "negated_margin", "noise_dim")
         top.set(title=_scales(rows), ylabel="mean margin")
         _power_law(middle, rows, "negated_margin_std", "noise_dim")
@@ -121,7 +175,7 @@ def _two_curves(results: SurrogateResults) -> list[tuple[pd.DataFrame, str, str]
 def _against_law(axes: Axes, rows: pd.DataFrame, value: str, against: str) -> None:
     x, radius = rows[against], Z * rows[f"{value}_stderr"]
     axes.plot(x, rows[f"{value}_exact"], color=GREY, label="exact law")
-    label = "simulation, 95% interval"
+    label = "simulation, 95% confidence interval"
     axes.errorbar(x, rows[value], radius, color=BLUE, capsize=1.5, label=label, **POINTS)
     log_x(axes)
 
@@ -131,13 +185,14 @@ def _power_law(axes: Axes, rows: pd.DataFrame, value: str, against: str) -> None
     log_y(axes)
     x, side = (0.04, "left") if against == "m" else (0.96, "right")
     text = f"fitted exponent\n{exponent(rows, value, against).signed()}"
-    axes.text(x, 0.95, text, transform=axes.transAxes, ha=side, va="top", color=BLUE, size="small")
+    axes.text(x, 0.95, text, transform=axes.transAxes, ha=side, va="top", color=BLUE, size=small())
 
 
 def uniform_gap(results: SurrogateResults) -> Figure:
     config, series = results.config, results.config.series()
     title = f"The uniform-convergence gap, m = {config.fixed_m}, δ = {config.delta:g}"
-    figure, grid = panels(title, 2, 2, height=2.0)
+    title += "\nMeans, with 95% confidence intervals"
+    figure, grid = panels(title, 2, 2, height=2.0, least=2.4)
     by_ratio, *by_dim = grid.flat
 
     first, last = series["vary_ratio"][0], series["vary_ratio"][-1]
@@ -146,7 +201,7 @@ def uniform_gap(results: SurrogateResults) -> Figure:
     by_ratio.set(title=f"Against r, at D = {first.noise_dim:,}", xlabel="r = (k2/k1)⁴")
     for ratio, name in (1 / config.fixed_m, "k1² = √m·k2²"), (1.0, "k1² = k2²"):
         if first.noise_ratio <= ratio <= last.noise_ratio:
-            by_ratio.axvline(ratio, color=GREY, linewidth=0.6)
+            by_ratio.axvline(ratio, color=GREY, **scaled(0.6))
             by_ratio.text(ratio * 1.15, 0.08, name, rotation=90, color=GREY, ha="left", va="bottom")
 
     for axes, (regime, condition) in zip(by_dim, _BY_DIM.items(), strict=True):
@@ -165,18 +220,22 @@ def uniform_gap(results: SurrogateResults) -> Figure:
 def _panel(axes: Axes, rows: pd.DataFrame, line: list[Setting], against: str, delta: float) -> None:
     along = [getattr(setting, against) for setting in line]
     lower, upper = np.array([gap_bounds(setting, delta) for setting in line]).T
-    axes.fill_between(along, lower, upper, color="0.85", ec="0.6", label="proved range of the gap")
+    label = "proved range of the gap"
+    axes.fill_between(along, lower, upper, color=ink(0.15), ec=ink(0.4), label=label)
     limit = [min(1, setting.noise_ratio) for setting in line]
-    axes.plot(along, limit, ":", color="black", linewidth=1, label="min(1, r)")
+    axes.plot(along, limit, ":", color=ink(), label="min(1, r)")
 
     x = rows[against]
     axes.plot(x, rows["test_error"], color=GREEN, label="test error")
-    for sample, colour, size in ("negated", BLUE, 4.5), ("reflected", ORANGE, 2.5):
+    for sample, colour, size in ("negated", BLUE, 1.8), ("reflected", ORANGE, 1.0):
         radius = Z * rows[f"{sample}_error_stderr"]
-        style: dict[str, Any] = POINTS | {"markersize": size}
+        style: dict[str, Any] = POINTS | {"markersize": scaled(size)["markersize"]}
         label = f"error on the {sample} sample"
         axes.errorbar(x, rows[f"{sample}_error"], radius, color=colour, label=label, **style)
     label = f"gap on the reflected sample, {1 - 2 * delta:.0%} quantile"
-    axes.plot(x, rows["reflected_gap_quantile"], "x", color="black", ms=4, zorder=3, label=label)
+    axes.plot(x, rows["reflected_gap_quantile"], "x", c=ink(), zorder=3, label=label, **scaled(1.6))
     axes.set(ylabel="error, or gap", ylim=(-0.04, 1.04))
     log_x(axes)
+
+
+_OF_THE_PAPER = figure1, figure2, figure3, uniform_gap

@@ -98,7 +98,8 @@ _BENCHMARK = {"benchmark.json": rb'\{\s*"config": \{\s*"parts": .*"measurements"
 OUTPUTS = {
     "surrogate": Output({"surrogate.csv": b"series,m,noise_dim,"}, _runs("surrogate")),
     "surrogate figures": Output(
-        _figures("figure[123]", "uniform_gap"), {"uniform_gap.pdf": _PDF, **_runs("surrogate")}
+        _figures("figure[123]", "uniform_gap", "surrogate_errors"),
+        {"uniform_gap.pdf": _PDF, **_runs("surrogate")},
     ),
     "sweep": Output({"sweep.csv": b"input_dim,stopping,m,seed,[^\n]*,note\n"}, _runs("sweep")),
     "sweep figures": Output(

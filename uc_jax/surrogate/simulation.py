@@ -102,7 +102,7 @@ def simulate(
         setting: Parameters of the model. `Setting` defines the symbols.
         trials: Number of trials, from 1 to 1e8.
         learner: Any function of a sample `(x, y)` that gives weights of shape `(K + D,)`. One that
-            JAX cannot trace, such as a NumPy function, is called on the host for each trial.
+            JAX cannot trace, such as a NumPy function, is called for each trial with NumPy arrays.
         sampler: `"direct"` draws the inputs, in :math:`O(mD)` time per trial, and trains on them.
             `"exact"`, for the paper's law and learner, draws the noise's Gram matrix, which gives
             results with the same distribution in :math:`O(m \min(m, D))` time. `"auto"` leaves the

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from uc_jax._tracing import host_only
 from uc_jax.experiments.claims import Claim, Verdict, all_of, decide, within
 from uc_jax.experiments.intervals import Interval, Z, exponent, share_interval
 from uc_jax.experiments.surrogate.config import REGIMES
@@ -19,6 +20,7 @@ _EXPONENT_RULE = (
 )
 
 
+@host_only()
 def surrogate_claims(results: SurrogateResults) -> list[Claim]:
     """Tests the paper's claims about the surrogate model against the simulations.
 
@@ -29,12 +31,14 @@ def surrogate_claims(results: SurrogateResults) -> list[Claim]:
         Eight claims with their verdicts: Eqs. (1) to (3) (`eq1`, `eq2`, `eq3`), the parts of
         Theorem 1 (`theorem1_generalization`, `theorem1_negated_sample`, `theorem1_uniform`), our
         version of its second half under a stronger condition (`theorem1_uniform_amended`), and
-        Lemma 1 (`lemma1`).
+        Lemma 1 (`lemma1`). The list is empty for another law or learner than the paper's.
 
     References:
         Li, Ding, Zhang and Fu, *Rethinking Deep Generalization Mechanisms*, Computer Science
         53(4):33–39, 2026.
     """
+    if not results.config.is_papers:
+        return []
     return [
         _scaling(results, "eq1", "cross_term_rms", "Eq. (1): a training point's cross term"),
         _scaling(results, "eq2", "test_term_rms", "Eq. (2): a fresh point's noise term"),
