@@ -19,6 +19,7 @@ from uc_jax.measures.differentiable import (
     rademacher_term,
 )
 from uc_jax.measures.estimates import LayerNorms, layer_norms
+from uc_jax.measures.paths_and_margins import log_path_norm, margins, path_norm
 
 __all__ = [
     "LayerNorms",
@@ -30,8 +31,11 @@ __all__ = [
     "layer_norms",
     "log_covering_term",
     "log_pac_bayes_term",
+    "log_path_norm",
     "log_rademacher_term",
+    "margins",
     "pac_bayes_term",
+    "path_norm",
     "rademacher_term",
     "report",
     "report_logits",

@@ -32,7 +32,7 @@ _ASSUMED = (
 )
 
 
-@host_only("bounds.covering_term and the other differentiable functions")
+@host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
 @on_one_device
 def report(
     apply_fn: ApplyFn,

@@ -1,19 +1,24 @@
 """Lipschitz constants and path norms of a graph, in logarithms.
 
-The Lipschitz constants take NumPy's arrays or JAX's, and have a gradient even where a norm is 0.
+They take NumPy's arrays or JAX's, and have a gradient even where a norm is 0.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from uc_jax import _xp as xp
 from uc_jax.graph import steps
 from uc_jax.graph.affine import Affine, Array, Embedding, repeated
 from uc_jax.graph.structure import Graph, Node
+
+# Stands for the logarithm of 0, where differences of logarithms must be numbers.
+_NOTHING = -1e30
 
 
 def require_lipschitz(graph: Graph) -> None:
@@ -45,27 +50,30 @@ def log_gains(graph: Graph, spectral: Array) -> Array:
     return xp.stack(gains[::-1])[graph.listed]
 
 
-def log_path_norm(graph: Graph, power: int) -> float:
+def log_path_norm(graph: Graph, power: int) -> Array:
     """Runs ones through the network with each weight w replaced by |w|^power."""
     if getattr(graph.nodes[-1].op, "name", "") == "softmax":
         graph = dataclasses.replace(graph, nodes=graph.nodes[:-1])
     graph.refuse(lambda node: not getattr(node.op, "paths", True), "no paths pass through {}")
 
-    def rule(node: Node, *logs: np.ndarray) -> np.ndarray:
-        op, top = node.op, max(*(x.max() for x in logs), -1e300)
-        values = (np.exp(x - top) for x in logs)
+    def rule(node: Node, *inputs: _Scaled) -> _Scaled:
+        op, (values, log_scale) = node.op, _on_one_scale(*inputs)
         if isinstance(op, steps.Step):
-            return np.log(op.paths(power, *values)) + top if op.paths else np.zeros((1, node.units))
-        layer = op.having(abs(op.kernel) ** power, op.bias)
+            if op.paths is None:
+                return _Scaled(np.ones((1, node.units)), 0.0)
+            return _rescaled(op.paths(power, *values), log_scale)
+        kernel, bias = _powers(op.kernel, power), _powers(repeated(op.bias, op.outputs), power)
+        layer = op.having(kernel.values, op.bias)
         if isinstance(op, Embedding):
-            sums = np.log(layer.column_sums()[None])
+            sums = _rescaled(layer.column_sums()[None], kernel.log_scale)
         else:
-            sums = np.log(layer.linear(*values)) + top
-        return np.logaddexp(sums, repeated(power * np.log(abs(op.bias)), op.outputs))
+            sums = _rescaled(layer.linear(*values), log_scale + kernel.log_scale)
+        (through, starting), log_scale = _on_one_scale(sums, _rescaled(*bias))
+        return _Scaled(through + starting[None], log_scale)
 
-    with np.errstate(divide="ignore", invalid="ignore"):
-        logs = graph.propagate(_log_sources(graph), rule)
-    return float(np.logaddexp.reduce(logs[0])) / power
+    with np.errstate(divide="ignore", invalid="ignore"), jax.default_matmul_precision("highest"):
+        values, log_scale = graph.propagate(_Scaled(_sources(graph), 0.0), rule)
+        return (safe_log(values.sum()) + log_scale) / power
 
 
 def safe_log(value: Array) -> Array:
@@ -83,10 +91,39 @@ def log_sum(logs: Sequence[Array] | Array, power: float = 1) -> Array:
     return top + safe_log(xp.exp(power * (logs - top)).sum()) / power
 
 
-def _log_sources(graph: Graph) -> np.ndarray:
+class _Scaled(NamedTuple):
+    """The numbers `values` · exp(`log_scale`), which may lie outside their type's range."""
+
+    values: Array
+    log_scale: Array
+
+
+def _rescaled(values: Array, log_scale: Array) -> _Scaled:
+    """The same numbers, with 1 as the largest value. The scale has no derivative."""
+    top = (jax.lax.stop_gradient(values) if isinstance(values, jax.Array) else values).max()
+    divisor = xp.where((top > 0) & (top < math.inf), top, 1)
+    return _Scaled(values / divisor, xp.where(top == 0, _NOTHING, log_scale + xp.log(divisor)))
+
+
+def _on_one_scale(*parts: _Scaled) -> tuple[list[Array], Array]:
+    if len(parts) == 1:
+        return [parts[0].values], parts[0].log_scale
+    top = functools.reduce(xp.maximum, (part.log_scale for part in parts))
+    return [part.values * xp.exp(part.log_scale - top) for part in parts], top
+
+
+def _powers(weights: Array, power: int) -> _Scaled:
+    """|w|^power, with derivative 0 at 0. On the host, float64 has the range for it."""
+    if not isinstance(weights, jax.Array):
+        return _Scaled(abs(weights) ** power, 0.0)
+    sizes, log_scale = _rescaled(weights * xp.sign(weights), 0.0)
+    return _Scaled(sizes**power, power * log_scale)
+
+
+def _sources(graph: Graph) -> np.ndarray:
     """A path starts at each unit of the prepared input, unless that is a zero of padding."""
     unknown = np.full((1, graph.entries or graph.nodes[0].units), np.nan)
-    return np.where(np.isnan(graph.prepared(unknown)), 0, -np.inf)
+    return np.isnan(graph.prepared(unknown)).astype(float)
 
 
 def _log_slopes(graph: Graph, spectral: Array) -> list[Array]:

@@ -96,7 +96,7 @@ def _main(moved: bool, context: Context) -> float:
 
 def _path(over_margin: bool, context: Context) -> float:
     margin = _margin(context) if over_margin else 0
-    return 2 * propagation.log_path_norm(context.graph, 2) - margin
+    return 2 * float(propagation.log_path_norm(context.graph, 2)) - margin
 
 
 def _row(name: str, log: Log, context: Context) -> Value:

@@ -106,7 +106,7 @@ def _kernel_distance(context: Context) -> Value:
 
 
 def _log_path_norm(power: int, context: Context) -> float:
-    return propagation.log_path_norm(context.graph, power)
+    return float(propagation.log_path_norm(context.graph, power))
 
 
 def _log_lipschitz(context: Context) -> float:
