@@ -22,6 +22,7 @@ The exhaustive searches refuse at once an input past the limit in their docstrin
 limit, a call can take most of a minute.
 """
 
+from uc_jax.theory.balls import NormBall
 from uc_jax.theory.bernstein import (
     bernstein_radius,
     bernstein_sample_size,
@@ -119,6 +120,7 @@ __all__ = [
     "BiasVariance",
     "ErrorDecomposition",
     "FittedRademacher",
+    "NormBall",
     "RademacherEstimate",
     "bernoulli_radius",
     "bernoulli_sample_size",

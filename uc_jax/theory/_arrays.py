@@ -16,6 +16,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import separate_sums
+from uc_jax._tracing import is_traced
 
 # A Python number, a NumPy or JAX array, or a tracer.
 Numbers: TypeAlias = Any
@@ -58,10 +59,6 @@ xp = _Functions()
 
 def in_jax(*values: Any) -> bool:
     return any(isinstance(value, jax.Array) for value in values)
-
-
-def is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def on_host(name: str, value: Any) -> np.ndarray:

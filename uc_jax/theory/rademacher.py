@@ -149,6 +149,17 @@ def linear_rademacher(
     return _estimate(key, inputs.T, _log_inverse(delta), scale, _draws(draws), dual=dual)
 
 
+def signs_of_draw(key: jax.Array, shape: tuple[int, int], draws: int, draw: jax.Array) -> jax.Array:
+    """The signs of one of the `draws` of an estimate on a table of shape (rows, points)."""
+    size = _chunk_size(shape, draws)
+    return _random_signs(key, draw - draw % size, shape[1], size)[:, draw % size]
+
+
+def _random_signs(key: jax.Array, first: jax.Array, points: int, count: int) -> jax.Array:
+    own, shape = jax.random.fold_in(key, first), (points, math.ceil(count / 32))
+    return _signs(unfused(lambda: jax.random.bits(own, shape, jnp.uint32)), count)
+
+
 def _matrix(name: str, value: Numbers, axes: str) -> jax.Array:
     """Validates a matrix in its own dtype, since a float64 copy of a large one is costly."""
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
@@ -170,9 +181,9 @@ def _log_inverse(delta: Numbers) -> Numbers:
     return -xp.log(checked("delta", delta, CONFIDENCE))
 
 
-def _chunk_size(table: jax.Array, total: int) -> int:
+def _chunk_size(shape: tuple[int, ...], total: int) -> int:
     """Draws per chunk, balanced so that the last chunk needs little padding."""
-    most = max(1, _CHUNK_ENTRIES // max(table.shape))
+    most = max(1, _CHUNK_ENTRIES // max(shape))
     return math.ceil(total / math.ceil(total / most))
 
 
@@ -190,7 +201,7 @@ def _suprema(
     `signs(indices)` has shape (points, len(indices)). The supremum is the maximum over the table's
     rows if `dual` is None, and otherwise the norm of that order.
     """
-    size = _chunk_size(table, total)
+    size = _chunk_size(table.shape, total)
 
     @jax.checkpoint
     def chunk(first: jax.Array) -> jax.Array:
@@ -231,8 +242,7 @@ def _estimate(
     points = table.shape[1]
 
     def signs(indices: jax.Array) -> jax.Array:
-        own, shape = jax.random.fold_in(key, indices[0]), (points, math.ceil(len(indices) / 32))
-        return _signs(unfused(lambda: jax.random.bits(own, shape, jnp.uint32)), len(indices))
+        return _random_signs(key, indices[0], points, len(indices))
 
     suprema = _suprema(table, signs, draws, dual)
     reach = abs(table).max(axis=0) if dual is None else _column_norms(table, dual)
