@@ -42,7 +42,11 @@ def _in_float64(function: Callable[..., jax.Array], signature: str) -> Callable[
     def batch(arrays: Any, axes: Any) -> tuple[jax.Array, int]:
         pairs = list(zip(arrays, axes, strict=True))
         size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-        return primitive.bind(*(batching.bdim_at_front(x, axis, size) for x, axis in pairs)), 0
+        stacked = (
+            jax.lax.broadcast(x, [size]) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in pairs
+        )
+        return primitive.bind(*stacked), 0
 
     def run(*arrays: jax.Array) -> jax.Array:
         with jax.disable_jit(False):
