@@ -3,6 +3,7 @@
 import errno
 import math
 import re
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -25,6 +26,7 @@ def whole(name: str, value: Any, low: int, high: int) -> int:
             return int(value)
     except TypeError:
         pass
+    refuse_tracer(name, value)
     raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
 
 
@@ -37,8 +39,15 @@ def real(
             return float(value)
     except TypeError:
         pass
+    refuse_tracer(name, value)
     interval = f"{'[' if allow_low else '('}{low:g}, {high:g})"
     raise InputError(f"{name} must be a number in {interval}, not {value!r}")
+
+
+def refuse_tracer(name: str, value: Any) -> None:
+    # If JAX was never imported, nothing is traced.
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer):
+        raise InputError(f"{name} cannot be traced: give a Python number, static under jax.jit")
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:

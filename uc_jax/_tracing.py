@@ -30,8 +30,8 @@ def host_only(
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         message = (
-            f"{function.__qualname__.removesuffix('.__init__')} runs on the host, and cannot be "
-            "traced: call it outside jax.jit, jax.vmap and jax.grad"
+            f"{function.__qualname__.partition('.__')[0]} runs on the host, and cannot be traced: "
+            "call it outside jax.jit, jax.vmap and jax.grad"
         ) + f", or use {instead}" * bool(instead)
 
         @functools.wraps(function)
@@ -49,6 +49,7 @@ def host_only(
                     raise InputError(message) from None
                 raise
 
+        vars(call)["host_only"] = True
         return call
 
     return decorate

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uc_jax import _checks, theory
+from uc_jax._tracing import host_only
 from uc_jax.data.independence import NO_EVIDENCE, Evidence
 from uc_jax.data.repeats import Repeats
 from uc_jax.losses import Loss, zero_one
@@ -77,6 +78,7 @@ def hold_out(
     return HeldOut(max(map(upper, samples)), least, note, not law)
 
 
+@host_only()
 def checkpoint_certificate(errors: int, n: int, *, epoch: int, delta: float = 0.05) -> float:
     r"""Bounds the true error of the weights that early stopping kept.
 

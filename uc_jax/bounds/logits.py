@@ -10,6 +10,7 @@ import pandas as pd
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._jax import float64, jit_by_jaxpr
+from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
 from uc_jax.bounds.reporting import reading_aids
 from uc_jax.bounds.rows import Entry, tabulate
@@ -53,6 +54,7 @@ class _TestOutputs(_GivenOutputs):
         return [find_repeats(ids, self.y)] * 2
 
 
+@host_only("bounds.margins")
 def report_logits(
     logits: Any = None,
     y: Any = None,

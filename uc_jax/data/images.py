@@ -9,6 +9,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._jax import jit
+from uc_jax._tracing import host_only
 from uc_jax.data.formats.arrays import MAX_BYTES
 from uc_jax.data.inputs import to_numpy
 
@@ -32,6 +33,7 @@ def _has_channels_first(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and shape[0] <= MAX_CHANNELS
 
 
+@host_only()
 def scattering_features(images: np.ndarray) -> np.ndarray:
     """Computes fixed wavelet scattering features of small images.
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.data.inputs import Inputs, batches, in_memory, parts
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.points import as_points, as_test_points
@@ -236,6 +237,7 @@ class Context(OutputContext):
 
     loss: Loss = zero_one
 
+    @host_only("bounds.margins")
     def __init__(
         self,
         apply_fn: ApplyFn,

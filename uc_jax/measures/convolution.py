@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from uc_jax import _checks
+from uc_jax._tracing import host_only
 from uc_jax.graph.conv import Axis, Conv
-from uc_jax.theory._arrays import FINITE, checked, on_host
+from uc_jax.theory._arrays import FINITE, checked
 
 _CLOSE_ENOUGH = 1.5
 # In multiplications. A Jacobian that is this cheap is always taken.
@@ -74,6 +75,7 @@ class _Frequencies(_Whole):
         return np.exp(2j * np.pi * turns) * self._reads
 
 
+@host_only("a term, such as bounds.covering_term")
 def conv_operator_norm(
     kernel: ArrayLike,
     input_shape: Sequence[int],
@@ -99,7 +101,7 @@ def conv_operator_norm(
         >>> print(f"{conv_operator_norm(np.ones((3, 3, 1, 1)), (28, 28), padding=1):.2f}")
         8.93
     """
-    weights = checked("kernel", on_host("kernel", kernel), FINITE)
+    weights = checked("kernel", kernel, FINITE)
     if weights.ndim != 4 or not weights.size:
         raise _checks.InputError(
             f"kernel must have shape (height, width, in, out), not {weights.shape}"

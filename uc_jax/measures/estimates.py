@@ -22,9 +22,9 @@ from uc_jax.graph.reading import graph_of
 from uc_jax.measures import lanczos, operators
 from uc_jax.measures.lanczos import euclidean
 from uc_jax.networks import ordered_kernels
-from uc_jax.networks.frameworks import as_function
 from uc_jax.networks.function import ApplyFn, of_weights, trace, weight_leaves
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.traceable import as_traceable
 
 _LANCZOS_STEPS = 48
 
@@ -95,7 +95,7 @@ def estimate_network(
         is_own = jnp.eye(len(norms.spectral), dtype=bool)
         gains = jnp.where(is_own, 0, safe_log(norms.spectral)[None]).sum(axis=1)
         return Estimate(norms, gains, [x.shape[1] for x in ordered_kernels(params)[:-1]])
-    apply_fn, params, init_params = as_function(apply_fn, params, init_params, example)
+    apply_fn, params, init_params = as_traceable(apply_fn, params, init_params, example)
     apply_fn, one = for_one_example(apply_fn, example)
     weights = weight_leaves(params)
     traced = trace(of_weights(apply_fn, params), weights, one)

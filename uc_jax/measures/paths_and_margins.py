@@ -20,7 +20,7 @@ from uc_jax.measures.sample import margins_of
 from uc_jax.networks import ordered_kernels, plain_mlp
 from uc_jax.networks.function import ApplyFn, of_weights, trace, weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.networks.traceable import as_batch, function_and_params, logits_of
+from uc_jax.networks.traceable import as_batch, as_traceable, logits_of
 
 
 def path_norm(
@@ -77,7 +77,7 @@ def log_path_norm(
         raise InputError("apply_fn and example must be given together")
     if apply_fn is None:
         apply_fn, example = _as_mlp(params)
-    apply_fn, params = function_and_params(apply_fn, params, example := as_batch(example)[0])
+    apply_fn, params, _ = as_traceable(apply_fn, params, None, example)
     apply_fn, one = for_one_example(apply_fn, example)
     weights = weight_leaves(params)
     program = trace(of_weights(apply_fn, params), weights, one)
@@ -114,7 +114,7 @@ def margins(apply_fn: ApplyFn, params: Params, x: Any, y: ArrayLike) -> jax.Arra
         raise InputError(
             f"y must be {points:,} class indices, not {labels.dtype} of shape {labels.shape}"
         )
-    function, params = function_and_params(apply_fn, params, x)
+    function, params, _ = as_traceable(apply_fn, params, None, x)
 
     def compute(weights: dict[str, Any], x: Any, labels: jax.Array) -> tuple[Any, Any]:
         logits = logits_of(function, with_weights(params, weights), x)

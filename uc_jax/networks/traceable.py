@@ -11,6 +11,7 @@ from uc_jax._checks import InputError
 from uc_jax._tracing import is_traced
 from uc_jax.networks.frameworks import as_function
 from uc_jax.networks.function import ApplyFn, in_native_order, of_weights, trace, weight_leaves
+from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.mlp import Params
 
 
@@ -37,8 +38,10 @@ def as_batch(x: Any) -> tuple[Any, int]:
     return x, lengths.pop()
 
 
-def function_and_params(model: Any, params: Params, x: Any) -> tuple[ApplyFn, Params]:
-    """`as_function` for a result of `as_batch`. PyTorch's example cannot be a tracer."""
+def as_traceable(
+    model: Any, params: Params, other: Params, x: Any
+) -> tuple[ApplyFn, Params, Params]:
+    """`as_function`, for inputs that may be many or traced. PyTorch's example must be concrete."""
 
     def first_two(part: Any) -> np.ndarray:
         if is_traced(part):
@@ -46,8 +49,10 @@ def function_and_params(model: Any, params: Params, x: Any) -> tuple[ApplyFn, Pa
         rows = np.asarray(part)[np.arange(2) % len(part)]
         return rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype))
 
-    apply_fn, params, _ = as_function(model, params, None, jax.tree.map(first_two, x))
-    return apply_fn, params
+    are_arrays = all(isinstance(part, jax.Array | np.ndarray) for part in jax.tree.leaves(x))
+    if is_torch_module(model) and are_arrays:
+        x = jax.tree.map(first_two, x)
+    return as_function(model, params, other, x)
 
 
 def logits_of(apply_fn: ApplyFn, params: Params, x: Any) -> jax.Array:

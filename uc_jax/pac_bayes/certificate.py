@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from uc_jax import _checks, theory
+from uc_jax._tracing import host_only
 from uc_jax.bounds.table import rounded_up
 from uc_jax.pac_bayes.inequalities import kl_bound
 
@@ -109,6 +110,7 @@ def baseline_lines(baseline: float | None) -> list[tuple[str, str]]:
     return [("baseline", f"{baseline:.4f}: the error of always giving the commonest class")]
 
 
+@host_only("pac_bayes.kl_bound")
 def finish_certificate(
     errors: int,
     draws: int,

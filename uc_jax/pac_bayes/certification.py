@@ -13,6 +13,7 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
 from uc_jax.networks.frameworks import as_function, by_name
@@ -43,6 +44,7 @@ _TAKEN_FOR_IMAGES = (
 )
 
 
+@host_only("pac_bayes.kl_bound")
 @on_one_device
 def certify(
     key: jax.Array,

@@ -8,6 +8,7 @@ import numpy as np
 
 from uc_jax import _checks, theory
 from uc_jax._files import digest_of
+from uc_jax._tracing import host_only
 from uc_jax.bounds.chance import diagnose
 from uc_jax.bounds.table import rounded_up
 from uc_jax.data import Dataset
@@ -69,6 +70,7 @@ class OwnNetworkCertificate(NamedTuple):
         return as_text(self.lines())
 
 
+@host_only()
 def finish_own_network_certificate(
     drawn_certificate: float,
     disagreements: int,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from uc_jax import _checks, theory
+from uc_jax._tracing import host_only
 from uc_jax.bounds.table import rounded_up
 from uc_jax.pac_bayes.certificate import (
     ROUND_UP,
@@ -66,6 +67,7 @@ class DrawnCertificate(NamedTuple):
         return as_text(self.lines())
 
 
+@host_only()
 def finish_drawn_certificate(
     errors: int,
     n: int,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._tracing import host_only
 from uc_jax.bounds.fixed_arrays import is_table, require_untrained_model
 from uc_jax.data.several import for_one_example
 from uc_jax.graph.initial import draw_weights
@@ -60,6 +61,7 @@ def _initialised_linen(key: jax.Array, model: Any, example: Any) -> tuple[ApplyF
         ) from error
 
 
+@host_only()
 def fresh_weights(
     key: jax.Array, apply_fn: ApplyFn, params: Params, example: Any, *, pretrained: bool = False
 ) -> Params:

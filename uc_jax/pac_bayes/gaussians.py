@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.networks.function import is_float
 from uc_jax.networks.mlp import Params
 
@@ -29,6 +30,7 @@ class Gaussian(NamedTuple):
     std: Params
 
 
+@host_only()
 def kl_divergence(posterior: Gaussian, prior: Gaussian) -> float:
     r"""Computes the KL divergence of two diagonal Gaussians, in float64, rounded up.
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from uc_jax import _checks, theory
 from uc_jax._jax import jit_by_jaxpr, paced
+from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
 from uc_jax.losses import Loss, zero_one
@@ -28,6 +29,7 @@ _EXPLICIT_ENTRIES = 2**22
 _WAITS, _MOST_BETWEEN_WAITS = 10, 2**24
 
 
+@host_only("pac_bayes.sample_weights")
 def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any) -> np.ndarray:
     """Runs the randomised predictor, which samples new weights for each input.
 
@@ -56,6 +58,7 @@ def sample_logits(key: jax.Array, apply_fn: ApplyFn, posterior: Gaussian, x: Any
     return logits
 
 
+@host_only()
 def draws_for_slack(error: float, slack: float, delta: float = 0.01) -> int:
     r"""Counts the Monte Carlo draws that bound a mean error within a given slack.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.points import checked_inputs
@@ -44,6 +45,7 @@ class DrawnNetwork:
     like: Inputs = dataclasses.field(repr=False)
     prepare: Callable[[Any], Any] | None = dataclasses.field(default=None, repr=False)
 
+    @host_only()
     @on_one_device
     def predict(self, x: Any) -> np.ndarray:
         """Runs the certified function.

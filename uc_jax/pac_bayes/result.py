@@ -13,6 +13,7 @@ import pandas as pd
 from uc_jax._checks import InputError
 from uc_jax._jax import separate_sums
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.recipe import Recipe
 from uc_jax.data.several import first_two, for_rows
@@ -99,6 +100,7 @@ class Certified:
     def __repr__(self) -> str:
         return self.summary().brief()
 
+    @host_only("Certified.apply")
     @on_one_device
     def predict(self, x: Any, model: Any = None) -> np.ndarray:
         """Runs the network that `drawn` certifies.
@@ -185,6 +187,7 @@ class Certified:
         """
         return folder.save_certificate(self, Destination(out, folder.OUTPUTS))
 
+    @host_only()
     @on_one_device
     def verify(
         self,

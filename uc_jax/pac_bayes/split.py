@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._tracing import host_only
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Split:
             raise _checks.InputError(f"the split lists point {last}, but there are {points:,}")
 
 
+@host_only()
 def split_points(key: jax.Array, points: int, prior_fraction: float) -> Split:
     """Splits points at random, since a file may be sorted by label.
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from uc_jax import _checks, theory
 from uc_jax._jax import float64, jit
+from uc_jax._tracing import host_only
 from uc_jax.data.inputs import to_numpy
 from uc_jax.networks.function import filled
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
@@ -45,6 +46,7 @@ class InputTransform(NamedTuple):
     scale: np.ndarray | None = None
     rotation: np.ndarray | None = None
 
+    @host_only()
     def __call__(self, x: Any) -> np.ndarray:
         """Gives the network's float32 inputs for a batch `x`, as a new array."""
         x = to_numpy(x)

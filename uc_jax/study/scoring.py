@@ -10,6 +10,7 @@ from scipy import special
 from threadpoolctl import threadpool_limits
 
 from uc_jax import _checks, _latex
+from uc_jax._tracing import host_only
 from uc_jax.study import information, lines
 from uc_jax.study.columns import Columns, select
 from uc_jax.study.grid import SettingGrid, groups
@@ -57,6 +58,7 @@ class Scores(NamedTuple):
         return self.table.sort_values(["granulated_tau", "kendall_tau"], ascending=False)
 
 
+@host_only()
 def score(
     table: pd.DataFrame,
     hyperparameters: Iterable[Hashable],
@@ -146,6 +148,7 @@ def score(
     return evaluate(table, hyperparameters, gap, measures, test_size, **options).table
 
 
+@host_only()
 def evaluate(
     table: pd.DataFrame,
     hyperparameters: Iterable[Hashable],

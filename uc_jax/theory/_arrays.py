@@ -62,12 +62,7 @@ def in_jax(*values: Any) -> bool:
 
 
 def on_host(name: str, value: Any) -> np.ndarray:
-    """Converts `value` to a float64 NumPy array. Raises an `InputError` if traced or not real."""
-    if is_traced(value):
-        raise InputError(
-            f"{name} is traced, and this function runs on the host: "
-            "call it outside jax.jit, jax.vmap and jax.grad"
-        )
+    """Converts `value` to a float64 NumPy array. Raises an `InputError` if it is not real."""
     # NumPy would read "3" as a number, and a NamedTuple result as an array of its fields.
     if not isinstance(value, str | bytes | None) and not hasattr(value, "_fields"):
         try:

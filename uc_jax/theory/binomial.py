@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.theory._arrays import CONFIDENCE, COUNT, Domain, broadcast, checked, on_host
 from uc_jax.theory._roots import bisect
 
@@ -13,6 +14,7 @@ _ROUND_UP = 1 + 1e-11
 _WHOLE = Domain("a whole number, at least 1", lambda x: COUNT.contains(x) & (x == np.floor(x)))
 
 
+@host_only("theory.kl_inverse")
 def binomial_upper_bound(errors: ArrayLike, n: ArrayLike, delta: ArrayLike) -> NDArray[np.float64]:
     r"""The exact (Clopper-Pearson) upper confidence limit on an error rate.
 

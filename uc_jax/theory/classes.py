@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uc_jax import _checks
+from uc_jax._tracing import host_only
 from uc_jax.theory._arrays import FINITE, checked, on_host
 from uc_jax.theory.shattering import Table, distinct_rows
 
@@ -21,6 +22,7 @@ _MAX_SINE_POINTS = 48
 _ADVICE = ": use fewer points, or count the labellings with log_sauer"
 
 
+@host_only()
 def threshold_labellings(x: ArrayLike) -> Table:
     r"""Lists every labelling of the points by thresholds, a class of VC dimension 1.
 
@@ -46,6 +48,7 @@ def threshold_labellings(x: ArrayLike) -> Table:
     return line >= cuts[:, None]
 
 
+@host_only()
 def interval_labellings(x: ArrayLike) -> Table:
     r"""Lists every labelling of the points by intervals, a class of VC dimension 2.
 
@@ -72,6 +75,7 @@ def interval_labellings(x: ArrayLike) -> Table:
     return np.vstack([np.zeros(len(line), bool), (low <= line) & (line <= high)])
 
 
+@host_only()
 def rectangle_labellings(x: ArrayLike) -> Table:
     r"""Lists every labelling of the points by axis-aligned boxes, a class of VC dimension 2d.
 
@@ -102,6 +106,7 @@ def rectangle_labellings(x: ArrayLike) -> Table:
     return table
 
 
+@host_only()
 def halfspace_labellings(x: ArrayLike) -> Table:
     r"""Lists every labelling of the points by half-spaces, a class of VC dimension d + 1.
 
@@ -134,6 +139,7 @@ def halfspace_labellings(x: ArrayLike) -> Table:
     return np.array([[cell >> index & 1 for index in range(count)] for cell in cells], bool)
 
 
+@host_only()
 def sine_labellings(x: ArrayLike, frequencies: ArrayLike) -> Table:
     r"""Labels the points by sine classifiers, a one-parameter class of infinite VC dimension.
 
@@ -155,6 +161,7 @@ def sine_labellings(x: ArrayLike, frequencies: ArrayLike) -> Table:
     return np.sin(np.outer(rates, line)) >= 0
 
 
+@host_only()
 def sine_frequency(labels: ArrayLike) -> np.ndarray:
     r"""A frequency at which the sine classifier gives chosen labels to the points 1/2, 1/4, ...
 
@@ -195,7 +202,7 @@ def _line(name: str, values: ArrayLike) -> np.ndarray:
 
 
 def _points(values: ArrayLike, name: str = "x") -> np.ndarray:
-    points = checked(name, on_host(name, values), FINITE)
+    points = checked(name, values, FINITE)
     if points.ndim not in (1, 2) or not points.size:
         raise _checks.InputError(f"{name} must have shape (points, d), not {points.shape}")
     return points.reshape(len(points), -1)

@@ -109,7 +109,7 @@ def fitted_rademacher(
     # The rest of this package loads without Flax.
     from uc_jax.networks.function import of_weights, weight_leaves, with_weights
     from uc_jax.networks.statistics import find_statistics, path_name
-    from uc_jax.networks.traceable import as_batch, function_and_params, logits_of
+    from uc_jax.networks.traceable import as_batch, as_traceable, logits_of
 
     draws, steps = _checks.whole("draws", draws, 2, 10**6), _checks.whole("steps", steps, 1, 10**9)
     x, points = as_batch(x)
@@ -118,7 +118,7 @@ def fitted_rademacher(
     is_real = ball is not None if real_valued is None else real_valued
     if not (ball or callable(project) or (project is None and not is_real)):
         raise InputError("project must be a NormBall or a function: a real-valued class needs one")
-    apply_fn, params = function_and_params(apply_fn, params, x)
+    apply_fn, params, _ = as_traceable(apply_fn, params, None, x)
     weights = weight_leaves(params)
     if not (trained := weights.keys() - set(find_statistics(params, weights, statistics))):
         raise InputError("params holds no floating-point array to fit")

@@ -5,7 +5,7 @@ All need independent variables, which need not be identically distributed.
 
 import math
 
-from uc_jax._checks import InputError
+from uc_jax._checks import InputError, refuse_tracer
 from uc_jax.theory._arrays import (
     FINITE,
     NONNEGATIVE,
@@ -20,6 +20,7 @@ from uc_jax.theory._arrays import (
 
 def log_sides(two_sided: bool) -> float:
     """The log of the number of tails bounded: ln 2 if `two_sided`, else 0."""
+    refuse_tracer("two_sided", two_sided)
     if two_sided not in (True, False):
         raise InputError(f"two_sided must be True or False, not {two_sided!r}")
     return math.log(2) if two_sided else 0.0

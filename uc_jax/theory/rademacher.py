@@ -144,6 +144,7 @@ def linear_rademacher(
     """
     inputs = _matrix("x", x, "(points, features)")
     scale = checked("norm_bound", norm_bound, NONNEGATIVE)
+    _checks.refuse_tracer("p", p)
     order = p if p == math.inf else _checks.real("p", p, 1, allow_low=True)
     dual = math.inf if order == 1 else 1 / (1 - 1 / order)
     return _estimate(key, inputs.T, _log_inverse(delta), scale, _draws(draws), dual=dual)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from uc_jax import _checks
-from uc_jax.theory._arrays import is_traced, on_host
+from uc_jax._tracing import host_only
 
 Table = NDArray[np.bool_]
 
@@ -22,6 +22,7 @@ _MAX_SHATTER_WORK = 2 * 10**10
 _VISIT = 1000
 
 
+@host_only()
 def growth_function(labellings: ArrayLike, n: int) -> int:
     r"""The growth function of a class, restricted to the points of a table.
 
@@ -65,6 +66,7 @@ def growth_function(labellings: ArrayLike, n: int) -> int:
     return most
 
 
+@host_only()
 def shatters(labellings: ArrayLike, points: Sequence[int] | None = None) -> bool:
     """Tests whether a class shatters a set of points.
 
@@ -88,6 +90,7 @@ def shatters(labellings: ArrayLike, points: Sequence[int] | None = None) -> bool
     return not table.size or len(distinct_rows(table)) == 2 ** table.shape[1]
 
 
+@host_only()
 def vc_dimension(labellings: ArrayLike) -> int:
     """The VC dimension of a class, restricted to the points of a table.
 
@@ -115,6 +118,7 @@ def vc_dimension(labellings: ArrayLike) -> int:
     return len(shattered_set(labellings))
 
 
+@host_only()
 def shattered_set(labellings: ArrayLike) -> tuple[int, ...]:
     """Finds a largest set of points that a class shatters, as a witness of its VC dimension.
 
@@ -157,7 +161,7 @@ def distinct_rows(table: Table) -> NDArray[np.intp]:
 
 
 def _table(labellings: ArrayLike) -> Table:
-    table = on_host("labellings", labellings) if is_traced(labellings) else np.asarray(labellings)
+    table = np.asarray(labellings)
     if table.ndim != 2 or not table.size:
         raise _checks.InputError(
             f"labellings must have shape (hypotheses, points), not {table.shape}"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.certify.run import run_certify
 from uc_jax.experiments.certify.stored import load_certificate
@@ -42,6 +43,7 @@ class CertificateCurve(NamedTuple):
     sweep: SweepResults
 
 
+@host_only()
 def run_certificate_curve(
     config: CertifyConfig,
     sizes: Sequence[int],

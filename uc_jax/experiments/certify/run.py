@@ -8,6 +8,7 @@ from typing import Any
 
 from uc_jax import pac_bayes
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.data import DataFile, load_data
 from uc_jax.data.files import read_unlabelled
 from uc_jax.data.formats.arrays import existing
@@ -22,6 +23,7 @@ from uc_jax.storage.destination import Destination, PathLike, output_folder
 _CHECKPOINTS = "checkpoints"
 
 
+@host_only()
 def run_certify(
     config: CertifyConfig,
     out: PathLike,

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.data import DataFile
 from uc_jax.data.files import read_labelled_table
 from uc_jax.data.formats.arrays import existing
@@ -31,6 +32,7 @@ _VOUCHING = ("natural_repeats", "pretrained")
 CHANGEABLE = {*_VOUCHING, *(field.name for field in dataclasses.fields(DataOptions))} - {"classes"}
 
 
+@host_only()
 def load_certificate(path: PathLike, model: Any = None, *, features: Any = None) -> Certified:
     """Reads the folder that `uc-jax certify` or `Certified.save` wrote. It needs no data.
 
@@ -54,6 +56,7 @@ def load_certificate(path: PathLike, model: Any = None, *, features: Any = None)
     return Certified(**fields, model=model)
 
 
+@host_only()
 def verify_certificate(
     key: jax.Array,
     folder: PathLike,

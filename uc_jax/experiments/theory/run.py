@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from uc_jax._tracing import host_only
 from uc_jax.experiments.intervals import Interval, mean_interval, share_interval
 from uc_jax.experiments.theory.config import TheoryConfig
 from uc_jax.runs.finishing import Progress
@@ -36,6 +37,7 @@ class TheoryResults(NamedTuple):
     coverage: pd.DataFrame
 
 
+@host_only()
 def run_theory(
     config: TheoryConfig, out: PathLike, *, progress: Progress | None = None
 ) -> TheoryResults:

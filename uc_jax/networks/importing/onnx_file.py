@@ -10,6 +10,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.onnx_operations import BEFORE_OPSET_13, OPERATIONS
@@ -34,6 +35,7 @@ _MADE_UP_NAME = re.compile(
 )
 
 
+@host_only("the function that it returns")
 def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyFn, Params]:
     """Converts an ONNX file to a JAX function and its weights.
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._tracing import host_only
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Call, Input, Translation, Variable, needed
@@ -27,6 +28,7 @@ _STORAGE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_m
 _PREFIX = "wrapped."
 
 
+@host_only("the function that it returns")
 def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     """Converts a PyTorch module to a JAX function and its weights.
 
