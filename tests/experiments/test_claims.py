@@ -91,3 +91,21 @@ def test_the_fixed_margin_gets_its_own_verdict():
     claim = figure4(covering_fixed=0.2)
     assert (claim.verdict, claim.evidence["verdict_at_fixed_margin"]) == ("holds", "fails")
     assert claim.evidence["covering_fixed_slope"]["estimate"] == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cells"),
+    [({"stopping": ("epochs",)}, {}), ({"depth": 1}, {}), ({}, {"own_parts": '["sample"]'})],
+)
+def test_the_paper_is_not_judged_on_another_experiment(sweep, changes, cells):
+    grid = {"input_dims": (100,), "sizes": (256,), "stopping": ("margin",)}
+    table = sweep.table.query("m == 100").assign(input_dim=100, m=256)
+    papers = sweep._replace(config=experiments.SweepConfig(**grid), table=table)
+    assert experiments.sweep_claims(papers)
+    assert len(experiments.compare_with_published(papers))
+
+    config = experiments.SweepConfig(**grid | changes)
+    table = table[table["stopping"] == "margin"].assign(stopping=config.stopping[0], **cells)
+    other = sweep._replace(config=config, table=table)
+    assert not experiments.sweep_claims(other)
+    assert experiments.compare_with_published(other).empty

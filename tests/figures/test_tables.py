@@ -178,6 +178,7 @@ def test_labels_are_escaped_for_latex():
     assert found.isascii() or found.replace("−", "").isascii()
 
 
+@pytest.mark.slow
 def test_the_page_gives_slopes_and_no_verdict_on_a_users_parts(sweep, tmp_path):
     own = {ODD: sweep.table["m"] ** 2.0, "measures": f'["{ODD}"]', "own_parts": '["model"]'}
     table = sweep.table.drop(columns=sweep.table.filter(like="certificate")).assign(**own)

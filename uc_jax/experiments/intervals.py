@@ -100,8 +100,9 @@ def slopes_by_seed(
     )
     x, y = np.log(x) if log_x else x, np.log(y) if log_y else y
     masks = (seeds == seed for seed in np.unique(seeds))
-    # Without its first value, a constant has a slope of exactly 0.
-    return [_slope_weights(x[own]) @ (y[own] - y[own][0]) for own in masks if np.ptp(x[own])]
+    lines = ((x[own], y[own]) for own in masks if np.ptp(x[own]))
+    # Rounding would give a constant a slope.
+    return [_slope_weights(x) @ y if np.ptp(y) else 0.0 for x, y in lines]
 
 
 def means_over_seeds(
@@ -114,12 +115,13 @@ def means_over_seeds(
     values = rows[value].astype(float)
     values = np.log(values.where(values > 0)) if geometric else values
     groups = values.dropna().groupby(rows[against], observed=True)
-    means = pd.DataFrame({"mean": groups.mean(), "stderr": groups.sem(), "seeds": groups.count()})
-    radius = t_quantile(means["seeds"]) * means["stderr"]
-    means["low"], means["high"] = means["mean"] - radius, means["mean"] + radius
+    seeds = groups.count()
+    mean, stderr = groups.mean().to_numpy(), groups.sem().to_numpy()
+    radius = t_quantile(seeds.to_numpy()) * stderr
+    ends = {"mean": mean, "low": mean - radius, "high": mean + radius}
     if geometric:
-        means[["mean", "low", "high"]] = np.exp(means[["mean", "low", "high"]].clip(upper=700))
-    return means
+        ends = {name: np.exp(np.minimum(logs, 700)) for name, logs in ends.items()}
+    return pd.DataFrame(ends | {"stderr": stderr, "seeds": seeds.to_numpy()}, seeds.index)
 
 
 def plus_minus(value: float, error: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from uc_jax.figures.fitting import fit
+from uc_jax.figures.fitting import fit, freeze_layout
 from uc_jax.figures.style import is_set, paper_style
 from uc_jax.storage.files import output_file
 from uc_jax.storage.ownership import is_ours
@@ -30,7 +30,7 @@ def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
         for name, figure in figures:
             fit(figure)
             # The layout is half the cost of a figure, and is the same for both formats.
-            figure.set_layout_engine("none")
+            freeze_layout(figure)
             pictures[name] = folder / f"{name}.png"
             with output_file(pictures[name]) as file:
                 figure.savefig(file, format="png", dpi=png)

@@ -33,6 +33,9 @@ def fit(figure: Figure) -> None:
     with matplotlib.rc_context({"text.usetex": False}):
         for text in figure.findobj(Text) if usetex else ():
             text.set_usetex(False)
+        # The panels' first heights are near their last, so this usually saves a pass.
+        for axes in figure.axes:
+            wrap(axes.yaxis.label, 1.1 * _room_down(axes))
         for _ in range(_MOST_PASSES):
             if engine := figure.get_layout_engine():
                 engine.execute(figure)
@@ -45,6 +48,14 @@ def fit(figure: Figure) -> None:
     _fix_colours(figure)
     if usetex:
         _hand_to_latex(figure)
+
+
+def freeze_layout(figure: Figure) -> None:
+    """Keeps the panels where they are. With the engine "none", `savefig` would still draw twice."""
+    with matplotlib.rc_context(
+        {"figure.constrained_layout.use": False, "figure.autolayout": False}
+    ):
+        figure.set_layout_engine(None)
 
 
 def inches(text: Text) -> tuple[float, float]:
@@ -82,9 +93,12 @@ def _wrap_labels(axes: Axes) -> bool:
     beside = [x.get_position() for x in figure.axes if x is not axes]
     pitches = [abs(x.x0 + x.width / 2 - centre) for x in beside if abs(x.y0 - box.y0) < 1e-3]
     across = min(2 * centre, 2 * (1 - centre), *pitches) * figure.get_figwidth() - 0.06
-    down = box.height * figure.get_figheight() + 0.08
-    rooms = {axes.title: across, axes.xaxis.label: across, axes.yaxis.label: down}
+    rooms = {axes.title: across, axes.xaxis.label: across, axes.yaxis.label: _room_down(axes)}
     return sum(wrap(text, room) for text, room in rooms.items()) > 0
+
+
+def _room_down(axes: Axes) -> float:
+    return axes.bbox.height / axes.figure.dpi + 0.08
 
 
 def _heighten(figure: Figure) -> bool:

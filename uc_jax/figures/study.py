@@ -18,7 +18,7 @@ from uc_jax._checks import InputError
 from uc_jax.experiments import StudyResults
 from uc_jax.experiments.study.tables import write_scores
 from uc_jax.figures.drawing import Figures, remove_others, save_figures
-from uc_jax.figures.fitting import inches
+from uc_jax.figures.fitting import freeze_layout, inches
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
     BLUE,
@@ -157,10 +157,7 @@ def against_gap(scores: Scores, names: list[Hashable]) -> Figure:
     title = "The gap against each measure, a point for each network"
     figure, grid = panels(title, -(-len(names) // columns), columns, height=1.25, sharey=True)
     # A fixed layout, since working one out for so many panels takes seconds.
-    with matplotlib.rc_context(
-        {"figure.constrained_layout.use": False, "figure.autolayout": False}
-    ):
-        figure.set_layout_engine(None)
+    freeze_layout(figure)
     (heading,), tall = figure.texts, figure.get_figheight()
     heading.set_y(1 - 0.05 / tall)
     left, right = 0.55 * scale / width, 1 - 0.2 * scale / width
