@@ -14,8 +14,9 @@ import pytest
 
 from uc_jax import _jax, experiments, pac_bayes, runs
 from uc_jax.experiments import Execution
-from uc_jax.experiments.sweep import run as sweep_run
+from uc_jax.experiments.sweep import measurements
 from uc_jax.experiments.sweep.config import run_name
+from uc_jax.experiments.sweep.grid import expected_cost
 from uc_jax.runs import runner
 from uc_jax.runs.resuming import RunInProgress
 from uc_jax.runs.shares import balanced
@@ -109,7 +110,7 @@ def test_after_a_full_disk_runs_go_on_from_their_checkpoints(
 
 @pytest.mark.slow
 def test_the_lanes_train_every_run_while_the_hosts_work_is_held_up(sweep, tmp_path, monkeypatch):
-    trained, train, measure = threading.Event(), runner.train_runs, sweep_run.record_of
+    trained, train, measure = threading.Event(), runner.train_runs, measurements.record_of
 
     def train_and_tell(*arguments, **options):
         yield from train(*arguments, **options)
@@ -120,7 +121,7 @@ def test_the_lanes_train_every_run_while_the_hosts_work_is_held_up(sweep, tmp_pa
         return measure(*arguments)
 
     monkeypatch.setattr(runner, "train_runs", train_and_tell)
-    monkeypatch.setattr(sweep_run, "record_of", measure_late)
+    monkeypatch.setattr(measurements, "record_of", measure_late)
     table = experiments.run_sweep(sweep.config, tmp_path, execution=LANES).table
     assert len(table) == len(sweep.table) > LANES.lanes
 
@@ -151,7 +152,7 @@ def test_on_an_accelerator_all_small_dimensions_share_the_lanes(small_sweep, tmp
 
 
 def test_shares_of_the_papers_grid_cost_alike():
-    costs = {run: sweep_run.expected_cost(run) for run in experiments.SweepConfig().runs()}
+    costs = {run: expected_cost(run) for run in experiments.SweepConfig().runs()}
     shares = balanced(costs, 7)
     assert sorted(name for share in shares for name in share) == sorted(costs)
     loads = [sum(map(costs.get, share)) for share in shares]

@@ -11,7 +11,7 @@ from uc_jax.experiments.sweep.sources import open_source
 
 
 def drawn(source):
-    return [draw.on_host() for draw in source.draws(4, 300, 0)]
+    return [draw.on_host() for draw in source.flattened().draws(4, 300, 0)]
 
 
 @pytest.fixture

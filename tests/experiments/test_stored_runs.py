@@ -37,7 +37,9 @@ def margins(run, points):
 
 def test_a_run_on_a_file_gives_back_its_own_points(folder):
     run = experiments.load_run(folder / "runs/sweep/d3_validation_m100_seed0.npz")
-    training, test = run.points(folder / "x.csv", label_column="kind")
+    training, test = (
+        read(folder / "x.csv", label_column="kind") for read in (run.points, run.test_points)
+    )
     assert (len(training.y), len(test.y)) == (80, 40)
     assert np.median(margins(run, training)) == pytest.approx(run.row["median_margin"], rel=1e-5)
     assert np.mean(margins(run, test) <= 0) == run.row["test_error"]

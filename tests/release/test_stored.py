@@ -102,7 +102,7 @@ def test_a_run_gives_back_the_very_points_that_it_had(opened, release, rounding,
     for path in Path(name).glob("runs/sweep/*"):
         stored = experiments.load_run(path)
         with jax.default_device(jax.devices("cpu")[0]), jax.numpy_rank_promotion("warn"):
-            (x, y), _ = stored.points("points.csv" if stored.is_on_a_file else "")
+            x, y = stored.points("points.csv" if stored.is_on_a_file else "")
         first, last = stored.params["params"].values()
         hidden = np.maximum(x.astype(float) @ first["kernel"] + first["bias"], 0)
         margins = np.diff(hidden @ last["kernel"] + last["bias"])[:, 0] * (2 * y - 1)

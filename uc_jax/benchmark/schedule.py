@@ -13,7 +13,7 @@ import optax
 
 from uc_jax.data import Dataset
 from uc_jax.experiments.sweep.config import SweepConfig
-from uc_jax.experiments.sweep.run import expected_cost
+from uc_jax.experiments.sweep.grid import expected_cost
 from uc_jax.networks import MLP, sigmoid_loss
 from uc_jax.networks.mlp import from_layers
 from uc_jax.runs.runner import lane_count

@@ -87,7 +87,7 @@ def _of_network(given: _BoundsFlags) -> bounds.Report:
         chosen(wanted)
     given.check()
     stored = experiments.load_run(given.params) if given.is_run else None
-    on_runs_points = bool(stored and (stored.is_on_a_file or not given.data))
+    on_runs_points = bool(stored and (stored.needs_source or not given.data))
     points, withheld = _data(given, stored if on_runs_points else None)
     entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
     if asked := [x.name for x in entries if x.name in withheld]:
@@ -160,7 +160,8 @@ def _data(
         if run.is_on_a_file and given.input_scale != 1:
             raise InputError("a sweep's run has its own scale: leave out --input_scale")
         reading = given.reading() | {"natural_repeats": given.natural_repeats}
-        training, test, withheld = redrawn(run, given.data, given.test_data, reading)
+        source, training, test = redrawn(run, given.data, given.test_data, reading)
+        withheld = source._replace(dependent=source.dependence(run.row["m"])).withheld()
         points = data.DataFile(*training, *test)
     elif given.data:
         points = data.load_data(given.data, test_path=given.test_data, **given.reading())

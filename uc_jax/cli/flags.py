@@ -40,7 +40,8 @@ class _Parser(flags.ArgumentParser):
 
     def _one(self, text: str) -> Any:
         if self._kind is str:
-            return text.lower()
+            # A colon marks file.py:name, whose case matters.
+            return text if ":" in text else text.lower()
         try:
             # The config refuses a fraction where it needs a whole number.
             return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)

@@ -12,10 +12,12 @@ from uc_jax.cli.batch import Batch
 from uc_jax.cli.devices import Devices
 from uc_jax.experiments.surrogate.config import MODEL_FIELDS
 from uc_jax.experiments.surrogate.run import surrogate_store
+from uc_jax.experiments.sweep.config import OWN_RULE
 from uc_jax.experiments.sweep.sources import SweepSource, open_source
 from uc_jax.experiments.sweep.summary import slope_lines
 from uc_jax.figures.reproduce import finish_report
 from uc_jax.figures.surrogate import draw_paper_figures
+from uc_jax.runs.user_code import names_code
 
 
 def define_flags() -> FlagValues:
@@ -29,8 +31,11 @@ def run(values: FlagValues) -> None:
     linear = flags.build(experiments.SurrogateConfig, values, without=MODEL_FIELDS)
     network = flags.build(experiments.SweepConfig, values)
     execution, batch = flags.build(experiments.Execution, values), flags.build(Batch, values)
-    if network.vary:
-        raise InputError("--vary is for uc-jax sweep: the report has one Figure 4")
+    if network.vary or network.plotted_against() != "m":
+        flag = "--vary" if network.vary else "--x_axis"
+        raise InputError(f"{flag} is for uc-jax sweep: the report has one Figure 4")
+    if OWN_RULE in network.stopping or names_code(network.data):
+        raise InputError("your own rule or sampler is for uc-jax sweep")
     out = flags.destination(
         values, "reproduce report", "surrogate", "surrogate figures", "sweep", "sweep figures"
     )

@@ -81,8 +81,7 @@ def _of_networks(
     if given.model and reading.mlp:
         raise InputError("give --model or --mlp, not both")
     flags.build(Devices, values).start(batch.connect)
-    named = ["uc_jax.measures:ALL" if x.strip().lower() == "all" else x for x in given.measures]
-    measures = list(import_measures(named)) or None
+    measures = list(import_measures(given.measures)) or None
     model, shard = _model(given.model), options["shard"]
     folder, job = out.open(lambda x: (x, Study(config, x, model, measures, shard, reading)))
     print(f"The hyperparameters are {', '.join(job.hyperparameters)}.\n{job.plan()}", flush=True)

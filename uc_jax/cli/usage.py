@@ -12,7 +12,7 @@ MAIN = {
     "study": "data model measures seeds dry_run out",
     "reproduce": "out seeds cores",
     "surrogate": "learner label_noise decay noise trials out",
-    "sweep": "input_dims sizes seeds data out",
+    "sweep": "sizes seeds data model measures out",
     "theory": "n delta trials out",
     "benchmark": "parts out",
 }
@@ -33,10 +33,11 @@ _SURROGATE = {
     "Its simulation": "trials repeats sampler epsilon",
 }
 _SWEEP = {
-    "The grid of networks": "input_dims sizes stopping seeds vary",
+    "The grid of networks": "input_dims sizes stopping seeds vary x_axis",
     "The network and its training": "width depth optimizer learning_rate batch_size loss momentum "
     "weight_decay",
-    "When training stops": "validation_fraction patience margin margin_tolerance max_epochs",
+    "When training stops": "validation_fraction patience margin margin_tolerance target_loss "
+    "max_epochs",
     "The data": "data test_data test_fraction test_size label_noise natural_repeats inner_radius "
     "outer_radius",
     **_READING,
@@ -83,7 +84,7 @@ GROUPS = {
     | _CHANCE
     | _DEVICES
     | _HOSTS,
-    "sweep": _SWEEP | _CHANCE | _RUNS | _HOSTS,
+    "sweep": _SWEEP | {"The bad sample": "bad_sample"} | _CHANCE | _RUNS | _HOSTS,
     "theory": {"The simulations": "sizes curve_trials root_seed", **_DEVICES},
     "benchmark": {"The timings": "rounds sizes seeds release"},
 }

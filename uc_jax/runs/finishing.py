@@ -50,7 +50,9 @@ def finish_runs(
         if header["environment"] not in environments:
             environments.append(header["environment"])
 
-    hosts = Hosts({"settings": store.settings, "runs": list(costs)}) if distributed else None
+    hosts = None
+    if distributed:
+        hosts = Hosts({"settings": store.settings, "runs": [(x, store.digests(x)) for x in costs]})
     store.claim()
     for found in map(store.load, costs):
         if found and is_whole(found[1]):

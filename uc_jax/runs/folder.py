@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Store:
         settings: the settings that affect a run's results. Every stored run must match them.
         assumed: values for settings that older results do not record.
         part: the folder, within `folder`, that holds a directory of runs for each experiment.
+        digests: gives the hash of each part of the user's code that a run uses, by the run's name.
+            A stored run or checkpoint must match them too.
     """
 
     folder: Path
@@ -65,6 +67,7 @@ class Store:
     settings: RunSettings
     assumed: RunSettings
     part: str = "runs"
+    digests: Callable[[str], Mapping[str, str]] = lambda name: {}
 
     @property
     def directory(self) -> Path:
@@ -118,6 +121,7 @@ class Store:
             "environment": environment or describe_environment(),
             "row": record.row,
         }
+        header |= {"digests": digests} if (digests := self.digests(name)) else {}
         arrays: dict[str, Any] = {key: np.asarray(x) for key, x in record.arrays.items()}
         text = json.dumps(header | {"checksum": _checksum(header, arrays)}, allow_nan=False)
         with atomic_write(self.path(name)) as file:
@@ -140,6 +144,7 @@ class Store:
         if header["name"] != name:
             raise InputError(f"{path} holds the run {header['name']}: move it away")
         self._require_same(path, header["settings"])
+        self.require_same_parts(header, self.digests(name))
         return header, record
 
     def read(self, name: str) -> RunFile:
@@ -147,6 +152,17 @@ class Store:
         if not (found := self.load(name)):
             raise OSError(f"the run {name} cannot be read back from {self.directory}")
         return found
+
+    def require_same_parts(self, header: Mapping[str, Any], digests: Mapping[str, str]) -> None:
+        """Refuses the run with this header if other code than that of `digests` made it."""
+        stored = header.get("digests", {})
+        if changed := [x for x in {**stored, **digests} if stored.get(x) != digests.get(x)]:
+            then, now = (x["jax"] for x in (header["environment"], describe_environment()))
+            doubt = f", or jax {now} traces it otherwise than {then} did" * (then != now)
+            raise TakenError(
+                f"{self.folder} holds results for another {' and '.join(changed)} (yours changed "
+                f"after the run {header['name']}{doubt}): choose another output folder"
+            )
 
     def _require_same(self, path: Path, settings: RunSettings) -> None:
         # In JSON a tuple is a list.

@@ -112,6 +112,11 @@ class Pool:
     def example(self) -> np.ndarray:
         return self.points.x[:1]
 
+    def flattened(self) -> "Pool":
+        """The same points as rows."""
+        x, y = self.points
+        return dataclasses.replace(self, points=Dataset(x.reshape(len(x), -1), y))
+
     def draw(self, key: jax.Array, size: int, shape: Shape | None) -> Dataset:
         return self.points.take(self.pick(host_generator(key), len(self.points.y), size))
 

@@ -1,6 +1,6 @@
 """Computes the catalogue's measures for a run, and keeps the results in its row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax.bounds import rows
-from uc_jax.measures import ALL, Context, Measure, NotApplicable
+from uc_jax.measures import ALL, DEFAULT, JIANG, Context, Measure, NotApplicable
 from uc_jax.measures.context import once
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP, TEST_ERROR, TRAIN_ERROR
 from uc_jax.networks.function import Classifier, weight_leaves
@@ -21,6 +21,27 @@ Results = dict[str, dict[str, list[str]]]
 OUTCOMES = TRAIN_ERROR.name, TEST_ERROR.name, GAP.name, CROSS_ENTROPY.name
 # That of the flatness measures, so that they need no program of their own.
 BATCH_SIZE = 256
+_FAMILIES = {"all": ALL, "default": DEFAULT, "jiang": JIANG}
+
+
+def as_measures(given: Any) -> list[str | Measure]:
+    """Names and `Measure` objects, from those, families, plain functions and nested lists.
+
+    A function gives its name to its measure. A dict names its functions.
+    """
+    if isinstance(given, str):
+        return list(_FAMILIES.get(given.strip().lower(), [given]))
+    if isinstance(given, Measure):
+        return [given]
+    if isinstance(given, Mapping):
+        return [Measure(name, compute) for name, compute in given.items()]
+    if isinstance(given, Iterable):
+        return [measure for each in given for measure in as_measures(each)]
+    if not callable(given):
+        raise InputError(f"measures takes names, Measure objects and functions, not {given!r}")
+    if not (name := getattr(given, "__name__", "")).isidentifier():
+        raise InputError("a measure needs a name: give measures.Measure(name, function)")
+    return [Measure(name, given)]
 
 
 class Wanted(NamedTuple):
@@ -32,7 +53,7 @@ class Wanted(NamedTuple):
     @classmethod
     def of(cls, measures: Iterable[str | Measure] | None) -> "Wanted":
         found = cls([], [])
-        for entry in rows.chosen(ALL if measures is None else measures):
+        for entry in rows.chosen(as_measures(ALL if measures is None else measures)):
             if not isinstance(entry, Measure):
                 raise InputError(
                     f"{entry.name} is a certificate, and a study ranks measures and terms"

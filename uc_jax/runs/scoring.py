@@ -1,4 +1,4 @@
-"""Measures a run's `MLP` on its padded points, by programs that all sample sizes share."""
+"""Measures a run's network on its padded points, by programs that all sample sizes share."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ from uc_jax.networks.mlp import MLP, Params, from_layers, to_layers
 from uc_jax.runs.grid import RunArrays
 from uc_jax.training.batches import TILE, resized
 from uc_jax.training.evaluation import logits_of
+from uc_jax.training.steps import Method
 
 # An accelerator takes this many points in a batch, unless the network is wider than this.
 _LARGE_BATCH, _WIDE = 2048, 2**15
@@ -79,7 +80,8 @@ class MLPContext(Context):
 
 def misclassified(model: Any, params: Params, points: Dataset, start: int, stop: int) -> jax.Array:
     """Marks the errors among the padded points from `start` to `stop`, without waiting."""
-    return _misclassified(model, _for_inputs(points, params), points, start, stop)
+    params = _for_inputs(points, params) if type(model) is MLP else params
+    return _misclassified(Method(model), params, points, start, stop)
 
 
 def _for_inputs(points: Dataset, params: Params) -> Params:
@@ -89,13 +91,16 @@ def _for_inputs(points: Dataset, params: Params) -> Params:
     return from_layers([(padded, bias), *rest])
 
 
-@jit("model")
-def _misclassified(model: MLP, params: Params, points: Dataset, start: Any, stop: Any) -> jax.Array:
+@jit("method")
+def _misclassified(
+    method: Method, params: Params, points: Dataset, start: Any, stop: Any
+) -> jax.Array:
     def wrong(x: jax.Array, y: jax.Array) -> jax.Array:
-        return losses.zero_one(logits_of(model, params, x), y) > 0
+        return losses.zero_one(logits_of(method.model, params, x), y) > 0
 
+    width = method.model.width if type(method.model) is MLP else math.inf
     rows = jnp.arange(len(points.y))
-    return _in_batches(wrong, model.width, points, start, stop) & (start <= rows) & (rows < stop)
+    return _in_batches(wrong, width, points, start, stop) & (start <= rows) & (rows < stop)
 
 
 @jit()
@@ -108,7 +113,7 @@ def _in_float64(params: Params, initial: Params, points: Dataset, stop: Any) -> 
 
 
 def _in_batches(
-    compute: Callable[..., Any], width: int, points: Dataset, start: Any, stop: Any
+    compute: Callable[..., Any], width: float, points: Dataset, start: Any, stop: Any
 ) -> Any:
     """Each point's `compute(x, y)`, in the batches that reach from `start` to `stop`, else 0."""
     is_large = accelerator_bytes() and width <= _WIDE

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 from uc_jax import InputError, _checks, networks
 from uc_jax._options import option, text_option
@@ -26,7 +25,7 @@ from uc_jax.networks.plain import ACTIVATIONS
 from uc_jax.runs.checkpoints import without_extras
 from uc_jax.runs.folder import read_run_file
 from uc_jax.runs.user_code import import_model, is_linen
-from uc_jax.runs.weights import is_run_file, load_variables, load_weights
+from uc_jax.runs.weights import is_mlp_run, is_run_file, load_variables, load_weights, run_weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +83,7 @@ class NetworkFlags:
 
     def check(self) -> None:
         """Refuses a missing weights file, and flags that name no architecture or two."""
-        is_run = self.is_run
+        is_run = self.is_run and is_mlp_run(self.params)
         if self.model and self.mlp:
             raise InputError("give --model or --mlp, not both")
         if self.params.lower().endswith(".onnx") and not self.model:
@@ -167,8 +166,7 @@ def _trees(model: Any, given: NetworkFlags) -> tuple[Params, Params | None]:
     if given.init_params:
         return load(given.params), load(given.init_params)
     if given.is_run and not given.subtree:
-        arrays = traverse_util.unflatten_dict(read_run_file(given.params)[1].arrays, sep="/")
-        return load(given.params), {"params": arrays["initial"]}
+        return load(given.params), run_weights(read_run_file(given.params)[1].arrays)[1]
     return load(given.params), None
 
 

@@ -3,6 +3,7 @@
 import inspect
 import operator
 import pkgutil
+import re
 import runpy
 import sys
 import types
@@ -66,6 +67,12 @@ def import_measures(names: Iterable[str]) -> Iterator[str | Measure]:
     for name in names:
         found = import_named(name) if ":" in name else name
         yield from found if isinstance(found, tuple | list) else [found]
+
+
+def names_code(text: str) -> bool:
+    """Whether it is `file.py:name` or `module:name`, and not the path of a file."""
+    is_named = re.fullmatch(r"(?i)(.+\.py|[a-z_][\w.]*):[a-z_][\w.]*", text)
+    return bool(is_named) and not Path(text).exists()
 
 
 def is_linen(model: Any) -> bool:

@@ -20,6 +20,8 @@ from uc_jax.networks.weight_files import safetensors_shards
 from uc_jax.runs.checkpoints import linen_variables, without_optimizer
 from uc_jax.runs.folder import PathLike, read_run_file
 
+# A run of a user's model keeps all its variables under this name. An `MLP`'s has only its params.
+OWN_MODEL = "variables"
 _PICKLES = (".bin", ".joblib", ".pickle", ".pkl", ".pt", ".pth")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # Formats that are not read, by their names' endings and by their first bytes.
@@ -104,12 +106,26 @@ def is_run_file(path: PathLike) -> bool:
     return found.suffix.lower() == ".npz" and found.is_file() and _is_run(_names(found))
 
 
+def is_mlp_run(path: PathLike) -> bool:
+    """Whether it is a sweep's run that states its architecture."""
+    return is_run_file(path) and "trained/Dense_0/kernel" in _names(existing(Path(path)))
+
+
 def _names(path: Path) -> dict[str, Any]:
     return read_npz(path, lambda name: False)
 
 
 def _is_run(arrays: Mapping[str, Any]) -> bool:
-    return {"header", "trained/Dense_0/kernel"} <= arrays.keys()
+    is_own = any(name.startswith(f"{OWN_MODEL}/trained/") for name in arrays)
+    return "header" in arrays and (is_own or "trained/Dense_0/kernel" in arrays)
+
+
+def run_weights(arrays: Mapping[str, Any]) -> tuple[Params, Params]:
+    """The trained and the initial variables among the arrays of a sweep's run."""
+    tree = traverse_util.unflatten_dict(arrays, sep="/")
+    if OWN_MODEL in tree:
+        return tree[OWN_MODEL]["trained"], tree[OWN_MODEL]["initial"]
+    return {"params": tree["trained"]}, {"params": tree["initial"]}
 
 
 def _read(path: Path) -> Any:
@@ -126,7 +142,7 @@ def _read(path: Path) -> Any:
         raise InputError(f"{path} is a pickle, which could run code: save it as safetensors or npz")
     if suffix == ".npz":
         if _is_run(_names(path)):
-            return {"params": _nested(path, read_run_file(path)[1].arrays)["trained"]}
+            return run_weights(read_run_file(path)[1].arrays)[0]
         return _nested(path, read_npz(path))
     content = path.read_bytes()
     for kind, (suffixes, starts) in _OTHER_FORMATS.items():

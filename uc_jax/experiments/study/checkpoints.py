@@ -26,7 +26,7 @@ from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.study.config import StudyConfig
 from uc_jax.experiments.study.tables import read_networks
 from uc_jax.experiments.sweep.config import MAX_RUNS
-from uc_jax.experiments.sweep.stored import load_run
+from uc_jax.experiments.sweep.stored import load_run, redrawn
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.weight_files import safetensors_shards
@@ -84,7 +84,7 @@ class Checkpoints:
         self.bookkeeping = [name for name in self.hyperparameters if name not in axes]
         self.hyperparameters = axes
         self.labels: dict[str, dict[str, Any]] = {}
-        self._is_on_a_file = functools.cache(lambda path: load_run(path).is_on_a_file)
+        self._needs_source = functools.cache(lambda path: load_run(path).needs_source)
         self._read = functools.lru_cache(2)(self._read_points)
         self._digest, self._imported = functools.cache(_file_digest), functools.cache(import_named)
         cells = table[kept].astype(object)
@@ -208,7 +208,7 @@ class Checkpoints:
         """The row's file, if it is a sweep's run that is to be measured on its own points."""
         if not is_run_file(path := self._path(row["params"])):
             return ""
-        return path if self._data_of(row)[0] == SPHERES or self._is_on_a_file(path) else ""
+        return path if self._data_of(row)[0] == SPHERES or self._needs_source(path) else ""
 
     def _points(self, row: dict[str, Any]) -> Any:
         return self._read(*self._data_of(row), self._run_of(row))
@@ -217,8 +217,8 @@ class Checkpoints:
         if run:
             if self._reading.input_scale != 1:
                 raise InputError("a sweep's run has its own scale: leave out --input_scale")
-            options = self.config.reading()
-            training, test = load_run(run).points(data * (data != SPHERES), test_data, **options)
+            source, options = data * (data != SPHERES), self.config.reading()
+            _, training, test = redrawn(load_run(run), source, test_data, options)
             return DataFile(*training, *test)
         file = load_data(data, test_path=test_data, **self.config.reading())
         if file.y_test is None:

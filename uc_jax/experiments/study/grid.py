@@ -3,24 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import jit_by_jaxpr
 from uc_jax._keys import identity_key
-from uc_jax.data import Dataset
 from uc_jax.experiments.study.config import AXES, StudyConfig
 from uc_jax.experiments.study.sources import open_source
-from uc_jax.experiments.sweep.config import MAX_WEIGHTS
 from uc_jax.measures import Context
 from uc_jax.networks import inference_fn, softmax_loss
-from uc_jax.networks.linen import initialised
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import path_name
 from uc_jax.runs import models, planning
@@ -29,17 +24,7 @@ from uc_jax.runs.grid import Run, RunArrays, name_of
 from uc_jax.runs.measuring import BATCH_SIZE, SiblingContext, Wanted, outcomes
 from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.training import LossStopping, TrainResult
-from uc_jax.training.checks import checked_data
 from uc_jax.training.steps import Method
-
-
-class Architecture(NamedTuple):
-    """A linen `module`, its compiled `init`, the `shapes` of its variables, and its `size`."""
-
-    module: nn.Module
-    init: Callable[[jax.Array, np.ndarray], Params]
-    shapes: Params
-    size: planning.Size
 
 
 class Grid:
@@ -96,7 +81,9 @@ class Grid:
     def context(self, name: str, record: Record) -> Context:
         """That of a stored run. It has no test points, so that no measure can read them."""
         module, _, shapes, _ = self._architecture(name)
-        trained, initial = (_restored(shapes, record, part) for part in ("trained", "initial"))
+        trained, initial = (
+            models.restored(shapes, record.arrays, x) for x in ("trained/", "initial/")
+        )
         given = inference_fn(module), trained, *self.runs[name].sample.on_host(), initial
         key, classes = identity_key(*self._source.seed("measures", name)), self._source.law.classes
         first = self._first_of(self._shape(run := self._settings[name]), min(run.size, BATCH_SIZE))
@@ -119,10 +106,10 @@ class Grid:
         """A built-in network's dropout rate is one of its variables."""
         return run.width, run.depth, run.dropout > 0 if self._built_in else run.dropout
 
-    def _architecture(self, name: str) -> Architecture:
+    def _architecture(self, name: str) -> models.Architecture:
         return self._architectures[self._shape(self._settings[name])]
 
-    def _build(self, run: Any) -> Architecture:
+    def _build(self, run: Any) -> models.Architecture:
         classes, example = len(self._source.classes), self._source.law.example
         if self._built_in:
             options = self._model == "cnn", run.dropout > 0
@@ -131,23 +118,7 @@ class Grid:
             offered = {name: getattr(run, name) for name in models.OF_THE_MODEL}
             arguments = models.taken_by(self._model, offered | {"classes": classes})
             module = models.built(self._model, arguments)
-        if not isinstance(module, nn.Module):
-            raise InputError(
-                f"a study trains linen modules, and not a {type(module).__name__}: train other "
-                "models yourself, and give them as checkpoints"
-            )
-        initialise = jit_by_jaxpr(functools.partial(initialised, module))
-        try:
-            shapes = jax.eval_shape(initialise, identity_key(), example)
-        except Exception as error:
-            reason = _checks.first_line(error)
-            raise InputError(
-                f"the model fails on inputs of shape {example.shape}: {reason}"
-            ) from error
-        checked_data(module, shapes, Dataset(example, np.array([classes - 1], "i4")))
-        size = planning.size_of(inference_fn(module), shapes, example)
-        _checks.at_most("the number of weights", size.weights, MAX_WEIGHTS)
-        return Architecture(module, initialise, shapes, size)
+        return models.architecture_of(module, example, classes)
 
     def _run(self, name: str) -> Run:
         config, run = self.config, self._settings[name]
@@ -201,16 +172,3 @@ def _unheeded(config: StudyConfig, factory: Any) -> list[str]:
         if getattr(config, AXES[name]) != getattr(StudyConfig, AXES[name]):
             raise InputError(f"{AXES[name]} needs a model factory with an argument named {name}")
     return names
-
-
-def _restored(shapes: Params, record: Record, part: str) -> Params:
-    def leaf(path: Any, like: Any) -> np.ndarray:
-        array = record.arrays.get(f"{part}/{path_name(path)}")
-        if array is None or array.shape != like.shape:
-            raise InputError(
-                "the stored weights are for another model: choose another output folder"
-            )
-        # An npz file keeps the bytes of bfloat16, but not its name.
-        return array.view(like.dtype) if array.dtype.kind == "V" else array.astype(like.dtype)
-
-    return jax.tree.map_with_path(leaf, shapes)

@@ -13,6 +13,7 @@ from uc_jax import study
 from uc_jax._checks import InputError
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax._sharding import on_one_device
+from uc_jax._tracing import host_only
 from uc_jax.bounds.table import LAYER_ROW
 from uc_jax.experiments.study.checkpoints import Checkpoints
 from uc_jax.experiments.study.config import TRAINING, StudyConfig
@@ -63,6 +64,7 @@ class StudyResults(NamedTuple):
         return {x: z for x, z in vars(self.config).items() if x not in unused and z not in ("", ())}
 
 
+@host_only()
 @on_one_device
 def run_study(
     config: StudyConfig,
@@ -88,8 +90,9 @@ def run_study(
             of the keywords `width`, `depth`, `dropout` and `classes`. With `config.checkpoints`:
             any model that `bounds.report` takes, or a function that builds one from a row's
             hyperparameters, or `mlp` for a plain ReLU MLP. There is no default there.
-        measures: names from docs/measures.md, or your own `measures.Measure` objects, which are
-            computed anew by each call. By default, `measures.ALL`. None of them sees test points.
+        measures: names from docs/measures.md, or your own `measures.Measure` objects or functions
+            of a `measures.Context`, which are computed anew by each call. By default,
+            `measures.ALL`. None of them sees test points.
         shard: `(i, n)` takes only share i of n of the runs, counted from 0, and writes no table.
         distributed: whether every host of `jax.distributed` makes this call. The first one ends
             with all the runs, and writes the tables.

@@ -27,6 +27,7 @@ from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.networks import MLP, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
 from uc_jax.runs.grid import combinations, name_of
+from uc_jax.runs.models import MAX_WEIGHTS
 from uc_jax.training import EpochStopping, LossStopping, MarginStopping, ValidationStopping
 from uc_jax.training.steps import TrainingLoss
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule
@@ -44,7 +45,6 @@ OPTIMIZER_HELP = (
     "--learning_rate). Only sgd without momentum or decay takes the fast, blocked form."
 )
 MAX_RUNS = 100_000
-MAX_WEIGHTS = 10**8
 MAX_BATCH_SIZE = 2048
 # The axes of every sweep.
 AXES = ("input_dim", "stopping", "m", "seed")
@@ -157,8 +157,8 @@ class SweepConfig(DataOptions):
         if self.weight_decay and self.optimizer not in ("sgd", "adam"):
             raise _checks.InputError("weight_decay applies to the sgd and adam optimizers only")
         if not self.data:
-            self.require_a_file()
-            for name in "test_data", "test_fraction":
+            # The other options of a file also apply to a function that samples.
+            for name in "test_data", "test_fraction", "categorical", "drop_columns":
                 if getattr(self, name) != getattr(SweepConfig, name):
                     raise _checks.InputError(f"{name} needs data")
         if "validation" in self.stopping:

@@ -1,35 +1,48 @@
 """Runs the network experiment over its grid."""
 
-import functools
 import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import optax
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from uc_jax._sharding import on_one_device
-from uc_jax.experiments.sweep.config import SweepConfig, run_name, varied_in
-from uc_jax.experiments.sweep.measurements import PROGRESS, curves_of, record_of
-from uc_jax.experiments.sweep.sources import SweepSource, open_source
-from uc_jax.experiments.sweep.stored import CURVE_SEED, history_of, load_run
+from uc_jax._tracing import host_only
+from uc_jax.data import Dataset
+from uc_jax.experiments.sweep.asked import Asked, columns_of, with_columns
+from uc_jax.experiments.sweep.config import SweepConfig, run_name
+from uc_jax.experiments.sweep.grid import SweepGrid
+from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS, as_measure
+from uc_jax.experiments.sweep.parts import Parts
+from uc_jax.experiments.sweep.stored import history_of
 from uc_jax.experiments.sweep.table import Layout, SweepResults, table_of
+from uc_jax.measures import Context, Measure
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, Store
-from uc_jax.runs.grid import Run, RunArrays, require_no_overrides
+from uc_jax.runs.folder import PathLike, Record, RunFile, Store
+from uc_jax.runs.grid import require_no_overrides
 from uc_jax.runs.hosts import is_first_host
-from uc_jax.runs.laws import padded_shape
+from uc_jax.runs.pool import map_on_devices
 from uc_jax.runs.runner import Execution, run_grid
+from uc_jax.runs.samplers import SampleFn
 from uc_jax.runs.shares import shard_of
-from uc_jax.storage.files import write_table
-from uc_jax.training import TrainResult
-from uc_jax.training.steps import Method
+from uc_jax.storage.files import inert, write_table
+from uc_jax.training import StoppingRule
 
 
+@host_only()
 @on_one_device
 def run_sweep(
     config: SweepConfig,
     out: PathLike,
     *,
+    model: Any = None,
+    optimizer: optax.GradientTransformation | Callable[..., Any] | str | None = None,
+    rule: StoppingRule | None = None,
+    sample: SampleFn | None = None,
+    bad_sample: Callable[[Dataset], Dataset] | None = None,
+    measures: Iterable[str | Measure | Callable[[Context], Any]] | None = None,
     shard: tuple[int, int] | None = None,
     distributed: bool = False,
     execution: Execution | None = None,
@@ -37,9 +50,27 @@ def run_sweep(
 ) -> SweepResults:
     """Trains and measures a grid of networks, on all local devices, and writes `sweep.csv`.
 
+    Each part that is left out is the config's, and by default the paper's. A folder knows your
+    parts by what they compute, so they may be renamed or moved. It is refused once one is edited.
+
     Args:
         config: the grid and the settings. A subclass that overrides a method is refused.
         out: the results folder. Runs that it already holds are not trained again.
+        model: a linen module from a batch to logits, or a function that builds one from any of the
+            keywords `width`, `depth` and `classes`; or `mlp` or `linear`.
+        optimizer: any optax optimizer, or a function that builds one from any of the keywords
+            `learning_rate`, `momentum` and `weight_decay`, as `optax.adam` does.
+        rule: a `training.StoppingRule`, which the table calls `own`. It replaces the rules in
+            `config.stopping`, unless `own` is one of them.
+        sample: `sample(key, m, input_dim)` gives the inputs and the labels of m i.i.d. points, in
+            JAX or NumPy, and the same ones for the same key. It draws the test points too, so its
+            law must not depend on the key or on m. If the guards find that the points are not
+            i.i.d., the runs get no certificates.
+        bad_sample: maps a run's training points to a `data.Dataset` whose error is the column
+            `witness_error`. The labels of both are class indices.
+        measures: further columns: names from docs/measures.md or `all`, `measures.Measure`
+            objects, functions of a `measures.Context`, or lists of these. A stored run gets a new
+            or an edited measure from its weights, with no training.
         shard: `(i, n)` takes only share i of n of the runs, counted from 0, and writes no table.
             Shards may run at the same time on one folder.
         distributed: whether every host of `jax.distributed` makes this call. The first one ends
@@ -49,70 +80,70 @@ def run_sweep(
 
     Returns:
         The table, with a row for each run, and the training curves.
+
+    Raises:
+        InputError: if a part cannot be used, or the folder was made with other parts or settings.
     """
-    remedy = "set those, or train your own model or optimizer with training.train"
-    require_no_overrides(config, SweepConfig, remedy)
-    source = open_source(config)
-    labels = {run_name(x): x for x in source.config.runs()}
-    grid = {name: _run(source, x) for name, x in labels.items()}
-    costs = shard_of({name: run.cost for name, run in grid.items()}, shard)
-    store = source.store(out)
-    if source.dependent:
-        logging.getLogger(__name__).warning("the runs get no certificates: %s", source.dependent)
-
-    def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:
-        # An earlier release, or another --natural_repeats, may have judged the file otherwise.
-        if any((mark in record.arrays) != applies for mark, applies in source.marks().items()):
-            record = _measured_again(grid[name], store, record)
-        return record.row, history_of(record) if grid[name].curves else None
-
-    compute = functools.partial(run_grid, grid, store=store, execution=execution or Execution())
-    # Each run has a core, for which BLAS's own threads would compete.
-    with threadpool_limits(1):
-        summaries, environments = finish_runs(
-            store, costs, compute, summarise, progress, distributed
-        )
-    kept = {tuple(x): summaries[name] for name, x in labels.items() if name in summaries}
-    table = table_of([row for row, _ in kept.values()], Layout(source.config.plotted_against()))
-    if not shard and (not distributed or is_first_host()):
-        write_table(store.folder / "sweep.csv", table)
-    curves = {run: history for run, (_, history) in kept.items() if history is not None}
-    return SweepResults(source.config, table, curves, environments)
+    job = SweepJob(config, Parts(model, optimizer, rule, sample, bad_sample), measures)
+    return job.run(job.grid.store(out), shard, distributed, execution or Execution(), progress)
 
 
-def expected_cost(run: Any) -> float:
-    """The steps grow with m, and a step costs about as much again at dimension 100 as at none."""
-    return run.m * (run.input_dim + 100)
+class SweepJob:
+    """A sweep that is checked and ready to run. The arguments are those of `run_sweep`."""
 
+    def __init__(self, config: SweepConfig, parts: Parts, measures: Any) -> None:
+        remedy = "set those, or give run_sweep your own model, optimizer, rule or sample"
+        require_no_overrides(config, SweepConfig, remedy)
+        reserved = {*config.runs()[0]._fields, *PROGRESS, *Layout._fields, "note"}
+        self._asked = Asked(measures, MEASURED, reserved, as_measure)
+        self.grid = SweepGrid(config, parts, self._asked)
 
-def _run(source: SweepSource, labels: Any) -> Run:
-    """The run of one of `config.runs()`."""
-    config = source.config.with_values(varied_in(labels))
-    source = source._replace(config=config)
-    model, optimizer = config.model(source.classes), config.transformation()
-    sample, test = source.draws(labels.input_dim, labels.m, labels.seed)
-    return Run(
-        name=run_name(labels),
-        cost=expected_cost(labels),
-        sample=sample,
-        test=test,
-        method=Method(
-            model, optimizer, config.loss_function(), config.batch_size, config.max_epochs
-        ),
-        initialise=functools.partial(source.initial_weights, labels.input_dim, labels.seed),
-        rule=config.rule(labels.stopping),
-        measure=functools.partial(record_of, source, labels._asdict()),
-        curves=curves_of(source) if labels.seed == CURVE_SEED else {},
-    )
+    def run(
+        self,
+        store: Store,
+        shard: tuple[int, int] | None,
+        distributed: bool,
+        execution: Execution,
+        progress: Progress | None,
+    ) -> SweepResults:
+        grid, config, outdated = self.grid, self.grid.config, set[str]()
+        costs = shard_of({name: run.cost for name, run in grid.runs.items()}, shard)
+        for reason in grid.dependences():
+            logging.getLogger(__name__).warning("runs get no certificates: %s", reason)
 
+        def is_whole(record: Record) -> bool:
+            # Another host may not have the run's weights, and would train it again.
+            if distributed or grid.is_current(name := grid.name_of(record.row), record):
+                return True
+            outdated.add(name)
+            return False
 
-def _measured_again(run: Run, store: Store, record: Record) -> Record:
-    stored = load_run(store.path(run.name))
-    progress = {name: stored.row[name] for name in PROGRESS}
-    shape = padded_shape(run.sample.size, run.sample.point_shape)
-    row, arrays = run.measure(
-        RunArrays(run, stored.init_params, shape),
-        TrainResult(stored.params, history=stored.history, **progress),
-    )
-    arrays |= {name: x for name, x in record.arrays.items() if name.startswith("history/")}
-    return store.save(run.name, Record(row, arrays), stored.environment)[1]
+        def brought_up_to_date(name: str) -> RunFile:
+            header, record = store.read(name)
+            return store.save(name, grid.measured_again(name, record), header["environment"])
+
+        def compute(names: list[str]) -> Iterator[RunFile]:
+            yield from map_on_devices(brought_up_to_date, [x for x in names if x in outdated])
+            new = [name for name in names if name not in outdated]
+            yield from run_grid(grid.runs, new, store=store, execution=execution)
+
+        def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:
+            if distributed and not grid.is_current(name, record):
+                record = brought_up_to_date(name)[1]
+            return record.row, history_of(record) if grid.runs[name].curves else None
+
+        # Each run has a core, for which BLAS's own threads would compete.
+        with threadpool_limits(1):
+            summaries, environments = finish_runs(
+                store, costs, compute, summarise, progress, distributed, is_whole
+            )
+        kept = {
+            tuple(x): summaries[name] for x in config.runs() if (name := run_name(x)) in summaries
+        }
+        rows, names = [row for row, _ in kept.values()], self._asked.names
+        layout = Layout(config.plotted_against(), columns_of(rows, names), grid.parts.own)
+        table = table_of((with_columns(row, names) for row in rows), layout)
+        if not shard and (not distributed or is_first_host()):
+            write_table(store.folder / "sweep.csv", inert(table))
+        curves = {run: history for run, (_, history) in kept.items() if history is not None}
+        return SweepResults(config, table, curves, environments)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from uc_jax._options import assumed_settings
-from uc_jax.experiments.sweep.config import AXES, SweepConfig, separating_axes
+from uc_jax.experiments.sweep.config import AXES, SweepConfig
 from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS
-from uc_jax.runs.grid import combinations, name_of
 
 
 class Layout(NamedTuple):
@@ -32,7 +31,8 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, table: pd.DataFrame) -> "Layout":
         """That of a table from `run_sweep`, `load_sweep_table` or `sweep.csv`."""
-        cells = {x: table[x].iloc[0] for x in cls._fields if x in table and len(table)}
+        stated = {name: table[name].dropna() for name in cls._fields if name in table}
+        cells = {name: column.iloc[0] for name, column in stated.items() if len(column)}
         measures, own_parts = (json.loads(cells.get(x, "[]")) for x in cls._fields[1:])
         # In a file, a name that a spreadsheet would run has a quote before it.
         found = (column for name in measures for column in (name, f"'{name}") if column in table)
@@ -114,24 +114,18 @@ class SweepResults(NamedTuple):
 
 def varied_values(table: pd.DataFrame) -> dict[str, list[Any]]:
     """The values of each setting that has a column, which it has if it was varied."""
-    names = sorted(assumed_settings(SweepConfig).keys() & set(table.columns))
+    # A user's measure may have the name of a setting that is not varied.
+    columns = set(table.columns) - set(Layout.of(table).measures)
+    names = sorted(assumed_settings(SweepConfig).keys() & columns)
     return {name: table[name].dropna().unique().tolist() for name in names}
 
 
-def by_setting(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """`SweepResults.by_setting` for a table alone. A combination with no rows is left out."""
-    axes = separating_axes(sorted(set(table["m"])), varied_values(table), Layout.of(table).x_axis)
-    parts = {name_of(x._asdict()): _rows_with(table, x._asdict()) for x in combinations(axes)}
-    return {name: rows for name, rows in parts.items() if len(rows)}
-
-
 def table_of(rows: Iterable[dict[str, Any]], layout: Layout) -> pd.DataFrame:
-    """The table of these stored rows."""
-    table = pd.DataFrame(map(completed, rows))
+    """The table of these rows."""
+    table = pd.DataFrame(map(completed, rows)).assign(**layout.cells())
     leading = [*AXES, *varied_values(table), *PROGRESS, *MEASURED]
     asked = [name for name in layout.measures if name not in leading]
-    norms = sorted(set(table.columns) - {*leading, *asked, "note"})
-    table = table.assign(**layout.cells())
+    norms = sorted(set(table.columns) - {*leading, *asked, *Layout._fields, "note"})
     table = table.reindex(columns=[*leading, *norms, *asked, *layout.cells(), "note"])
     return table.astype(dict.fromkeys([*MEASURED, *norms, *asked], float))
 
