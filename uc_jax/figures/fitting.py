@@ -63,7 +63,7 @@ def inches(text: Text) -> tuple[float, float]:
     usetex, figure = text.get_usetex(), text.get_figure(root=True)
     assert figure
     text.set_usetex(False)
-    width, height = text.get_window_extent().size / figure.dpi
+    width, height = (side / figure.dpi for side in text.get_window_extent().size)
     text.set_usetex(usetex)
     return (height, width) if text.get_rotation() == 90 else (width, height)
 
@@ -165,7 +165,11 @@ def _hand_to_latex(figure: Figure) -> None:
     for axis in axis_by_ticks.values():
         # A tick's label is made anew at each drawing.
         if isinstance(formatter := axis.get_major_formatter(), ticker.FuncFormatter):
-            axis.set_major_formatter(lambda x, place, old=formatter: _for_latex(old(x, place)))
+            axis.set_major_formatter(_escaping(formatter))
+
+
+def _escaping(formatter: ticker.Formatter) -> ticker.Formatter:
+    return ticker.FuncFormatter(lambda x, place: _for_latex(formatter(x, place)))
 
 
 def _for_latex(text: str) -> str:

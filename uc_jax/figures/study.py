@@ -99,7 +99,9 @@ def ranking(scores: Scores, names: list[Hashable]) -> Figure:
         axes.hlines(places, table[f"{name}_low"], table[f"{name}_high"], BLUE)
         axes.plot(table[name], places, "o", color=BLUE, clip_on=False)
         axes.axvline(0, color=GREY, **scaled(0.6))
-        axes.set_title(TITLES[name], **({} if _is_roomy() else {"size": small()}))
+        if not _is_roomy():
+            axes.title.set_fontsize(small())
+        axes.title.set_text(TITLES[name])
         axes.set(xlim=(0, None) if name == "cmi" else (-1, 1))
     return figure
 

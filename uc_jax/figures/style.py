@@ -1,12 +1,12 @@
 """Colours, panels, axes and legends that the figures share, under the caller's `rcParams`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import ticker
+from matplotlib import rcsetup, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -46,7 +46,7 @@ _FOR_PAPER: dict[str, Any] = {
     "font.size": _FONT_SIZE,
     "axes.titlesize": "medium",
     "figure.titleweight": "bold",
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=_PALETTE),
+    "axes.prop_cycle": rcsetup.cycler(color=_PALETTE),
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "grid.linewidth": 0.5,
@@ -200,7 +200,7 @@ def _take_callers_height(figure: Figure) -> None:
         figure.set_figheight(matplotlib.rcParams["figure.figsize"][1])
 
 
-def label_rows(grid: np.ndarray, labels: Sequence[str]) -> None:
+def label_rows(grid: Iterable[np.ndarray], labels: Sequence[str]) -> None:
     """Names each row of panels, at the left of every block."""
     for row, label in zip(grid, labels, strict=True):
         for axes in row:
@@ -308,7 +308,7 @@ def shared_legend(figure: Figure, bands: str = "", notes: Sequence[str] = ()) ->
     legend = figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=count)
     height = max(column[:, 1].sum() for column in columns)
     if notes:
-        legend.set_title(". ".join(notes) + ".", {"size": small()})
+        legend.set_title(". ".join(notes) + ".", FontProperties(size=small()))
         wrap(legend.get_title(), room - 0.1)
         height += inches(legend.get_title())[1]
     figure.set_figheight(figure.get_figheight() + height)

@@ -181,7 +181,7 @@ def _rule_curves(row: np.ndarray, curves: Curves) -> list[tuple[Axes, Curves, st
     return found
 
 
-def _place(curves: Curves, rule: str | None) -> int:
+def _place(curves: Curves, rule: Any) -> int:
     rules = curves.table["stopping"].unique().tolist() if rule else [None]
     return (list(RULES) if set(rules) <= set(PAPER_RULES) else rules).index(rule)
 
@@ -233,7 +233,11 @@ def _write_slope(axes: Axes, whole: Curves, curve: Curves, name: str, colour: st
     if _has_slopes(whole) and curve.with_values([name]):
         below = 3, -1 - 1.15 * small() * len(axes.texts)
         text = slope_text(whole, name, curve.slope(name)[0])
-        place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
+        place: dict[str, Any] = {
+            "xycoords": "axes fraction",
+            "textcoords": "offset points",
+            "va": "top",
+        }
         axes.annotate(text, (0, 1), below, color=colour, size=small(), **place)
 
 

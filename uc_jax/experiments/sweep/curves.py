@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,11 @@ from uc_jax.experiments.sweep.config import AXES
 from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS
 from uc_jax.experiments.sweep.table import Layout, SweepResults, varied_values
 
-Sweep = SweepResults | pd.DataFrame
+Sweep: TypeAlias = SweepResults | pd.DataFrame
 
 _BUILT_IN = {*AXES, *PROGRESS, *MEASURED, *Layout._fields, "note", "index"}
 # A layer's norms, a measure's own standard error, and the index that `to_csv` writes.
-_NOT_DRAWN = r"layer\d+_\w+|.*_stderr|Unnamed: \d+"
+_NOT_DRAWN = r"layer\d+_(distance(_2_1)?|frobenius|(init_)?spectral)|.*_stderr|Unnamed: \d+"
 
 
 class Curves(NamedTuple):
