@@ -94,7 +94,7 @@ def test_lookahead_carries_its_slow_weights_from_epoch_to_epoch():
     gradient = jax.jit(
         jax.grad(lambda params: LOSS(MODEL.apply(params, SAMPLE.x), SAMPLE.y).mean())
     )
-    both, options = optax.LookaheadParams.init_synced(start), {"loss": LOSS, "batch_size": None}
+    both, options = optax.LookaheadParams.init_synced(start), {"loss": LOSS, "batch_size": 70}
     now = start, (state := optimizer.init(both))
     for _ in range(4):
         with jax.numpy_dtype_promotion("standard"):
@@ -176,7 +176,7 @@ def test_a_linear_model_on_the_squared_loss_takes_the_steps_of_least_mean_square
 @pytest.mark.parametrize("model", [networks.MLP(depth=1), nn.Dense(1, precision="highest")])
 def test_lbfgs_on_a_linear_model_reaches_least_squares_and_is_reported(model):
     x, y = SAMPLE.x, np.int32(SAMPLE.x[:, 0] > 0)
-    options = {"loss": networks.squared_loss, "batch_size": None, "max_epochs": 30}
+    options = {"loss": networks.squared_loss, "max_epochs": 30}
     found = training.train(
         model, optax.lbfgs(), model.init(KEY, x), data.Dataset(x, y), RULE, **options
     )

@@ -22,7 +22,7 @@ from uc_jax.training.batches import TILE, tick_rows
 from uc_jax.training.program import SLOTS, Effort
 from uc_jax.training.snapshots import Snapshot
 from uc_jax.training.steps import Method
-from uc_jax.training.stopping import MAX_EPOCHS
+from uc_jax.training.stopping import MAX_EPOCHS, held_out
 from uc_jax.training.trainer import Trainee, train_runs
 
 # JAX takes three quarters of an H100's memory.
@@ -54,8 +54,8 @@ def replay(config: SweepConfig, epochs: Mapping[Any, int], devices: int) -> Coun
         tiles += min(count, SLOTS) * sum(effort.rounds for effort in efforts)
 
     sizes, lengths = np.array([run.m for run in epochs]), np.array([*epochs.values()])
-    held_out = np.array([config.rule(run.stopping).held_out(run.m) for run in epochs])
-    trained, watched = sizes - held_out, np.where(held_out, held_out, sizes)
+    held = np.array([held_out(config.rule(run.stopping), run.m) for run in epochs])
+    trained, watched = sizes - held, np.where(held, held, sizes)
     return Counts(
         float(lengths @ trained / (lane_ticks * rows)),
         float(tiles * TILE / (lengths @ watched)),

@@ -100,7 +100,7 @@ class RunInProgress(Trainee):
     def _restored(self, start: Snapshot, checkpoint: Record) -> Snapshot:
         row, arrays = checkpoint
         fresh, structure = jax.tree.flatten((start.state, start.kept))
-        leaves = [arrays[f"leaf/{index}"] for index in range(len(fresh))]
+        leaves: list[Any] = [arrays[f"leaf/{index}"] for index in range(len(fresh))]
         for index, leaf in enumerate(fresh):
             if _is_key(leaf):
                 leaves[index] = jax.random.wrap_key_data(

@@ -17,7 +17,7 @@ from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
 from uc_jax.training.checks import checked_data
-from uc_jax.training.optimizers import constant_rate, with_slow_weights
+from uc_jax.training.optimizers import constant_rate, has_line_search, with_slow_weights
 from uc_jax.training.snapshots import Snapshot, TrainResult
 from uc_jax.training.steps import (
     Method,
@@ -43,7 +43,7 @@ def train(
     *,
     max_epochs: int = 10_000,
     loss: TrainingLoss = sigmoid_loss,
-    batch_size: int | None = 1,
+    batch_size: int | None = None,
     on_epoch: Callable[[int, Params], None] | None = None,
     key: jax.Array | None = None,
     shuffle: bool = False,
@@ -68,8 +68,9 @@ def train(
         max_epochs: a run that has not stopped by then is marked `epoch_limit`.
         loss: a function of one example's logits and label, such as `networks.softmax_loss` or one
             of optax's. A step follows its mean over a batch.
-        batch_size: examples in a step, or None for all, which L-BFGS needs. The last batch may be
-            short, and under BatchNorm one of a single example is left out.
+        batch_size: the most examples in a step. By default 1, or all for an optimizer with a line
+            search, such as L-BFGS. The last batch may be short, and under BatchNorm one of a single
+            example is left out.
         on_epoch: is called with the epoch's number and variables, unless they have diverged.
         key: the random key of dropout and of shuffling. By default it is a fixed one.
         shuffle: whether each epoch takes the training points in a new order, and not the data's.
@@ -89,8 +90,10 @@ def train(
     max_epochs = _checks.whole("max_epochs", max_epochs, 1, MAX_EPOCHS)
     data = checked_data(model, params, data)
     n_train = len(data.y) - held_out(stopping, len(data.y))
-    method = Method(model, optimizer, loss, _batch(batch_size, n_train), max_epochs, shuffle)
-    run = _Reporting(data, stopping, Snapshot.initial(optimizer, params), key, on_epoch=on_epoch)
+    start = Snapshot.initial(optimizer, params)
+    batch = _batch(batch_size, n_train, start.state[1])
+    method = Method(model, optimizer, loss, batch, max_epochs, shuffle)
+    run = _Reporting(data, stopping, start, key, on_epoch=on_epoch)
     last = next(train_runs(method, [run])).snapshot
     return last._replace(kept=jax.device_put(last.kept)).result(n_train)
 
@@ -104,7 +107,7 @@ def train_epoch(
     data: Dataset,
     *,
     loss: TrainingLoss = sigmoid_loss,
-    batch_size: int | None = 1,
+    batch_size: int | None = None,
     key: jax.Array | None = None,
 ) -> tuple[Params, optax.OptState]:
     """Takes one optimizer step on each batch, in the data's order.
@@ -120,7 +123,7 @@ def train_epoch(
         opt_state: the optimizer's state, as from `optimizer.init({"params": params["params"]})`.
         data: inputs of shape (points, ...), and class indices.
         loss: a function of one example's logits and label. A step follows its mean over a batch.
-        batch_size: examples in a step, or None for all.
+        batch_size: the most examples in a step, with the default of `train`.
         key: the random key of dropout. Give each epoch its own.
 
     Returns:
@@ -130,7 +133,8 @@ def train_epoch(
     data = checked_data(model, params, data)
     opt_state = with_slow_weights(opt_state, trained_part(params))
     size, state = len(data.y), widened(given := (params, opt_state))
-    method, rate = compiled_form(Method(model, optimizer, loss, _batch(batch_size, size)), state[0])
+    batch = _batch(batch_size, size, opt_state)
+    method, rate = compiled_form(Method(model, optimizer, loss, batch), state[0])
     sample = jax.device_put(
         padded(data, padded_rows(size, data.x[0].size)) if is_outermost() else data
     )
@@ -155,9 +159,9 @@ def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -
     return constant_rate(optimizer, params) is not None
 
 
-def _batch(batch_size: int | None, points: int) -> int:
+def _batch(batch_size: int | None, points: int, opt_state: optax.OptState) -> int:
     if batch_size is None:
-        return points
+        return points if has_line_search(opt_state) else 1
     return min(_checks.whole("batch_size", batch_size, 1, 2**31 - 1), points)
 
 

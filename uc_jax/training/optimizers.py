@@ -75,11 +75,21 @@ def update(
     ) from cause
 
 
+def has_line_search(opt_state: optax.OptState) -> bool:
+    """Whether the optimizer of this state has one, as L-BFGS does. It needs large batches."""
+
+    def is_search(node: Any) -> bool:
+        kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+        return isinstance(node, kinds)
+
+    return any(map(is_search, jax.tree.leaves(opt_state, is_search)))
+
+
 def constant_rate(optimizer: optax.GradientTransformation, params: Params) -> float | None:
     """The learning rate, if the update is nothing but one constant times each gradient."""
-    if jax.tree.leaves(jax.eval_shape(optimizer.init, params)):
+    if jax.tree.leaves(opt_state := jax.eval_shape(optimizer.init, params)):
         return None
-    program = _trace(optimizer, params).jaxpr
+    program = _trace(optimizer, params, opt_state).jaxpr
     producers = {equation.outvars[0]: equation for equation in program.eqns if equation.outvars}
     factors = set()
     for gradient, change in zip(program.invars, program.outvars, strict=False):
@@ -96,35 +106,35 @@ def constant_rate(optimizer: optax.GradientTransformation, params: Params) -> fl
 @functools.lru_cache(64)
 def is_elementwise(optimizer: optax.GradientTransformation) -> bool:
     """Whether it moves each of an `MLP`'s weights by itself, so that padding them changes none."""
-    kernel, bias = np.ones((2, 3), np.float32), np.ones(3, np.float32)
+    layer: Any = np.ones((2, 3), np.float32), np.ones(3, np.float32)
     equations = list[JaxprEqn]()
 
     def collect(equation: JaxprEqn) -> JaxprEqn:
         equations.append(equation)
         return equation
 
-    def mixes(equation: JaxprEqn) -> bool:
+    def mixes(equation: Any) -> bool:
         into, out = ({x.aval.shape for x in xs} for xs in (equation.invars, equation.outvars))
         return "random" in equation.primitive.name or bool(into - out - {()})
 
     try:
-        map_equations(collect, _trace(optimizer, from_layers([(kernel, bias)])))
+        params = from_layers([layer])
+        opt_state = jax.eval_shape(functools.partial(initial_state, optimizer), params)
+        map_equations(collect, _trace(optimizer, params, opt_state))
     except (KeyError, TypeError, ValueError):
         # It is made for one tree of weights, as a mask is.
         return False
     return not any(map(mixes, equations))
 
 
-def _trace(optimizer: optax.GradientTransformation, params: Params) -> ClosedJaxpr:
+def _trace(optimizer: Any, params: Params, opt_state: optax.OptState) -> ClosedJaxpr:
     """The update's program. Its first inputs are the gradient, and its first outputs the change."""
+    arguments = params, opt_state, params, np.float32(0)
+    return jax.make_jaxpr(_update_on_any_loss, static_argnums=0)(optimizer, *arguments)
 
-    def any_loss(weights: Params) -> jax.Array:
+
+def _update_on_any_loss(optimizer: Any, *arguments: Any) -> Any:
+    def any_loss(weights: Params) -> Any:
         return sum(leaf.sum() for leaf in jax.tree.leaves(weights))
 
-    shapes = (
-        params,
-        jax.eval_shape(functools.partial(initial_state, optimizer), params),
-        params,
-        np.float32(0),
-    )
-    return jax.make_jaxpr(functools.partial(update, optimizer, value_fn=any_loss))(*shapes)
+    return functools.partial(update, value_fn=any_loss)(optimizer, *arguments)

@@ -63,9 +63,9 @@ class Progress:
             margin: the margin to reach. Errors always count, so 0 counts them alone.
 
         Returns:
-            The count, a float32 scalar.
+            The count, an int32 scalar.
         """
-        return jnp.sum(~((self._margins >= margin) & (self._margins > 0)), dtype="float32")
+        return jnp.sum(~((self._margins >= margin) & (self._margins > 0)), dtype="int32")
 
 
 class Decision(NamedTuple):
@@ -148,7 +148,7 @@ def _by_thresholds(
     The score is the count below `margin`, or the loss if that is None. With a `patience`, the
     lowest score is kept, and without one the latest.
     """
-    count = progress.count_below(np.float32(margin or 0))
+    count = progress.count_below(np.float32(margin or 0)).astype("float32")
     score = jax.lax.select(margin is None, progress.loss, count)
     keep = (score < progress.kept_score) | (not patience)
     waited = ~keep & (progress.epoch - progress.kept_epoch >= np.int32(patience))
@@ -169,8 +169,11 @@ class ValidationStopping:
     patience: int = 5
 
     def __post_init__(self) -> None:
-        _checks.real("validation_fraction", self.fraction, 0, 1)
-        _checks.whole("patience", self.patience, 1, MAX_EPOCHS)
+        _checks.assign(
+            self,
+            fraction=_checks.real("validation_fraction", self.fraction, 0, 1),
+            patience=_checks.whole("patience", self.patience, 1, MAX_EPOCHS),
+        )
 
     def held_out(self, m: int) -> int:
         """Counts the validation points.
@@ -206,8 +209,11 @@ class MarginStopping:
     tolerance: float = 0.01
 
     def __post_init__(self) -> None:
-        _checks.real("margin", self.margin, 0)
-        _checks.real("margin_tolerance", self.tolerance, 0, 1, allow_low=True)
+        _checks.assign(
+            self,
+            margin=_checks.real("margin", self.margin, 0),
+            tolerance=_checks.real("margin_tolerance", self.tolerance, 0, 1, allow_low=True),
+        )
 
     def held_out(self, m: int) -> int:
         """Counts the validation points.
@@ -238,7 +244,7 @@ class LossStopping:
     loss: float = 0.01
 
     def __post_init__(self) -> None:
-        _checks.real("loss", self.loss, 0)
+        _checks.assign(self, loss=_checks.real("loss", self.loss, 0))
 
     def held_out(self, m: int) -> int:
         """:meta private:"""
@@ -261,7 +267,7 @@ class EpochStopping:
 
     def __post_init__(self) -> None:
         if self.epochs is not None:
-            _checks.whole("epochs", self.epochs, 1, MAX_EPOCHS)
+            _checks.assign(self, epochs=_checks.whole("epochs", self.epochs, 1, MAX_EPOCHS))
 
     def held_out(self, m: int) -> int:
         """:meta private:"""

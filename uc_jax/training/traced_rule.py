@@ -6,7 +6,7 @@ nothing that it reads, held-out points included, can change the weights of a lat
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,9 +47,10 @@ class RuleProgram:
     def decide(self, numbers: list[Any], observed: Observed) -> list[jax.Array]:
         """The rule's stop, keep and score. It sees the weights without any padding."""
         leaves, jaxpr = jax.tree.leaves(observed), self.code.jaxpr
+        inputs: list[Any] = jaxpr.invars[len(numbers) :]
         read = [
             leaves[index][tuple(map(slice, variable.aval.shape))]
-            for index, variable in zip(self.reads, jaxpr.invars[len(numbers) :], strict=True)
+            for index, variable in zip(self.reads, inputs, strict=True)
         ]
         return jax.core.eval_jaxpr(jaxpr, [], *numbers, *read)
 
@@ -84,7 +85,7 @@ def trace_rule(
         rows: the rows to which its sample is padded, if it is.
     """
     if type(rule) in BUILT_IN:
-        return _built_in(rule, size, max_epochs, rows, jax.sharding.get_abstract_mesh())
+        return _built_in(cast(Any, rule), size, max_epochs, rows, jax.sharding.get_abstract_mesh())
     return _split(*_trace(rule, variables, size, max_epochs, rows), variables)
 
 
@@ -105,7 +106,7 @@ def _split(closed: ClosedJaxpr, out_of: float, variables: Params) -> TracedRule:
 
     def as_variable(atom: Any) -> Var:
         if isinstance(atom, Literal):
-            number, atom = np.array(atom.val, atom.aval.dtype), Var(atom.aval)
+            number, atom = np.array(atom.val, cast(Any, atom.aval).dtype), Var(atom.aval)
             numbers[atom] = number
         used.add(atom)
         return atom
