@@ -127,7 +127,8 @@ def swap_spheres(sample: Dataset, *, radii: tuple[float, float] | None = None) -
         Dataset(x=array([[2., 0.]]), y=array([1]))
     """
     traced = is_traced([sample.x, sample.y, radii])
-    x, y = map(jnp.asarray if traced else np.asarray, (sample.x, sample.y))
+    as_array: Any = jnp.asarray if traced else np.asarray
+    x, y = as_array(sample.x), as_array(sample.y)
     message = "the sample must have x of shape (points, features), and labels 0 and 1"
     if x.ndim != 2 or y.shape != x.shape[:1]:
         raise InputError(message)
@@ -173,14 +174,14 @@ def _radii_of(x: Any, y: Any, stated: tuple[float, float] | None) -> tuple[Any, 
 
     def sphere(label: int) -> tuple[Any, Any, Any]:
         own = y == label
-        low = xp.where(own, lengths, math.inf).min(initial=math.inf)
-        high = xp.where(own, lengths, 0).max(initial=0)
-        # The differences are small, so their sum loses nothing in float32.
-        radius, width = high + xp.where(own, lengths - high, 0).sum() / own.sum(), high - low
+        high = (lengths * own).max(initial=0)
+        # The shortfalls are small, so their sum loses nothing in float32.
+        shortfalls = (high - lengths) * own
+        radius, width = high - shortfalls.sum() / own.sum(), shortfalls.max(initial=0)
         valid = _holds(
             ~own.any() | (width < radius * max(_THICKNESS, 2 * rounding)),
             lambda: (
-                f"the points of class {label} have lengths from {low:.4g} to {high:.4g}, "
+                f"the points of class {label} have lengths from {high - width:.4g} to {high:.4g}, "
                 "so they lie on no sphere: give points from sample_spheres"
             ),
         )
@@ -220,7 +221,7 @@ def _checked(radii: Any) -> Any:
         both = jnp.stack([jnp.asarray(radius, jnp.float32) for radius in radii])
         return jnp.where((both > 0) & (both < math.inf), both, math.nan)
     # Iterating over a JAX array under `jit` would give tracers.
-    return np.float32([_checks.real("radii", radius, 0) for radius in jax.device_get(radii)])
+    return np.array([_checks.real("radii", r, 0) for r in jax.device_get(radii)], np.float32)
 
 
 def _draws_are_prefixes() -> bool:
@@ -236,7 +237,7 @@ def _normals(key: jax.Array, batch: int, count: int) -> jax.Array:
 def _traced_spheres(key: jax.Array, radii: Any, shape: Shape) -> Dataset:
     fixed = jax.lax.stop_gradient(jnp.asarray(radii))
     with jax.enable_x64(jax.default_backend() != "tpu"):
-        x, y = _spheres(key, *np.int32(shape), fixed, shape)
+        x, y = _spheres(key, np.int32(shape[0]), np.int32(shape[1]), fixed, shape)
     # This factor is exactly 1, and carries the derivative, which then needs no float64.
     return Dataset(x * (1 + (radii - fixed) / fixed)[y][:, None], y)
 

@@ -142,6 +142,8 @@ def fitted_rademacher(
             tree, size = whole(moved), len(jax.tree.leaves(batch)[0])
             if is_real:
                 outputs = of_weights(apply_fn, tree)([*weight_leaves(tree).values()], batch)
+                if getattr(outputs, "shape", ())[:1] != (size,):
+                    raise InputError("the model must give one array, with a row for each point")
             else:
                 outputs = logits_of(apply_fn, tree, batch)
             outputs = outputs.reshape(size, -1).astype(float)
