@@ -35,6 +35,12 @@ def test_the_numpy_baseline_does_the_samplers_work():
         assert values.mean() == pytest.approx(getattr(laws, name), abs=4 * stats.sem(values))
 
 
+@pytest.mark.slow
+def test_the_lstsq_loop_has_the_mean_errors_of_min_norm():
+    setting = surrogate.Setting(m=10, noise_dim=30, k1=2, k2_squared=3, label_noise=0.1)
+    assert samplers.min_norm_against_numpy(setting, trials=1000, rounds=1)[1] < 4
+
+
 def test_the_mean_time_leaves_out_the_round_that_compiles(monkeypatch):
     clock = iter([0, 1, 10, 15, 20, 23])
     monkeypatch.setattr(timing.time, "perf_counter", lambda: next(clock))

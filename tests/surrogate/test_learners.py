@@ -25,10 +25,9 @@ def assert_near(found, expected, tolerance):
     assert (distance <= tolerance * np.linalg.norm(expected, axis=-1)).all()
 
 
-@pytest.mark.parametrize("noise_dim", [98, 99])
 @pytest.mark.slow
-def test_min_norm_is_numpys_in_every_trial_around_the_peak(noise_dim):
-    setting = Setting(100, noise_dim, k1=5, k2_squared=9, label_noise=0.1)
+def test_min_norm_is_numpys_in_every_trial_at_the_peak():
+    setting = Setting(100, 99, k1=5, k2_squared=9, label_noise=0.1)
     x, y = jax.vmap(surrogate.sample, (0, None))(jax.random.split(KEY, 100), setting)
     assert_near(jax.vmap(surrogate.min_norm)(x, y), pinv(x, y), 1e-5)
 

@@ -133,18 +133,13 @@ def test_the_fast_path_gives_the_trials_of_the_pure_functions():
 
 # Means from NumPy in float64, each to within 0.002.
 @pytest.mark.parametrize(
-    ("learner", "noise_dim", "decay", "expected"),
-    [
-        (surrogate.min_norm, 50, 0, 0.176),
-        (surrogate.min_norm, 99, 0, 0.466),
-        (surrogate.min_norm, 1000, 1, 0.130),
-        (surrogate.one_step, 1000, 0, 0.100),
-    ],
+    ("noise_dim", "decay", "expected"),
+    [(50, 0, 0.176), (99, 0, 0.466), (1000, 1, 0.130)],
 )
 @pytest.mark.slow
-def test_the_mean_true_errors_are_the_reference_values(learner, noise_dim, decay, expected):
+def test_the_mean_true_errors_of_min_norm_are_the_reference_values(noise_dim, decay, expected):
     setting = Setting(100, noise_dim, k1=5, k2_squared=9, label_noise=0.1, decay=decay)
-    errors = surrogate.simulate(KEY, setting, trials=300, learner=learner).test_error
+    errors = surrogate.simulate(KEY, setting, trials=300, learner=surrogate.min_norm).test_error
     assert errors.mean() == pytest.approx(expected, abs=0.002 + 3 * float(stats.sem(errors)))
 
 

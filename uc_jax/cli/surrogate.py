@@ -34,7 +34,7 @@ def run(values: FlagValues) -> None:
 
 
 def _print_errors(results: experiments.SurrogateResults) -> None:
-    table = results.table
+    table = results.table.drop_duplicates(["m", "noise_dim"])
     names = [name for name in ERRORS if name in table]
     rows = [
         [str(row["m"]), str(row["noise_dim"])]

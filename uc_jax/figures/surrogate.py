@@ -88,7 +88,7 @@ def surrogate_errors(results: SurrogateResults) -> Figure:
     model = [f"Errors of {plain(name_of(config.learner))}, {plain(name_of(config.noise))} noise"]
     law = {"decay": config.decay, "label noise": config.label_noise}
     model += [f"{name} {value:g}" for name, value in law.items() if value]
-    title = f"{', '.join(model)}\nMeans of {trials:,} trials, with 95% confidence intervals"
+    title = f"{', '.join(model)}\n{trials:,} trials; 95% confidence intervals of the mean"
     figure, grid = panels(title, 1, 2, height=2.1, least=2.2, sharey=True)
     for axes, (rows, against, fixed) in zip(grid.flat, _two_curves(results), strict=True):
         x = rows[against]

@@ -66,9 +66,8 @@ def least_squares(x: jax.Array, y: jax.Array) -> jax.Array:
     y = y.astype(float)
     w, settled = _refined_ridge(x.astype(float), y, float(jnp.finfo(x.dtype).eps))
     # Under vmap a `cond` always runs both branches. A loop runs only if some trial needs it.
-    return jax.lax.while_loop(
-        lambda state: ~state[0], lambda state: (True, _by_svd(x, state[0]) @ y), (settled, w)
-    )[1]
+    start: Any = settled, w
+    return jax.lax.while_loop(lambda s: ~s[0], lambda s: (True, _by_svd(x, s[0]) @ y), start)[1]
 
 
 def _refined_ridge(x: jax.Array, y: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
@@ -85,7 +84,7 @@ def _refined_ridge(x: jax.Array, y: jax.Array, eps: float) -> tuple[jax.Array, j
         change = change @ x if is_wide else change
         return count + 1, w + change, change @ change <= (32 * eps) ** 2 * (w @ w)
 
-    start = 0, jnp.zeros_like(x[0]), False
+    start: Any = 0, jnp.zeros_like(x[0]), False
     _, w, settled = jax.lax.while_loop(lambda s: (s[0] < _MOST_REFINEMENTS) & ~s[2], refine, start)
     return w, settled
 

@@ -96,9 +96,10 @@ def run_surrogate(
         Li, Ding, Zhang and Fu, *Rethinking Deep Generalization Mechanisms*, Computer Science
         53(4):33–39, 2026, section 4.
     """
-    given = {"learner": learner, "noise": noise}
     config = dataclasses.replace(
-        config, **{x: part for x, part in given.items() if part is not None}
+        config,
+        learner=config.learner if learner is None else learner,
+        noise=config.noise if noise is None else noise,
     )
     learner = parts.load("learner", config.learner)
     points = [(name, setting) for name, curve in config.series().items() for setting in curve]
@@ -162,8 +163,14 @@ def _cost(sampler: str, setting: Setting) -> int:
 
 def _simulate(config: SurrogateConfig, setting: Setting, learner: Learner, sampler: str) -> Record:
     identity = "surrogate", config.root_seed, _name(setting)
-    options = {name: getattr(config, name) for name in ("trials", "delta", "test_points")}
-    run = functools.partial(simulate, learner=learner, sampler=sampler, **options)
+    run = functools.partial(
+        simulate,
+        trials=config.trials,
+        learner=learner,
+        sampler=sampler,
+        delta=config.delta,
+        test_points=config.test_points,
+    )
     keys = [identity_key(*identity, repeat) for repeat in range(config.repeats)]
     repeats = jax.device_get([run(key, setting) for key in keys])
     if any(np.isnan(repeat.test_error).any() for repeat in repeats):
