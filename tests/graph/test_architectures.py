@@ -127,8 +127,9 @@ def test_a_linear_networks_lipschitz_limit_and_path_norms_are_its_jacobians(case
     layer, x = CONVOLUTIONS[case]
     model = nn.compact(lambda self, x: layer(x).reshape(len(x), -1))
     model = type("Layer", (nn.Module,), {"__call__": model})()
+    generator = np.random.default_rng(0)
     params = jax.tree.map(
-        lambda s: np.float32(GENERATOR.uniform(0.1, 1, s.shape)),
+        lambda s: np.float32(generator.uniform(0.1, 1, s.shape)),
         jax.eval_shape(model.init, jax.random.key(0), x),
     )
     params = jax.tree.map_with_path(lambda path, w: w * (path[-1].key != "bias"), params)
