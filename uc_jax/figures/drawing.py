@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 
 from uc_jax.figures.fitting import fit, freeze_layout
@@ -26,7 +27,8 @@ def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
     """Writes each figure as PNG and PDF, and returns the path of each PNG by its name."""
     pictures = {}
     png, pdf = (None, None) if is_set("savefig.dpi") else (_PNG_DPI, _PDF_DPI)
-    with paper_style():
+    # Small text is measured in whole dots, so it is measured as finely as it is saved.
+    with paper_style(), matplotlib.rc_context({"figure.dpi": _PNG_DPI}):
         for name, figure in figures:
             fit(figure)
             # The layout is half the cost of a figure, and is the same for both formats.

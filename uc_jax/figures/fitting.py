@@ -132,15 +132,18 @@ def _thin_ticks(axis: Axis) -> None:
         return
     places = {label.get_position()[0 if horizontal else 1]: label for label in labels}
     shown = [place for place in places if low <= place <= high]
-    kept: list[float] = []
-    last = None
-    for place in shown:
-        label = places[place]
-        box = label.get_window_extent()
-        box = box.padded(0.25 * box.height * horizontal, 0)
-        if last is None or not box.overlaps(last):
-            kept.append(place)
-            last = box
+    boxes = {place: places[place].get_window_extent() for place in shown}
+    boxes = {place: box.padded(0.25 * box.height * horizontal, 0) for place, box in boxes.items()}
+
+    def apart(candidates: list[float]) -> list[float]:
+        kept = candidates[:1]
+        for place in candidates[1:]:
+            if not boxes[place].overlaps(boxes[kept[-1]]):
+                kept.append(place)
+        return kept
+
+    # The most ticks, and of those the ones that reach the axis's end.
+    kept = max((apart(shown[::step]) for step in (1, 2, 3, 4)), key=lambda x: (len(x), x[-1:]))
     if kept != shown:
         axis.set_major_locator(ticker.FixedLocator(kept))
 
