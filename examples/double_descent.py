@@ -17,5 +17,5 @@ config = experiments.SweepConfig(
     seeds=4,
 )
 results = experiments.run_sweep(config, "double-descent")
-print(experiments.sweep_means(results, y=["train_error", "test_error"]))
+print(experiments.sweep_means(results, y=["train_error", "test_error"]).to_string())
 figures.figures_of(results)["errors"].savefig("double_descent.png", dpi=150)

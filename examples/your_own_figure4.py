@@ -23,7 +23,8 @@ def path_norm_term(context: measures.Context) -> float:
     """The leading term of the l1 path norm's bound (Neyshabur, Tomioka and Srebro 2015)."""
     if (margin := np.median(context.margins)) <= 0:
         raise measures.NotApplicable("the median margin is not positive")
-    return bounds.path_norm(context.params, p=1) / (margin * np.sqrt(context.n))
+    norm = bounds.path_norm(context.params, p=1, apply_fn=context.apply_fn, example=context.x[:1])
+    return norm / (margin * np.sqrt(context.n))
 
 
 config = experiments.SweepConfig(
@@ -32,5 +33,5 @@ config = experiments.SweepConfig(
 results = experiments.run_sweep(
     config, "xor", model=LeakyNetwork(), sample=xor, measures=[path_norm_term]
 )
-print(experiments.sweep_slopes(results))
+print(experiments.sweep_slopes(results).to_string())
 figures.figures_of(results)["figure4"].savefig("your_own_figure4.png", dpi=150)
