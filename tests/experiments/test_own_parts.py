@@ -262,6 +262,14 @@ def test_the_test_points_refute_what_the_guards_miss(small_sweep, tmp_path, monk
     assert "the test points contradict it" in row["note"]
 
 
+def test_a_teacher_that_is_drawn_from_the_key_is_seen():
+    def taught(key, m, input_dim):
+        x = generator(key).normal(size=(m + 1, input_dim))
+        return x[1:], x[1:] @ x[0] > 0
+
+    assert "without the key" in Sampler(taught, 20, 500).dependence(1000, False, ())
+
+
 def test_points_listed_class_by_class_are_shuffled_and_honest_ones_pass():
     def by_class(key, m, input_dim):
         x, y = in_numpy(key, m, input_dim)

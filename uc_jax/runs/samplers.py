@@ -24,7 +24,7 @@ from uc_jax.data.inputs import as_inputs, in_memory
 from uc_jax.data.labels import encode_labels, find_classes, flat_labels
 from uc_jax.data.points import as_points
 from uc_jax.data.repeats import find_repeats, row_ids
-from uc_jax.data.sketches import nearest, sketch
+from uc_jax.data.sketches import Sketch, nearest, sketch
 from uc_jax.runs.digests import digest
 from uc_jax.runs.laws import Shape
 
@@ -32,7 +32,10 @@ SampleFn = Callable[[jax.Array, int, int], Any]
 
 # The classes are those of about so many points, from at most so many trial draws.
 _TRIAL_POINTS, _MOST_TRIALS = 8192, 16
-_NEIGHBOUR_PROBES = 1024
+# The guards compare a sample with so many test points, and its rank tests rank so many.
+_COMPARED, _RANKED = 2048, 1024
+# A stopping rule holds out the last points, so they compare the last one in so many with the rest.
+_HELD_OUT = 5
 _NUMPY_HINT = "for NumPy, use np.random.default_rng(np.asarray(jax.random.key_data(key)))"
 # A function may seed NumPy's global generator, which the runs' threads share.
 _HOST = threading.Lock()
@@ -68,6 +71,7 @@ class Sampler:
         labels = [points.y for points in (first, second, *rest)]
         self.labels = find_classes(labels, None, listed or None)
         self._example, self._flat = first.x[:1].copy(), False
+        self._findings: dict[tuple[Any, ...], str] = {}
         self.shuffles = _is_grouped(first.y)
 
     @property
@@ -110,37 +114,46 @@ class Sampler:
         """
         if self._ignores_key:
             return "sample gives the same inputs for every key: draw them from the key"
-        sample, again = (self.draw(_trial_key(size, index), size) for index in range(2))
-        test = self.draw(_trial_key(0), self._trial_size)
+        # A larger sample shows more, and this one serves all smaller sizes.
+        options = max(size, self._trial_size), natural_repeats, tuple(keep_columns)
+        if options not in self._findings:
+            self._findings[options] = self._examined(*options)
+        if (found := self._findings[options]) or size < _HELD_OUT:
+            return found
+        sample, other = (self.draw(_trial_key(size, index), size) for index in range(2))
+        first, last = sample.split(size - size // _HELD_OUT)
+        # Exact copies have a guard of their own.
+        seen, *ids = row_ids(first.x, last.x, other.x, natural_repeats=natural_repeats)
+        last, other = (
+            points.take(np.flatnonzero(~np.isin(own, seen)))
+            for points, own in zip((last, other), ids, strict=True)
+        )
+        if len(last.y) and len(other.y) and _resemble_more(last, other, first):
+            return (
+                "the points of one sample resemble each other more than those of another, as noisy "
+                "copies do: draw each on its own, and fix the law (a teacher, say) without the key"
+            )
+        return ""
+
+    def _examined(self, size: int, natural_repeats: bool, keep_columns: Sequence[str]) -> str:
+        """What a file's guards find in a sample, and against test points or its own last ones."""
+        sample = self.draw(_trial_key(size, 0), size)
         try:
             guard_columns(as_points(*sample, keep_columns=keep_columns))
         except InputError as refusal:
             return str(refusal)
-        ids, test_ids = row_ids(sample.x, test.x, natural_repeats=natural_repeats)
+        first, last = sample.split(size - size // _HELD_OUT)
+        test = self.draw(_trial_key(0), self._trial_size).split(_COMPARED)[0]
+        others = {"test points": test} | ({"last points of a sample": last} if len(last.y) else {})
+        seen, *ids = row_ids(first.x, *(x for x, _ in others.values()), natural_repeats=natural_repeats)
 
-        def rows(points: Dataset, ids: np.ndarray, seen: Any = ()) -> Rows:
-            return Rows(as_inputs("x", points.x), find_repeats(ids, points.y, seen), points.y)
+        def rows(points: Dataset, own: np.ndarray, seen: Any = ()) -> Rows:
+            return Rows(as_inputs("x", points.x), find_repeats(own, points.y, seen), points.y)
 
-        def examined(name: str, train: Rows, other: Rows) -> str:
-            examination = Examination(train, {name: other}, natural_repeats=natural_repeats)
-            return examination.dependence or max(examination.against(name), key=bool)
-
-        # A stopping rule holds out the last points.
-        first, last = sample.split(cut := size - size // 5)
-        found = examined("test points", rows(sample, ids), rows(test, test_ids, ids))
-        if found or cut == size:
-            return found
-        parts = rows(first, ids[:cut]), rows(last, ids[cut:], ids[:cut])
-        if found := examined("last points of a sample", *parts):
-            return found
-        # Exact copies have a guard of their own.
-        fresh = last.x if natural_repeats else last.x[~parts[1].repeats.twins]
-        if len(fresh) and _lie_nearer(fresh, again.x, first.x):
-            return (
-                "the points of one sample lie nearer to each other than to those of another, as "
-                "noisy copies do, or points whose law is drawn from the key too"
-            )
-        return ""
+        compared = {name: rows(others[name], x, seen) for name, x in zip(others, ids, strict=True)}
+        examination = Examination(rows(first, seen), compared, natural_repeats=natural_repeats)
+        evidence = (reason for name in others for reason in examination.against(name))
+        return examination.dependence or next(filter(None, evidence), "")
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x, np.float32).reshape(len(x), -1) if self._flat else x
@@ -212,17 +225,26 @@ def _is_grouped(y: np.ndarray) -> bool:
     return bool(np.count_nonzero(y[1:] != y[:-1]) < expected / 2 - math.sqrt(expected))
 
 
-def _lie_nearer(own: np.ndarray, other: np.ndarray, pool: np.ndarray) -> bool:
-    """Tests whether the rows `own` are nearer to their nearest in `pool` than the rows `other`.
+def _resemble_more(own: Dataset, other: Dataset, pool: Dataset) -> bool:
+    """Tests whether the points `own` fit `pool` better than the points `other` do.
 
-    If all are i.i.d., then given the pool so are the distances, and a rank test applies.
+    A point's fit is its distance to the nearest in the pool, whether that has its label, or its
+    alignment with its class's mean there. If all points are i.i.d., then given the pool so are
+    their fits, and a rank test applies.
     """
     # It takes long to import.
     from scipy.stats import mannwhitneyu
 
-    targets, *probes = (x.points for x in sketch([as_inputs("x", x) for x in (pool, own, other)]))
-    distances = [
-        np.linalg.norm(x - targets[nearest(x, targets, 1)[:, 0]], axis=1)
-        for x in (points[:_NEIGHBOUR_PROBES] for points in probes)
-    ]
-    return bool(mannwhitneyu(*distances, alternative="less").pvalue < FALSE_ALARM)
+    targets, *probes = sketch([as_inputs("x", points.x) for points in (pool, own, other)])
+    centre, labels = targets.points.mean(axis=0), pool.y[targets.rows]
+    sums = np.zeros((max(points.y.max() for points in (pool, own, other)) + 1, len(centre)))
+    np.add.at(sums, labels, targets.points - centre)
+
+    def fits(probe: Sketch, points: Dataset) -> np.ndarray:
+        x, y = probe.points[:_RANKED], points.y[probe.rows[:_RANKED]]
+        near = nearest(x, targets.points, 1)[:, 0]
+        distances = np.linalg.norm(x - targets.points[near], axis=1)
+        return np.c_[-distances, labels[near] == y, np.sum((x - centre) * sums[y], axis=1)]
+
+    found = mannwhitneyu(*map(fits, probes, (own, other)), alternative="greater", method="asymptotic")
+    return bool((found.pvalue < FALSE_ALARM / len(found.pvalue)).any())

@@ -16,7 +16,7 @@ from uc_jax._options import run_settings
 from uc_jax.experiments.sweep import measurements
 from uc_jax.experiments.sweep.asked import Asked
 from uc_jax.experiments.sweep.config import AXES, OWN_RULE, SweepConfig, run_name, varied_in
-from uc_jax.experiments.sweep.parts import Parts, as_of, model_digest, optimizer_digest
+from uc_jax.experiments.sweep.parts import Parts, model_digest, module_as_of, optimizer_as_of, optimizer_digest
 from uc_jax.experiments.sweep.sources import SweepSource, open_source, points_digest
 from uc_jax.experiments.sweep.stored import CURVE_SEED, history_of
 from uc_jax.measures import Context
@@ -93,10 +93,6 @@ class SweepGrid:
                 elif "stopping" in record.row:
                     self._check_outside_the_grid(store, header, record.row)
         return store
-
-    def name_of(self, row: dict[str, Any]) -> str:
-        """The name of the run that has this row."""
-        return run_name(self._labels_of(row))
 
     def dependences(self) -> list[str]:
         """The reasons for which some runs get no certificates."""
@@ -181,7 +177,7 @@ class SweepGrid:
             digests = {"model": code} if code else {}
             if self.parts.optimizer is not None:
                 digests["optimizer"] = optimizer_digest(optimizer, architecture.shapes)
-                optimizer = as_of(optimizer, digests["optimizer"])
+                optimizer = optimizer_as_of(optimizer, digests["optimizer"])
             return _Learner(source, architecture.module, architecture, optimizer, digests)
 
         return self._once(build, "learner", labels.input_dim, *varied.items())
@@ -193,10 +189,9 @@ class SweepGrid:
         if self.parts.model is None:
             return found, ""
         code = model_digest(found, example)
-        # Programs are looked up by a module's fields, which do not show an edited global.
-        return found if type(module) is MLP else found._replace(
-            module=module.clone(name=code)
-        ), code
+        if type(module) is not MLP:
+            found = found._replace(module=module_as_of(module, code))
+        return found, code
 
     def _initial(self, labels: Any) -> Params:
         source, module, architecture, *_ = self._learner(labels)
@@ -289,18 +284,16 @@ class SweepGrid:
         if not all(map(np.array_equal, first, second)):
             raise InputError("bad_sample gives other points each time: give it a fixed seed")
 
-    def _labels_of(self, row: dict[str, Any]) -> Any:
-        varied = sorted(run_settings(self.config).keys() & row.keys())
-        return combinations({name: [row[name]] for name in (*AXES, *varied)})[0]
-
     def _check_outside_the_grid(self, store: Store, header: Any, row: dict[str, Any]) -> None:
         """`load_sweep_table` puts all of a folder's runs in one table, so they must agree too."""
         if row["stopping"] == OWN_RULE and self.parts.rule is None:
             return
+        varied = sorted(run_settings(self.config).keys() & row.keys())
+        (labels,) = combinations({name: [row[name]] for name in (*AXES, *varied)})
         # Parts that cannot make the run at all are not those that made it.
         found: dict[str, str] = {}
         with contextlib.suppress(InputError):
-            found = self._digests(self._labels_of(row))
+            found = self._digests(labels)
         store.require_same_parts(header, found)
 
 

@@ -171,8 +171,28 @@ def optimizer_digest(optimizer: optax.GradientTransformation, shapes: Params) ->
         raise InputError(f"the optimizer fails on this model's weights: {reason}") from error
 
 
+def module_as_of(module: nn.Module, version: str) -> nn.Module:
+    """The module with a name that equals only that of the same `version`.
+
+    Programs are looked up by a module's fields, which do not show an edited global.
+    """
+    return module.clone(name=_name_type(version)(module.name or type(module).__name__))
+
+
+@functools.cache
+def _name_type(version: str) -> type[str]:
+    class Name(str):
+        def __eq__(self, other: object) -> bool:
+            return isinstance(other, Name)
+
+        def __hash__(self) -> int:
+            return hash(version)
+
+    return Name
+
+
 @functools.lru_cache(64)
-def as_of(optimizer: optax.GradientTransformation, version: str) -> optax.GradientTransformation:
+def optimizer_as_of(optimizer: optax.GradientTransformation, version: str) -> optax.GradientTransformation:
     """The optimizer under an identity for each `version`, since programs are looked up by that."""
     functions = functools.partial(optimizer.init), functools.partial(optimizer.update)
     return optax.GradientTransformation(*functions)

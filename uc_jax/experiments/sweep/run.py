@@ -1,5 +1,6 @@
 """Runs the network experiment over its grid."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ from uc_jax.runs.samplers import SampleFn
 from uc_jax.runs.shares import shard_of
 from uc_jax.storage.files import inert, write_table
 from uc_jax.training import StoppingRule
+
+_LOGGER = logging.getLogger(__name__)
 
 
 @host_only()
@@ -106,44 +109,40 @@ class SweepJob:
         execution: Execution,
         progress: Progress | None,
     ) -> SweepResults:
-        grid, config, outdated = self.grid, self.grid.config, set[str]()
+        grid, config, outdated = self.grid, self.grid.config, list[str]()
         costs = shard_of({name: run.cost for name, run in grid.runs.items()}, shard)
         for reason in grid.dependences():
-            logging.getLogger(__name__).warning("runs get no certificates: %s", reason)
-
-        def is_whole(record: Record) -> bool:
-            # Another host may not have the run's weights, and would train it again.
-            if distributed or grid.is_current(name := grid.name_of(record.row), record):
-                return True
-            outdated.add(name)
-            return False
-
-        def brought_up_to_date(name: str) -> RunFile:
-            header, record = store.read(name)
-            return store.save(name, grid.measured_again(name, record), header["environment"])
-
-        def compute(names: list[str]) -> Iterator[RunFile]:
-            yield from map_on_devices(brought_up_to_date, [x for x in names if x in outdated])
-            new = [name for name in names if name not in outdated]
-            yield from run_grid(grid.runs, new, store=store, execution=execution)
+            _LOGGER.warning("runs get no certificates: %s", reason)
 
         def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:
-            if distributed and not grid.is_current(name, record):
-                record = brought_up_to_date(name)[1]
+            if not grid.is_current(name, record):
+                outdated.append(name)
             return record.row, history_of(record) if grid.runs[name].curves else None
 
+        def measured_again(name: str) -> tuple[str, dict[str, Any]]:
+            header, record = store.read(name)
+            _, saved = store.save(name, grid.measured_again(name, record), header["environment"])
+            return name, saved.row
+
+        compute = functools.partial(run_grid, grid.runs, store=store, execution=execution)
+        is_last = not distributed or is_first_host()
         # Each run has a core, for which BLAS's own threads would compete.
         with threadpool_limits(1):
             summaries, environments = finish_runs(
-                store, costs, compute, summarise, progress, distributed, is_whole
+                store, costs, compute, summarise, progress, distributed
             )
+            # Only the first host is sure to have the weights.
+            if outdated and is_last:
+                _LOGGER.info("measuring %d stored runs", len(outdated))
+                for name, row in map_on_devices(measured_again, outdated):
+                    summaries[name] = row, summaries[name][1]
         kept = {
             tuple(x): summaries[name] for x in config.runs() if (name := run_name(x)) in summaries
         }
         rows, names = [row for row, _ in kept.values()], self._asked.names
         layout = Layout(config.plotted_against(), columns_of(rows, names), grid.parts.own)
         table = table_of((with_columns(row, names) for row in rows), layout)
-        if not shard and (not distributed or is_first_host()):
+        if is_last and not shard:
             write_table(store.folder / "sweep.csv", inert(table))
         curves = {run: history for run, (_, history) in kept.items() if history is not None}
         return SweepResults(config, table, curves, environments)
