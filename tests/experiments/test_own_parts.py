@@ -219,6 +219,7 @@ def test_a_sampler_in_numpy_takes_the_defaults_programs(
     pd.testing.assert_frame_equal(found.table[columns], sweep.table[columns][:1], rtol=1e-3)
     run_sweep(small_sweep(**ONE), tmp_path / "a", sample=in_numpy)
     compilations.clear()
+    run_sweep(small_sweep(**ONE | {"sizes": (78,)}), tmp_path / "b", sample=data.sample_spheres)
     run_sweep(small_sweep(**ONE | {"sizes": (77,)}), tmp_path / "a", sample=in_numpy)
     assert not compilations
     monkeypatch.setitem(KNOBS, "gap", 1.001)

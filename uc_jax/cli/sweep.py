@@ -1,6 +1,7 @@
 """`uc-jax sweep`."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,11 @@ def run(values: FlagValues) -> None:
         return job.grid.store(folder)
 
     store = out.open(opened)
-    with terminal.show_progress("sweep") as progress:
-        results = job.run(store, execution=execution, progress=progress, **batch.options())
+    with terminal.Bar({"sweep": 1}) as bar:
+        progress, measuring = bar.of_runs("sweep"), functools.partial(bar, "measuring stored runs")
+        results = job.run(
+            store, execution=execution, progress=progress, measuring=measuring, **batch.options()
+        )
     folder = store.folder
     terminal.print_unstopped(results.table)
     if message := batch.leaves_the_rest():

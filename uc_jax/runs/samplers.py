@@ -64,6 +64,11 @@ class Sampler:
         self._function, self._input_dim, self._trial_size = function, input_dim, trial_size
         self._program = functools.cache(self._traced)
         self._compiled = functools.cache(lambda x: jit_by_jaxpr(jaxpr_as_fun(self._program(x))))
+        # Outside a trace, `sample_spheres` has one program for all sizes.
+        equations = program.eqns if (program := self._program(trial_size)) else []
+        self._is_compiled = bool(program) and all(
+            x.params.get("name") != "_spheres" for x in equations
+        )
         count = int(np.clip(math.ceil(_TRIAL_POINTS / trial_size), 2, _MOST_TRIALS))
         first, second, *rest = (self._raw(_trial_key(i), trial_size) for i in range(count))
         self._require_repeatable(first)
@@ -145,7 +150,9 @@ class Sampler:
         first, last = sample.split(size - size // _HELD_OUT)
         test = self.draw(_trial_key(0), self._trial_size).split(_COMPARED)[0]
         others = {"test points": test} | ({"last points of a sample": last} if len(last.y) else {})
-        seen, *ids = row_ids(first.x, *(x for x, _ in others.values()), natural_repeats=natural_repeats)
+        seen, *ids = row_ids(
+            first.x, *(x for x, _ in others.values()), natural_repeats=natural_repeats
+        )
 
         def rows(points: Dataset, own: np.ndarray, seen: Any = ()) -> Rows:
             return Rows(as_inputs("x", points.x), find_repeats(own, points.y, seen), points.y)
@@ -182,8 +189,10 @@ class Sampler:
 
     def _raw(self, key: jax.Array, size: int) -> Dataset:
         """The function's points as NumPy arrays, with its own labels."""
-        if self._program(size):
-            x, y = jax.device_get(self._compiled(size)(key))
+        if self._is_compiled and self._program(size):
+            # On each thread's own device it would be compiled again.
+            with jax.default_device(jax.local_devices()[0]):
+                x, y = jax.device_get(self._compiled(size)(key))
         else:
             try:
                 with _HOST:
@@ -246,5 +255,7 @@ def _resemble_more(own: Dataset, other: Dataset, pool: Dataset) -> bool:
         distances = np.linalg.norm(x - targets.points[near], axis=1)
         return np.c_[-distances, labels[near] == y, np.sum((x - centre) * sums[y], axis=1)]
 
-    found = mannwhitneyu(*map(fits, probes, (own, other)), alternative="greater", method="asymptotic")
+    found = mannwhitneyu(
+        *map(fits, probes, (own, other)), alternative="greater", method="asymptotic"
+    )
     return bool((found.pvalue < FALSE_ALARM / len(found.pvalue)).any())

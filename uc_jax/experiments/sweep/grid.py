@@ -16,7 +16,13 @@ from uc_jax._options import run_settings
 from uc_jax.experiments.sweep import measurements
 from uc_jax.experiments.sweep.asked import Asked
 from uc_jax.experiments.sweep.config import AXES, OWN_RULE, SweepConfig, run_name, varied_in
-from uc_jax.experiments.sweep.parts import Parts, model_digest, module_as_of, optimizer_as_of, optimizer_digest
+from uc_jax.experiments.sweep.parts import (
+    Parts,
+    model_digest,
+    module_as_of,
+    optimizer_as_of,
+    optimizer_digest,
+)
 from uc_jax.experiments.sweep.sources import SweepSource, open_source, points_digest
 from uc_jax.experiments.sweep.stored import CURVE_SEED, history_of
 from uc_jax.measures import Context

@@ -192,7 +192,9 @@ def _name_type(version: str) -> type[str]:
 
 
 @functools.lru_cache(64)
-def optimizer_as_of(optimizer: optax.GradientTransformation, version: str) -> optax.GradientTransformation:
+def optimizer_as_of(
+    optimizer: optax.GradientTransformation, version: str
+) -> optax.GradientTransformation:
     """The optimizer under an identity for each `version`, since programs are looked up by that."""
     functions = functools.partial(optimizer.init), functools.partial(optimizer.update)
     return optax.GradientTransformation(*functions)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import optax
@@ -21,7 +21,7 @@ from uc_jax.experiments.sweep.stored import history_of
 from uc_jax.experiments.sweep.table import Layout, SweepResults, table_of
 from uc_jax.measures import Context, Measure
 from uc_jax.runs.finishing import Progress, finish_runs
-from uc_jax.runs.folder import PathLike, Record, RunFile, Store
+from uc_jax.runs.folder import PathLike, Record, Store
 from uc_jax.runs.grid import require_no_overrides
 from uc_jax.runs.hosts import is_first_host
 from uc_jax.runs.pool import map_on_devices
@@ -30,8 +30,6 @@ from uc_jax.runs.samplers import SampleFn
 from uc_jax.runs.shares import shard_of
 from uc_jax.storage.files import inert, write_table
 from uc_jax.training import StoppingRule
-
-_LOGGER = logging.getLogger(__name__)
 
 
 @host_only()
@@ -108,11 +106,11 @@ class SweepJob:
         distributed: bool,
         execution: Execution,
         progress: Progress | None,
+        measuring: Progress = lambda done, total: None,
     ) -> SweepResults:
+        """`measuring` counts the stored runs that are measured again, after any training."""
         grid, config, outdated = self.grid, self.grid.config, list[str]()
         costs = shard_of({name: run.cost for name, run in grid.runs.items()}, shard)
-        for reason in grid.dependences():
-            _LOGGER.warning("runs get no certificates: %s", reason)
 
         def summarise(name: str, record: Record) -> tuple[dict[str, Any], pd.DataFrame | None]:
             if not grid.is_current(name, record):
@@ -128,14 +126,16 @@ class SweepJob:
         is_last = not distributed or is_first_host()
         # Each run has a core, for which BLAS's own threads would compete.
         with threadpool_limits(1):
+            for reason in grid.dependences():
+                logging.getLogger(__name__).warning("runs get no certificates: %s", reason)
             summaries, environments = finish_runs(
                 store, costs, compute, summarise, progress, distributed
             )
             # Only the first host is sure to have the weights.
             if outdated and is_last:
-                _LOGGER.info("measuring %d stored runs", len(outdated))
-                for name, row in map_on_devices(measured_again, outdated):
+                for done, (name, row) in enumerate(map_on_devices(measured_again, outdated), 1):
                     summaries[name] = row, summaries[name][1]
+                    measuring(done, len(outdated))
         kept = {
             tuple(x): summaries[name] for x in config.runs() if (name := run_name(x)) in summaries
         }
