@@ -16,6 +16,7 @@ from uc_jax.experiments import Execution, load_run, load_sweep_table, run_sweep
 from uc_jax.experiments.sweep import run as sweep_run
 from uc_jax.experiments.sweep.table import Layout
 from uc_jax.runs.samplers import Sampler
+from uc_jax.training import program
 
 ONE = {"sizes": (100,), "seeds": 1, "stopping": ("validation",)}
 FIRST = "runs/sweep/d3_validation_m100_seed0.npz"
@@ -320,6 +321,14 @@ def test_an_unusable_part_is_refused_before_anything_is_written(
     assert not list(tmp_path.iterdir())
 
 
+def test_a_measure_that_fails_is_reported_once(small_sweep, tmp_path, caplog):
+    table = run_sweep(small_sweep(**ONE), tmp_path, measures={"bad": lambda _: 1 / 0}).table
+    assert table["bad"].isna().all()
+    assert caplog.messages == [
+        "in 1 of 1 runs, the measure bad failed with ZeroDivisionError: division by zero"
+    ]
+
+
 def test_a_varied_setting_must_reach_its_part(small_sweep, tmp_path):
     with pytest.raises(InputError, match="varying learning_rate has no effect"):
         run_sweep(small_sweep(vary={"learning_rate": [1, 2]}), tmp_path, optimizer=SCHEDULED)
@@ -338,8 +347,14 @@ def test_the_x_axis_is_left_out_of_the_settings(small_sweep):
 
 @pytest.mark.slow
 def test_a_linear_model_with_the_squared_loss_ends_at_least_squares(small_sweep, tmp_path):
-    settings = {"stopping": ("epochs",), "max_epochs": 30, "loss": "squared", "optimizer": "lbfgs"}
-    found = run_sweep(small_sweep(**ONE | settings), tmp_path, model="linear", sample=in_numpy)
+    settings = {"stopping": ("epochs",), "max_epochs": 30, "loss": "squared"}
+    found = run_sweep(
+        small_sweep(**ONE | settings),
+        tmp_path,
+        model="linear",
+        sample=in_numpy,
+        optimizer=optax.lbfgs(),
+    )
     assert found.table[["status", "epochs"]].to_numpy().tolist() == [["ok", 30]]
     stored = load_run(tmp_path / "runs/sweep/d3_epochs_m100_seed0.npz")
     (x, y), layer = stored.points(in_numpy), stored.params["params"]["Dense_0"]
@@ -371,3 +386,16 @@ def test_the_command_takes_every_part_and_bounds_takes_its_run(tmp_path, capsys)
     assert cli.main(["bounds", *run, f"--model={own}NET"]) == 0
     found = pd.read_csv(tmp_path / "bounds/bounds.csv")["value"][0]
     assert found == pytest.approx(table["median_margin"][1], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_full_batch_epochs_in_one_program_are_those_taken_one_by_one(
+    small_sweep, tmp_path, monkeypatch
+):
+    config, histories = small_sweep(**ONE, batch_size=0, width=8), []
+    for limit in program._SMALL_STEP, 0:
+        monkeypatch.setattr(program, "_SMALL_STEP", limit)
+        run_sweep(config, tmp_path / str(limit), model=Net, sample=in_jax)
+        histories.append(load_run(tmp_path / str(limit) / FIRST).history)
+    assert len(histories[0]) > 5
+    pd.testing.assert_frame_equal(*histories, rtol=1e-4)

@@ -46,8 +46,8 @@ def run(values: FlagValues) -> int:
         for found in measurements
     ]
     inaccurate = [x.name for x in measurements if x.name.endswith("_error") and not x.met]
-    context = {"rows": rows, "inaccurate": inaccurate, "environment": report["environment"]}
-    write_page(folder, "benchmark", {}, **context)
+    environment = report["environment"]
+    write_page(folder, "benchmark", {}, rows=rows, inaccurate=inaccurate, environment=environment)
     terminal.print_table(["measurement", "value", "target", ""], rows)
     if "step" in config.parts and not importlib.util.find_spec("torch"):
         print("To compare with PyTorch too, run pip install torch.")

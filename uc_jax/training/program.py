@@ -35,6 +35,8 @@ SLOTS = 16
 _TICKS, _SECONDS = 256, 1.0
 # Once a lane waits for the host, the others take so many more ticks, so that one wait serves many.
 _GRACE = 8
+# Up to so many points times weights, `RECORDS` steps end before a checkpoint is due.
+_SMALL_STEP = 2**24
 
 # The watched points' errors and total loss, and their margins, padded with infinities.
 _Scores = tuple[jax.Array, jax.Array]
@@ -156,7 +158,12 @@ def advance_alone(
     """The same for a single run, which has no lane axis, and no neighbours to keep in step with.
 
     Its steps and its scoring are separate programs, so another optimizer compiles only the steps.
+    But an epoch of one small step costs less than a call, so one program takes many of those.
     """
+    work = task.n_train * float(sum(leaf.size for leaf in jax.tree.leaves(lane.kept)))
+    is_one_step = task.n_train == method.batch_size > 1 and work <= _SMALL_STEP
+    if is_one_step and not steps.is_slow_in_a_loop(method, lane.state[0], sample.x):
+        return _full_batch_epochs(method, rule, lane, sample, key, task)
     scoring, deadline = Method(method.model, loss=method.loss), time.monotonic() + _SECONDS
     state, lane, placed = lane.state, lane._replace(state=None), jax.device_put(task)
     for epoch in range(lane.position.epoch, task.pause):
@@ -166,6 +173,24 @@ def advance_alone(
         if int(lane.position.status) != RUNNING or time.monotonic() > deadline:
             break
     return lane._replace(state=state)
+
+
+@jit("method", "rule")
+def _full_batch_epochs(
+    method: Method, rule: RuleProgram, lane: Lane, sample: Dataset, key: Any, task: Task
+) -> Lane:
+    """Trains until the run ends or pauses, with all its training points in each step."""
+
+    def goes_on(lane: Lane) -> jax.Array:
+        return (lane.position.status == RUNNING) & (lane.position.epoch < task.pause)
+
+    def one_epoch(lane: Lane) -> Lane:
+        drawn = order_and_key(key, lane.position.epoch, task.n_train, len(sample.y), method.shuffle)
+        epoch = Epoch(sample, task.n_train, *drawn)
+        state = steps.batch_step(method, method.batch_size, lane.state, epoch, jnp.int32(0))
+        return _end_epoch(method, rule, lane._replace(state=state), state[0], sample, task)
+
+    return jax.lax.while_loop(goes_on, one_epoch, lane)
 
 
 @jit("method", "rule")

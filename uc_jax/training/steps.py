@@ -185,7 +185,7 @@ def whole_epoch(method: Method, rate: float | None, state: State, epoch: Epoch) 
     rows = int(epoch.size) - short
     if not is_outermost():
         state = _scanned_steps(method, rows, state, epoch)
-    elif _is_slow_in_a_loop(method, state[0], epoch.sample.x):
+    elif is_slow_in_a_loop(method, state[0], epoch.sample.x):
         for start in range(0, rows, method.batch_size):
             state = batch_step(method, method.batch_size, state, epoch, np.int32(start))
     else:
@@ -203,7 +203,7 @@ def _scanned_steps(method: Method, rows: int, state: State, epoch: Epoch) -> Sta
     return jax.lax.scan(one, state, jnp.arange(0, rows, method.batch_size, dtype="int32"))[0]
 
 
-def _is_slow_in_a_loop(method: Method, variables: Params, x: Any) -> bool:
+def is_slow_in_a_loop(method: Method, variables: Params, x: Any) -> bool:
     """Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient."""
     if type(method.model) is MLP or jax.default_backend() != "cpu":
         return False

@@ -77,6 +77,16 @@ class Asked:
         return row | {"measures": row.get("measures", {}) | found, "measure_code": codes}
 
 
+def failures(stored: Iterable[Row], names: Iterable[str]) -> list[str]:
+    """A sentence for each of these measures that raised an exception in some run."""
+    results, found = [row["measures"] for row in stored if "measures" in row], []
+    for name in names:
+        reasons = [cell[2] for row in results for cell in row.get(name, {}).values()]
+        if failed := [reason for reason in reasons if reason.startswith("failed")]:
+            found.append(f"in {len(failed)} of {len(results)} runs, the measure {name} {failed[0]}")
+    return found
+
+
 def columns_of(stored: Iterable[Row], names: Iterable[str]) -> tuple[str, ...]:
     """The columns of these measures. One of each layer has none under its own name."""
     results, columns = [row.get("measures", {}) for row in stored], list[str]()

@@ -91,7 +91,7 @@ class SweepConfig(DataOptions):
     learning_rate: float = option(0.2, "The step size.")
     batch_size: int = option(
         1,
-        "Examples in a step. 0 takes all the training points, as lbfgs does in place of 1. "
+        "Examples in a step. 0 takes all the training points, as L-BFGS does in place of 1. "
         "Only 1 takes the fast, blocked form.",
     )
     loss: str = option(

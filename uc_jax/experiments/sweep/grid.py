@@ -38,7 +38,8 @@ from uc_jax.runs.samplers import Sampler
 from uc_jax.runs.scoring import MLPContext
 from uc_jax.runs.weights import run_weights
 from uc_jax.training import TrainResult
-from uc_jax.training.steps import Method
+from uc_jax.training.optimizers import has_line_search
+from uc_jax.training.steps import Method, trained_part
 from uc_jax.training.stopping import held_out
 from uc_jax.training.traced_rule import rule_jaxpr
 
@@ -49,6 +50,7 @@ class _Learner(NamedTuple):
     Attributes:
         architecture: is None for a sweep with no part of the user's, which traces nothing.
         digests: those of the user's model and optimizer.
+        searches: whether the optimizer has a line search, which fails on single examples.
     """
 
     source: SweepSource
@@ -56,6 +58,7 @@ class _Learner(NamedTuple):
     architecture: models.Architecture | None
     optimizer: optax.GradientTransformation
     digests: dict[str, str]
+    searches: bool
 
 
 class SweepGrid:
@@ -135,7 +138,7 @@ class SweepGrid:
             source.config,
             source.draws(labels.input_dim, labels.m, labels.seed),
         )
-        takes_all = not config.batch_size or (config.optimizer, config.batch_size) == ("lbfgs", 1)
+        takes_all = not config.batch_size or (config.batch_size == 1 and learner.searches)
         batch_size = labels.m - held_out(rule, labels.m) if takes_all else config.batch_size
         if labels.stopping == OWN_RULE:
             # Tracing a rule checks it.
@@ -176,15 +179,18 @@ class SweepGrid:
             # Runs share a program, and lanes, only if they have the very same optimizer.
             rates = config.optimizer, config.learning_rate, config.momentum, config.weight_decay
             optimizer = self._once(lambda: self.parts.transformation(config), "optimizer", *rates)
+            searches = config.optimizer == "lbfgs" and self.parts.optimizer is None
             if not {"model", "optimizer", "rule"} & set(self.parts.own):
-                return _Learner(source, config.model(source.classes), None, optimizer, {})
+                return _Learner(source, config.model(source.classes), None, optimizer, {}, searches)
             shape = config.width, config.depth, labels.input_dim
             architecture, code = self._once(lambda: self._architecture(source), "model", *shape)
             digests = {"model": code} if code else {}
             if self.parts.optimizer is not None:
                 digests["optimizer"] = optimizer_digest(optimizer, architecture.shapes)
                 optimizer = optimizer_as_of(optimizer, digests["optimizer"])
-            return _Learner(source, architecture.module, architecture, optimizer, digests)
+                state = jax.eval_shape(optimizer.init, trained_part(architecture.shapes))
+                searches = has_line_search(state)
+            return _Learner(source, architecture.module, architecture, optimizer, digests, searches)
 
         return self._once(build, "learner", labels.input_dim, *varied.items())
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
-from uc_jax.experiments.sweep.asked import Asked, columns_of, with_columns
+from uc_jax.experiments.sweep.asked import Asked, columns_of, failures, with_columns
 from uc_jax.experiments.sweep.config import SweepConfig, run_name
 from uc_jax.experiments.sweep.grid import SweepGrid
 from uc_jax.experiments.sweep.measurements import MEASURED, PROGRESS, as_measure
@@ -140,6 +140,8 @@ class SweepJob:
             tuple(x): summaries[name] for x in config.runs() if (name := run_name(x)) in summaries
         }
         rows, names = [row for row, _ in kept.values()], self._asked.names
+        for failure in failures(rows, names):
+            logging.getLogger(__name__).warning(failure)
         layout = Layout(config.plotted_against(), columns_of(rows, names), grid.parts.own)
         table = table_of((with_columns(row, names) for row in rows), layout)
         if is_last and not shard:
