@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import special
 
-from uc_jax import bounds, networks, pac_bayes
+from uc_jax import InputError, bounds, networks, pac_bayes
 from uc_jax.measures import Context
-from uc_jax.networks.function import Classifier
+from uc_jax.networks.function import MODEL_FOR, Classifier
 
 GENERATOR = np.random.default_rng(0)
 X = GENERATOR.normal(size=(60, 4)).astype(np.float32)
@@ -141,3 +141,24 @@ def test_certify_is_that_of_the_logits():
     for found, expected in zip(squashed.posterior.mean, plain.posterior.mean, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
     assert not np.allclose(plain.posterior.mean[1], start[1], atol=1e-4)
+
+
+@pytest.mark.parametrize("last", [jax.nn.sigmoid, jax.nn.relu, jax.nn.softplus, jax.nn.softmax])
+def test_a_regression_keeps_its_last_function(last):
+    found = MODEL_FOR["values"](lambda p, x: last(mlp(p, x)), PARAMS, X).logits(X)
+    np.testing.assert_allclose(found, last(np.float32(LOGITS)), atol=1e-3)
+    single = MODEL_FOR["values"](lambda p, x: last(mlp(p, x))[:, 0], PARAMS, X)
+    np.testing.assert_allclose(single.logits(X), found[:, :1], atol=1e-6)
+
+
+def test_a_large_mean_does_not_hide_a_regression_that_mixes_examples():
+    with pytest.raises(InputError, match="rest of its batch"):
+        MODEL_FOR["values"](lambda w, x: 1e4 + (x - x.mean(0, keepdims=True))[:, 0] * w, 1.0, X)
+
+
+def test_several_labels_come_from_logits_or_sigmoids():
+    found = MODEL_FOR["labels"](lambda p, x: jax.nn.sigmoid(mlp(p, x)), PARAMS, X).logits(X)
+    np.testing.assert_allclose(found, LOGITS, atol=1e-3)
+    for last, why in (jax.nn.softmax, "picks one class"), (jax.nn.softplus, "never changes sign"):
+        with pytest.raises(InputError, match=why):
+            MODEL_FOR["labels"](lambda p, x, last=last: last(mlp(p, x)), PARAMS, X)

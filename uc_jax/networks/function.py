@@ -208,16 +208,14 @@ class Model(NamedWeights):
         return at_full_precision(program)
 
 
-class Classifier(Model):
-    """A `Model` that is checked to give finite logits, which depend on one example at a time.
+class CheckedModel(Model):
+    """A `Model` that is checked to give finite outputs, which depend on one example at a time.
 
-    Its function gives logits of shape (points, classes), or one logit for each point, whose sign is
-    the class. A last softmax or sigmoid is taken off, and any other probabilities are replaced by
-    their logarithms.
+    Its function gives an array of shape (points,) or (points, outputs). That is taken as it is, as
+    a regression's predictions must be, whatever function it ends in.
 
     Attributes:
-        outputs: the number of logits.
-        ends_in_probabilities: whether a last softmax or sigmoid was taken off.
+        outputs: their number for each point.
     """
 
     def __init__(
@@ -227,28 +225,64 @@ class Classifier(Model):
         probe: np.ndarray,
         statistics: Sequence[str] | None = None,
     ) -> None:
-        self.ends_in_probabilities = self._ends_in_sigmoid = False
-        self._last: Callable[[jax.Array], jax.Array] | None = None
         super().__init__(apply_fn, params, probe, statistics)
         probe = probe[: self.batch_size]
         self.outputs = _count_outputs(self.trace(probe), len(probe))
-        logits = self.logits(probe)
-        if self._ends_in_sigmoid and self.outputs == 2 and not logits.sum(axis=1).any():
-            # The sigmoids of -z and z are the softmax of -z/2 and z/2.
-            logits = self._end_with(lambda z: z / 2, probe)
-        elif not self.ends_in_probabilities and self._are_probabilities(probe, logits):
-            logits = self._end_with(_logarithm, probe)
-        self._require_separate_examples(probe, logits)
-        if self.outputs == 1:
-            self._require_both_signs(probe)
+        self._check(probe, self.logits(probe))
 
     def logits(self, x: Any) -> np.ndarray:
-        """Float64 logits of shape (points, outputs), for any `x` that `per_point` takes."""
+        """Float64 outputs of shape (points, outputs), for any `x` that `per_point` takes."""
         return self.per_point(x).astype(float)
+
+    def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
+        """Refuses a model whose outputs depend on the rest of the batch, which no bound covers."""
+        if not np.isfinite(outputs).all():
+            raise InputError("the model gives a NaN or an infinity on the data")
+        # Try half the batch, and just two examples, which change the batch statistics far more.
+        backwards = np.arange(len(probe))[::-1]
+        batches = backwards // 2, backwards * 2 // len(probe)
+        moved = max(abs(self.logits(probe[rows]) - outputs[rows]).max() for rows in batches)
+        if moved > self.tolerance * self._scale(outputs):
+            raise InputError(
+                "an example's outputs depend on the rest of its batch: "
+                "run BatchNorm and dropout in inference mode"
+            )
+
+    def _scale(self, outputs: np.ndarray) -> float:
+        """A target's mean may be far larger than its spread, and must not hide a change."""
+        return np.ptp(outputs, axis=0).max() + abs(outputs).max() / 100
+
+
+class Classifier(CheckedModel):
+    """A `CheckedModel` that gives logits.
+
+    Its function gives logits of shape (points, classes), or one logit for each point, whose sign is
+    the class. A last softmax or sigmoid is taken off, and any other probabilities are replaced by
+    their logarithms.
+
+    Attributes:
+        ends_in_probabilities: whether a last softmax or sigmoid was taken off.
+    """
+
+    ends_in_probabilities = _ends_in_sigmoid = False
+    _last: Callable[[jax.Array], jax.Array] | None = None
 
     def predicted(self, x: Any) -> np.ndarray:
         """The class indices that `logits` give. A single logit decides by its sign."""
         return self.per_point(x, _predicted).astype(int)
+
+    def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
+        if self._ends_in_sigmoid and self.outputs == 2 and not outputs.sum(axis=1).any():
+            # The sigmoids of -z and z are the softmax of -z/2 and z/2.
+            outputs = self._end_with(lambda z: z / 2, probe)
+        elif not self.ends_in_probabilities and self._are_probabilities(probe, outputs):
+            outputs = self._end_with(_logarithm, probe)
+        super()._check(probe, outputs)
+        if self.outputs == 1:
+            self._require_both_signs(probe)
+
+    def _scale(self, outputs: np.ndarray) -> float:
+        return abs(outputs).max()
 
     def _rewritten(self, program: ClosedJaxpr) -> ClosedJaxpr:
         program = super()._rewritten(program)
@@ -271,7 +305,7 @@ class Classifier(Model):
         return self.outputs > 1 and bool(is_law and names & {"div", "exp", "logistic"})
 
     def _require_both_signs(self, probe: np.ndarray) -> None:
-        """Refuses a single output that never changes sign: it is a probability, not a logit."""
+        """Refuses outputs that never change sign: they are probabilities, not logits."""
         generator, found, trained = np.random.default_rng(0), self.logits(probe), self.trained
         for _ in range(_SIGN_TRIALS):
             if (found < 0).any() and (found > 0).any():
@@ -290,19 +324,26 @@ class Classifier(Model):
                 "give the logit, whose sign is the class"
             )
 
-    def _require_separate_examples(self, probe: np.ndarray, logits: np.ndarray) -> None:
-        """Refuses a model whose logits depend on the rest of the batch, which no bound covers."""
-        if not np.isfinite(logits).all():
-            raise InputError("the model gives a NaN or an infinity on the data")
-        # Try half the batch, and just two examples, which change the batch statistics far more.
-        backwards = np.arange(len(probe))[::-1]
-        batches = backwards // 2, backwards * 2 // len(probe)
-        moved = max(abs(self.logits(probe[rows]) - logits[rows]).max() for rows in batches)
-        if moved > self.tolerance * abs(logits).max():
+
+class MultiLabelClassifier(Classifier):
+    """A `Classifier` with a logit for each label, whose sign says whether that label holds."""
+
+    def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
+        if self.ends_in_probabilities and not self._ends_in_sigmoid:
             raise InputError(
-                "an example's logits depend on the rest of its batch: "
-                "run BatchNorm and dropout in inference mode"
+                "the model ends in a softmax, which picks one class: for several labels, give a "
+                "logit or a sigmoid for each"
             )
+        CheckedModel._check(self, probe, outputs)
+        self._require_both_signs(probe)
+
+
+#: The class of model for each kind of `Loss.targets`.
+MODEL_FOR: Mapping[str, type[CheckedModel]] = {
+    "classes": Classifier,
+    "labels": MultiLabelClassifier,
+    "values": CheckedModel,
+}
 
 
 def of_weights(apply_fn: ApplyFn, params: Params) -> Callable[[Sequence[jax.Array], Any], Any]:
@@ -426,8 +467,8 @@ def _count_outputs(program: ClosedJaxpr, points: int) -> int:
     shapes = [value.shape for value in program.out_avals]
     if len(shapes) != 1 or len(shapes[0]) > 2 or (shapes[0] or (1,))[0] != points:
         raise InputError(
-            f"the model must give one array of logits, of shape ({points}, classes) for {points} "
-            f"points, not {', '.join(map(str, shapes))}"
+            f"the model must give one array of logits or predictions, of shape ({points}, outputs) "
+            f"for {points} points, not {', '.join(map(str, shapes))}"
         )
     return shapes[0][1] if shapes[0][1:] else 1
 

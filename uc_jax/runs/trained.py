@@ -16,7 +16,7 @@ from uc_jax.data.formats.arrays import existing, reading
 from uc_jax.data.points import as_points
 from uc_jax.data.several import for_rows
 from uc_jax.networks.frameworks import as_function, by_name, holds_weights
-from uc_jax.networks.function import ApplyFn, Classifier, is_float
+from uc_jax.networks.function import MODEL_FOR, ApplyFn, is_float
 from uc_jax.networks.importing import is_torch_module, load_state
 from uc_jax.networks.importing.onnx_weights import in_places_of
 from uc_jax.networks.importing.source import after
@@ -42,7 +42,7 @@ class NetworkFlags:
     subtree: str = text_option("Where the weights are within those files, such as state/params.")
     model: str = text_option(
         "The network: file.onnx, file.py:name or module:name. The name is of a function from "
-        "(params, x) to logits, or of a linen, nnx, Equinox or PyTorch module."
+        "(params, x) to outputs, or of a linen, nnx, Equinox or PyTorch module."
     )
     mlp: str = option(
         "", f"Use in place of --model for a plain MLP. Its activation: {', '.join(ACTIVATIONS)}."
@@ -98,7 +98,7 @@ class NetworkFlags:
 
 
 class LoadedNetwork(NamedTuple):
-    """A loaded network, with its description for reports and its number of logits."""
+    """A loaded network, with its description for reports and its number of outputs."""
 
     apply_fn: ApplyFn
     params: Params
@@ -108,7 +108,11 @@ class LoadedNetwork(NamedTuple):
 
 
 def load_network(
-    given: NetworkFlags, example: Any, statistics: Sequence[str] | None = None, model: Any = None
+    given: NetworkFlags,
+    example: Any,
+    statistics: Sequence[str] | None = None,
+    model: Any = None,
+    targets: str = "classes",
 ) -> LoadedNetwork:
     """Loads the network that the flags name, and checks that it runs.
 
@@ -117,6 +121,7 @@ def load_network(
         example: two inputs, already reshaped and scaled.
         statistics: the names of the arrays that are running statistics, as in `bounds.report`.
         model: the architecture, if `given.model` is empty.
+        targets: what its outputs are scored against, as in `losses.Loss`.
     """
     given.check()
     model, description = import_model(given.model) if given.model else model, given.model
@@ -132,11 +137,11 @@ def load_network(
             function = model if is_linen(model) else getattr(model, "apply", model)
             apply_fn = as_function(function, params, initial, example)[0]
     rows = as_points(example, [0, 0]).x
-    classifier = Classifier(for_rows(apply_fn, rows), params, rows[:], statistics)
+    checked = MODEL_FOR[targets](for_rows(apply_fn, rows), params, rows[:], statistics)
     if is_linen(model):
-        used = classifier.weights.keys() - classifier.unused(rows[:])
+        used = checked.weights.keys() - checked.unused(rows[:])
         params, initial = (_without_idle_collections(x, used) for x in (params, initial))
-    return LoadedNetwork(apply_fn, params, initial, description, classifier.outputs)
+    return LoadedNetwork(apply_fn, params, initial, description, checked.outputs)
 
 
 def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:
