@@ -84,6 +84,15 @@ def read_arrays(
     return several | {first: array for (first, *part), array in arrays.items() if not part}
 
 
+def read_groups(path: Path, names: Collection[str], wanted: str) -> dict[str, np.ndarray]:
+    """The arrays of groups that are among the file's `names`, by their endings "" and "_test"."""
+    stem = array_name(wanted).removeprefix("train_")
+    if stem in ARRAYS:
+        raise InputError(f"{wanted!r} in {path} holds the inputs or the labels, and no groups")
+    endings = {stem: "", f"train_{stem}": "", f"{stem}_test": "_test", f"test_{stem}": "_test"}
+    return {end: read_arrays(path, [x])[x] for x, end in endings.items() if x in names}
+
+
 def read_side_arrays(path: Path, names: Collection[str], points: int) -> pd.DataFrame:
     """Those of the named arrays that hold one value for each point, such as an image's patient."""
     found = {}

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,31 +21,60 @@ from uc_jax.data.formats.arrays import existing, outline_of
 from uc_jax.data.formats.tables import is_table
 from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, require_finite
-from uc_jax.data.options import DataOptions
+from uc_jax.data.options import DataOptions, Reading
 from uc_jax.data.order import require_no_order_column
 from uc_jax.data.recipe import Origin, Recipe, TableArray, origin_of, recipe_of
 from uc_jax.data.table_files import read_labelled_table, read_unlabelled_table
+from uc_jax.data.targets import as_targets, describe_targets
+from uc_jax.data.units import as_groups, describe_groups
 
 _LOG = logging.getLogger(__name__)
+# Where a file's groups stand among its arrays, whose own names are in lower case.
+_GROUPS = "GROUPS"
 
 
-class DataFile(NamedTuple):
-    """The contents of a data file, as `load_data` returns them.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DataFile:
+    """The contents of a data file, as `load_data` returns them. It unpacks as its first four.
 
     Attributes:
         x: inputs, of shape (points, ...), or a dict of several by their names.
         y: labels as stored, integers or text, of shape (points,). They need not be class indices.
+            Numeric targets are float64, of shape (points,) or (points, k).
         x_test: test inputs, of shape (test points, ...), or None.
-        y_test: test labels, of shape (test points,), or None.
+        y_test: the test points' labels or targets, or None.
+        groups: each point's group as text, of shape (points,), or None.
+        groups_test: the same for the test points.
     """
 
     x: Any
     y: np.ndarray
     x_test: Any = None
     y_test: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    groups_test: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return 4
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y, self.x_test, self.y_test))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return tuple(self)[index]
+
+    def _replace(self, **changes: Any) -> "DataFile":
+        return dataclasses.replace(self, **changes)
+
+    def _asdict(self) -> dict[str, Any]:
+        """The fields as arguments of `certify`, with the groups only if there are any."""
+        return {k: x for k, x in vars(self).items() if x is not None or "groups" not in k}
 
     def digest(self) -> str:
-        """Hashes the inputs (as float32), the labels and their order.
+        """Hashes the inputs and any fractional targets as float32, the labels, and their order.
+
+        Of groups it covers which rows are together, and not what they are called.
 
         Returns:
             A SHA-256 hex digest, which does not depend on the file's name or format.
@@ -53,22 +82,40 @@ class DataFile(NamedTuple):
         found = hashlib.sha256()
         for x, y in (self.x, self.y), (self.x_test, self.y_test):
             for part in jax.tree.leaves(x):
-                found.update(repr((len(part), part[0].size, np.asarray(y).tolist())).encode())
-                found.update(np.ascontiguousarray(part, "<f4").data)
+                found.update(repr((len(part), part[0].size, _as_hashed(y))).encode())
+                rows = np.ascontiguousarray(part, "<f4")
+                # A NaN has many bit patterns.
+                found.update(
+                    np.where(np.isnan(rows), np.nan, rows) if np.isnan(rows.min()) else rows
+                )
+        if groups := [x for x in (self.groups, self.groups_test) if x is not None]:
+            found.update(pd.factorize(np.concatenate(groups))[0].astype("<i8"))
         return found.hexdigest()
+
+
+def _as_hashed(y: Any) -> list[Any]:
+    """Targets as a list that is the same for 7 and 7.0, and after a trip through text."""
+    if (y := np.asarray(y)).dtype.kind != "f":
+        return y.tolist()
+    with np.errstate(over="ignore"):
+        are_whole = ((y == np.rint(y)) & (abs(y) < 2**53)).all()
+        return y.astype(np.int64 if are_whole else np.float32).tolist()
 
 
 def load_data(
     path: str | Path,
     *,
     test_path: str | Path | None = None,
-    label_column: str | int = "label",
+    label_column: str | int | Sequence[str | int] = "label",
     encoding: str = "utf-8",
     header: bool = True,
     classes: Sequence[Any] | None = None,
     categorical: Sequence[str | int] = (),
     drop_columns: Sequence[str | int] = (),
     keep_columns: Sequence[str | int] = (),
+    group_column: str | int | None = None,
+    targets: str | None = "classes",
+    missing: bool = False,
 ) -> DataFile:
     """Loads labelled training data, and any test data, from a file. Nothing is unpickled.
 
@@ -79,7 +126,8 @@ def load_data(
         path: an npz file with `x` and `y`, a folder with `x.npy` and `y.npy` or with IDX files,
             or a text or Parquet table. An npz file names several inputs `x/<name>`.
         test_path: a second file, whose points replace any test points in the first.
-        label_column: the labels' column in a table. Names match in any letter case.
+        label_column: the labels' column in a table, or several for a vector of targets, as a list
+            or as "a,b". Names match in any letter case.
         encoding: a text table's encoding, such as `cp1252` or `utf-16`.
         header: whether a table has a row of names. Without one, and in an npz file, columns are
             given by their positions from 0, and -1 is the last.
@@ -88,6 +136,12 @@ def load_data(
         drop_columns: columns to leave out of the inputs, such as an ID.
         keep_columns: columns that are real inputs or ordinary categories, though they seem to
             number, sort or group the rows.
+        group_column: the column, or the array beside `x` and `y`, that names each row's group. It
+            is no input. The test points' array has the same name, with `_test` added.
+        targets: "classes", "values" for real numbers, or "labels" for a 0 or 1 in each of several
+            columns. With None, text is classes and numbers stay as they are.
+        missing: whether an empty cell, or one such as `NA` or `?`, becomes a NaN input, and an
+            empty category is one of its own. Only the built-in network of `certify` takes a NaN.
 
     Returns:
         A `DataFile`. A table's inputs are float32, and tell `bounds.report` and
@@ -104,17 +158,19 @@ def load_data(
         "categorical": categorical,
         "drop_columns": drop_columns,
         "keep_columns": keep_columns,
+        "group_column": group_column,
     }
-    options = DataOptions(encoding=encoding, header=header, **given)
+    options = Reading(encoding=encoding, header=header, targets=targets, missing=missing, **given)
     arrays = _read(existing(path), options)
     # `keep_columns` may also name an array beside the inputs and the labels.
     beside = {name for name in arrays if name not in ARRAYS and "/" not in name}
+    beside -= {_GROUPS, f"{_GROUPS}_test"}
     unvouched = beside - set(map(array_name, options.keep_columns))
     kept = tuple(name for name in options.keep_columns if array_name(name) not in beside)
     file = _checked_file(path, arrays, dataclasses.replace(options, keep_columns=kept), test_path)
     if isinstance(file.x, dict):
         return file
-    if sample := training_sample(str(path), file.x, file.y):
+    if sample := training_sample(str(path), file.x, file.y, file.groups):
         require_no_order_column(sample)
     side_arrays = array_files.read_side_arrays(existing(path), unvouched, len(file.y))
     if side_arrays.empty:
@@ -124,8 +180,11 @@ def load_data(
     return file._replace(x=TableArray.of(file.x, origin._replace(cells=cells)))
 
 
-def load_logits(path: str | Path, options: DataOptions) -> DataFile:
+def load_logits(
+    path: str | Path, options: DataOptions, targets: str | None = "classes"
+) -> DataFile:
     """Like `load_data`, for a model's outputs. An npz file may name them `logits` and `labels`."""
+    options = Reading.of(options, targets=targets)
     arrays = _read(existing(path), options, logits=True)
     for name in arrays.keys() & INPUTS:
         if np.ndim(arrays[name]) == 1:
@@ -137,13 +196,16 @@ def load_unlabelled(
     path: str | Path,
     like: str | Path | None = None,
     *,
-    label_column: str | int = "label",
+    label_column: str | int | Sequence[str | int] = "label",
     encoding: str = "utf-8",
     header: bool = True,
     classes: Sequence[Any] | None = None,
     categorical: Sequence[str | int] = (),
     drop_columns: Sequence[str | int] = (),
     keep_columns: Sequence[str | int] = (),
+    group_column: str | int | None = None,
+    targets: str | None = "classes",
+    missing: bool = False,
 ) -> Any:
     """Loads inputs from a file that needs no labels. Any labels in it are ignored.
 
@@ -170,6 +232,9 @@ def load_unlabelled(
         categorical: columns of categories. They get the one-hot columns of the training file.
         drop_columns: columns to leave out of the inputs, which `path` may lack.
         keep_columns: columns that are real inputs, though they seem to number the rows.
+        group_column: the groups' column, which is left out, and which `path` may lack.
+        targets: the kind of the training file's targets.
+        missing: whether an empty cell becomes a NaN.
 
     Returns:
         Inputs in the form of `load_data(like).x`: an array of shape (points, ...), or a dict of
@@ -183,8 +248,10 @@ def load_unlabelled(
         "categorical": categorical,
         "drop_columns": drop_columns,
         "keep_columns": keep_columns,
+        "label_column": label_column,
+        "group_column": group_column,
     }
-    options = DataOptions(label_column=str(label_column), encoding=encoding, header=header, **given)
+    options = Reading(encoding=encoding, header=header, targets=targets, missing=missing, **given)
     return read_unlabelled(path, options, like)
 
 
@@ -195,7 +262,7 @@ def read_unlabelled(
     file: DataFile | None = None,
 ) -> Any:
     """`load_unlabelled` with its options in one value. `file` saves reading `like` again."""
-    path, like = existing(path), existing(like) if like else None
+    path, like, options = existing(path), existing(like) if like else None, Reading.of(options)
     if like:
         # Only the training file is searched for row numbers.
         options = dataclasses.replace(options, keep_columns=())
@@ -211,62 +278,69 @@ def read_unlabelled(
         _require_same_shape(f"a point of {path}", x, file.x)
     elif not isinstance(x, dict):
         require_no_row_numbers(str(path), x, origin_of(x))
-    _require_finite("x", path, x)
+    _require_finite("x", path, x, options)
     _LOG.info("Read %s from %s.", _described(x, "unlabelled rows"), path)
     return x
 
 
 def _read(
-    path: Path, options: DataOptions, like: Recipe | None = None, *, logits: bool = False
+    path: Path, options: Reading, like: Recipe | None = None, *, logits: bool = False
 ) -> dict[str, Any]:
     """A labelled file's arrays by their names. `like` is the training file's recipe."""
     if is_table(path):
-        x, y = read_labelled_table(path, options, like, logits=logits)
-        return {"x": x, "y": y}
-    return idx.read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, logits=logits)
+        x, y, groups = read_labelled_table(path, options, like, logits=logits)
+        return {"x": x, "y": y} | ({} if groups is None else {_GROUPS: groups})
+    arrays = idx.read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, logits=logits)
+    if options.group_column:
+        for ending, groups in array_files.read_groups(path, arrays, options.group_column).items():
+            arrays[_GROUPS + ending] = groups
+    return arrays
 
 
 def _checked_file(
     path: str | Path,
     arrays: dict[str, Any],
-    options: DataOptions,
+    options: Reading,
     test_path: str | Path | None = None,
 ) -> DataFile:
     """The points in a file's `arrays`, with the test points of `test_path` if that is given."""
-    if not (train := _checked_pair(path, arrays, "", options)):
+    if not (train := _checked_part(path, arrays, "", options)):
         raise InputError(f"{path} needs arrays x and y, and has {', '.join(arrays) or 'none'}")
-    if not isinstance(x := train[0], dict):
-        require_no_row_numbers(str(path), x, origin_of(x))
+    if not isinstance(x := train.x, dict):
+        require_no_row_numbers(str(path), x, origin_of(x), train.groups)
     like = recipe_of(x)
-    test = _checked_pair(path, arrays, "_test", options, like)
+    test = _checked_part(path, arrays, "_test", options, like)
     if test_path:
         others = _read(existing(test_path), options, like)
         ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
-        if not (test := _checked_pair(test_path, others, ending, options, like)):
+        if not (test := _checked_part(test_path, others, ending, options, like)):
             raise InputError(f"{test_path} needs arrays x and y")
     if test:
-        _require_same_shape("a test point", test[0], x)
-    for where, rows, pair in (path, "rows", train), (test_path or path, "test rows", test):
-        if pair:
-            counts = labels.describe_counts(pair[1])
-            _LOG.info("Read %s from %s. Classes: %s", _described(pair[0], rows), where, counts)
-    return DataFile(*train, *(test or ()))
+        _require_same_shape("a test point", test.x, x)
+        _require_same_shape("a test target", test.y, train.y, "target")
+    for where, rows, part in (path, "rows", train), (test_path or path, "test rows", test):
+        if part:
+            facts = [describe_targets(part.y, options.targets)]
+            facts += [] if part.groups is None else [describe_groups(part.groups)]
+            _LOG.info("Read %s from %s. %s", _described(part.x, rows), where, ". ".join(facts))
+    return train._replace(x_test=test.x, y_test=test.y, groups_test=test.groups) if test else train
 
 
-def _checked_pair(
+def _checked_part(
     path: str | Path,
     arrays: dict[str, Any],
     ending: str,
-    options: DataOptions,
+    options: Reading,
     like: Recipe | None = None,
-) -> tuple[Any, np.ndarray] | None:
-    """The checked arrays `x{ending}` and `y{ending}`, or None if both are absent."""
+) -> DataFile | None:
+    """The checked arrays `x{ending}` and `y{ending}` with any groups, or None if absent."""
     names = f"x{ending}", f"y{ending}"
     if not (present := arrays.keys() & names):
         return None
     if len(present) < 2:
         raise InputError(f"{path} needs both {' and '.join(names)}, and has {', '.join(arrays)}")
-    y = labels.flat_labels(f"{names[1]} in {path}", arrays[names[1]])
+    kind = "classes" if options.classes else options.targets
+    y = as_targets(f"{names[1]} in {path}", arrays[names[1]], kind)
     if options.classes:
         labels.encode_labels(y, labels.find_classes([], None, options.classes))
     else:
@@ -274,17 +348,35 @@ def _checked_pair(
     x = _with_column_options(path, arrays[names[0]], options, like)
     if (points := _count_points(names[0], path, x)) != len(y):
         raise InputError(f"{names[0]} in {path} has {points:,} points for its {len(y):,} labels")
-    _require_finite(names[0], path, x)
-    return x, y
+    _require_finite(names[0], path, x, options)
+    if not options.group_column:
+        return DataFile(x, y)
+    wanted, groups = options.group_column + ending, arrays.get(_GROUPS + ending)
+    if groups is None and (origin := origin_of(x)) and origin.cells is not None:
+        groups = origin.cells.get(origin.recipe.group)
+    if groups is None:
+        listed = ", ".join(name for name in arrays if name.islower())
+        raise InputError(f"{path} has no array {wanted!r} for --group_column: it has {listed}")
+    return DataFile(x, y, groups=as_groups(f"{wanted!r} in {path}", groups, points))
+
+
+def _is_position(name: str) -> bool:
+    return name.strip().removeprefix("-").isdecimal()
+
+
+def _changes_columns(options: Reading) -> bool:
+    return bool(options.categorical or options.drop_columns or _is_position(options.group_column))
 
 
 def _with_column_options(
-    path: str | Path, x: Any, options: DataOptions, like: Recipe | None = None
+    path: str | Path, x: Any, options: Reading, like: Recipe | None = None
 ) -> Any:
     """Applies the training file's recipe, or else the column options, to a matrix."""
-    changes = bool(options.categorical or options.drop_columns)
+    changes = _changes_columns(options)
     if origin_of(x) or not (changes or options.keep_columns):
         return x
+    if not _is_position(options.group_column):
+        options = dataclasses.replace(options, group_column="")
     if isinstance(x, dict):
         raise InputError(f"{path} has several inputs, and so no columns")
     if x.ndim != 2:
@@ -296,15 +388,15 @@ def _with_column_options(
     return (like or recipe.fitted(path, table)).encode(path, table)
 
 
-def _read_training_file(path: Path, options: DataOptions) -> DataFile:
+def _read_training_file(path: Path, options: Reading) -> DataFile:
     """As much of it as a second file must match. Of plain arrays, that is their shape and dtype."""
     if is_table(path):
-        return DataFile(*read_labelled_table(path, options, quiet=True))
+        return DataFile(*read_labelled_table(path, options, quiet=True)[:2])
     if is_idx_folder(path):
         images = idx.find_idx_files(path).get("x")
         x = images and outline_of((*idx.read_idx(images, outline=True).shape, 1), np.float32)
     else:
-        outline = not (options.categorical or options.drop_columns)
+        outline = not _changes_columns(options)
         x = read_arrays(path, ["x"], outline=outline).get("x")
     if x is None:
         raise InputError(f"{path} has no training inputs x")
@@ -314,10 +406,12 @@ def _read_training_file(path: Path, options: DataOptions) -> DataFile:
 def _column(file: DataFile, name: str) -> pd.Series:
     """A column of the table that `file` was read from."""
     origin = file.x.origin
-    return pd.Series(file.y if name == origin.recipe.label else origin.column(file.x, name))
+    if name in (labels := origin.recipe.labels):
+        return pd.Series(file.y.reshape(len(file.y), -1)[:, labels.index(name)])
+    return pd.Series(origin.column(file.x, name))
 
 
-def _unlabelled_arrays(path: Path, options: DataOptions, like: Path | None, training: Any) -> Any:
+def _unlabelled_arrays(path: Path, options: Reading, like: Path | None, training: Any) -> Any:
     """The inputs in a file of arrays, in the form of the `training` inputs of the file `like`."""
     x = array_files.read_unlabelled_arrays(path, like)
     _count_points("x", path, x)
@@ -355,18 +449,18 @@ def _count_points(name: str, path: str | Path, x: Any) -> int:
     return counts.pop()
 
 
-def _require_finite(name: str, path: str | Path, x: Any) -> None:
+def _require_finite(name: str, path: str | Path, x: Any, options: Reading) -> None:
     for what, part in _parts(name, path, x).items():
-        require_finite(what, Inputs(np.asarray(part), part.dtype))
+        require_finite(what, Inputs(np.asarray(part), part.dtype, missing=options.missing))
 
 
 def _point_shape(x: Any) -> Any:
     return jax.tree.map(lambda part: part.shape[1:], x)
 
 
-def _require_same_shape(what: str, x: Any, training: Any) -> None:
+def _require_same_shape(what: str, x: Any, training: Any, kind: str = "point") -> None:
     if (own := _point_shape(x)) != (wanted := _point_shape(training)):
-        raise InputError(f"a training point has shape {wanted}, but {what} {own}")
+        raise InputError(f"a training {kind} has shape {wanted}, but {what} {own}")
 
 
 def _described(x: Any, rows: str) -> str:

@@ -4,8 +4,10 @@ Rows with one value are compared with rows that have the next value. Under a rea
 age, the two kinds of pair are about equally alike. Rows of one group are far more alike. A column
 groups the rows if its value all but fixes the label and the next value does not, or if it explains
 much of both the label and most other inputs. Fewer than 8 groups are not detected.
+A numeric target counts as two classes, below and above its median.
 """
 
+import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,13 @@ import pandas as pd
 from scipy import special
 
 from uc_jax._checks import InputError
-from uc_jax.data.sampled_columns import PooledColumns, TableSample, chance_of_differing, pooled
+from uc_jax.data.sampled_columns import (
+    PooledColumns,
+    TableSample,
+    by_target,
+    chance_of_differing,
+    pooled,
+)
 
 # With few values a column is a category, unless both the labels and the inputs say otherwise.
 _LEAST_GROUPS, _MANY_GROUPS = 8, 20
@@ -45,10 +53,13 @@ class _Pairs(NamedTuple):
 def require_no_groups(sample: TableSample, among: Collection[str] | None = None) -> None:
     """Refuses a labelled table in which a column groups the rows. `among` limits the search."""
     if name := _group_column([sample], among):
+        found = "groups the rows, as a patient's number does"
+        found = (
+            found if sample.unit == "row" else "ties the groups together, as a family's name does"
+        )
         raise InputError(
-            f"{sample.called(name)} in {sample.origin.where} groups the rows, as a patient's "
-            "number does, and a certificate needs independent rows: give one row for each group, "
-            "or list the column in --keep_columns if it is a real input or category"
+            f"{sample.called(name)} in {sample.origin.where} {found}, and a certificate needs "
+            f"independent {sample.unit}s: {_remedy(name)}"
         )
 
 
@@ -59,14 +70,23 @@ def require_no_shared_groups(
     if name := _group_column([training, other], among):
         raise InputError(
             f"by {training.called(name)}, rows of {other.origin.where} are of the same groups as "
-            "each other or as training rows, and a certificate needs independent rows: give one "
-            "row for each new group, or list the column in --keep_columns if it is a real input"
+            f"each other or as training rows, and a certificate needs independent {other.unit}s: "
+            + _remedy(name)
         )
 
 
-def _group_column(
-    samples: Sequence[TableSample], among: Collection[str] | None = None
-) -> str | None:
+def _remedy(name: str) -> str:
+    return (
+        f"give certify or bounds --group_column={shlex.quote(name)} (in Python, groups=), or give "
+        "one row for each group. If it is a real input or category, list it in --keep_columns"
+    )
+
+
+def _group_column(samples: Sequence[TableSample], among: Collection[str] | None) -> str | None:
+    return next(filter(None, (_for_one_target(x, among) for x in by_target(samples))), None)
+
+
+def _for_one_target(samples: Sequence[TableSample], among: Collection[str] | None) -> str | None:
     table, recipe = pooled(samples), samples[0].origin.recipe
     # Pairs must be taken without regard to the table's order.
     order = np.random.default_rng(0).permutation(table.values.shape[1])
@@ -74,7 +94,7 @@ def _group_column(
     if table.y is None:
         # Groups within the training rows were tested with their labels, so only IDs are left.
         own = np.sort(table.values[:, : len(samples[0].numbers)])
-        distinct = (own[:, 1:] != own[:, :-1]).sum(axis=1) > 0.9 * own.shape[1]
+        distinct = (own[:, 1:] > own[:, :-1]).sum(axis=1) > 0.9 * own.shape[1]
         table, suspect = table._replace(values=values), distinct & _are_whole(values)
     else:
         y = table.y[order]
@@ -139,7 +159,7 @@ def _groups_rows(
     if _input_variance_explained(table, index, pairs) > 0.02:
         return True
     # Independent draws do not give every value the same number of rows.
-    sizes = np.unique(column, return_counts=True)[1]
+    sizes = np.unique(column[~np.isnan(column)], return_counts=True)[1]
     spread = len(sizes) * sizes.var() / max(sizes.mean() - 1, 1)
     even = is_input and sizes.mean() >= 2 and special.chdtr(len(sizes) - 1, 2 * spread) < 1e-6
     # One token among others may well fix the label.
@@ -191,12 +211,14 @@ def _input_variance_explained(table: PooledColumns, index: int, pairs: _Pairs) -
     """The share of a typical input's variance that the value explains, and the next does not."""
     others = np.setdiff1d(np.arange(table.numeric), index)
     x = table.values[others[:: 1 + len(others) // _COMPARED_INPUTS]]
-    x = x[x.std(axis=1) > 0]
+    x = x[np.fmax.reduce(x, 1) > np.fmin.reduce(x, 1)]
     if not len(x):
         return 0
-    x = ((x - x.mean(axis=1, keepdims=True)) / x.std(axis=1, keepdims=True)).clip(-3, 3)
+    x = ((x - np.nanmean(x, 1, keepdims=True)) / np.nanstd(x, 1, keepdims=True)).clip(-3, 3)
     first, second, beside = (x[:, rows] for rows in pairs[:3])
     gains = ((first - beside) ** 2 - (first - second) ** 2) / 2
+    # Each input is judged on the pairs in which it has no missing cell.
+    gains = np.nan_to_num(gains) / np.isfinite(gains).mean(axis=1, keepdims=True).clip(min=1e-9)
     by_group = np.bincount(pairs.group, gains.mean(axis=0)) / np.bincount(pairs.group)
     if by_group.mean() * np.sqrt(pairs.groups) <= _ERRORS * by_group.std():
         return 0

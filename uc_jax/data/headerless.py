@@ -15,7 +15,7 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats import columns, layouts, tables
-from uc_jax.data.options import DataOptions
+from uc_jax.data.options import DataOptions, Reading
 from uc_jax.data.recipe import Recipe, names_of_width
 
 _LOG = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ Column = Callable[[str], pd.Series]
 
 
 def read_by_position(
-    path: Path, options: DataOptions, like: Recipe | None, training: Column | None
+    path: Path, options: Reading, like: Recipe | None, training: Column | None
 ) -> tuple[pd.DataFrame, Recipe]:
     """The table under the column names of `like`, and the recipe of its own columns."""
     layout = None
@@ -45,7 +45,7 @@ def read_by_position(
         table = pd.DataFrame([row + [""] * (width - len(row)) for row in layout.first])
     if like:
         own = like if training else _with_label_column(path, like, options)
-        choices = [own.without(gone) for gone in ([], [own.label], own.dropped, own.ignored)]
+        choices = [own.without(gone) for gone in ([], own.labels, own.dropped, own.ignored)]
         names = names_of_width(path, choices, filled, width)
     else:
         own = _own_recipe(path, table, filled, options)
@@ -56,9 +56,10 @@ def read_by_position(
     table = table.set_axis(names + [""] * (table.shape[1] - len(names)), axis=1)
     table = columns.without_row_names(path, table)
     if own.label in names:
-        _require_labels(path, table, str(own.label), training)
+        if options.targets in ("classes", "labels"):
+            _require_labels(path, table, str(own.label), training)
         _LOG.info("Took column %d of %s for labels, and left it out.", names.index(own.label), path)
-    elif training and len(own.dropped) == 1 and names != own.inputs:
+    elif training and len(own.dropped) == len(own.labels) == 1 and names != own.inputs:
         _require_no_labels(path, table, own, training)
     return table, own
 
@@ -90,7 +91,7 @@ def _own_recipe(path: Path, first: pd.DataFrame, filled: int, options: DataOptio
             )
         width += 1
     place = _label_position(path, width, options)
-    return Recipe.of(path, width, options, None if place is None else str(place))
+    return Recipe.of(path, width, options, *([] if place is None else [str(place)]))
 
 
 def _require_labels(path: Path, table: pd.DataFrame, label: str, training: Column | None) -> None:

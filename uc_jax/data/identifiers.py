@@ -13,41 +13,52 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data.recipe import Origin
+from uc_jax.data.units import one_row_each
 
 _LEAST_ROWS = 20
 _NAME = re.compile(r"(.*[ _.-])?id|idx|index|level_0|row([ _.]?(id|no|num|number|names))?|#")
 
 
-def require_no_row_numbers(where: str, x: np.ndarray, origin: Origin | None) -> None:
-    """Refuses inputs with such a column, unless the `origin`'s recipe keeps it."""
+def require_no_row_numbers(
+    where: str, x: np.ndarray, origin: Origin | None, groups: np.ndarray | None = None
+) -> None:
+    """Refuses inputs with such a column, or one that numbers the `groups`, unless it is kept."""
+    _require_no_numbers(where, x, origin, slice(None), "rows")
+    if groups is not None:
+        _require_no_numbers(where, x, origin, one_row_each(groups), "groups")
+
+
+def _require_no_numbers(
+    where: str, x: np.ndarray, origin: Origin | None, rows: slice | np.ndarray, units: str
+) -> None:
     kept = origin.recipe.kept if origin else ()
     if origin and (origin.recipe.named or origin.cells is not None):
         for index, name in enumerate(origin.recipe.numeric):
             exact = origin.cells is not None and name in origin.cells
-            column = np.asarray(origin.column(x, name) if exact else x[:, index], float)
+            column = np.asarray(origin.column(x, name) if exact else x[:, index], float)[rows]
             if name not in kept and _is_identifier(column, name.strip().lower()):
-                raise _refusal(f"{name!r} in {where}")
-    elif x.ndim == 2 and x.dtype.kind in "iuf" and len(x) >= _LEAST_ROWS:
+                raise _refusal(f"{name!r} in {where}", units)
+    elif x.ndim == 2 and x.dtype.kind in "iuf" and len(x := x[rows]) >= _LEAST_ROWS:
         with np.errstate(invalid="ignore"):
-            spans = x.max(axis=0).astype(float) - x.min(axis=0) + 1
+            spans = np.fmax.reduce(x).astype(float) - np.fmin.reduce(x) + 1
             suspects = np.flatnonzero((spans >= len(x) / 2) & (spans % 1 == 0))
         counting = [index for index in suspects if _is_identifier(x[:, index].astype(float), "")]
         refused = [index for index in counting if str(index) not in kept]
         # A matrix whose columns all count is a grid.
         if refused and len(counting) < x.shape[1]:
-            raise _refusal(f"column {refused[0]} of {where}")
+            raise _refusal(f"column {refused[0]} of {where}", units)
 
 
-def _refusal(what: str) -> InputError:
+def _refusal(what: str, units: str) -> InputError:
     return InputError(
-        f"{what} numbers the rows: leave it out, as --drop_columns does, or list it in "
+        f"{what} numbers the {units}: leave it out, as --drop_columns does, or list it in "
         "--keep_columns if it is a real input"
     )
 
 
 def _is_identifier(column: np.ndarray, name: str) -> bool:
     """Whether it holds whole numbers that are too seldom equal for independent draws."""
-    n = len(column)
+    n = len(column := column[~np.isnan(column)])
     if n < _LEAST_ROWS or not (abs(column) < 2**53).all() or (column != np.rint(column)).any():
         return False
     offsets = (column - column.min()).astype(np.int64)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from uc_jax._checks import InputError
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
     from uc_jax.data.recipe import Origin
 
 _CHUNK_ENTRIES = 2**22
+# What pandas, R, SQL, spreadsheets and the UCI repository write for a missing value.
+MISSING = re.compile(r"(?i:n[./]?a\.?|nan|nat|null|<na>|#n/a|#[\w/]+[!?])|None|\?+|\\N|\.|--+")
+_GAP = re.compile(rf"{MISSING.pattern}|(?i:none|missing|-nan|#na|#nv)|[-\u2013\u2014]?")
+WHO_FILLS = "only the built-in network of certify fills missing cells"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,12 +33,14 @@ class Inputs:
         dtype: the dtype that rows are cast to.
         scale: a factor applied after the cast.
         origin: what is known of the columns, if the inputs came from a table or a frame.
+        missing: whether a NaN stands for a missing cell, and is no error.
     """
 
     source: Any
     dtype: np.dtype
     scale: float = 1.0
     origin: "Origin | None" = None
+    missing: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,14 +70,21 @@ def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def as_inputs(name: str, x: Any) -> Inputs:
+def marks_a_gap(cells: np.ndarray) -> np.ndarray:
+    """Whether each cell is empty, or holds a usual spelling of a missing value, such as NA."""
+    codes, distinct = pd.factorize(cells.ravel().astype(object))
+    spelt = [isinstance(x, str) and bool(_GAP.fullmatch(x.strip())) for x in distinct]
+    return np.array([*spelt, True])[codes].reshape(cells.shape)
+
+
+def as_inputs(name: str, x: Any, *, missing: bool = False) -> Inputs:
     """Checks that `x` holds numbers of shape (points, ...), and wraps it with a dtype for JAX.
 
     If an integer would overflow JAX's integer type, all of `x` is read as float32. `name` is what
-    error messages call `x`.
+    error messages call `x`. With `missing`, `batches` lets a NaN through.
     """
     if isinstance(x, Inputs):
-        return x
+        return dataclasses.replace(x, missing=True) if missing and not x.missing else x
     given = getattr(x, "dtype", None)
     if sparse.issparse(x):
         x = x.tocsr()
@@ -87,22 +102,24 @@ def as_inputs(name: str, x: Any) -> Inputs:
         limits, whole = np.iinfo(dtype), Inputs(x, stored)
         if any(part.min() < limits.min or part.max() > limits.max for part in parts(whole)):
             dtype = np.dtype(np.float32)
-    return Inputs(x, dtype)
+    return Inputs(x, dtype, missing=missing)
 
 
 def batches(name: str, x: Any, size: int) -> Iterator[np.ndarray]:
-    """Yields batches of `size` rows of `x` in JAX's dtype. Refuses NaNs and infinities."""
+    """Yields batches of `size` rows of `x` in JAX's dtype. Refuses infinities and stray NaNs."""
     x = as_inputs(name, x)
     for start in range(0, len(x), size):
         batch = x[start : start + size]
-        if not (finite := np.isfinite(batch)).all():
-            point = start + int(np.argwhere(~finite)[0, 0])
-            raise InputError(f"{name} holds a NaN or an infinity, in point {point}")
+        if not (usable := ~np.isinf(batch) if x.missing else np.isfinite(batch)).all():
+            place = tuple(np.argwhere(~usable)[0])
+            found = "an infinity" if x.missing else "a NaN or an infinity"
+            advice = f": {WHO_FILLS}" if np.isnan(batch[place]) else ""
+            raise InputError(f"{name} holds {found}, in point {start + place[0]}{advice}")
         yield batch
 
 
 def require_finite(name: str, x: Inputs) -> None:
-    """Refuses NaNs and infinities, without holding all of `x` in memory."""
+    """Refuses what `batches` does, without holding all of `x` in memory."""
     for _ in batches(name, x, chunk_size(x)):
         pass
 
@@ -132,7 +149,9 @@ def row_chunks(x: Any, rows: np.ndarray) -> list[np.ndarray]:
 def _numbers(name: str, x: Any) -> np.ndarray:
     try:
         array = to_numpy(x)
-        # A frame of floats and booleans comes as Python objects.
-        return array.astype(np.float64) if array.dtype == object else array
+        # A frame of floats and booleans comes as Python objects, and so does one with pd.NA.
+        if array.dtype == object:
+            return np.where(marks_a_gap(array), np.nan, array).astype(np.float64)
+        return array
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers of shape (points, ...): {error}") from error

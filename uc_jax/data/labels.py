@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
-from uc_jax.data.inputs import to_numpy
+from uc_jax.data.inputs import MISSING, to_numpy
 
 MAX_CLASSES = 100_000
 _ADVICE = "list the label of each logit in --classes"
 _LISTED_COUNTS = 100
-# What pandas, R, SQL, spreadsheets and the UCI repository write for a missing value.
-_MISSING = re.compile(r"(?i:n[./]?a\.?|nan|nat|null|<na>|#n/a|#[\w/]+[!?])|None|\?+|\\N|\.|--+")
+_FOR_NUMBERS = "to predict a number, give certify or bounds --loss=absolute"
 _SUMMARY = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?|mean:?|average:?")
 _AMOUNT = re.compile(r"[^\w]*\d[\d.,' ]*\W*\w{0,3}")
 
@@ -31,7 +30,11 @@ def flat_labels(name: str, labels: Any) -> np.ndarray:
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
     if array.ndim != 1:
-        raise InputError(f"{name} must hold one label for each point, not shape {array.shape}")
+        advice = ": for several targets, give certify or bounds --loss=absolute or --loss=hamming"
+        raise InputError(
+            f"{name} must hold one label for each point, not shape {array.shape}"
+            + advice * (array.ndim == 2)
+        )
     if (missing := pd.isna(array)).any():
         raise InputError(f"{name} has no label for point {missing.argmax()}")
     if array.dtype.kind in "OSU":
@@ -45,7 +48,8 @@ def flat_labels(name: str, labels: Any) -> np.ndarray:
     numbers = array.astype(np.float64)
     if (bad := ~(abs(numbers) < 2**53) | (numbers != np.floor(numbers))).any():
         raise InputError(
-            f"{name} must hold classes, not {numbers[bad][0]:g} (point {bad.argmax()})"
+            f"{name} must hold classes, not {numbers[bad][0]:g} (point {bad.argmax()}): "
+            + _FOR_NUMBERS
         )
     return numbers.astype(np.int64)
 
@@ -68,7 +72,7 @@ def require_real_classes(name: str, labels: np.ndarray) -> None:
     distinct, counts = np.unique(labels, return_counts=True)
     advice = "If that is a class, list them all in --classes"
     for label, count in zip(distinct.tolist(), counts, strict=True):
-        if _MISSING.fullmatch(label) or (label == "-" and "+" not in distinct):
+        if MISSING.fullmatch(label) or (label == "-" and "+" not in distinct):
             problem = "which marks a missing value: remove those rows"
         elif count == 1 and _SUMMARY.fullmatch(label):
             problem = "which marks a summary: remove that row"
@@ -114,8 +118,7 @@ def find_classes(
     if not count and _is_a_quantity(seen, sizes):
         raise InputError(
             f"the labels take {len(seen):,} values in {sizes.sum():,} points, as a price or an ID "
-            "does, and only classes can be learnt: check --label_column, cut the values into a few "
-            "classes, or list them all in --classes"
+            f"does: {_FOR_NUMBERS}. Else check --label_column, or list all classes in --classes"
         )
     if seen.dtype.kind == "U":
         seen = _text_classes(np.unique(clean_text("y", seen)), count)

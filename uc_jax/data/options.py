@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from uc_jax import _checks
 from uc_jax._options import names_option, option, text_option
@@ -27,7 +27,8 @@ class DataOptions:
     """
 
     label_column: str = text_option(
-        "The name of the label column. With --noheader, its position from 0; -1 is the last.",
+        "The name of the label column, or a,b for several targets. With --noheader, its position "
+        "from 0; -1 is the last.",
         "label",
         grid=True,
     )
@@ -60,17 +61,55 @@ class DataOptions:
         except LookupError as error:
             raise _checks.InputError(f"--encoding {self.encoding!r} is no text encoding") from error
         lists = {name: listed_names(getattr(self, name)) for name in _LISTS}
-        _checks.assign(self, label_column=str(self.label_column), **lists)
+        several = isinstance(label := self.label_column, list | tuple)
+        _checks.assign(
+            self, label_column=",".join(map(str, label if several else [label])), **lists
+        )
 
     def require_a_file(self) -> None:
         """Refuses file options for synthetic data, where they would be ignored."""
-        for name in _LISTS:
-            if getattr(self, name):
+        for name in (*_LISTS, "group_column"):
+            if getattr(self, name, ""):
                 raise _checks.InputError(f"{name} needs data")
 
     def reading(self) -> dict[str, Any]:
         """Returns these options as keyword arguments of `load_data`."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedDataOptions(DataOptions):
+    """`DataOptions` for the commands whose certificates can count groups of rows."""
+
+    group_column: str = text_option(
+        "The column, or the array of an .npz, that names each row's group, such as its patient. "
+        "It is no input. A group is then one point, in n and in every split.",
+        grid=True,
+    )
+
+    def reading(self) -> dict[str, Any]:
+        """Returns these options as keyword arguments of `load_data`."""
+        return super().reading() | {"group_column": self.group_column}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading(GroupedDataOptions):
+    """All the options of `load_data`. The loss decides `targets`, and the network `missing`."""
+
+    targets: str | None = "classes"
+    missing: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        group = self.group_column
+        _checks.assign(self, group_column="" if group is None else str(group))
+        if self.classes and self.targets not in ("classes", None):
+            raise _checks.InputError("--classes is for a loss on classes, and this one has none")
+
+    @classmethod
+    def of(cls, options: DataOptions, **more: Any) -> Self:
+        """The reading that a command's config asks for."""
+        return options if isinstance(options, cls) else cls(**options.reading(), **more)
 
 
 def listed_names(given: Any) -> tuple[str, ...]:

@@ -13,12 +13,13 @@ from uc_jax.data.array_files import array_name
 from uc_jax.data.formats.columns import column_key, find_columns, is_saved_index
 from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, as_inputs, require_finite
-from uc_jax.data.labels import flat_labels
 from uc_jax.data.loaders import is_loader, read_loader, read_unlabelled_loader
 from uc_jax.data.options import listed_names
-from uc_jax.data.recipe import Origin, Recipe, origin_of, recipe_of, with_named_columns
+from uc_jax.data.recipe import Origin, Recipe, as_pandas, origin_of, recipe_of, with_named_columns
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, is_several, packing_of, take_rows
+from uc_jax.data.targets import as_targets
+from uc_jax.data.units import as_groups, count_units, split_units
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,16 +28,23 @@ class Points:
 
     Attributes:
         x: the inputs, read a batch at a time. `x.origin` holds what is known of their columns.
-        y: the targets as given, of shape (points,). Labels need not be class indices.
+        y: the targets, as `targets.as_targets` gives them. Labels need not be class indices.
         groups: each point's group, of shape (points,), or None if the points are independent.
+        targets: the kind of `y`: "classes", "values", "labels", or None if it is still open.
     """
 
     x: Inputs
     y: np.ndarray
     groups: np.ndarray | None = None
+    targets: str | None = "classes"
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @property
+    def units(self) -> int:
+        """The number of independent units: the groups if there are any, and else the points."""
+        return count_units(len(self), self.groups)
 
     @property
     def recipe(self) -> Recipe | None:
@@ -46,60 +54,120 @@ class Points:
     def take(self, rows: slice | np.ndarray) -> "Points":
         """The points in these rows, in that order. An index array makes a copy."""
         groups = None if self.groups is None else self.groups[rows]
-        return Points(take_rows(self.x, rows), self.y[rows], groups)
+        return Points(take_rows(self.x, rows), self.y[rows], groups, self.targets)
+
+    def with_targets(self, kind: str | None, name: str = "y") -> "Points":
+        """The same points, with their targets read as this kind."""
+        if kind == self.targets:
+            return self
+        return dataclasses.replace(self, y=as_targets(name, self.y, kind), targets=kind)
 
 
 def as_points(
     x: Any,
     y: Any = None,
+    groups: Any = None,
     *,
+    targets: str | None = "classes",
+    missing: bool = False,
     keep_columns: Sequence[str | int] = (),
-    names: tuple[str, str] = ("x", "y"),
+    names: tuple[str, ...] = ("x", "y", "groups"),
 ) -> Points:
-    """Checks inputs and labels against each other, and refuses a column that numbers the rows.
+    """Checks inputs, targets and groups against each other, and refuses a column of row numbers.
 
     Args:
         x: an array or a frame, or a dict or tuple of arrays. With no `y`, a loader of batches, or
-            `Points`, which are not checked again.
-        y: a label for each point.
+            `Points`, which are not checked again and keep their kind of targets.
+        y: a label or a target for each point.
+        groups: an id of any type for each point, or the name of the column, the level of the
+            frame's index or the dict's entry that holds them. That column is then no input. Nor
+            is the one that has a Series' name, unless it is in `keep_columns`.
+        targets: the kind of `y`, as `targets.as_targets` takes it.
+        missing: whether an input may be a NaN, which stands for a missing cell.
         keep_columns: the names of columns that no guard is to refuse, or else their positions.
-        names: what error messages call `x` and `y`.
+        names: what error messages call `x`, `y` and `groups`.
 
     Returns:
         The checked points.
     """
-    name, keep = names[0], listed_names(keep_columns)
-    x = with_named_columns(x) if hasattr(x, "columns") else x
-    points = _checked_pair(x, y, names)
+    names, keep = (*names, "groups")[:3], listed_names(keep_columns)
+    x, y, groups, column = _with_groups_apart(x, y, groups, names, keep)
+    points = _checked_points(x, y, groups, names, targets, missing)
     # Inputs that have an origin were checked when they got it.
-    is_checked = points is x or points.x.origin is not None
-    if (origin := _origin_for(name, x, points.x, keep)) is not points.x.origin:
+    is_checked = (isinstance(x, Points) or points.x.origin is not None) and groups is None
+    origin = _origin_for(names[0], x, points.x, keep)
+    if origin and column:
+        origin = origin._replace(recipe=dataclasses.replace(origin.recipe, group=column))
+    if origin is not points.x.origin:
         points = dataclasses.replace(points, x=dataclasses.replace(points.x, origin=origin))
     if isinstance(points.x.source, np.ndarray) and not is_checked:
-        require_no_row_numbers(name, points.x.source, origin)
+        require_no_row_numbers(names[0], points.x.source, origin, points.groups)
     return points
 
 
-def _checked_pair(x: Any, y: Any, names: tuple[str, str]) -> Points:
-    name, label_name = names
-    if isinstance(x, Points):
+def _with_groups_apart(
+    x: Any, y: Any, groups: Any, names: tuple[str, ...], keep: Sequence[str] = ()
+) -> tuple[Any, Any, Any, str | None]:
+    """Reads a loader, and takes the groups out of `x`. Last comes the name that they had there."""
+    if y is None and is_loader(x):
+        # PyTorch's loaders tell their order by their sampler.
+        sampler = type(getattr(x, "sampler", None)).__name__
+        if np.ndim(groups) and not (isinstance(x, list | tuple) or sampler == "SequentialSampler"):
+            raise InputError(
+                f"{names[0]} may give its points in another order than {names[2]}: yield dicts "
+                "with each point's group as a number, and give that key as groups"
+            )
+        x, y = read_loader(names[0], x)
+    x = with_named_columns(x) if hasattr(x, "columns") else x
+    if not isinstance(groups, str | int):
+        own = getattr(groups, "name", None)
+        is_column = isinstance(own, str) and own in getattr(x, "columns", ())
+        if is_column and column_key(own) not in map(column_key, keep):
+            return as_pandas(x).drop(columns=own), y, groups, own
+        return x, y, groups, None
+    if isinstance(x, Mapping) and groups in x:
+        rest = {key: part for key, part in x.items() if key != groups}
+        return next(iter(rest.values())) if len(rest) == 1 else rest, y, x[groups], None
+    origin = origin_of(x)
+    beside = origin.cells if origin and origin.cells is not None else pd.DataFrame()
+    beside = beside.drop(columns=origin.recipe.inputs if origin else [], errors="ignore")
+    if hasattr(x, "columns"):
+        x = as_pandas(x)
+        beside = pd.concat([x, x.index.to_frame()[[n for n in x.index.names if n]]], axis=1)
+    found = [own for own in beside if own == groups]
+    if not (found := found or [own for own in beside if column_key(own) == column_key(groups)]):
+        raise InputError(
+            f"{names[0]} has no column {groups!r} for {names[2]}: give an id for each point, or "
+            "read the file with load_data(group_column=...)"
+        )
+    ids = beside.iloc[:, list(beside).index(found[0])]
+    x = x.drop(columns=found[0], errors="ignore") if hasattr(x, "columns") else x
+    return x, y, ids, str(found[0])
+
+
+def _checked_points(
+    x: Any, y: Any, groups: Any, names: tuple[str, ...], targets: str | None, missing: bool
+) -> Points:
+    name, label_name, group_name = names
+    if isinstance(points := x, Points):
         if y is not None:
             raise InputError(f"{name} holds its own labels: leave out {label_name}")
-        return x
-    if y is None and is_loader(x):
-        x, y = read_loader(name, x)
-    labels = flat_labels(label_name, y)
-    x = _as_inputs(name, Packed(name, x) if is_several(x, len(labels)) else x)
-    if len(labels) != len(x):
-        raise InputError(f"{name} has {len(x):,} points, but {label_name} has {len(labels):,}")
-    return Points(x, labels)
+    else:
+        y = as_targets(label_name, y, targets)
+        x = _as_inputs(name, Packed(name, x) if is_several(x, len(y)) else x, missing)
+        if len(y) != len(x):
+            raise InputError(f"{name} has {len(x):,} points, but {label_name} has {len(y):,}")
+        points = Points(x, y, None, targets)
+    if groups is None:
+        return points
+    return dataclasses.replace(points, groups=as_groups(group_name, groups, len(points)))
 
 
-def _as_inputs(name: str, x: Any) -> Inputs:
+def _as_inputs(name: str, x: Any, missing: bool) -> Inputs:
     """`as_inputs`, with the origin of an array from `load_data`."""
-    x = as_inputs(name, x)
+    x = as_inputs(name, x, missing=missing)
     if origin := origin_of(x.source):
-        return Inputs(np.asarray(x.source), x.dtype, x.scale, origin)
+        return dataclasses.replace(x, source=np.asarray(x.source), origin=origin)
     return x
 
 
@@ -150,16 +218,16 @@ def _recipe_for_frames(x: Inputs) -> Recipe | None:
     if not x.origin or not (recipe := recipe_of(x)):
         return None
     if not x.origin.changed:
-        return recipe
+        return dataclasses.replace(recipe, missing=x.missing)
     # After arithmetic, its one-hot columns may no longer hold 0 and 1.
-    return Recipe(tuple(recipe.encoded)) if recipe.named else None
+    return Recipe(tuple(recipe.encoded), missing=x.missing) if recipe.named else None
 
 
 def _by_recipe(name: str, x: Any, like: Inputs) -> Any:
     """Reads a frame by the recipe of the training inputs `like`. Anything else stays as it is."""
     if not (recipe := _recipe_for_frames(like)) or not hasattr(x, "columns"):
         return x
-    found = _as_inputs(name, recipe.arranged(name, x))
+    found = _as_inputs(name, recipe.arranged(name, x), like.missing)
     # A few rows of a column of fractions may all be whole numbers.
     return dataclasses.replace(found, dtype=like.dtype) if like.dtype.kind == "f" else found
 
@@ -172,19 +240,20 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
         x: one point or more, in any form that `as_points` takes. A loader's batches may have
             labels, which are ignored. If the training inputs came from a table, a frame is
             read by its recipe.
-        like: the checked training inputs, or some rows of them.
+        like: the checked training inputs, or some rows of them. If they may have missing cells, so
+            may `x`.
 
     Returns:
         The inputs, packed as `like` is if there are several.
 
     Raises:
-        InputError: if a point has another shape or other columns, a NaN or an infinity.
+        InputError: if a point has another shape or other columns, an infinity or a stray NaN.
     """
     if is_loader(x) and not isinstance(x, list | tuple):
         x = read_unlabelled_loader(name, x, packing_of(like))
     if isinstance(x, Mapping) or (packing_of(like) and is_several(x)):
         x = Packed(name, x)
-    x = _as_inputs(name, _by_recipe(name, x, like))
+    x = _as_inputs(name, _by_recipe(name, x, like), like.missing)
     _require_same_form(name, x, like)
     require_finite(name, x)
     return x
@@ -205,31 +274,55 @@ def _require_same_form(name: str, x: Inputs, like: Inputs) -> None:
 
 
 def as_test_points(
-    train: Points, x_test: Any, y_test: Any = None, *, natural_repeats: bool = False
+    train: Points,
+    x_test: Any,
+    y_test: Any = None,
+    groups_test: Any = None,
+    *,
+    natural_repeats: bool = False,
 ) -> Points | None:
     """Checks an optional test set, and refuses one that is evidently the training set.
 
     Args:
-        train: the training points. If they came from a table, a frame is read by its recipe.
+        train: the training points. If they came from a table, a frame is read by its recipe. They
+            also decide the kind of targets, and whether cells may be missing.
         x_test: the test inputs, in any form that `as_points` takes, or None.
-        y_test: their labels.
+        y_test: their labels or targets.
+        groups_test: their groups, just if `train` has groups. By default, the test frame's column
+            of the name that the training groups had.
         natural_repeats: vouches that equal rows are independent draws.
 
     Returns:
         The checked test points, or None if there are none.
     """
     if x_test is None and y_test is None:
+        if groups_test is not None:
+            raise InputError("groups_test needs x_test and y_test")
         return None
     if x_test is None or (y_test is None and not (isinstance(x_test, Points) or is_loader(x_test))):
         raise InputError("x_test and y_test must be given together")
-    x = train.x
-    if hasattr(x_test, "columns") and train.recipe and not _goes_by_position(x_test, train.recipe):
+    x, recipe, names = train.x, train.recipe, ("x_test", "y_test", "groups_test")
+    is_frame, column = hasattr(x_test, "columns"), recipe and recipe.group
+    if groups_test is None and train.groups is not None and is_frame and column:
+        groups_test = column
+    # The training inputs may have kept the column of their groups.
+    kept = recipe.inputs if recipe else ()
+    x_test, y_test, groups_test, _ = _with_groups_apart(x_test, y_test, groups_test, names, kept)
+    if is_frame and recipe and not _goes_by_position(x_test, recipe):
         x_test = _by_recipe("x_test", x_test, x)
-    test = _checked_pair(x_test, y_test, ("x_test", "y_test"))
+    test = _checked_points(x_test, y_test, groups_test, names, train.targets, x.missing)
+    test = test.with_targets(train.targets, "y_test")
     _require_same_form("x_test", test.x, x)
+    if (own := train.y.shape[1:]) != (other := test.y.shape[1:]):
+        raise InputError(f"a target in y has shape {own}, but in y_test {other}")
+    if (train.groups is None) != (test.groups is None):
+        raise InputError(
+            "give both groups and groups_test, so that a test group that was also trained on shows"
+        )
     count = min(len(x), len(test), 1000)
     # The same rows in the same order are the training set, passed twice.
-    same = (np.array_equal(x[ends], test.x[ends]) for ends in (slice(count), slice(-count, None)))
+    both_ends = slice(count), slice(-count, None)
+    same = (np.array_equal(x[ends], test.x[ends], equal_nan=x.missing) for ends in both_ends)
     if not natural_repeats and count >= 20 and any(same):
         raise InputError(
             f"x_test repeats points of x, and a hold-out bound needs ones never trained on: {LIFT}"
@@ -242,15 +335,25 @@ def describe_point(x: Inputs) -> str:
     return packing.describe() if (packing := packing_of(x)) else str(x.shape[1:])
 
 
-def held_out_count(points: int, test_fraction: float) -> int:
+def held_out_count(points: int, test_fraction: float, unit: str = "points") -> int:
     """The size of the test split: `points * test_fraction`, rounded up."""
     # 0.2 × 15 is more than 3 in floating point.
     count = math.ceil(round(points * test_fraction, 9))
     if not 0 < count < points:
         raise InputError(
-            f"test_fraction={test_fraction:g} of {points:,} points leaves a part empty"
+            f"test_fraction={test_fraction:g} of {points:,} {unit} leaves a part empty"
         )
     return count
+
+
+def split_test_rows(
+    generator: np.random.Generator, points: Points, test_fraction: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that `test_fraction` holds out, and the rest. Groups are held out whole."""
+    count = held_out_count(
+        points.units, test_fraction, "points" if points.groups is None else "groups"
+    )
+    return split_units(generator, len(points), points.groups, count)
 
 
 def refuse_a_second_test_set(y_test: np.ndarray | None) -> None:

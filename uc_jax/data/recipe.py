@@ -1,6 +1,7 @@
 """How a table's columns become inputs. Every further table is read the same way."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,12 +13,13 @@ from uc_jax._checks import InputError
 from uc_jax.data.formats import columns
 from uc_jax.data.formats.arrays import check_bytes
 from uc_jax.data.formats.columns import Where, column_key
-from uc_jax.data.inputs import Inputs, to_numpy
+from uc_jax.data.inputs import Inputs, marks_a_gap, to_numpy
 from uc_jax.data.labels import clean_text
 from uc_jax.data.options import DataOptions
 from uc_jax.data.several import EXACT, packing_of
 
 _LOG = logging.getLogger(__name__)
+_equal = functools.partial(np.array_equal, equal_nan=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Recipe:
         categories: the values of each categorical column, in the order of their inputs.
         dropped: the columns that are left out.
         kept: the columns that the user vouches for, which no guard looks at.
+        more_labels: the further columns of a target that is a vector.
+        group: the column of the rows' groups, which is among the dropped ones.
+        missing: whether an empty cell becomes a NaN, or the category "", and is no error.
     """
 
     names: tuple[str, ...]
@@ -42,6 +47,9 @@ class Recipe:
     categories: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     dropped: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
+    more_labels: tuple[str, ...] = ()
+    group: str | None = None
+    missing: bool = False
 
     @classmethod
     def of(
@@ -49,7 +57,7 @@ class Recipe:
         where: Where,
         names: Iterable[str] | int,
         options: DataOptions | None = None,
-        label: str | None = None,
+        *labels: str,
     ) -> Self:
         """The recipe that the options give. `fitted` then finds the categories.
 
@@ -57,7 +65,7 @@ class Recipe:
             where: what messages call the table.
             names: its columns' names, or their number if they have none.
             options: the columns to encode, drop or keep. By default all are numeric inputs.
-            label: the labels' column, if it has one.
+            labels: the targets' columns, if it has any.
         """
         named = not isinstance(names, int)
         own = tuple(map(str, range(names)) if isinstance(names, int) else names)
@@ -65,10 +73,17 @@ class Recipe:
             tuple(columns.find_columns(where, own, flag, getattr(options, flag, ()), by_name=named))
             for flag in ("categorical", "drop_columns", "keep_columns")
         )
-        if label in (*categorical, *dropped):
-            raise InputError(f"{label!r} holds the labels: it can be no category, nor dropped")
+        group = None
+        if wanted := getattr(options, "group_column", ""):
+            (group,) = columns.find_columns(where, own, "group_column", [wanted], by_name=named)
+            dropped = tuple(dict.fromkeys((*dropped, group)))
+        for label in set(labels) & {*categorical, *dropped}:
+            raise InputError(
+                f"{label!r} holds the labels: it can be no category or group, nor dropped"
+            )
         categories = {name: () for name in categorical if name not in dropped}
-        return cls(own, named, label, categories, dropped, kept)
+        first, missing = next(iter(labels), None), getattr(options, "missing", False)
+        return cls(own, named, first, categories, dropped, kept, labels[1:], group, missing)
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> Self:
@@ -78,8 +93,12 @@ class Recipe:
         return cls(**{**facts, **lists, "categories": categories})
 
     @property
+    def labels(self) -> list[str]:
+        return [] if self.label is None else [self.label, *self.more_labels]
+
+    @property
     def ignored(self) -> list[str]:
-        return [*self.dropped] if self.label is None else [self.label, *self.dropped]
+        return [*self.labels, *self.dropped]
 
     @property
     def inputs(self) -> list[str]:
@@ -122,11 +141,13 @@ class Recipe:
         """
         given, start = _input_columns(where, table, self.inputs), len(self.numeric)
         check_bytes(where, 4 * len(given) * len(self.encoded))
-        numbers = columns.as_numbers(where, given[self.numeric])
+        numbers = columns.as_numbers(where, given[self.numeric], missing=self.missing)
+        if not self.missing:
+            columns.require_full(where, given[self.categorical])
         x = np.zeros((len(given), len(self.encoded)), np.float32)
         with np.errstate(over="ignore"):
-            x[:, :start] = numbers.to_numpy(np.float32)
-        rounded = numbers.loc[:, abs(x[:, :start]).max(axis=0) > EXACT]
+            x[:, :start] = numbers.to_numpy(np.float32, na_value=np.nan)
+        rounded = numbers.loc[:, (abs(x[:, :start]) > EXACT).any(axis=0)]
         for name in self.categorical:
             places = _places(where, given[name], self.categories[name])
             x[places >= 0, start + places[places >= 0]] = 1
@@ -140,7 +161,7 @@ class Recipe:
 
     def by_position(self, where: Where, table: pd.DataFrame) -> pd.DataFrame:
         """Names the columns of a table that lacks the labels, and perhaps the dropped columns."""
-        names = names_of_width(where, [self.without([self.label]), self.inputs], table.shape[1])
+        names = names_of_width(where, [self.without(self.labels), self.inputs], table.shape[1])
         return table.set_axis(names, axis=1)
 
     def arranged(self, where: Where, frame: Any) -> Any:
@@ -178,11 +199,12 @@ class Recipe:
         table = table.reset_index(drop=True)
         if self.categories and not is_encoded:
             return self.encode(where, table)
-        return columns.as_numbers(where, _input_columns(where, table, self.encoded))
+        table = _input_columns(where, table, self.encoded)
+        return columns.as_numbers(where, table, missing=self.missing)
 
 
 def _input_columns(where: Where, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """These columns of the table. Each must be there once, and have no empty cell."""
+    """These columns of the table. Each must be there once."""
     if missing := [name for name in names if name not in table]:
         listed = ", ".join(map(repr, table.columns[:30]))
         raise InputError(f"{where} lacks the input column {missing[0]!r}: it has {listed}")
@@ -190,7 +212,6 @@ def _input_columns(where: Where, table: pd.DataFrame, names: list[str]) -> pd.Da
     if table.empty:
         raise InputError(f"{where} has no {'input columns' if len(table) else 'rows of data'}")
     columns.require_distinct_names(where, table)
-    columns.require_full(where, table)
     return table
 
 
@@ -236,7 +257,7 @@ class TableArray(np.ndarray):
         array._origin, array._rows, array._keys = origin, np.arange(len(x)), {}
         if origin.cells is not None:
             ordered = np.sort(x[:: 1 + len(x) // 256], axis=0)
-            variety = (ordered[1:] != ordered[:-1]).sum(axis=0).ravel()
+            variety = (ordered[1:] > ordered[:-1]).sum(axis=0).ravel()
             array._keys = {place: _input(x, place) for place in variety.argsort()[-3:].tolist()}
         return array
 
@@ -253,9 +274,11 @@ class TableArray(np.ndarray):
         rewritten = [
             name
             for name in places.intersection(cells.columns)
-            if not np.array_equal(cells[name].to_numpy(np.float32), _input(x, places.get_loc(name)))
+            if not _equal(
+                cells[name].to_numpy(np.float32, na_value=np.nan), _input(x, places.get_loc(name))
+            )
         ]
-        same = all(np.array_equal(now[place], key[rows]) for place, key in self._keys.items())
+        same = all(_equal(now[place], key[rows]) for place, key in self._keys.items())
         changed = origin.changed or bool(rewritten) or not same
         return origin._replace(cells=cells.drop(columns=rewritten), changed=changed)
 
@@ -305,11 +328,11 @@ def _rows_in_file(
     """
 
     def has_same_order(after: np.ndarray, before: np.ndarray) -> bool:
-        if np.array_equal(after, before):
+        if _equal(after, before):
             return True
         # Scaling keeps a column's order.
-        after = after[before.argsort()]
-        return bool((after[1:] >= after[:-1]).all() and after[-1] > after[0])
+        steps = np.diff(after[before.argsort()[: np.sum(~np.isnan(before))]])
+        return bool((steps >= 0).all() and steps.any())
 
     if 2 * sum(has_same_order(now[place], keys[place][expected]) for place in keys) > len(keys):
         return expected
@@ -358,9 +381,22 @@ def as_pandas(frame: Any) -> pd.DataFrame:
 
 
 def _places(where: Where, column: pd.Series, categories: Sequence[str]) -> np.ndarray:
-    """Each cell's index in `categories`, or -1."""
+    """Each cell's index in `categories`, or -1. pandas reads NA as empty, so either may match."""
+    gaps = np.flatnonzero(marks_a_gap(np.array(categories, object)))
+    places, is_filled = np.full(len(column), -1), column.notna().to_numpy()
+    if is_filled.any():
+        places[is_filled] = _places_of_values(where, column[is_filled], categories)
+    if gaps.size:
+        unknown = np.flatnonzero(places < 0)
+        gap = categories.index("") if "" in categories else gaps[0]
+        places[unknown[marks_a_gap(column.to_numpy()[unknown])]] = gap
+    return places
+
+
+def _places_of_values(where: Where, column: pd.Series, categories: Sequence[str]) -> np.ndarray:
     # pandas may have read the category "07" as the number 7.
-    numbers = pd.Index(pd.to_numeric(np.array(categories, object), errors="coerce"))
+    spelt = categories[:-1] if categories[-1] == "" else categories
+    numbers = pd.Index(pd.to_numeric(np.array(spelt, object), errors="coerce"))
     if column.dtype.kind in "iuf" and numbers.is_unique and not numbers.hasnans:
         places = numbers.get_indexer(column)
         if (places >= 0).all():

@@ -9,8 +9,9 @@ import pandas as pd
 
 from uc_jax.data.inputs import Inputs, row_chunks, to_numpy
 from uc_jax.data.recipe import Origin
+from uc_jax.data.targets import are_classes
 
-_LEAST_ROWS, _MOST_COLUMNS = 4096, 96
+_LEAST_ROWS, _MOST_COLUMNS, _MOST_TARGETS = 4096, 96, 4
 
 
 class TableSample(NamedTuple):
@@ -21,7 +22,8 @@ class TableSample(NamedTuple):
         numbers: numeric inputs, of shape (rows, len(places)).
         places: their positions among the table's inputs.
         cells: the categorical and the dropped columns.
-        y: the labels, or None.
+        y: the labels or targets, or None.
+        unit: what a row stands for: a "row", or a "group" of which it is the only one here.
     """
 
     origin: Origin
@@ -29,6 +31,7 @@ class TableSample(NamedTuple):
     places: np.ndarray
     cells: pd.DataFrame
     y: np.ndarray | None
+    unit: str
 
     def called(self, column: str) -> str:
         """What a message calls a column: its name, or its number if the table has no header."""
@@ -43,7 +46,7 @@ class PooledColumns(NamedTuple):
         names: the numeric inputs, and then the other columns.
         values: of shape (len(names), rows), with NaN for an empty cell.
         numeric: how many of them are numeric inputs.
-        y: class indices, or None if a sample has no labels.
+        y: class indices, or None if a sample has no labels. Numbers are cut in two at their median.
     """
 
     names: list[str]
@@ -54,16 +57,22 @@ class PooledColumns(NamedTuple):
     def peers(self, index: int) -> np.ndarray:
         """The other numeric inputs with about this column's range, as pixels or tokens have."""
         values, own = self.values[: self.numeric], self.values[index]
-        apart = np.maximum(abs(values.min(axis=1) - own.min()), abs(values.max(axis=1) - own.max()))
-        return np.setdiff1d(np.flatnonzero(apart <= np.ptp(own) / 5), index)
+        low, high = np.nanmin(own), np.nanmax(own)
+        ends = np.array([np.fmin.reduce(values, 1) - low, np.fmax.reduce(values, 1) - high])
+        return np.setdiff1d(np.flatnonzero(abs(ends).max(axis=0) <= (high - low) / 5), index)
 
 
 def sample_of(
-    x: Any, origin: Origin, y: np.ndarray | None, like: TableSample | None = None
+    x: Any,
+    origin: Origin,
+    y: np.ndarray | None,
+    like: TableSample | None = None,
+    among: np.ndarray | None = None,
 ) -> TableSample:
     """Samples enough rows to hold hundreds of pairs, if each row has a partner in its group.
 
-    Of wide inputs it takes about 96 columns, or those of the training sample `like`.
+    Of wide inputs it takes about 96 columns, or those of the training sample `like`. If the rows
+    have groups, `among` lists one row of each.
     """
     # The inputs' own dtype is kept, since float32 would merge large numbers.
     stored = x.source if isinstance(x, Inputs) else x
@@ -71,9 +80,10 @@ def sample_of(
     def read(rows: np.ndarray) -> np.ndarray:
         return to_numpy(stored[rows]).reshape(len(rows), -1)
 
-    n = x.shape[0]
+    n = x.shape[0] if among is None else len(among)
     count = min(n, max(_LEAST_ROWS, 30 * math.isqrt(n)))
     rows = np.sort(np.random.default_rng(0).choice(n, count, replace=False))
+    rows, unit = (rows, "row") if among is None else (among[rows], "group")
     parts = row_chunks(x, rows)
     numeric = pd.Index(origin.recipe.numeric)
     if like:
@@ -86,9 +96,9 @@ def sample_of(
     names = list(numeric[places])
     cells = pd.DataFrame(index=rows) if origin.cells is None else origin.cells.iloc[rows]
     for name in cells.columns.intersection(names):
-        numbers[:, names.index(name)] = cells[name]
+        numbers[:, names.index(name)] = cells[name].to_numpy(float, na_value=np.nan)
     cells = cells.loc[:, ~cells.columns.isin(numeric)]
-    return TableSample(origin, numbers, places, cells, None if y is None else y[rows])
+    return TableSample(origin, numbers, places, cells, None if y is None else y[rows], unit)
 
 
 def _columns_to_examine(x: np.ndarray) -> np.ndarray:
@@ -96,7 +106,7 @@ def _columns_to_examine(x: np.ndarray) -> np.ndarray:
     places, third = np.arange(x.shape[1]), _MOST_COLUMNS // 3
     if len(places) <= _MOST_COLUMNS:
         return places
-    ends = np.arcsinh(np.array([x.min(axis=0), x.max(axis=0)], float))
+    ends = np.arcsinh(np.nan_to_num(np.array([np.fmin.reduce(x), np.fmax.reduce(x)], float)))
     oddness = abs(ends - np.median(ends, axis=1, keepdims=True)).sum(axis=0)
     outermost = np.minimum(places, places[::-1]).argsort()[:third]
     return np.unique([*outermost, *oddness.argsort()[-third:], *places[:: len(places) // third]])
@@ -108,11 +118,30 @@ def pooled(samples: Sequence[TableSample]) -> PooledColumns:
     others = [x for x in first.cells if all(x in sample.cells for sample in samples)]
     coded = (_as_codes(pd.concat([sample.cells[x] for sample in samples])) for x in others)
     values = np.vstack([np.hstack([sample.numbers.T for sample in samples]), *coded])
-    labels = [sample.y.astype(str) for sample in samples if sample.y is not None]
-    y = pd.factorize(np.strings.lower(np.concatenate(labels)))[0] if labels else None
-    y = y if len(labels) == len(samples) else None
+    labels, y = [sample.y for sample in samples if sample.y is not None], None
+    if len(labels) == len(samples) and all(map(are_classes, labels)):
+        y = pd.factorize(np.strings.lower(np.concatenate([x.astype(str) for x in labels])))[0]
+    elif len(labels) == len(samples):
+        y = halves(np.concatenate(labels))
     names = pd.Index(first.origin.recipe.numeric)[first.places]
     return PooledColumns([*names, *others], np.ascontiguousarray(values), len(names), y)
+
+
+def halves(values: np.ndarray) -> np.ndarray:
+    """Whether each value lies above the median, as 0 or 1. Ties go to the smaller side."""
+    middle = np.median(values)
+    above = (
+        values > middle if np.sum(values > middle) >= np.sum(values < middle) else values >= middle
+    )
+    return above.astype(int)
+
+
+def by_target(samples: Sequence[TableSample]) -> list[list[TableSample]]:
+    """The samples with one target at a time. Of many, those that split the rows most evenly."""
+    if (y := samples[0].y) is None or y.ndim == 1:
+        return [list(samples)]
+    chosen = np.argsort([-halves(x).var() for x in y.T], kind="stable")[:_MOST_TARGETS]
+    return [[x if x.y is None else x._replace(y=x.y[:, i]) for x in samples] for i in chosen]
 
 
 def chance_of_differing(y: np.ndarray) -> float:

@@ -12,9 +12,11 @@ import pandas as pd
 from uc_jax._checks import InputError
 from uc_jax.data import headerless
 from uc_jax.data.formats import columns, layouts, tables
-from uc_jax.data.options import DataOptions
+from uc_jax.data.options import DataOptions, Reading
 from uc_jax.data.recipe import Recipe, TableArray, names_of_width
 from uc_jax.data.scores import score_recipe
+from uc_jax.data.targets import as_targets
+from uc_jax.data.units import as_groups
 
 _LOG = logging.getLogger(__name__)
 
@@ -26,57 +28,72 @@ def read_labelled_table(
     *,
     quiet: bool = False,
     logits: bool = False,
-) -> tuple[TableArray, np.ndarray]:
-    """Reads a table that has a column of labels.
+) -> tuple[TableArray, np.ndarray, np.ndarray | None]:
+    """Reads a table that has a column of labels, or columns of numeric targets.
 
     Args:
         path: a text or Parquet table.
         options: how it is read, and what becomes of its columns.
         like: the training file's recipe, if this is a test file.
-        quiet: whether to say nothing of row names that are left out.
+        quiet: whether to say nothing of the columns that are left out or empty.
         logits: whether the inputs are a model's scores, one column for each class.
 
     Returns:
-        The inputs, and the labels as they are stored.
+        The inputs, the targets, and the groups or None. Classes are as they are stored.
     """
+    reading = Reading.of(options)
     # The options name the training file's columns. Only a headerless table must have the same.
     if like and (like.named or like.label is None):
-        options = dataclasses.replace(options, categorical=(), drop_columns=(), keep_columns=())
+        reading = dataclasses.replace(reading, categorical=(), drop_columns=(), keep_columns=())
 
     def numeric(names: list[str]) -> list[str]:
-        return (like if like and like.named else _labelled_recipe(path, names, options)).numeric
+        own = _labelled_recipe(path, names, reading)
+        are_numbers = reading.targets != "classes" and not reading.classes
+        return (like if like and like.named else own).numeric + own.labels * are_numbers
 
     find = functools.partial(layouts.without_header, path)
-    if options.header:
-        find = functools.partial(layouts.with_header, path, label_column=options.label_column)
-    table = tables.read_table(path, options, find, numeric)
+    if reading.header:
+        find = functools.partial(layouts.with_header, path, label_column=reading.label_column)
+    table = tables.read_table(path, reading, find, numeric)
     table = columns.without_row_names(path, table, quiet=quiet)
-    own = _labelled_recipe(path, list(table.columns), tables.without_index(table, options))
+    own = _labelled_recipe(path, list(table.columns), tables.without_index(table, reading))
     label = str(own.label)
-    columns.require_distinct_names(path, table.loc[:, table.columns == label])
-    columns.require_full(path, table[[label]])
-    labels = table.pop(label).to_numpy()
-    if options.header and not label.isdigit():
-        columns.refuse_a_header_of_data(path, table, labels, label)
+    columns.require_distinct_names(path, table.loc[:, table.columns.isin([*own.labels, own.group])])
+    targets, table = table[own.labels], table.drop(columns=own.labels)
+    columns.require_full(path, targets, are_inputs=False)
+    if reading.header and not label.isdigit():
+        columns.refuse_a_header_of_data(path, table, targets[label].to_numpy(), label)
+    if reading.targets != "classes" and not reading.classes:
+        y = as_targets(str(path), targets, reading.targets, from_table=True)
+    elif own.more_labels:
+        y = as_targets(str(path), targets, None, from_table=True)
+    else:
+        y = targets[label].to_numpy()
+    groups = None
+    if own.group:
+        groups = as_groups(f"{own.group!r} in {path}", table[own.group], len(y), from_table=True)
     if like is None:
-        if logits and own.named:
-            own = score_recipe(str(path), own, table, labels, options.classes or None)
+        if logits and own.named and reading.targets == "classes":
+            own = score_recipe(str(path), own, table, y, reading.classes or None)
         like = own.fitted(path, table)
     elif like.named or like.label is None:
-        table = _matched(path, table, like, label)
+        table = _matched(path, table, like, [own.group])
     else:
         names_of_width(path, [list(like.names)], len(own.names))
     x = like.encode(path, table)
-    is_last_alone = np.sum(labels == labels[-1]) == 1
-    if not options.classes and is_last_alone and columns.ends_in_sums(x[:, : len(like.numeric)]):
+    numbers = np.asarray(x)[:, : len(like.numeric)]
+    is_last_alone = (y == y[-1]).reshape(len(y), -1).all(axis=1).sum() == 1
+    if not reading.classes and is_last_alone and columns.ends_in_sums(numbers):
         raise InputError(
-            f"the last row of {path}, {labels[-1]!r}, holds the sums of the others: remove it"
+            f"the last row of {path}, {str(y[-1])!r}, holds the sums of the others: remove it"
         )
-    return x, labels
+    for index in () if quiet or not like.missing else np.flatnonzero(np.isnan(numbers).all(axis=0)):
+        _LOG.warning("The column %r of %s has no value in any row.", like.numeric[index], path)
+    return x, y, groups
 
 
 def read_unlabelled_table(
-    path: Path, options: DataOptions, like: Recipe | None, training: headerless.Column | None
+    path: Path, options: Reading, like: Recipe | None, training: headerless.Column | None
 ) -> TableArray:
     """Reads a table that may lack the labels.
 
@@ -103,19 +120,21 @@ def read_unlabelled_table(
 
 
 def _labelled_recipe(path: Path, names: Sequence[str], options: DataOptions) -> Recipe:
-    wanted = [options.label_column]
-    (label,) = columns.find_columns(path, names, "label_column", wanted, by_name=options.header)
-    return Recipe.of(path, names if options.header else len(names), options, label)
+    wanted = columns.label_names(options.label_column, names)
+    labels = columns.find_columns(path, names, "label_column", wanted, by_name=options.header)
+    if len(set(labels)) < len(labels):
+        raise InputError(f"--label_column names a column twice: {options.label_column}")
+    return Recipe.of(path, names if options.header else len(names), options, *labels)
 
 
-def _read_by_name(
-    path: Path, options: DataOptions, like: Recipe | None
-) -> tuple[pd.DataFrame, Recipe]:
+def _read_by_name(path: Path, options: Reading, like: Recipe | None) -> tuple[pd.DataFrame, Recipe]:
     """A table with a header and perhaps no labels, and the recipe that names its columns."""
-    label = columns.column_key(options.label_column)
+    given = options.label_column
+    labels = [columns.column_key(x) for x in dict.fromkeys([given, *columns.label_names(given)])]
+    group = [columns.column_key(options.group_column)] if options.group_column else []
     # Beside a training matrix the options are positions, which name nothing here.
     listed = () if like else (*options.categorical, *options.drop_columns)
-    text = [label, *map(columns.column_key, listed)]
+    text = [*labels, *group, *map(columns.column_key, listed)]
 
     def numeric(names: list[str]) -> list[str]:
         return like.numeric if like and like.named else [x for x in names if x not in text]
@@ -126,19 +145,21 @@ def _read_by_name(
     table = tables.read_table(path, options, find, numeric, ragged=True)
     table = columns.without_row_names(path, table)
     if like:
-        return _matched(path, table, like, label), like
+        return _matched(path, table, like, [*labels, *group]), like
     dropped = [columns.column_key(name) for name in options.drop_columns]
     for name in sorted(set(dropped) - set(table)):
         _LOG.warning("%s has no column %r to leave out.", path, name)
-    present = tuple(name for name in dropped if name in table and name != label)
-    options = dataclasses.replace(options, drop_columns=present)
-    return table, Recipe.of(path, table.columns, tables.without_index(table, options), label)
+    present = tuple(name for name in (*dropped, *group) if name in table and name not in labels)
+    options = dataclasses.replace(options, drop_columns=present, group_column="")
+    return table, Recipe.of(path, table.columns, tables.without_index(table, options), *labels)
 
 
-def _matched(path: Path, table: pd.DataFrame, like: Recipe, label: str) -> pd.DataFrame:
+def _matched(
+    path: Path, table: pd.DataFrame, like: Recipe, no_inputs: Sequence[str | None]
+) -> pd.DataFrame:
     """A second table under the names that the training file's recipe uses."""
     if not like.named:
-        others = [label, *table.attrs.get("index", ())]
+        others = [*no_inputs, *table.attrs.get("index", ())]
         return like.by_position(path, table.drop(columns=others, errors="ignore"))
     for name in table.columns.difference(like.names):
         _LOG.warning("Left out %r of %s, which the training file does not have.", name, path)

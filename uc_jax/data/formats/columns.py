@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
+from uc_jax.data.inputs import WHO_FILLS, marks_a_gap
 from uc_jax.data.labels import clean_text
 
 _LOG = logging.getLogger(__name__)
 # A file, or the name of an argument.
 Where = Path | str
+_FILLING = f"{WHO_FILLS} (with load_data, give missing=True)"
 
 
 def column_key(name: Any) -> str:
@@ -50,8 +52,13 @@ def find_columns(
     return found
 
 
-def as_numbers(path: Where, table: pd.DataFrame) -> pd.DataFrame:
-    """The table with any column of text or objects turned into numbers."""
+def label_names(given: str, names: Sequence[str] = ()) -> list[str]:
+    """The columns that --label_column lists. A comma may also be part of one of the `names`."""
+    return [given] if column_key(given) in names else given.split(",")
+
+
+def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd.DataFrame:
+    """The table with any text or objects as numbers. With `missing`, a gap such as NA is a NaN."""
     others = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]
     table = table.copy(deep=False)
     for name in others:
@@ -59,12 +66,16 @@ def as_numbers(path: Where, table: pd.DataFrame) -> pd.DataFrame:
         # pandas would count a date's nanoseconds.
         dated = pd.api.types.infer_dtype(cells).startswith(("date", "time"))
         table[name] = pd.to_numeric(cells.astype(str) if dated else cells, errors="coerce")
-        if (failed := table[name].isna().to_numpy()).any():
-            row = int(failed.argmax())
+        failed = np.flatnonzero(table[name].isna() & column.notna())
+        words = failed[~marks_a_gap(cells.to_numpy()[failed])]
+        for row in words if missing or words.size else failed:
+            advice = "Mend it, or list the column in --categorical or --drop_columns"
             raise InputError(
                 f"{path} has {str(column.iloc[row])[:100]!r} in data row {row + 1}, {name!r}: "
-                "not a number. Mend it, or list the column in --categorical or --drop_columns"
+                f"not a number{f'. {advice}' if words.size else f', and {_FILLING}'}"
             )
+    if not missing:
+        require_full(path, table)
     return table
 
 
@@ -73,11 +84,12 @@ def require_distinct_names(path: Where, table: pd.DataFrame) -> None:
         raise InputError(f"{path} has two columns {table.columns[table.columns.duplicated()][0]!r}")
 
 
-def require_full(path: Where, table: pd.DataFrame) -> None:
+def require_full(path: Where, table: pd.DataFrame, *, are_inputs: bool = True) -> None:
     if (empty := table.isna().to_numpy()).any():
         row, column = np.argwhere(empty)[0]
         raise InputError(
-            f"{path} has an empty cell in data row {row + 1}, {table.columns[column]!r}"
+            f"{path} has an empty cell in data row {row + 1}, {table.columns[column]!r}: "
+            + (_FILLING if are_inputs else "a missing label is never filled, so remove that row")
         )
 
 
@@ -103,15 +115,19 @@ def are_row_names(column: pd.Series) -> bool:
 
 
 def categories_of(path: Where, column: pd.Series) -> tuple[str, ...]:
-    """A column's different values in sorted order, which is by size if all are numbers."""
-    distinct = np.unique(clean_text(f"{column.name!r} in {path}", column.to_numpy()))
+    """A column's different values in sorted order, which is by size if all are numbers.
+
+    If it has empty cells, their category "" comes last.
+    """
+    distinct = np.unique(clean_text(f"{column.name!r} in {path}", column.dropna().to_numpy()))
     if len(set(category_keys(distinct))) < len(distinct):
         raise InputError(
             f"some categories of {column.name!r} in {path} differ only in letter case, or in how a "
             "number is written: unify them"
         )
     numbers = pd.to_numeric(distinct.astype(object), errors="coerce")
-    return tuple((distinct if np.isnan(numbers).any() else distinct[numbers.argsort()]).tolist())
+    found = (distinct if np.isnan(numbers).any() else distinct[numbers.argsort()]).tolist()
+    return (*found, "") if column.hasnans and "" not in found else tuple(found)
 
 
 def category_keys(categories: Any) -> list[str]:
@@ -132,5 +148,5 @@ def refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, labe
 
 def ends_in_sums(numeric: np.ndarray) -> bool:
     """Whether the last row holds the sums of the others, of which there are four or more."""
-    sums, last = numeric[:-1].sum(axis=0, dtype=float), numeric[-1]
+    sums, last = np.nansum(numeric[:-1], axis=0, dtype=float), np.nan_to_num(numeric[-1])
     return bool(len(numeric) > 4 and last.any() and np.allclose(sums, last, rtol=1e-4, atol=0))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uc_jax._checks import InputError
-from uc_jax.data.formats.columns import column_key
+from uc_jax.data.formats.columns import column_key, label_names
 
 _TITLE_LINES, _LONGEST_CELL = 50, 10_000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -52,7 +52,7 @@ def _from(separator: str, names: list[str], rows: Rows, start: int) -> Layout:
 def with_header(path: Path, lines: list[str], label_column: str) -> Layout:
     """The header is the first row that names the label column and another."""
     label = column_key(label_column)
-    if header := _first_naming(lines, {label}):
+    if header := _first_naming(lines, {label, *map(column_key, label_names(label))}):
         return _below(path, lines, header)
     problem = (
         f"with a column {label!r} and another: name the labels' column with --label_column, give "

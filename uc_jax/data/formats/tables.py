@@ -17,9 +17,10 @@ from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.data.formats import arrays
 from uc_jax.data.formats.arrays import check_bytes, reading
-from uc_jax.data.formats.columns import column_key, is_saved_index
+from uc_jax.data.formats.columns import column_key, is_saved_index, label_names
 from uc_jax.data.formats.layouts import Layout
-from uc_jax.data.options import DataOptions
+from uc_jax.data.inputs import marks_a_gap
+from uc_jax.data.options import DataOptions, Reading
 
 _TEXT_NAME = re.compile(r"\.(csv|tsv|tab|txt|dat|data)(\.(gz|bz2|xz|zst))?$|\.zip$", re.IGNORECASE)
 _PARQUET = (".parquet", ".pq")
@@ -86,9 +87,10 @@ def read_parquet(path: Path, options: DataOptions, *, index: bool = False) -> pd
     return table
 
 
-def without_index(table: pd.DataFrame, options: DataOptions) -> DataOptions:
+def without_index(table: pd.DataFrame, options: Reading) -> Reading:
     """The options under which the columns that were a stored frame's index are dropped."""
-    used = map(column_key, (options.label_column, *options.categorical, *options.drop_columns))
+    labels = label_names(options.label_column, list(table))
+    used = map(column_key, (*labels, *options.categorical, *options.drop_columns))
     index = sorted(set(table.attrs.get("index", ())) - set(used))
     return dataclasses.replace(options, drop_columns=(*options.drop_columns, *index))
 
@@ -134,8 +136,18 @@ def read_rows(
         table = _with_its_decimal_sign(path, with_decimal, layout, as_text)
     _checks.at_most(f"the number of rows in {path}", len(table), most)
     table = table.dropna(how="all").reset_index(drop=True)
+    if layout.separator == " " and isinstance(options, Reading) and options.missing:
+        _require_equal_rows(path, table)
     table = table.reindex(columns=range(max(len(layout.names), table.shape[1])))
     return table.set_axis(layout.names + [""] * (table.shape[1] - len(layout.names)), axis=1)
+
+
+def _require_equal_rows(path: Path, table: pd.DataFrame) -> None:
+    if (short := table.dropna(axis=1, how="all").iloc[:, -1].isna()).any():
+        raise InputError(
+            f"data row {short.argmax() + 1} of {path} is short, and spaces do not show which cell "
+            "is missing: write NA in it"
+        )
 
 
 def _reading_text(path: Path) -> AbstractContextManager[None]:
@@ -171,7 +183,11 @@ def _with_its_decimal_sign(
             yield from cells[cells.str.fullmatch(pattern)]
 
     if (example := next(matching(table, _DECIMAL_COMMA), None)) is None:
-        _refuse_points_as_thousands(path, table, parse, layout.separator)
+        gapped = table.select_dtypes(exclude=["number", "bool"]).columns.difference(as_text)
+        numbers = table.copy(deep=False)
+        for index in gapped:
+            numbers[index] = pd.to_numeric(table[index], errors="coerce")
+        _refuse_points_as_thousands(path, numbers, parse, layout.separator)
         return table
     # Spreadsheets separate with semicolons just where the comma is the decimal sign.
     could_be_thousands = (re.fullmatch(_THOUSANDS, x) for x in matching(table, _DECIMAL_COMMA))
@@ -198,7 +214,7 @@ def _refuse_points_as_thousands(
     fractions = (floats % 1 > 0) & (abs(floats) < 1)
     suspects = floats.columns[in_thousandths.all() & ~fractions.any() & (floats % 1 == 0).any()]
     for _, column in (parse(".", list(suspects))[suspects] if len(suspects) else table[[]]).items():
-        cells = column.dropna().str.strip()
+        cells = column[~marks_a_gap(column.to_numpy())].str.strip()
         has_point = cells.str.contains(".", regex=False)
         pointed, whole = cells[has_point], cells[~has_point]
         if len(pointed) and len(whole) and pointed.str.fullmatch(_THOUSANDS).all():

@@ -123,7 +123,7 @@ def _recipe_from_data(config: CertifyConfig, digest: str) -> Recipe | None:
     if not (is_table_name(path) and config.header):
         return None
     with contextlib.suppress(InputError):
-        x, y = read_labelled_table(existing(path), config, quiet=True)
+        x, y, _ = read_labelled_table(existing(path), config, quiet=True)
         if DataFile(x, flat_labels("y", y)).digest() == digest:
             return recipe_of(x)
     raise InputError(
