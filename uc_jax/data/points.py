@@ -232,7 +232,7 @@ def _by_recipe(name: str, x: Any, like: Inputs) -> Any:
     return dataclasses.replace(found, dtype=like.dtype) if like.dtype.kind == "f" else found
 
 
-def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
+def checked_inputs(name: str, x: Any, like: Inputs, *, missing: bool = False) -> Inputs:
     """Checks inputs that have no labels against the training inputs.
 
     Args:
@@ -240,8 +240,8 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
         x: one point or more, in any form that `as_points` takes. A loader's batches may have
             labels, which are ignored. If the training inputs came from a table, a frame is
             read by its recipe.
-        like: the checked training inputs, or some rows of them. If they may have missing cells, so
-            may `x`.
+        like: the checked training inputs, or some rows of them.
+        missing: whether `x` may have missing cells. It also may if `like` does.
 
     Returns:
         The inputs, packed as `like` is if there are several.
@@ -249,6 +249,7 @@ def checked_inputs(name: str, x: Any, like: Inputs) -> Inputs:
     Raises:
         InputError: if a point has another shape or other columns, an infinity or a stray NaN.
     """
+    like = as_inputs("x", like, missing=missing)
     if is_loader(x) and not isinstance(x, list | tuple):
         x = read_unlabelled_loader(name, x, packing_of(like))
     if isinstance(x, Mapping) or (packing_of(like) and is_several(x)):

@@ -31,7 +31,7 @@ class TableSample(NamedTuple):
     places: np.ndarray
     cells: pd.DataFrame
     y: np.ndarray | None
-    unit: str
+    unit: str = "row"
 
     def called(self, column: str) -> str:
         """What a message calls a column: its name, or its number if the table has no header."""
