@@ -47,6 +47,7 @@ def arguments(name, s):
         **dict.fromkeys(["logits", "samples", "probabilities", "weights", "class_errors"], x[0]),
         **dict.fromkeys(["sample", "data"], data.Dataset(x, POINTS.y)),
         **dict.fromkeys(["phi", "function", "log_mgf"], jnp.square),
+        "losses": x[0],
         "key": jax.random.fold_in(KEY, s.astype("int32")),
         **{"y": POINTS.y, "label": 1, "m": 2, "trials": 2, "input_dim": 2, "activation": "relu"},
         **{"model": MLP, "apply_fn": MLP.apply, "optimizer": optax.sgd(0.1), "setting": setting},

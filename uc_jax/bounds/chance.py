@@ -1,10 +1,11 @@
-"""The error of a constant predictor, and why a trained network may do no better."""
+"""Why a trained network may do no better than a constant predictor."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from uc_jax.bounds.baseline import baseline_of as baseline_of
 from uc_jax.data.inputs import Inputs
 from uc_jax.networks.function import Classifier
 
@@ -15,11 +16,6 @@ _CAUSES = (
     "the weights may be untrained, as when --params is forgotten, or the classes' order or the "
     "inputs' layout or scale may not be those of training"
 )
-
-
-def baseline_of(y: np.ndarray) -> float:
-    """The error of always giving the commonest of these class indices."""
-    return 1 - float(np.bincount(y).max()) / len(y)
 
 
 def diagnose(

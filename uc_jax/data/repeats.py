@@ -1,8 +1,10 @@
 """Finds duplicate rows, which could break a certificate's assumption of i.i.d. points.
 
-A *twin* is a row whose input the predictor or its prior was also trained on. It counts as an error.
-A *copy* repeats an earlier row's input and label. The i.i.d. sample may be the rows with the copies
-or those without, so the certificate is the larger of the two. docs/guards.md has the argument.
+A *twin* is a row whose input the predictor or its prior was also trained on. It takes the loss's
+upper limit. A *copy* repeats an earlier row's input and, if the targets are classes, its label. The
+i.i.d. sample may be the rows with the copies or those without, so the certificate is the larger of
+the two. Where rows come in groups, a whole group is a twin or a copy. docs/guards.md has the
+argument.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,16 +35,49 @@ class Repeats(NamedTuple):
 
     Attributes:
         twins: boolean, of shape (points,): the input also occurs in data that was trained on.
-        copies: boolean, of shape (points,): an earlier point has the same input and label.
+        copies: boolean, of shape (points,): it repeats an earlier point.
+        groups: each point's group, numbered from 0, or None if the points are independent. The
+            first two are then true of all of a group's points, or of none.
     """
 
     twins: np.ndarray
     copies: np.ndarray
+    groups: np.ndarray | None = None
+
+    @property
+    def units(self) -> int:
+        """The least n of a sample: the points, or the groups, that are not copies."""
+        return self.count(~self.copies)
+
+    def count(self, rows: np.ndarray) -> int:
+        """How many independent units these points are, given by index or as a mask."""
+        return len(self.copies[rows] if self.groups is None else np.unique(self.groups[rows]))
 
     def samples(self) -> list[np.ndarray]:
         """Indices of each candidate i.i.d. sample: all points, and, if any, all but the copies."""
         every = np.arange(len(self.copies))
         return [every, every[~self.copies]] if self.copies.any() else [every]
+
+    def unit_losses(
+        self, losses: np.ndarray, upper: float, where: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """For each of `samples()`, each unit's loss in float64: a point's, or a group's mean.
+
+        Args:
+            losses: each point's.
+            upper: the loss's limit, which twins take.
+            where: a mask of the points to count, such as a class's. A group with none is left out.
+        """
+        counted, found = np.where(self.twins, upper, np.asarray(losses, np.float64)), []
+        for sample in self.samples():
+            rows = sample if where is None else sample[where[sample]]
+            units = counted[rows]
+            if self.groups is not None:
+                sizes = np.bincount(self.groups[rows])
+                totals = np.bincount(self.groups[rows], units)
+                units = np.minimum(totals[sizes > 0] / sizes[sizes > 0], upper)
+            found.append(units)
+        return found
 
     def largest(self, limit: Callable[[int, int], Any], wrong: np.ndarray) -> float:
         """The largest bound `limit(errors, n)` over `samples()`.
@@ -54,12 +89,17 @@ class Repeats(NamedTuple):
 
     def note(self, points: str, seen: str = "a training point", counted_as: str = "errors") -> str:
         """A sentence for the user on the duplicates found, or an empty string if there are none."""
-        total, done = f"of the {len(self.twins):,} {points}", []
-        if twins := self.twins.sum():
-            done.append(f"{twins:,} {total} equal {seen}, and count as {counted_as}")
-        if copies := self.copies.sum():
+        total, done = f"of the {self.count(np.ones_like(self.twins)):,}", []
+        if self.groups is None:
+            total, twin, copy = f"{total} {points}", f"equal {seen}", "are copies of others"
+        else:
+            total = f"{total} groups of {points}"
+            twin, copy = f"share an id or a row with {seen}", "share a row with an earlier group"
+        if twins := self.count(self.twins):
+            done.append(f"{twins:,} {total} {twin}, and count as {counted_as}")
+        if copies := self.count(self.copies):
             larger = "the figure is the larger of those with and without them"
-            done.append(f"{copies:,} {total} are copies of others, so {larger}")
+            done.append(f"{copies:,} {total} {copy}, so {larger}")
         return "; ".join([*done, LIFT]) if done else ""
 
 
@@ -89,10 +129,35 @@ def row_ids(*arrays: Any, natural_repeats: bool = False) -> list[np.ndarray]:
     return np.split(_merge_rounded_copies(inputs, ids), ends[:-1])
 
 
-def find_repeats(ids: np.ndarray, y: np.ndarray, seen: Sequence[int] | np.ndarray = ()) -> Repeats:
-    """Finds copies and twins, given the points' `row_ids` and labels, and the ids trained on."""
-    copies = pd.DataFrame({"x": ids, "y": y}).duplicated().to_numpy()
-    return Repeats(np.isin(ids, np.asarray(seen, ids.dtype)), copies)
+def find_repeats(
+    ids: np.ndarray,
+    y: np.ndarray | None,
+    seen: Sequence[int] | np.ndarray = (),
+    groups: np.ndarray | None = None,
+    seen_groups: Sequence[Any] | np.ndarray = (),
+    targets: str | None = None,
+) -> Repeats:
+    """Finds the twins and the copies among some points.
+
+    Args:
+        ids: the points' `row_ids`.
+        y: their targets, if they have any.
+        seen: the `row_ids` of the data that was trained on.
+        groups: each point's group, by any id, if they come in groups.
+        seen_groups: the groups of the data that was trained on, by the same ids.
+        targets: a loss's kind of targets. By default, a vector of integers holds classes.
+    """
+    # Replicates of one input never have equal real targets, and are no more independent for that.
+    by_label = targets in ("classes", None) and np.ndim(y) == 1 and np.asarray(y).dtype.kind != "f"
+    rows = pd.DataFrame({"x": ids, "y": y if by_label else 0})
+    twins = np.isin(ids, np.asarray(seen, ids.dtype))
+    if groups is None:
+        return Repeats(twins, rows.duplicated().to_numpy())
+    twins |= pd.Index(groups).isin(seen_groups)
+    # Groups are numbered as they first appear. Within one, rows may depend on each other freely.
+    codes = pd.factorize(groups)[0]
+    copies = codes > rows.assign(group=codes).groupby(["x", "y"])["group"].transform("min").values
+    return Repeats(np.isin(codes, codes[twins]), np.isin(codes, codes[copies]), codes)
 
 
 def _merge_rounded_copies(inputs: Sequence[Inputs], ids: np.ndarray) -> np.ndarray:

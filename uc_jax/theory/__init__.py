@@ -29,6 +29,7 @@ from uc_jax.theory.bernstein import (
     bernstein_tail,
     empirical_bernstein_radius,
 )
+from uc_jax.theory.betting import betting_bound
 from uc_jax.theory.binomial import binomial_upper_bound
 from uc_jax.theory.chernoff import chernoff_radius, chernoff_sample_size, chernoff_tail
 from uc_jax.theory.classes import (
@@ -128,6 +129,7 @@ __all__ = [
     "bernstein_radius",
     "bernstein_sample_size",
     "bernstein_tail",
+    "betting_bound",
     "bias_variance",
     "binary_kl",
     "binomial_upper_bound",

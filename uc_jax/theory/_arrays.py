@@ -134,14 +134,14 @@ def formula(
                         result = result * jnp.where(jnp.isnan(array), jnp.nan, 1.0)
                     return result
                 result = np.asarray(result, np.float64)
-                return _to_jax(result, lower_limit) if in_jax(*given.values()) else result[()]
+                return to_jax(result, lower_limit) if in_jax(*given.values()) else result[()]
 
         return call
 
     return decorate
 
 
-def _to_jax(exact: np.ndarray, down: bool) -> jax.Array:
+def to_jax(exact: np.ndarray, down: bool) -> jax.Array:
     """Casts float64 to JAX's default float type, rounding up, or down if `down`."""
     nearest = exact.astype(jnp.result_type(float))
     inward = nearest > exact if down else nearest < exact
