@@ -8,12 +8,12 @@ import numpy as np
 from uc_jax import _checks, theory
 from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
-from uc_jax.bounds.baseline import point_weights
 from uc_jax.bounds.classes import class_limits
 from uc_jax.bounds.limits import binary_limit, real_limit
 from uc_jax.data.independence import NO_EVIDENCE, Evidence
 from uc_jax.data.repeats import Repeats
 from uc_jax.losses import Loss, zero_one
+from uc_jax.losses import mean_loss as mean_loss
 from uc_jax.measures.measure import joined
 
 # The chance that test points of the same law seem to contradict a true certificate.
@@ -145,19 +145,6 @@ def _lower_limit(units: np.ndarray, loss: Loss, repeats: Repeats) -> float:
 def worst_case(loss: Loss) -> str:
     """What twins count as, in the words of `Repeats.note`."""
     return "errors" if loss.is_zero_one else f"the loss's upper limit, {loss.upper:g}"
-
-
-def mean_loss(
-    losses: np.ndarray,
-    loss: Loss = zero_one,
-    y: np.ndarray | None = None,
-    groups: np.ndarray | None = None,
-) -> float:
-    """The measured value of what is certified, before any guard.
-
-    Each group has equal weight. So has each class that occurs, in the balanced error.
-    """
-    return float(np.average(losses, weights=point_weights(loss, y, groups)))
 
 
 @host_only()

@@ -122,6 +122,9 @@ def row_ids(*arrays: Any, natural_repeats: bool = False) -> list[np.ndarray]:
         with np.errstate(over="ignore"):
             # Adding 0 turns -0.0 into 0.0.
             rows = np.ascontiguousarray(batch.reshape(len(batch), -1), common) + common.type(0)
+        if floats:
+            # A missing cell has many bit patterns.
+            rows[np.isnan(rows)] = np.nan
         # A hash collision (probability 2^-64 for a pair) could only loosen a certificate.
         return np.fromiter(map(hash, rows.view(f"V{rows[0].nbytes}")[:, 0].tolist()), np.int64)
 
@@ -195,15 +198,21 @@ def _projected(inputs: Sequence[Inputs]) -> np.ndarray:
     x = inputs[0]
     count = min(len(x), _MOST_CHECKED, max(2**22 // x[:1].size, 8))
     rows = x[np.linspace(0, len(x) - 1, count).astype(int)].reshape(count, -1).astype(float)
+    rows[:, np.isnan(rows).all(axis=0)] = 0
+    quantile = np.nanquantile if np.isnan(rows).any() else np.quantile
     with np.errstate(all="ignore"):
         # Quartiles, so that an outlier does not make all other rows look alike.
-        low, centre, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
-        spread = np.where(high > low, high - low, np.ptp(rows, axis=0))
+        low, centre, high = quantile(rows, [0.25, 0.5, 0.75], axis=0)
+        spread = np.where(high > low, high - low, np.nanmax(rows, axis=0) - np.nanmin(rows, axis=0))
         spread[spread == 0] = spread.max() or 1
         directions = np.random.default_rng(0).normal(size=(len(spread), _DIRECTIONS))
         directions /= spread[:, None] * np.sqrt(directions.size)
-        batches = (batch.reshape(len(batch), -1) for x in inputs for batch in parts(x))
-        return (
-            np.concatenate([batch.astype(float) @ directions for batch in batches])
-            - centre @ directions
-        )
+
+        def project(batch: np.ndarray) -> np.ndarray:
+            flat = batch.reshape(len(batch), -1).astype(float)
+            if np.isnan(found := flat @ directions).any():
+                return np.where(np.isnan(flat), centre, flat) @ directions
+            return found
+
+        projected = np.concatenate([project(batch) for x in inputs for batch in parts(x)])
+        return projected - centre @ directions

@@ -11,6 +11,8 @@ from uc_jax.losses.built_in import (
     zero_one,
 )
 from uc_jax.losses.loss import Loss
+from uc_jax.losses.means import baseline_of as baseline_of
+from uc_jax.losses.means import mean_loss as mean_loss
 from uc_jax.losses.naming import LossOptions as LossOptions
 from uc_jax.losses.naming import describe as describe
 from uc_jax.losses.naming import named as named

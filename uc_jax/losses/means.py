@@ -1,29 +1,39 @@
-"""The loss of the best constant predictor, which a certificate must beat to say anything."""
+"""The mean that a certificate is for, and its value for the best constant predictor."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
-from uc_jax import losses
 from uc_jax._jax import float64, jit_by_jaxpr
-from uc_jax.losses import Loss, zero_one
+from uc_jax.losses.built_in import zero_one
+from uc_jax.losses.loss import Loss
+from uc_jax.losses.naming import describe
 
 # The search for a user's loss: constants in a round, and rounds.
 _TRIED, _ROUNDS = 64, 6
 _CONFIDENT_LOGIT = 30.0
 
 
-def point_weights(loss: Loss, y: np.ndarray | None, groups: np.ndarray | None) -> np.ndarray | None:
-    """Each point's weight in the mean loss, up to a factor. None if all have the same."""
-    if groups is None and not loss.is_balanced:
-        return None
+def mean_loss(
+    losses: np.ndarray,
+    loss: Loss = zero_one,
+    y: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+) -> float:
+    """The measured value of what is certified, before any guard.
+
+    Each group has equal weight. So has each class that occurs, in the balanced error.
+    """
+    return float(np.average(np.float64(losses), weights=_weights(len(losses), loss, y, groups)))
+
+
+def _weights(n: int, loss: Loss, y: np.ndarray | None, groups: np.ndarray | None) -> np.ndarray:
+    """Each point's weight in the mean loss, up to a factor."""
+    units = np.arange(n) if groups is None else np.unique(groups, return_inverse=True)[1]
     if not loss.is_balanced:
-        codes = pd.factorize(groups)[0]
-        return 1 / np.bincount(codes)[codes]
+        return 1 / np.bincount(units)[units]
     assert y is not None
-    units = np.arange(len(y)) if groups is None else pd.factorize(groups)[0]
-    cells = pd.factorize(units * (int(y.max()) + 1) + y)[0]
+    cells = np.unique(units * (int(y.max()) + 1) + y, return_inverse=True)[1]
     within = 1 / np.bincount(cells)[cells]
     return within / np.bincount(y, within)[y]
 
@@ -44,9 +54,8 @@ def baseline_of(
         groups: each point's group, if they come in groups, which then have equal weight.
         outputs: how many the model gives. By default, one for each class or each value.
     """
-    weights = point_weights(loss, y, groups)
-    weights = np.ones(len(y)) if weights is None else weights
-    if not losses.describe(loss)["built_in"]:
+    weights = _weights(len(y), loss, y, groups)
+    if not describe(loss)["built_in"]:
         return _searched(y, weights / weights.sum(), loss, outputs)
     if loss.targets == "classes":
         return _of_classes(np.sort(np.bincount(y, weights))[::-1] / weights.sum(), loss)
