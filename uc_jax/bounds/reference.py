@@ -6,28 +6,29 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from uc_jax.data.inputs import Inputs, as_inputs, batches
 from uc_jax.graph.dense import last_layer_input
 from uc_jax.graph.program import flatten
-from uc_jax.networks.function import Classifier, Model, filled
+from uc_jax.networks.function import CheckedModel, Classifier, Model, filled
 
 PRETRAINED_HELP = (
     "Declares that the initial weights, and any other array in the model, were made without these "
-    "points. Without it, certificates do not use initial weights that already classify the points, "
+    "points. Without it, certificates do not use initial weights that already fit the points, "
     "or trained running statistics, and certify refuses any array that it cannot initialise afresh."
 )
 LIFT = "--pretrained vouches that they never saw these points"
 # Standard errors from chance. What stays under this is less than a certificate's own slack.
 _SIGNIFICANT = 4
 _LEAST_SHUFFLES, _MOST_SHUFFLES, _SHUFFLED_WEIGHTS, _LEAST_POINTS = 64, 2048, 2**25, 1024
-# A probe of trained weights beats those of all its shuffles by this much in κ.
+# A probe of trained weights beats those of all its shuffles by this much in κ, or in correlation.
 _PROBE_GAP, _PROBE_SHUFFLES, _PROBE_POINTS, _PROBE_INPUTS = 0.2, 16, 1024, 64
 # Spectral normalisation keeps a random vector, and its estimate, among the statistics.
 _RANDOM_AT_START = re.compile(r"kernel/(u|sigma)$")
 
 
-def initial_statistics(start: Classifier) -> dict[str, np.ndarray]:
+def initial_statistics(start: CheckedModel) -> dict[str, np.ndarray]:
     """A mean of 0 or a variance of 1 for each running statistic that has moved from those."""
     arrays = {name: np.asarray(start.weights[name]) for name in start.statistics}
     return {
@@ -37,14 +38,17 @@ def initial_statistics(start: Classifier) -> dict[str, np.ndarray]:
     }
 
 
-def has_learnt(start: Classifier, x: Any, y: np.ndarray) -> bool:
-    """Whether these weights know more about the labels than random ones would."""
-    x = as_inputs("x", x)
-    return _classifies(start, x, y) or _has_trained_features(start, x, y)
+def has_learnt(start: CheckedModel, x: Any, y: np.ndarray) -> bool:
+    """Whether these weights know more about the targets than random ones would.
+
+    Integers in `y` are class indices. Floats are values that the first outputs would follow.
+    """
+    x, y = as_inputs("x", x), y.reshape(len(y), -1) if y.dtype.kind == "f" else y
+    return _predicts(start, x, y) or _has_trained_features(start, x, y)
 
 
-def _classifies(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
-    """Whether these weights classify the points better than chance or a lucky draw explains.
+def _predicts(start: CheckedModel, x: Inputs, y: np.ndarray) -> bool:
+    """Whether these weights predict the targets better than chance or a lucky draw explains.
 
     On easy data a random network often beats chance. But its weights are exchangeable, so the same
     numbers, shuffled and with random signs, then do as well now and again. Trained ones stand out.
@@ -69,7 +73,7 @@ def _classifies(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
     return bool(own > min(0.5, np.mean(shuffled) + 3 * np.std(shuffled) + 1e-9))
 
 
-def _has_trained_features(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
+def _has_trained_features(start: CheckedModel, x: Inputs, y: np.ndarray) -> bool:
     """Whether a linear probe learns the labels from these weights far better than from shuffles.
 
     It finds a trained body under a new last layer, and a classifier with its classes reordered.
@@ -80,7 +84,7 @@ def _has_trained_features(start: Classifier, x: Inputs, y: np.ndarray) -> bool:
     size = min(start.batch_size, count)
     parts = [filled(part, size) for part in batches("x", x[rows], size)]
 
-    def scores(classifier: Classifier) -> np.ndarray:
+    def scores(classifier: CheckedModel) -> np.ndarray:
         found = jax.device_get([classifier.run(_logits_and_features, part) for part in parts])
         layers = (np.concatenate(layer, dtype=float)[:count] for layer in zip(*found, strict=True))
         return np.array([_probe(layer.reshape(count, -1), y[rows]) for layer in layers])
@@ -105,25 +109,46 @@ def _stands_out(own: float, shuffled: Any) -> bool:
 
 
 def _probe(features: np.ndarray, y: np.ndarray) -> float:
-    """Cohen's κ of a ridge classifier that predicts each half of the points from the other."""
+    """The `_agreement` of a ridge model that predicts each half of the points from the other."""
     features = np.nan_to_num(features, posinf=0, neginf=0)
     features = (features - features.mean(axis=0)) / (np.ptp(features, axis=0) + 1e-300)
     if features.shape[1] > _PROBE_INPUTS:
         projection = np.random.default_rng(0).normal(size=(features.shape[1], _PROBE_INPUTS))
         features = features @ projection
     features = np.column_stack([features / (features.std() or 1), np.ones(len(y))])
-    y, predicted = np.unique(y, return_inverse=True)[1], np.zeros(len(y), int)
+    if y.ndim == 1:
+        y = np.unique(y, return_inverse=True)[1]
+    targets = y[:, None] == np.arange(y.max() + 1) if y.ndim == 1 else _standardised(y)
+    predicted = np.zeros(targets.shape)
     for fitted, scored in (np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2]):
-        z, targets = features[fitted], y[fitted, None] == np.arange(y.max() + 1)
-        weights = np.linalg.solve(z.T @ z + np.eye(z.shape[1]), z.T @ targets)
-        predicted[scored] = (features[scored] @ weights).argmax(axis=1)
-    return _kappa(predicted, y, y.max() + 1)[0]
+        z = features[fitted]
+        weights = np.linalg.solve(z.T @ z + np.eye(z.shape[1]), z.T @ targets[fitted])
+        predicted[scored] = features[scored] @ weights
+    if y.ndim > 1:
+        return _correlation(predicted, y)
+    return _kappa(predicted.argmax(axis=1), y, y.max() + 1)[0]
 
 
-def _agreement(classifier: Classifier, x: Inputs, y: np.ndarray) -> tuple[float, float]:
-    """Cohen's κ of the predictions and the labels, and √n times its deviation by chance."""
-    predicted = classifier.predicted(batches("x", x, classifier.batch_size))
-    return _kappa(predicted, y, max(classifier.outputs, 2))
+def _agreement(model: CheckedModel, x: Inputs, y: np.ndarray) -> tuple[float, float]:
+    """Cohen's κ with class indices, or the correlation with values, and √n times its deviation."""
+    given = batches("x", x, model.batch_size)
+    if y.ndim > 1:
+        count = min(model.outputs, y.shape[1])
+        return _correlation(model.logits(given)[:, :count], y[:, :count]), 1 / math.sqrt(count)
+    assert isinstance(model, Classifier)
+    return _kappa(model.predicted(given), y, max(model.outputs, 2))
+
+
+def _correlation(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The columns' mean correlation: of their values, or of their ranks, which outliers spare."""
+    values = np.nan_to_num(outputs, posinf=0, neginf=0), y
+    ranks = tuple(pd.DataFrame(z).rank().to_numpy() for z in values)
+    return max(float(np.mean(_standardised(a) * _standardised(b))) for a, b in (values, ranks))
+
+
+def _standardised(z: np.ndarray) -> np.ndarray:
+    z = np.asarray(z, float) - z[0]
+    return (z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300)
 
 
 def _kappa(predicted: np.ndarray, y: np.ndarray, classes: int) -> tuple[float, float]:
@@ -133,7 +158,7 @@ def _kappa(predicted: np.ndarray, y: np.ndarray, classes: int) -> tuple[float, f
     return float(kappa), math.sqrt(min(chance / (1 - chance), 1))
 
 
-def _shuffled(generator: np.random.Generator, start: Classifier) -> dict[str, np.ndarray]:
+def _shuffled(generator: np.random.Generator, start: CheckedModel) -> dict[str, np.ndarray]:
     shuffled = {}
     for name, array in start.trained.items():
         values = generator.permutation(np.asarray(array).ravel()).reshape(array.shape)

@@ -18,15 +18,15 @@ MAX_WEIGHTS = 10**8
 
 
 def relu_network(params: Params, x: jax.Array) -> jax.Array:
-    """The built-in network's logits, in the full float32 that is certified, on any device."""
+    """The built-in network's outputs, in the full float32 that is certified, on any device."""
     for index, (kernel, bias) in enumerate(to_layers(params)):
         x = jnp.matmul(jax.nn.relu(x) if index else x, kernel, precision="highest") + bias[None]
     return x
 
 
-def initial_params(design: Design, inputs: int, classes: int) -> Params:
+def initial_params(design: Design, inputs: int, outputs: int) -> Params:
     """Normal hidden kernels that keep an input's length, zero biases, and a last layer of zeros."""
-    *shapes, last = itertools.pairwise([inputs, *(design.hidden or ()), classes])
+    *shapes, last = itertools.pairwise([inputs, *(design.hidden or ()), outputs])
     _checks.at_most("the number of weights", sum(map(math.prod, [*shapes, last])), MAX_WEIGHTS)
     keys = (design.seeds.key_for(f"layer {index}") for index in range(len(shapes)))
     kernels = [

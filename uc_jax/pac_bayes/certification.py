@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from uc_jax import _checks
+from uc_jax import _checks, losses
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
@@ -33,7 +33,7 @@ from uc_jax.pac_bayes.prior_training import train_prior
 from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem, features_of
 from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
-from uc_jax.pac_bayes.split import Split, split_points
+from uc_jax.pac_bayes.split import Split
 from uc_jax.pac_bayes.transforms import InputTransform
 from uc_jax.storage.environment import describe_environment
 
@@ -57,9 +57,13 @@ def certify(
     x_test: Any = None,
     y_test: Any = None,
     test_fraction: float = 0.0,
+    groups: Any = None,
+    groups_test: Any = None,
     classes: Sequence[Any] | None = None,
     keep_columns: Sequence[str | int] = (),
-    loss: Loss = zero_one,
+    loss: Loss | str = zero_one,
+    loss_cap: float | None = None,
+    smoothing: float | None = None,
     hidden: int | Sequence[int] | None = None,
     features: FeatureMap | str | None = None,
     scale_inputs: bool | None = None,
@@ -72,7 +76,7 @@ def certify(
     progress: StageProgress | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
 ) -> Certified:
-    r"""Trains a network, and bounds its true error with no point held out.
+    r"""Trains a network, and bounds its true error, or another loss, with no point held out.
 
     `certify(key, x=x, y=y)` trains the built-in network, as `uc-jax certify` does, and
     `jax.random.key(s)` gives the result of `--root_seed=s`. With a model, the inputs are used as
@@ -90,27 +94,36 @@ def certify(
     prior did not see, KL is the posterior's divergence from the prior, :math:`C` pays for each
     choice of prior that looked at those points, and :math:`\delta_1 = 5\delta/7`.
 
-    The points must be i.i.d. The model and `init_params` must not depend on them. Where the data
-    shows otherwise, the certificate rises to a figure that is still safe, or is refused. An array
-    that the model or `features` holds, and that gets no posterior, needs `settings.pretrained`
-    (docs/guards.md).
+    The points, or their `groups`, must be i.i.d. The model, `init_params` and the loss must not
+    depend on them. Where the data shows otherwise, the certificate rises to a figure that is still
+    safe, or is refused. An array that the model or `features` holds, and that gets no posterior,
+    needs `settings.pretrained` (docs/guards.md).
 
     Args:
         key: the random key of the split, the initial weights, the training and the draws.
-        apply_fn: the model. `apply_fn(params, batch)` gives logits in inference mode. Or a module
-            as for `bounds.report`, or an ONNX file's path. None is the built-in ReLU network.
+        apply_fn: the model. `apply_fn(params, batch)` gives logits, or a regression's predictions
+            in the target's units, in inference mode. Or a module as for `bounds.report`, or an ONNX
+            file's path. None is the built-in ReLU network.
         init_params: the initial weights: a data-free prior's mean, or where a learnt one starts.
             None draws a module's afresh, since its own may be trained.
         x: the inputs, of shape (points, ...), or in another form that `bounds.report` takes.
-        y: their labels, as for `bounds.report`.
+            The built-in network takes NaNs for missing cells, unless it has `features`.
+        y: their targets: labels as for `bounds.report`, real values of shape (points,) or
+            (points, outputs), or for `losses.hamming` rows of 0s and 1s.
         settings: the kind of prior, δ, and how to train.
         x_test: inputs for a test error and a hold-out bound beside the certificate.
-        y_test: their labels.
+        y_test: their targets.
         test_fraction: the share of `x` to hold out at random for that, in place of `x_test`.
+        groups: each point's group, such as its patient, or the name of that column of `x`. A group
+            is then the unit of n and of every split, and the certificate is for a new group's mean.
+        groups_test: those of the test points.
         classes: the label of each logit, where `y` does not tell.
         keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
             to number, sort or group the rows: a frame's names, or a matrix's positions.
-        loss: what is certified. It must be `losses.zero_one`.
+        loss: what is trained for and certified: a `losses.Loss`, or a value of `--loss`.
+        loss_cap: for "absolute" and "squared", the cap on :math:`|y - f(x)|`. By default it is
+            taken from the points that the prior sets aside.
+        smoothing: for "log", as in `losses.log_loss`.
         hidden: the widths of the built-in network's hidden layers, or 0 for none. By default a
             table tries none and 1000, for one bit. docs/certify.md has the other defaults.
         features: `"none"`, `"scattering"`, or a function that maps each point of a batch on its
@@ -144,8 +157,10 @@ def certify(
     settings = Settings(**{name: getattr(settings, name) for name in names})
     seeds, tell = Seeds.of(key), progress or (lambda *_: None)
     test_fraction = _checks.real("test_fraction", test_fraction, 0, 1, allow_low=True)
-    if loss != zero_one:
-        raise InputError("certify bounds the classification error: loss must be losses.zero_one")
+    default_cap = losses.needs_cap(loss, loss_cap)
+    # A default cap replaces the 1 once the split is known.
+    loss = losses.named(loss, 1.0 if default_cap else loss_cap, smoothing)
+    _require_a_certificate(loss, settings, own_network)
     if apply_fn is None and any(x is not None for x in (init_params, trained, statistics)):
         raise InputError("init_params, trained and statistics need a model: give it as apply_fn")
     if split and (settings.prior != "learnt" or test_fraction):
@@ -156,8 +171,6 @@ def certify(
         raise InputError("trained weights may have seen any row: give x_test, not test_fraction")
     if scale_inputs and trained is not None:
         raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
-    if own_network is not None and not settings.candidates:
-        raise InputError("your own network is certified through a drawn one: raise candidates")
     tell("inputs", 0, 1)
     data = check_data(
         seeds,
@@ -165,16 +178,25 @@ def certify(
         y,
         x_test=x_test,
         y_test=y_test,
+        groups=groups,
+        groups_test=groups_test,
+        targets=loss,
+        built_in=apply_fn is None,
         test_fraction=test_fraction,
         own_network=own_network,
         unlabelled=unlabelled,
         keep_columns=keep_columns,
         natural_repeats=settings.natural_repeats,
     )
+    loss = dataclasses.replace(loss, targets=data.train.targets)
+    _require_a_route(loss, data.train.groups)
     designs, settings = resolve_defaults(
         seeds,
-        data.train,
+        data.train.x,
+        data.train.units,
         settings,
+        regression=loss.targets == "values",
+        default_cap=default_cap,
         built_in=apply_fn is None,
         hidden=hidden,
         features=features,
@@ -183,10 +205,7 @@ def certify(
     )
     check_step(settings.batch_size, max(designs[-1].hidden or [0]))
     given_prior = init_params is not None or trained is not None or bool(split)
-    design, *others = (
-        dataclasses.replace(x, test_fraction=test_fraction, given_prior=given_prior)
-        for x in designs
-    )
+    design = dataclasses.replace(designs[0], test_fraction=test_fraction, given_prior=given_prior)
     model = None
     if apply_fn is not None:
         example = first_two(data.train.x)
@@ -194,13 +213,13 @@ def certify(
             example = InputTransform(features_of(design, features))(example)
         model = _model_of(apply_fn, init_params, trained, example, design, settings)
         model = model._replace(statistics=statistics)
-    points = len(data.train)
     problem = build_problem(
         data,
         design,
         settings,
-        split or split_points(seeds.key_for("split"), points, settings.prior_share(points)),
+        split or data.split(seeds.key_for("split"), settings),
         model,
+        loss=loss,
         features=features,
         classes=classes,
         # Beside a trained network, a guess at which label is which logit could be wrong.
@@ -208,10 +227,32 @@ def certify(
     )
     notes = [DISCARDED] * (init_params is None and has_weights(apply_fn))
     notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
-    problem = problem._replace(notes=[*notes, *problem.notes], loss=loss)
-    problems = [problem, *map(problem.with_built_in, others)]
+    problem = problem._replace(notes=[*notes, *problem.notes])
+    problems = [problem, *(problem.with_built_in(other.hidden) for other in designs[1:])]
     problem, posterior, certificate = _train_the_best(problems, tell, checkpoints)
     return _draw_network(data, problem, posterior, certificate, model, tell)
+
+
+def _require_a_route(loss: Loss, groups: Any) -> None:
+    if loss != zero_one or groups is not None:
+        raise InputError("certify bounds the classification error of independent rows only")
+
+
+def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
+    """Refuses what no bound covers for this loss."""
+    if own_network is not None and loss != zero_one:
+        raise InputError(
+            "your own network is certified by how often its class differs from a drawn one's, "
+            f"which bounds its error and not the {loss.name} loss: give labelled test points to "
+            "uc-jax bounds, for a hold-out bound"
+        )
+    if own_network is not None and not settings.candidates:
+        raise InputError("your own network is certified through a drawn one: raise candidates")
+    if not settings.candidates and (loss.is_balanced or loss.lower is None):
+        why = "is no loss of one example" if loss.is_balanced else "has no lower limit"
+        raise InputError(
+            f"the loss {loss.name} {why}, so only a drawn network is certified: raise candidates"
+        )
 
 
 def _train_the_best(
@@ -220,7 +261,7 @@ def _train_the_best(
     """The problem whose posterior trains best, with that posterior's randomised certificate."""
     rotated = [problem.rotated() for problem in problems]
     posteriors = [
-        fit_posterior(problem, _part_of(progress, index, len(problems)), checkpoints)
+        fit_posterior(problem.standardised(), _part_of(progress, index, len(problems)), checkpoints)
         for index, problem in enumerate(rotated)
     ]
     # The choice comes before any draw that a certificate rests on.

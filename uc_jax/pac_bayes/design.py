@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from uc_jax import _checks
+from uc_jax import _checks, losses
 from uc_jax._checks import InputError
 from uc_jax._keys import identity_key
 from uc_jax.bounds.fixed_arrays import require_untrained_features
 from uc_jax.data.images import is_image, scattering_features
-from uc_jax.data.points import Points
+from uc_jax.data.inputs import Inputs
 from uc_jax.data.several import packing_of
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
 from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.targets import TargetTransform
 from uc_jax.pac_bayes.transforms import MAX_ROTATED
 
 FeatureMap = Callable[[np.ndarray], np.ndarray]
@@ -56,7 +57,7 @@ class Seeds(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Design:
-    """The network, and what is done to its inputs, with every default resolved.
+    """The network, what is done to its inputs and outputs, and the loss, with no default left.
 
     Attributes:
         seeds: the source of the random keys.
@@ -69,6 +70,10 @@ class Design:
         feature_bits: the charge for the choice of the features, in bits.
         architectures: how many networks were trained, of which this is one.
         guarded: whether the guards were applied. They were not to the earliest stored folders.
+        loss: what is certified, from `losses.describe`.
+        default_cap: whether the loss's cap was taken from the prior's split.
+        targets: what the network's outputs stand for.
+        grouped: whether the independent units are groups of rows.
     """
 
     seeds: Seeds
@@ -81,6 +86,20 @@ class Design:
     feature_bits: float = 0.0
     architectures: int = 1
     guarded: bool = True
+    loss: dict[str, Any] = dataclasses.field(
+        default_factory=lambda: losses.describe(losses.zero_one), hash=False
+    )
+    default_cap: bool = False
+    targets: TargetTransform = dataclasses.field(default_factory=TargetTransform)
+    grouped: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.assign(self, targets=TargetTransform.of(self.targets))
+
+    @property
+    def fills_missing(self) -> bool:
+        """Whether an input may be missing, as for the built-in network with no features."""
+        return self.hidden is not None and self.features == "none"
 
     def charges(self) -> dict[str, float]:
         """The nats that these choices cost, by a union bound over their alternatives."""
@@ -92,26 +111,31 @@ class Design:
 
 def resolve_defaults(
     seeds: Seeds,
-    points: Points,
+    x: Inputs,
+    units: int,
     settings: Settings,
     *,
+    regression: bool,
+    default_cap: bool,
     built_in: bool,
     hidden: int | Sequence[int] | None,
     features: FeatureMap | str | None,
     scale_inputs: bool | None,
     rotate: bool | None,
 ) -> tuple[list[Design], Settings]:
-    """Fills in all that the caller of `certify` left as None. It looks only at the points' shape.
+    """Fills in all that the caller of `certify` left as None.
+
+    It looks only at the form of the inputs `x`, and at the number of independent `units`.
 
     Returns:
         The designs to train, which differ only in `hidden`, and the settings with their number of
         `scaling_points`.
     """
-    shape, learnt = points.x.shape[1:], settings.prior == "learnt"
+    shape, learnt = x.shape[1:], settings.prior == "learnt"
     name = _name_of(features, default="scattering" if built_in and is_image(shape) else "none")
     if name == "own" and not settings.pretrained:
         require_untrained_features(features)
-    if packing := packing_of(points.x):
+    if packing := packing_of(x):
         if built_in:
             raise InputError(f"x has several inputs ({packing.describe()}): give your own model")
         if name != "none" or scale_inputs or rotate:
@@ -123,21 +147,20 @@ def resolve_defaults(
     if scale_inputs is None:
         scale_inputs = built_in and (learnt or name != "scattering")
     if rotate is None:
-        inputs = built_in and math.prod(feature_map(name, features)(points.x[:1]).shape)
+        inputs = built_in and math.prod(feature_map(name, features)(x[:1]).shape)
         rotate = built_in and not learnt and inputs <= MAX_ROTATED
 
     is_table = built_in and not learnt and name != "scattering" and len(shape) == 1
     taken = settings.scaling_points
-    if taken is not None and taken > 0 and (learnt or not scale_inputs):
+    if taken is not None and taken > 0 and (learnt or not (scale_inputs or regression)):
         raise InputError(
-            "scaling_points is for inputs that are scaled (scale_inputs, or the built-in network "
-            "with no features), under a data-free prior"
+            "scaling_points is for a regression, or for inputs that are scaled (scale_inputs, or "
+            "the built-in network with no features), under a data-free prior"
         )
     if taken is None or taken < 0:
-        wanted = is_table if built_in else taken is not None and not learnt
-        usual = min(max(math.isqrt(len(points)), 16), len(points) // 4)
-        taken = usual if wanted and scale_inputs else 0
-    _checks.at_most("scaling_points", taken, len(points) - 1, ": some must be left to certify on")
+        wanted = regression or (scale_inputs and (is_table if built_in else taken is not None))
+        taken = min(max(math.isqrt(units), 16), units // 4) if wanted and not learnt else 0
+    _checks.at_most("scaling_points", taken, units - 1, ": some must be left to certify on")
 
     choices: list[tuple[int, ...] | None] = [None]
     if hidden is not None:
@@ -152,6 +175,7 @@ def resolve_defaults(
         rotate=bool(rotate),
         feature_bits=SCATTERING_BITS * (name == "scattering"),
         architectures=len(choices),
+        default_cap=default_cap,
     )
     designs = [dataclasses.replace(design, hidden=widths) for widths in choices]
     return designs, dataclasses.replace(settings, scaling_points=taken)

@@ -46,7 +46,9 @@ def network_with(problem: Problem, weights: Weights, form: InputForm) -> DrawnNe
     classifier = fixed_network(problem.network, weights)
     params = with_weights(problem.params, jax.device_get(classifier.weights))
     transform = problem.transform._replace(rotation=None)
-    return DrawnNetwork(params, transform, problem.classes, classifier, form.probes())
+    return DrawnNetwork(
+        params, transform, problem.classes, classifier, form.probes(), problem.design
+    )
 
 
 def evaluate_drawn(

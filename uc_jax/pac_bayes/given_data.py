@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from uc_jax._checks import InputError
@@ -15,15 +16,17 @@ from uc_jax.data.points import (
     as_points,
     as_test_points,
     checked_inputs,
-    held_out_count,
     refuse_a_second_test_set,
+    split_test_rows,
 )
 from uc_jax.data.several import as_given, first_two
+from uc_jax.losses import Loss, kind_of_targets
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.design import Seeds
 from uc_jax.pac_bayes.disagreement import as_pair
-from uc_jax.pac_bayes.split import Split
+from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.split import Split, split_points
 
 
 class GivenData(NamedTuple):
@@ -45,6 +48,11 @@ class GivenData(NamedTuple):
     own_network: tuple[ApplyFn, Params] | None
     unlabelled: Inputs | None
 
+    def split(self, key: jax.Array, settings: Settings) -> Split:
+        """A random split of the training points that keeps each group whole."""
+        share = settings.prior_share(self.train.units)
+        return split_points(key, len(self.train), share, self.train.groups)
+
     def in_given_rows(self, split: Split) -> Split:
         """Renumbers a split of the training points by the rows that they were given in."""
         return Split(self.rows[split.prior], self.rows[split.bound])
@@ -57,22 +65,40 @@ def check_data(
     *,
     x_test: Any,
     y_test: Any,
+    groups: Any,
+    groups_test: Any,
+    targets: Loss | str,
+    built_in: bool,
     test_fraction: float,
     own_network: Any,
     unlabelled: Any,
     keep_columns: Sequence[str | int],
     natural_repeats: bool,
 ) -> GivenData:
-    """Checks these arguments of `certify`, and holds out the test points."""
+    """Checks these arguments of `certify`, and holds out the test points.
+
+    `targets` is their kind, or a loss that tells it. Only the `built_in` network takes a NaN input.
+    """
     if x is None:
         raise InputError("give the points as x and y: certify(key, x=x, y=y)")
     if (own_network is None) != (unlabelled is None):
         raise InputError("own_network and unlabelled must be given together")
-    train = as_points(x, y, keep_columns=keep_columns)
-    if train.groups is not None:
-        raise InputError("the certificates are for independent points, and these have groups")
-    rows, digest = np.arange(len(train)), DataFile(as_given(train.x, train.x[:]), train.y).digest()
-    test = as_test_points(train, x_test, y_test, natural_repeats=natural_repeats)
+    declared = targets.targets if isinstance(targets, Loss) else targets
+    missing = built_in and own_network is None
+    train = as_points(x, y, groups, targets=declared, missing=missing, keep_columns=keep_columns)
+    train = train.with_targets(
+        kind_of_targets(targets, train.y) if isinstance(targets, Loss) else targets
+    )
+    if own_network is not None and train.groups is not None:
+        raise InputError(
+            "your own network's certificate counts disagreements on independent rows, and these "
+            "have groups: give labelled test groups to uc-jax bounds, for a hold-out bound"
+        )
+    rows = np.arange(len(train))
+    digest = DataFile(as_given(train.x, train.x[:]), train.y, groups=train.groups).digest()
+    test = as_test_points(
+        train, x_test, y_test, groups_test=groups_test, natural_repeats=natural_repeats
+    )
     if test_fraction:
         refuse_a_second_test_set(test.y if test else None)
         if own_network is not None:
@@ -80,8 +106,8 @@ def check_data(
                 "your own network may have seen any row of the data, so test_fraction holds none "
                 "out from it: give test_data, or x_test"
             )
-        order = host_generator(seeds.key_for("test split")).permutation(rows)
-        held_out, rows = map(np.sort, np.split(order, [held_out_count(len(rows), test_fraction)]))
+        generator = host_generator(seeds.key_for("test split"))
+        held_out, rows = split_test_rows(generator, train, test_fraction)
         train, test = train.take(rows), train.take(held_out)
     if own_network is not None:
         own_network = as_pair(own_network, first_two(train.x))

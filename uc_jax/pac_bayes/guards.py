@@ -1,5 +1,6 @@
 """Keeps a certificate safe where the data shows that its assumptions fail (docs/guards.md)."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,14 +10,18 @@ from uc_jax._checks import InputError
 from uc_jax.bounds import reference
 from uc_jax.data import Dataset
 from uc_jax.data.independence import Evidence, Examination, Rows
-from uc_jax.data.inputs import Inputs, as_inputs
+from uc_jax.data.inputs import as_inputs
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
+from uc_jax.losses import Loss, zero_one
+from uc_jax.networks.function import CheckedModel
+from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
 
 # Maurer's 2√n is over 5/4 of the exact constant from n = 5, which leaves room for a second prior.
-_FALLBACK_NATS = math.log(5)
+# Your own model's has a mean of zero, and the built-in network's has indicators of missing cells.
+SECOND_PRIOR_NATS = math.log(5)
 ZERO_MEAN_CHARGE = "prior of mean zero"
 _TEST, _UNLABELLED = "test points", "unlabelled points"
 
@@ -38,30 +43,36 @@ class Findings(NamedTuple):
 
 
 def guard_points(
+    data: GivenData,
     given: list[Dataset],
-    unlabelled: Inputs | None,
     split: Split,
+    loss: Loss,
     natural_repeats: bool,
 ) -> Findings:
     """Finds repeated rows, and refuses training or unlabelled points that break the assumptions.
 
-    `given` holds the training points, and then any test points.
+    `given` holds the data's training points in memory, and then any test points.
     """
     points, test = given[0], next(iter(given[1:]), None)
-    x, others = as_inputs("x", points.x), {}
-    ids, *test_ids = row_ids(x, *(test or ())[:1], natural_repeats=natural_repeats)
-    if test:
-        repeats = find_repeats(test_ids[0], test.y, ids)
-        others[_TEST] = Rows(as_inputs("x_test", test.x), repeats, test.y)
+    x, others = as_inputs("x", points.x, missing=data.train.x.missing), {}
+    groups, unlabelled = data.train.groups, data.unlabelled
+    find = functools.partial(find_repeats, targets=loss.targets)
+    x_test = [as_inputs("x_test", part.x, missing=x.missing) for part in given[1:]]
+    ids, *test_ids = row_ids(x, *x_test, natural_repeats=natural_repeats)
+    if test and data.test:
+        seen = () if groups is None else groups
+        repeats = find(test_ids[0], test.y, ids, data.test.groups, seen)
+        others[_TEST] = Rows(x_test[0], repeats, test.y)
     if unlabelled is not None:
         # They are compared apart, so that they have no part in the drawn network's certificate.
         seen, own_ids = row_ids(x, unlabelled, natural_repeats=natural_repeats)
         others[_UNLABELLED] = Rows(unlabelled, find_repeats(own_ids, np.zeros(len(own_ids)), seen))
-    train = Rows(x, find_repeats(ids, points.y), points.y)
+    train = Rows(x, find(ids, points.y, groups=groups), points.y)
     examination = Examination(train, others, natural_repeats=natural_repeats)
     if examination.dependence:
         raise InputError(examination.dependence)
-    bound = find_repeats(ids[split.bound], points.y[split.bound], ids[split.prior])
+    own = None if groups is None else groups[split.bound]
+    bound = find(ids[split.bound], points.y[split.bound], ids[split.prior], own)
     against = examination.against(_UNLABELLED)
     if against.other_law:
         raise InputError(
@@ -82,7 +93,7 @@ def guard_points(
 
 
 def trusted_prior(
-    network: RandomisedNetwork, points: Dataset, settings: Settings
+    network: RandomisedNetwork, points: Dataset, settings: Settings, loss: Loss
 ) -> tuple[RandomisedNetwork, list[str], dict[str, float]]:
     """The network with initial weights that have not seen the n `points`, notes, and charges."""
     if settings.pretrained:
@@ -91,18 +102,31 @@ def trusted_prior(
     start, notes = network.classifier.batched(min(network.batch_size, 512)), []
     if changes := reference.initial_statistics(start):
         notes.append(f"The initial weights' trained statistics are not used: {reference.LIFT}.")
-    if reference.has_learnt(start, *points):
+    if _has_learnt(start, points, loss):
         changes |= {name: np.zeros_like(array) for name, array in start.trained.items()}
-        reason = "initial weights already classify these points, or hold features trained on them"
+        fit, fits = ("classify", "classifies") if loss.targets == "classes" else ("fit", "fits")
+        reason = f"initial weights already {fit} these points, or hold features trained on them"
         if settings.prior == "learnt":
             raise InputError(f"the {reason}: start from random ones, or {reference.LIFT}")
-        if reference.has_learnt(start.replacing(changes), *points):
+        if _has_learnt(start.replacing(changes), points, loss):
             raise InputError(
-                "the model classifies these points whatever its weights are, so it holds trained "
+                f"the model {fits} these points whatever its weights are, so it holds trained "
                 f"arrays: make them weights, or {reference.LIFT}"
             )
-        charges[ZERO_MEAN_CHARGE] = _FALLBACK_NATS
+        charges[ZERO_MEAN_CHARGE] = SECOND_PRIOR_NATS
         notes.append(
             f"The {reason}, so they are not used, and the prior's mean is zero: {reference.LIFT}."
         )
     return (network.replacing(changes) if changes else network), notes, charges
+
+
+def _has_learnt(start: CheckedModel, points: Dataset, loss: Loss) -> bool:
+    if loss.targets != "classes":
+        return reference.has_learnt(start, points.x, points.y.astype(float))
+    if reference.has_learnt(start, *points):
+        return True
+    # Other losses gain from logits that rank a rare class well, though it is never the largest.
+    classes = np.arange(start.outputs) + (start.outputs == 1)
+    return loss != zero_one and reference.has_learnt(
+        start, points.x, (points.y[:, None] == classes).astype(np.float32)
+    )

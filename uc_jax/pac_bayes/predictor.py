@@ -1,4 +1,4 @@
-"""The labels that a network with fixed weights gives, by the arithmetic that is certified."""
+"""What a network with fixed weights predicts, by the arithmetic that is certified."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
@@ -14,9 +15,10 @@ from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.points import checked_inputs
-from uc_jax.losses import Loss
-from uc_jax.networks.function import Classifier
+from uc_jax.losses import Loss, zero_one
+from uc_jax.networks.function import CheckedModel
 from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes.design import Design
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.transforms import InputTransform
 
@@ -32,17 +34,19 @@ class DrawnNetwork:
     Attributes:
         params: its weights, as a plain tree for the model's own function.
         transform: the features and the scaling. That function takes `transform(x)`.
-        classes: the label of each logit.
+        classes: the label of each logit, or None if the targets are no classes.
         classifier: the compiled function, with those weights.
         like: a few inputs, whose form other inputs must have.
+        design: with the loss, and what the outputs stand for.
         prepare: what is done to new inputs before they are checked against `like`.
     """
 
     params: Params
     transform: InputTransform
-    classes: np.ndarray
-    classifier: Classifier = dataclasses.field(repr=False)
+    classes: np.ndarray | None
+    classifier: CheckedModel = dataclasses.field(repr=False)
     like: Inputs = dataclasses.field(repr=False)
+    design: Design = dataclasses.field(repr=False)
     prepare: Callable[[Any], Any] | None = dataclasses.field(default=None, repr=False)
 
     @host_only()
@@ -54,14 +58,66 @@ class DrawnNetwork:
             x: inputs in the form of the training inputs, before any features or scaling. If those
                 came from a table, a frame goes by its columns' names, in any order and letter
                 case. Its categories are encoded as that table's, and other columns are ignored.
+                The built-in network fills missing cells, unless it takes features.
 
         Returns:
-            One of `classes` for each point.
+            For each point, a target of the form that was trained on: one of `classes`, a row of 0s
+            and 1s for several labels, or a regression's float64 values in the target's units.
         """
-        x = checked_inputs("the new data", self.prepare(x) if self.prepare else x, self.like)
-        return self.classes[self.mapped(indices_of, x)]
+        if self.classes is not None:
+            return self.classes[self.mapped(indices_of, self._checked(x))]
+        found, targets = self.mapped(self._outputs, self._checked(x)), self.design.targets
+        found = (found > 0).astype(int) if targets.kind == "labels" else found
+        return found.ravel() if found.shape[1] == 1 and not targets.shape else found
 
-    def mapped(self, read: Callable[[Classifier, np.ndarray], np.ndarray], x: Inputs) -> np.ndarray:
+    @host_only()
+    @on_one_device
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """Gives the probabilities that the log loss and the Brier score are certified for.
+
+        Their order is that of the logits, so the `k` largest are the classes of `losses.top_k(k)`.
+
+        Args:
+            x: as for `predict`.
+
+        Returns:
+            A float64 column for each of `classes`: the softmax, with the log loss's smoothing mixed
+            in. For several labels, each one's sigmoid.
+        """
+        if self.design.targets.kind == "values":
+            raise InputError("a regression has no probabilities: call predict")
+        if self.classes is None:
+            return special.expit(self.mapped(self._outputs, self._checked(x)))
+        found = special.softmax(self.mapped(logits_of, self._checked(x)), axis=1)
+        smoothing = self.design.loss["arguments"].get("smoothing", 0.0)
+        return (1 - smoothing) * found + smoothing / len(self.classes)
+
+    def outputs(self, x: Any) -> np.ndarray:
+        """The float64 outputs that the loss takes, for inputs that have been through `transform`.
+
+        :meta private:
+        """
+        return self._outputs(self.classifier, x)
+
+    def losses(self, points: Dataset, loss: Loss) -> np.ndarray:
+        """The checked float64 loss of each point, whose input has been through `transform`.
+
+        :meta private:
+        """
+        if loss.function is zero_one.function:
+            return losses_of(self.classifier, points, loss)
+        return loss.evaluate(self.outputs(points.x), points.y)
+
+    def _outputs(self, model: CheckedModel, x: Any) -> np.ndarray:
+        outputs = model.logits(x)
+        _require_finite(np.isfinite(outputs))
+        return self.design.targets.restored(outputs)
+
+    def _checked(self, x: Any) -> Inputs:
+        x = self.prepare(x) if self.prepare else x
+        return checked_inputs("the new data", x, self.like, missing=self.design.fills_missing)
+
+    def mapped(self, read: Callable[[CheckedModel, Any], np.ndarray], x: Inputs) -> np.ndarray:
         """:meta private:"""
         rows = 32 * self.classifier.batch_size
         parts = (x[start : start + rows] for start in range(0, len(x), rows))
@@ -73,26 +129,26 @@ def is_identity(transform: InputTransform) -> bool:
     return all(step is None for step in transform)
 
 
-def fixed_network(network: RandomisedNetwork, weights: Weights) -> Classifier:
+def fixed_network(network: RandomisedNetwork, weights: Weights) -> CheckedModel:
     """The model with these weights, at a batch size that its architecture alone decides."""
     changed = network.classifier.replacing(jax.device_put(weights))
     return changed.batched(min(network.batch_size, BATCH_SIZE))
 
 
-def logits_of(classifier: Classifier, x: Any) -> np.ndarray:
+def logits_of(classifier: CheckedModel, x: Any) -> np.ndarray:
     """Logits of shape (points, classes). A single one is the second of two, whose first is 0."""
     logits = classifier.logits(x)
     _require_finite(np.isfinite(logits))
     return np.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
 
 
-def indices_of(classifier: Classifier, x: Any) -> np.ndarray:
+def indices_of(classifier: CheckedModel, x: Any) -> np.ndarray:
     """The class with the largest logit. A tie goes to the first."""
     return logits_of(classifier, x).argmax(axis=1)
 
 
-def losses_of(classifier: Classifier, points: Dataset, loss: Loss) -> np.ndarray:
-    """Each point's loss, with a tie between logits decided as `indices_of` decides it."""
+def losses_of(classifier: CheckedModel, points: Dataset, loss: Loss) -> np.ndarray:
+    """Each point's 0-1 loss, with a tie between logits decided as `indices_of` decides it."""
 
     def read(logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
@@ -107,7 +163,7 @@ def losses_of(classifier: Classifier, points: Dataset, loss: Loss) -> np.ndarray
     return losses.astype(np.float64)
 
 
-def near_ties(classifier: Classifier, x: Any) -> np.ndarray:
+def near_ties(classifier: CheckedModel, x: Any) -> np.ndarray:
     """Whether rounding may decide each point's class."""
     logits = np.sort(logits_of(classifier, x), axis=1)
     lead = logits[:, -1] - logits[:, -2]

@@ -1,5 +1,6 @@
 """Everything about a certificate that is fixed before training: its data, prior and charges."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from uc_jax import losses
 from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.bounds.fixed_arrays import require_untrained_model
@@ -15,6 +17,7 @@ from uc_jax.data.images import scattering_on_device
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.several import for_rows
+from uc_jax.data.units import count_units
 from uc_jax.losses import Loss, zero_one
 from uc_jax.measures.imported import require_same_as_source
 from uc_jax.networks.function import ApplyFn
@@ -24,11 +27,17 @@ from uc_jax.pac_bayes import built_in, transforms
 from uc_jax.pac_bayes.design import Design, FeatureMap, feature_map
 from uc_jax.pac_bayes.disagreement import Comparison, compare, own_classifier
 from uc_jax.pac_bayes.given_data import GivenData
-from uc_jax.pac_bayes.guards import Findings, guard_points, trusted_prior
+from uc_jax.pac_bayes.guards import SECOND_PRIOR_NATS, Findings, guard_points, trusted_prior
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
+from uc_jax.pac_bayes.targets import TargetTransform, centre_and_scale
 from uc_jax.pac_bayes.transforms import InputTransform
+
+_CONSTANT_HEAD = (
+    "The prior's last layer starts from a constant: the median target of the rows that do not "
+    "count in n."
+)
 
 
 class OwnModel(NamedTuple):
@@ -44,24 +53,26 @@ class Problem(NamedTuple):
     """A certificate to be trained. Verification rebuilds it, and compares it with the stored one.
 
     Attributes:
-        design: the network, and what is done to its inputs.
+        design: the network, what is done to its inputs and outputs, and the loss.
         settings: how to train, and δ.
         network: the model, with its dense layers found.
         params: the tree that gives the Gaussians their structure and their fixed leaves.
         initial: the mean of a data-free prior, or where a learnt one starts.
         start: the caller's trained weights, if any.
         points: the n points that the bound is on, on the device. They have been through
-            `transform`, but for its rotation.
+            `transform`, but for its rotation. Their targets are as `loss` takes them.
         prior_points: those that a learnt prior is trained on, in the same form.
         test: the test points, in the same form.
-        classes: the label of each class.
+        classes: the label of each class, or None if the targets are no classes.
         split: the training points that a learnt prior or the scaling sees, and the n others.
         transform: what is done to the inputs.
         charges: nats for each choice of prior that looked at the points, but for its scales.
         findings: the repeated rows, and what else the guards found among the points.
-        notes: what the guards did to the initial weights.
+        notes: where a default came from, and what was done to the inputs and initial weights.
         comparison: the caller's own network, and unlabelled points to compare it on.
-        loss: what is certified.
+        loss: what is certified, on outputs that `design.targets` has restored.
+        units: how many independent groups, or else rows, the bound's points are.
+        target_scale: the size of a typical target about its centre, from the prior's split.
     """
 
     design: Design
@@ -73,14 +84,35 @@ class Problem(NamedTuple):
     points: Dataset
     prior_points: Dataset | None
     test: Dataset | None
-    classes: np.ndarray
+    classes: np.ndarray | None
     split: Split
     transform: InputTransform
     charges: dict[str, float]
     findings: Findings
     notes: list[str]
     comparison: Comparison | None
-    loss: Loss = zero_one
+    loss: Loss
+    units: int
+    target_scale: float
+
+    def standardised(self) -> "Problem":
+        """The same problem for work in float32, with targets and a loss for the raw outputs."""
+        if (targets := self.design.targets).kind != "values":
+            return self
+        points, prior_points, test = (
+            part and part._replace(y=targets.standardised(part.y))
+            for part in (self.points, self.prior_points, self.test)
+        )
+        return self._replace(
+            design=dataclasses.replace(
+                self.design, targets=targets._replace(shift=None, scale=None)
+            ),
+            points=points,
+            prior_points=prior_points,
+            test=test,
+            loss=targets.standardised_loss(self.loss),
+            target_scale=1.0 if targets.scale else self.target_scale,
+        )
 
     def rotated(self) -> "Problem":
         """The same problem in the axes in which the posterior is diagonal."""
@@ -96,11 +128,11 @@ class Problem(NamedTuple):
             test=self.test and self.test._replace(x=x_test),
         )
 
-    def with_built_in(self, design: Design) -> "Problem":
-        """The same points, for the built-in network of a design with other hidden layers."""
+    def with_built_in(self, hidden: tuple[int, ...] | None) -> "Problem":
+        """The same points, for the built-in network with other hidden layers."""
+        design = dataclasses.replace(self.design, hidden=hidden)
         example = np.zeros((1, *self.points.x.shape[1:]), np.float32)
-        params = built_in.initial_params(design, example.size, len(self.classes))
-        network = RandomisedNetwork(built_in.relu_network, params, example)
+        params, network = _built_in(design, example, self.network.classifier.outputs, self.loss)
         initial = jax.device_get(network.classifier.trained)
         return self._replace(design=design, network=network, params=params, initial=initial)
 
@@ -112,6 +144,7 @@ def build_problem(
     split: Split,
     model: OwnModel | None,
     *,
+    loss: Loss = zero_one,
     features: Any = None,
     classes: Sequence[Any] | None = None,
     indices_first: bool = True,
@@ -121,66 +154,81 @@ def build_problem(
 
     Args:
         data: the checked points.
-        design: the network, and what is done to its inputs.
+        design: the network, and what is done to its inputs. The rest is filled in from the data.
         settings: with their defaults resolved.
         split: of the training points.
         model: the caller's architecture, or None for the built-in network.
+        loss: what is certified, with its kind of targets. A default cap replaces its own.
         features: the caller's feature map, if the design has one.
         classes: the label of each logit, where the labels do not tell.
         indices_first: as for `find_classes`.
         rotation: a stored one, in place of the points' principal axes.
     """
-    learnt = settings.prior == "learnt"
-    split.require_within(len(data.train))
+    learnt, groups = settings.prior == "learnt", data.train.groups
+    split.require_fitting(len(data.train), groups)
+    if classes is not None and loss.targets != "classes":
+        raise InputError(f"classes is for a loss on classes, and the loss is the {loss.name} one")
     _require_same_as_sources(data, design, model)
     parts = {"x": data.train} | ({"x_test": data.test} if data.test else {})
     given = [Dataset(in_memory(name, part.x), part.y) for name, part in parts.items()]
+    if data.train.x.missing and not design.fills_missing:
+        for name, part in zip(parts, given, strict=True):
+            if np.isnan(part.x.min()):
+                raise InputError(
+                    f"{name} holds a NaN, and features take no missing cells: fill them, or give "
+                    "--features=none"
+                )
     # Scaling and rotation round, so equal rows are sought before them.
-    findings = guard_points(given, data.unlabelled, split, settings.natural_repeats)
-
-    transform = InputTransform(features_of(design, features))
-    inputs: list[Any] = [part.x for part in given]
-    if design.features == "scattering":
-        inputs = [scattering_on_device(x) for x in inputs]
-    elif transform.features or design.scale_inputs or design.rotate:
-        inputs = [transform(x) for x in inputs]
-    charges = design.charges() | {"design": settings.design_bits * math.log(2)}
-    if design.scale_inputs:
-        scaling, paid = transforms.fit_scaling(inputs[0], split, learnt)
-        transform, charges = scaling._replace(features=transform.features), paid | charges
-    inputs = transform.scale_and_rotate(inputs)
+    findings = guard_points(data, given, split, loss, settings.natural_repeats)
+    loss, centre, scale, notes = _fitted_to_targets(loss, data, design, split)
+    transform, inputs, paid = _transformed(given, design, split, learnt, features, rotation)
+    charges = paid | design.charges() | {"design": settings.design_bits * math.log(2)}
+    notes += _notes_on_missing_cells(given[0].x, transform) if design.fills_missing else []
     example = np.asarray(inputs[0][:8])
-    if design.rotate:
-        axes = transforms.rotation_for(inputs[0], True if rotation is None else rotation)
-        transform = transform._replace(rotation=axes)
 
-    labels, own = [part.y for part in given], None
+    labels, own, known = [part.y for part in given], None, None
     if data.own_network:
         own = own_classifier(
             for_rows(data.own_network[0], data.train.x), data.own_network[1], given[0].x
         )
+    targets = TargetTransform(loss.targets, labels[0].shape[1:])
     if model:
         # Running statistics come from the same tree as the prior's mean, and stay as they are.
         params = model.trained if learnt and model.trained is not None else model.init_params
-        network = _own_model(data, design, settings, model, params, example)
-        known = find_classes(
-            labels, network.classifier.outputs, classes, indices_first=indices_first
-        )
+        network = _own_model(data, design, settings, model, params, example, loss)
+        if targets.kind == "classes":
+            outputs = network.classifier.outputs
+            known = find_classes(labels, outputs, classes, indices_first=indices_first)
     else:
-        known = find_classes(labels, own.outputs if own else None, classes)
-        params = built_in.initial_params(design, example.shape[1], len(known))
-        network = RandomisedNetwork(built_in.relu_network, params, example)
-    given = [Dataset(part.x, encode_labels(part.y, known)) for part in given]
+        if targets.kind == "classes":
+            known = find_classes(labels, own.outputs if own else None, classes)
+        if centre is not None:
+            targets = targets._replace(shift=tuple(centre.tolist()), scale=tuple(scale.tolist()))
+        outputs = math.prod(targets.shape) if known is None else len(known)
+        params, network = _built_in(design, example, outputs, loss)
+    if known is not None:
+        given = [Dataset(part.x, encode_labels(part.y, known)) for part in given]
+    loss = losses.for_model(loss, network.classifier.outputs, given[0].y)
     train, *test = (Dataset(x, part.y) for x, part in zip(inputs, given, strict=True))
     points = _take(train, split.bound)
 
-    start, notes = None, list[str]()
+    start = None
     if model:
-        network, start, notes, paid = _guard_weights(network, model, points, settings)
-        charges |= paid
+        network, start, said, paid = _guard_weights(network, model, points, settings, loss)
+        notes, charges = notes + said, charges | paid
+        is_kept = (learnt and start is not None) or (design.given_prior and settings.pretrained)
+        if centre is not None and not is_kept and (constant := _constant_head(network, centre)):
+            network, notes = network.replacing(constant), [*notes, _CONSTANT_HEAD]
     comparison = None
-    if own and data.unlabelled is not None:
+    if own and known is not None and data.unlabelled is not None:
         comparison = compare(own, given, known, data.unlabelled)
+    design = dataclasses.replace(
+        design,
+        rotate=transform.rotation is not None,
+        loss=losses.describe(loss),
+        targets=targets,
+        grouped=groups is not None,
+    )
     return Problem(
         design,
         settings,
@@ -198,7 +246,74 @@ def build_problem(
         findings,
         notes,
         comparison,
+        loss,
+        count_units(len(split.bound), None if groups is None else groups[split.bound]),
+        float(scale.max()),
     )
+
+
+def _fitted_to_targets(
+    loss: Loss, data: GivenData, design: Design, split: Split
+) -> tuple[Loss, np.ndarray | None, np.ndarray, list[str]]:
+    """The loss with any default cap, a regression's centre and scale, and a note on that cap."""
+    y, notes = data.train.y[split.prior], []
+    if loss.targets != "values" or not (len(y) or design.default_cap or design.hidden is not None):
+        return loss, None, np.ones(1), notes
+    if not len(y):
+        needed = "a default cap" if design.default_cap else "the target's centre and scale"
+        raise InputError(
+            f"{needed} must come from points that the certificate does not count, and none are set "
+            "aside: raise scaling_points, or leave it out and give 4 points or more"
+        )
+    if design.default_cap:
+        loss = losses.named(loss.name, losses.default_cap(y))
+        notes.append(
+            f"The cap of {loss.cap:g} was taken from the targets of {len(y):,} rows that do not "
+            "count in n: --loss_cap sets your own."
+        )
+    return loss, *centre_and_scale(y, loss.cap), notes
+
+
+def _transformed(
+    given: list[Dataset],
+    design: Design,
+    split: Split,
+    learnt: bool,
+    features: Any,
+    rotation: np.ndarray | None,
+) -> tuple[InputTransform, list[Any], dict[str, float]]:
+    """The inputs' transform, their values on the device before its rotation, and its charges."""
+    transform, charges = InputTransform(features_of(design, features)), dict[str, float]()
+    inputs: list[Any] = [part.x for part in given]
+    if design.fills_missing:
+        inputs = [np.asarray(x, np.float32).reshape(len(x), -1) for x in inputs]
+        indicated, is_second = transforms.indicated_columns(inputs[0], split, learnt)
+        transform = transform._replace(indicated=indicated)
+        charges |= {"indicators of missing cells": SECOND_PRIOR_NATS} if is_second else {}
+    elif design.features == "scattering":
+        inputs = [scattering_on_device(x) for x in inputs]
+    elif transform.features or design.scale_inputs or design.rotate:
+        inputs = [transform(x) for x in inputs]
+    if design.scale_inputs:
+        shift, scale, charges["input scaling"] = transforms.fit_scaling(inputs[0], split, learnt)
+        transform = transform._replace(shift=shift, scale=scale)
+    if design.fills_missing:
+        inputs = [transform.completed(x) for x in inputs]
+    inputs = transform.scale_and_rotate(inputs)
+    is_too_wide = transform.indicated is not None and inputs[0].shape[1] > transforms.MAX_ROTATED
+    if design.rotate and not is_too_wide:
+        axes = transforms.rotation_for(inputs[0], True if rotation is None else rotation)
+        transform = transform._replace(rotation=axes)
+    return transform, inputs, charges
+
+
+def _notes_on_missing_cells(x: np.ndarray, transform: InputTransform) -> list[str]:
+    if not (count := np.isnan(x).sum()):
+        return []
+    columns = 0 if transform.indicated is None else len(transform.indicated)
+    return [
+        f"Missing cells were filled: {count:,}. Columns with an indicator of them: {columns:,}."
+    ]
 
 
 def features_of(design: Design, own: Any) -> FeatureMap | None:
@@ -217,6 +332,23 @@ def _require_same_as_sources(data: GivenData, design: Design, model: OwnModel | 
         require_same_as_source(data.own_network[0], **inputs, unlabelled=data.unlabelled)
 
 
+def _built_in(
+    design: Design, example: np.ndarray, outputs: int, loss: Loss
+) -> tuple[Params, RandomisedNetwork]:
+    params = built_in.initial_params(design, example.shape[1], outputs)
+    return params, RandomisedNetwork(built_in.relu_network, params, example, None, loss.targets)
+
+
+def _constant_head(network: RandomisedNetwork, centre: np.ndarray) -> Weights:
+    """A last layer that always gives `centre`, or no weights if the model has no such layer."""
+    head, weights = network.head(), network.classifier.weights
+    if not (head and head.bias and weights[head.bias].size == len(centre)):
+        return {}
+    matrix = np.zeros_like(head.joined(weights))
+    matrix[-1] = centre
+    return {name: x.astype(weights[name].dtype) for name, x in head.parted(matrix, weights).items()}
+
+
 def _own_model(
     data: GivenData,
     design: Design,
@@ -224,9 +356,10 @@ def _own_model(
     model: OwnModel,
     params: Params,
     example: np.ndarray,
+    loss: Loss,
 ) -> RandomisedNetwork:
     apply_fn = for_rows(model.apply_fn, data.train.x)
-    network = RandomisedNetwork(apply_fn, params, example, model.statistics)
+    network = RandomisedNetwork(apply_fn, params, example, model.statistics, loss.targets)
     if not settings.pretrained:
         found, source = network.classifier, source_of(model.apply_fn)
         require_untrained_model(found.trace(example[:1]), found.weights, found.statistics, source)
@@ -236,19 +369,19 @@ def _own_model(
 
 
 def _guard_weights(
-    network: RandomisedNetwork, model: OwnModel, points: Dataset, settings: Settings
+    network: RandomisedNetwork, model: OwnModel, points: Dataset, settings: Settings, loss: Loss
 ) -> tuple[RandomisedNetwork, Weights | None, list[str], dict[str, float]]:
     """The network with weights that may be a prior's, any trained ones, notes, and charges."""
     if model.trained is None:
-        network, notes, charges = trusted_prior(network, points, settings)
+        network, notes, charges = trusted_prior(network, points, settings, loss)
         return network, None, notes, charges
     trained = network.classifier.having(model.trained, "trained")
     if settings.prior == "learnt":
-        # A learnt prior's mean that the caller trained has every right to classify well.
+        # A learnt prior's mean that the caller trained has every right to predict well.
         return network, trained.trained, [], {}
     if all(np.array_equal(trained.weights[x], w) for x, w in network.classifier.trained.items()):
         raise InputError("init_params equal the trained weights: keep a copy from before training")
-    network, notes, charges = trusted_prior(network, points, settings)
+    network, notes, charges = trusted_prior(network, points, settings, loss)
     initial = network.classifier.weights
     if any(not np.array_equal(trained.weights[x], initial[x]) for x in trained.statistics):
         notes.append(

@@ -19,7 +19,7 @@ from uc_jax._checks import InputError
 from uc_jax._jax import unfused
 from uc_jax.graph.dense import DenseLayer, dense_layers, first_kernel, widest_activation
 from uc_jax.graph.program import Operation, flatten
-from uc_jax.networks.function import ApplyFn, Classifier, filled
+from uc_jax.networks.function import MODEL_FOR, ApplyFn, filled
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.gaussians import Gaussian
 
@@ -55,6 +55,7 @@ class RandomisedNetwork:
     """`apply_fn` for Gaussians over the trained weights, by name. `params` gives the other leaves.
 
     Attributes:
+        classifier: the model with fixed weights, checked as one for this kind of `targets`.
         drawn: the names of the weights that are sampled explicitly, for each example.
         last: the names of the last layer's weights, if it is dense.
         widest: the size of one example's largest activation.
@@ -67,9 +68,10 @@ class RandomisedNetwork:
         params: Params,
         x: Any,
         statistics: Sequence[str] | None = None,
+        targets: str = "classes",
     ) -> None:
         probe = filled(np.asarray(x[:8]), 8)
-        self.classifier = Classifier(apply_fn, params, probe, statistics)
+        self.classifier = MODEL_FOR[targets](apply_fn, params, probe, statistics)
         weights, trained = self.classifier.weights, self.classifier.trained
         if not trained or any(array.dtype.itemsize < 4 for array in trained.values()):
             raise InputError("the model must have weights, in float32")

@@ -112,16 +112,35 @@ class Certified:
             model: your own model, for a certificate that was loaded without it.
 
         Returns:
-            One of `classes` for each point.
+            For each point, a target of the form that was trained on: one of `classes`, a row of 0s
+            and 1s for several labels, or a regression's float64 values in the target's units.
 
         Raises:
             InputError: if the model is not the one that was certified.
         """
+        return self._network_of(model).predict(x)
+
+    @host_only("Certified.apply")
+    @on_one_device
+    def predict_proba(self, x: Any, model: Any = None) -> np.ndarray:
+        """Gives that network's probabilities, which the log loss and the Brier score are for.
+
+        Args:
+            x: as for `predict`.
+            model: as for `predict`.
+
+        Returns:
+            A float64 column for each of `classes`: the softmax, with the log loss's smoothing mixed
+            in. The `k` largest are those of `losses.top_k(k)`. For several labels, their sigmoids.
+        """
+        return self._network_of(model).predict_proba(x)
+
+    def _network_of(self, model: Any) -> DrawnNetwork:
         given: dict[str, Any] = {"model": model, "counted_network": None}
         result = self if model is None else dataclasses.replace(self, **given)
         if not result.drawn_network:
             raise InputError("this certificate has no drawn network: certify with candidates")
-        return result.drawn_network.predict(x)
+        return result.drawn_network
 
     @functools.cached_property
     @on_one_device
@@ -134,11 +153,12 @@ class Certified:
         (apply_fn, params), probes = self._function, self.form.probes()
         require_fitting(weights := weight_leaves(self.drawn_params), weight_leaves(params))
         params, transform = with_weights(params, weights), self.transform._replace(rotation=None)
-        model = RandomisedNetwork(
-            for_rows(apply_fn, probes), params, self.form.example(transform)[:2]
+        example, kind = self.form.example(transform)[:2], self.design.targets.kind
+        model = RandomisedNetwork(for_rows(apply_fn, probes), params, example, targets=kind)
+        classes = np.array(self.classes) if kind == "classes" else None
+        network = DrawnNetwork(
+            params, transform, classes, fixed_network(model, {}), probes, self.design, self._by_name
         )
-        classifier, classes = fixed_network(model, {}), np.array(self.classes)
-        network = DrawnNetwork(params, transform, classes, classifier, probes, self._by_name)
         if self.fingerprint and not has_fingerprint(network, self.fingerprint):
             raise InputError(
                 "this model gives other logits with the stored weights than the one that was "
@@ -170,10 +190,12 @@ class Certified:
             x: a batch from `inputs`.
 
         Returns:
-            Logits of shape (points, classes).
+            Logits of shape (points, classes), or a regression's predictions in the target's units.
+            These are in float32, where `predict` adds the target's centre in float64.
         """
         apply_fn, like = self._function
-        return apply_fn(with_weights(like, weight_leaves(params)), x)
+        outputs = apply_fn(with_weights(like, weight_leaves(params)), x)
+        return self.design.targets.restored(outputs)
 
     def save(self, out: PathLike) -> Path:
         """Writes the folder that `uc-jax certify --verify` and `experiments.load_certificate` read.
@@ -197,6 +219,8 @@ class Certified:
         *,
         x_test: Any = None,
         y_test: Any = None,
+        groups: Any = None,
+        groups_test: Any = None,
         own_network: Any = None,
         unlabelled: Any = None,
         keep_columns: Sequence[str | int] = (),
@@ -223,6 +247,8 @@ class Certified:
             y: their labels.
             x_test: inputs that must not contradict the certificates.
             y_test: their labels.
+            groups: as for `certify`.
+            groups_test: as for `certify`.
             own_network: as for `certify`. Without it, the stored count of disagreements is trusted.
             unlabelled: the inputs on which that count was made.
             keep_columns: as for `certify`.
@@ -242,6 +268,10 @@ class Certified:
             y,
             x_test=x_test,
             y_test=y_test,
+            groups=groups,
+            groups_test=groups_test,
+            targets=self.design.targets.kind,
+            built_in=self.design.hidden is not None,
             test_fraction=self.design.test_fraction,
             own_network=own_network,
             unlabelled=unlabelled,

@@ -12,8 +12,9 @@ _DESIGN_BITS_HELP = (
     "The choices that uc_jax makes are charged without it."
 )
 SCALING_POINTS_HELP = (
-    "How many random points a data-free prior sets aside to standardise the columns. They do not "
-    "count in n. -1 takes about √n for a table. 0 uses all the points, and adds a charge to the KL."
+    "How many random points, or groups, a data-free prior sets aside to standardise the columns "
+    "and a numeric target. They do not count in n. -1 takes about √n for a table or a regression. "
+    "0 scales the columns on all the points, and adds a charge to the KL."
 )
 PRIORS = ("data_free", "learnt")
 MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
@@ -23,7 +24,7 @@ MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
 class Settings:
     """The options of `certify`. docs/pac_bayes.md says which of them may be tuned for free.
 
-    Where `scaling_points` is None, it is -1 for the built-in network and 0 for your own model.
+    Where `scaling_points` is None, it is -1 for the built-in network or a regression, and else 0.
     """
 
     prior: str = option("data_free", "data_free, or learnt: trained on a split of the points.")

@@ -1,19 +1,22 @@
 """Which points a prior saw, and which are left to certify on."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 
 from uc_jax import _checks
 from uc_jax._tracing import host_only
+from uc_jax.data.units import as_groups, count_units, split_units
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
     """A division of the points between a learnt prior and the bound.
 
-    The choice must not depend on the points. A point that is listed twice is refused.
+    The choice must not depend on the points. A point that is listed twice is refused, and so is a
+    group of which only some rows are in `bound`.
 
     Attributes:
         prior: the indices of the points that the prior saw.
@@ -37,20 +40,30 @@ class Split:
         if not len(self.bound):
             raise _checks.InputError("the split leaves no point to certify on")
 
-    def require_within(self, points: int) -> None:
+    def require_fitting(self, points: int, groups: np.ndarray | None) -> None:
         """:meta private:"""
         if (last := max(self.bound.max(), self.prior.max(initial=0))) >= points:
             raise _checks.InputError(f"the split lists point {last}, but there are {points:,}")
+        if groups is None:
+            return
+        listed = np.isin(groups, groups[self.bound])
+        listed[self.bound] = False
+        if listed.any():
+            raise _checks.InputError(
+                f"the split cuts a group: its bound lacks point {listed.argmax()}, but has others "
+                "of that group. Give the groups to split_points"
+            )
 
 
 @host_only()
-def split_points(key: jax.Array, points: int, prior_fraction: float) -> Split:
+def split_points(key: jax.Array, points: int, prior_fraction: float, groups: Any = None) -> Split:
     """Splits points at random, since a file may be sorted by label.
 
     Args:
         key: a random key.
         points: how many there are.
         prior_fraction: the share that the prior gets.
+        groups: each point's group. Whole groups are then split, and the share is of them.
 
     Returns:
         The two sets of indices, each in increasing order.
@@ -60,13 +73,14 @@ def split_points(key: jax.Array, points: int, prior_fraction: float) -> Split:
         30000
     """
     points = _checks.whole("points", points, 1, 2**31 - 1)
-    taken = round(points * _checks.real("prior_fraction", prior_fraction, 0, 1, allow_low=True))
+    groups = None if groups is None else as_groups("groups", groups, points)
+    prior_fraction = _checks.real("prior_fraction", prior_fraction, 0, 1, allow_low=True)
+    taken = round(count_units(points, groups) * prior_fraction)
     if prior_fraction and not taken:
         raise _checks.InputError("the split leaves no point to train the prior on")
-    return split_by(np.asarray(jax.random.bits(key, (4,), np.uint32)), points, taken)
+    return split_by(np.asarray(jax.random.bits(key, (4,), np.uint32)), points, taken, groups)
 
 
-def split_by(seed: np.ndarray, points: int, taken: int) -> Split:
-    """The split that these random words give, with so many points `taken` by the prior."""
-    order = np.random.default_rng(seed).permutation(points)
-    return Split(np.sort(order[:taken]), np.sort(order[taken:]))
+def split_by(seed: np.ndarray, points: int, taken: int, groups: np.ndarray | None = None) -> Split:
+    """The split that these random words give, with so many units `taken` by the prior."""
+    return Split(*split_units(np.random.default_rng(seed), points, groups, taken))

@@ -32,19 +32,22 @@ class InputTransform(NamedTuple):
     """The map from inputs as they are given to those that a certified network takes.
 
     It is `((features(x) - shift) / scale) @ rotation`, on each point's entries as one vector. A
-    step that is None is left out.
+    step that is None is left out. A missing cell, which is a NaN, is filled with its column's
+    `shift`, or else with 0. Any indicators are appended before the rotation.
 
     Attributes:
         features: a fixed function of a batch.
         shift: of shape (inputs,).
         scale: of shape (inputs,).
-        rotation: an orthogonal matrix of shape (inputs, inputs).
+        rotation: an orthogonal matrix, with a row for each input and each indicator.
+        indicated: the positions of the inputs that get an indicator of their missing cells.
     """
 
     features: Callable[[np.ndarray], np.ndarray] | None = None
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     rotation: np.ndarray | None = None
+    indicated: np.ndarray | None = None
 
     @host_only()
     def __call__(self, x: Any) -> np.ndarray:
@@ -52,7 +55,7 @@ class InputTransform(NamedTuple):
         x = to_numpy(x)
         found = to_numpy(self.features(x)) if self.features else x
         copy = True if np.may_share_memory(found, x) or not found.flags.writeable else None
-        found = np.array(found, np.float32, copy=copy, order="C")
+        found = self.completed(np.array(found, np.float32, copy=copy, order="C"))
         # Batches are padded to a power of two, so that few shapes are compiled.
         size = min(2 ** (len(x) - 1).bit_length(), _ROWS)
         for start in range(0, len(x) if self.arrays() else 0, size):
@@ -61,31 +64,56 @@ class InputTransform(NamedTuple):
             part[:] = np.asarray(self.scale_and_rotate(padded))[: len(part)]
         return found
 
-    def scale_and_rotate(self, batches: Any) -> Any:
-        """Applies the steps after `features` to a tree of float32 batches, on the device.
+    def completed(self, x: np.ndarray) -> np.ndarray:
+        """Appends the indicators to a float32 batch, and fills what the scaling will not.
 
         :meta private:
         """
-        if self.scale is not None:
+        if self.indicated is not None:
+            x = np.hstack([x, np.isnan(x[:, self.indicated])], dtype=np.float32)
+        if self.scale is None and (gaps := np.isnan(x)).any():
+            x = np.where(gaps, np.float32(0), x)
+        return x
+
+    def scale_and_rotate(self, batches: Any) -> Any:
+        """Applies the steps after `completed` to a tree of float32 batches, on the device.
+
+        :meta private:
+        """
+        if self.shift is not None and self.scale is not None:
+            # An indicator is scaled as `scaling_by_range` scales a column of zeros and ones.
+            added = 0, 0 if self.indicated is None else len(self.indicated)
+            scale = np.pad(self.scale, added, constant_values=math.sqrt(len(self.scale)) / 4)
             with float64():
-                batches = _scale(batches, self.shift, self.scale)
+                batches = _scale(batches, np.pad(self.shift, added), scale)
         if self.rotation is not None:
             batches = _rotate(batches, np.float32(self.rotation))
         return jax.device_put(batches)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Returns those of `shift`, `scale` and `rotation` that are used, by name."""
+        """Returns the arrays that are used, by name."""
         return {name: x for name, x in self._asdict().items() if isinstance(x, np.ndarray)}
 
 
-def fit_scaling(x: Any, split: Split, learnt: bool) -> tuple[InputTransform, dict[str, float]]:
-    """A scaling for the points `x`, and its charge. It is free if fitted on the prior's split."""
+def fit_scaling(x: Any, split: Split, learnt: bool) -> "Scaling":
+    """A scaling for the points `x`, with its charge. It is free if fitted on the prior's split."""
     x = np.asarray(x).reshape(len(x), -1)
     if len(split.prior):
-        scaling = (standard_scaling if learnt else scaling_by_range)(x[split.prior])
-    else:
-        scaling = paid_scaling(x)
-    return InputTransform(shift=scaling.shift, scale=scaling.scale), {"input scaling": scaling.nats}
+        return (standard_scaling if learnt else scaling_by_range)(x[split.prior])
+    return paid_scaling(x)
+
+
+def indicated_columns(x: np.ndarray, split: Split, learnt: bool) -> tuple[np.ndarray | None, bool]:
+    """The columns of `x` that get an indicator, if any, and whether the n points decided that.
+
+    They are those with a missing cell in the prior's split. If the n points have one in another
+    column, a data-free prior gives way to a second one, with an indicator for every column.
+    """
+    gaps = np.isnan(x)
+    seen = gaps[split.prior].any(axis=0)
+    if not learnt and (gaps.any(axis=0) & ~seen).any():
+        return np.arange(x.shape[1]), True
+    return np.flatnonzero(seen) if seen.any() else None, False
 
 
 def rotation_for(x: Any, stored: bool | np.ndarray) -> np.ndarray:
@@ -130,6 +158,7 @@ def standard_scaling(x: np.ndarray) -> Scaling:
 
 def scaling_by_range(x: np.ndarray) -> Scaling:
     """Scales by the range: on a few points, a column that is mostly 0 has no reliable variance."""
+    x, _ = _with_means(x)
     mean, spans = x.mean(axis=0, dtype=np.float64), np.ptp(x.astype(np.float64), axis=0)
     # A column that is constant here must not drown the others where it is not.
     spans = np.where(spans > 0, spans, np.maximum(abs(mean), spans.max() or 1))
@@ -140,7 +169,7 @@ def paid_scaling(x: np.ndarray) -> Scaling:
     """One power of two for all columns. A column unlike the rest gets its own, and a shift."""
     mean, std = _moments(x)
     # Ranges are compared, since a pixel that is mostly 0 has a small variance but the usual range.
-    spans = x.max(axis=0).astype(np.float64) - x.min(axis=0)
+    spans = np.nan_to_num(np.fmax.reduce(x).astype(np.float64) - np.fmin.reduce(x))
     usual = round(math.log2(np.median(spans[spans > 0]))) if spans.any() else 0
     relative = np.where(spans > 0, spans, np.maximum(abs(mean), 2.0**usual)) / 2.0**usual
     unlike = (relative > 4) | (relative < 1 / 8) | (abs(mean) > 2 * 2.0**usual)
@@ -170,18 +199,30 @@ def is_orthonormal(matrix: np.ndarray, rows: int) -> bool:
 
 
 def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation of each column's cells that are not missing."""
+    x, counts = _with_means(x)
     mean = x.mean(axis=0, dtype=np.float64)
     parts = (x[start : start + _ROWS] - mean for start in range(0, len(x), _ROWS))
-    return mean, np.sqrt(sum(np.square(part).sum(axis=0) for part in parts) / len(x))
+    return mean, np.sqrt(sum(np.square(part).sum(axis=0) for part in parts) / counts)
+
+
+def _with_means(x: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+    """Fills each column's missing cells with the others' mean, or 0, and counts those others."""
+    if not np.isnan(x.min()):
+        return x, len(x)
+    counts = np.maximum(len(x) - (gaps := np.isnan(x)).sum(axis=0), 1)
+    means = np.nansum(x, axis=0, dtype=np.float64) / counts
+    return np.where(gaps, means.astype(x.dtype), x), counts
 
 
 @jit()
 def _scale(batches: Any, shift: Any, scale: Any) -> Any:
-    """Computes in float64, and rounds once."""
+    """Computes in float64, and rounds once. A missing cell counts as its column's shift."""
 
     def scaled(x: jax.Array) -> jax.Array:
         rows = x.reshape(len(x), -1).astype("float64")
-        return ((rows - shift[None]) / scale[None]).astype("float32").reshape(x.shape)
+        rows = jnp.where(jnp.isnan(rows), 0.0, rows - shift[None])
+        return (rows / scale[None]).astype("float32").reshape(x.shape)
 
     return jax.tree.map(scaled, batches)
 

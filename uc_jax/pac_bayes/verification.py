@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from uc_jax import theory
+from uc_jax import losses, theory
 from uc_jax._checks import InputError
 from uc_jax._keys import host_generator
 from uc_jax.bounds.fixed_arrays import require_untrained_features
@@ -31,7 +31,7 @@ from uc_jax.pac_bayes.predictor import is_identity
 from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
-from uc_jax.pac_bayes.split import Split, split_by, split_points
+from uc_jax.pac_bayes.split import Split, split_by
 from uc_jax.pac_bayes.stored_model import require_fitting, stored_function
 
 if TYPE_CHECKING:
@@ -118,10 +118,11 @@ def _rebuilt(stored: "Certified", data: GivenData, settings: Settings) -> Proble
     if design.features == "own" and not settings.pretrained:
         require_untrained_features(features)
     model, split = _own_model(stored, data, settings), _split_of(stored, data, settings)
+    loss = losses.rebuild(design.loss)
     given: dict[str, Any] = {"features": features, "classes": stored.classes, "rotation": rotation}
-    problem = build_problem(data, design, settings, split, model, **given)
+    problem = build_problem(data, design, settings, split, model, loss=loss, **given)
     is_first_release = stored.environment.get("uc_jax") == "0.1.0"
-    if is_first_release and problem.network.classifier.ends_in_probabilities:
+    if is_first_release and getattr(problem.network.classifier, "ends_in_probabilities", False):
         # That version saw no last layer behind a softmax, and its charges and draws follow that.
         problem.network.last = []
     if model and design.given_prior:
@@ -146,7 +147,7 @@ def _own_model(stored: "Certified", data: GivenData, settings: Settings) -> OwnM
     require_fitting(mean := weight_leaves(stored.prior.mean), weight_leaves(params))
     params = with_weights(params, mean)
     if transform.rotation is not None:
-        network = RandomisedNetwork(apply_fn, params, example, fixed)
+        network = RandomisedNetwork(apply_fn, params, example, fixed, stored.design.targets.kind)
         params = with_weights(params, transforms.rotated(network, mean, transform.rotation.T))
     return OwnModel(apply_fn, params, params if settings.prior == "learnt" else None, fixed)
 
@@ -156,13 +157,15 @@ def _split_of(stored: "Certified", data: GivenData, settings: Settings) -> Split
     if stored.design.given_prior and settings.prior == "learnt" and not stored.design.test_fraction:
         return stored.split
     key, points = stored.design.seeds.key_for("split"), len(data.train)
+    if stored.design.grouped:
+        return data.split(key, settings)
     share = settings.prior_share(points)
     # Under `jax_enable_x64`, 0.1.0 made its split from 64-bit random words.
     with jax.enable_x64(True):
         words = np.asarray(jax.random.bits(key, (4,), np.uint64))
     split = split_by(words, points, round(points * share))
     is_stored = np.array_equal(data.in_given_rows(split).prior, stored.split.prior)
-    return split if is_stored else split_points(key, points, share)
+    return split if is_stored else data.split(key, settings)
 
 
 def _explicit_draws(
