@@ -2,7 +2,8 @@
 
 It must have their law, and lie no nearer to them than they lie to each other. Both tests compare
 counts, which are hypergeometric if the sets are exchangeable: Fisher's exact test. With
-Bonferroni's correction, a false alarm has a probability under 1e-6.
+Bonferroni's correction, a false alarm has a probability under 1e-6. If the rows have groups, one
+row of each is counted.
 """
 
 import math
@@ -18,8 +19,10 @@ from uc_jax.data.sketches import (
     Sketch,
     moments,
     nearest,
+    nearest_outside,
     standardised,
 )
+from uc_jax.data.targets import are_classes
 
 FALSE_ALARM = 1e-6
 # Each statistic is cut at these quantiles of the two sets together.
@@ -38,18 +41,20 @@ def other_law(
     """Tests that two sets have one law, with false alarms at `FALSE_ALARM`.
 
     The statistics are each column, each row's mean and length, its places along the principal axes
-    and the classes' means, its nearest class, and its label. Each is cut at several quantiles.
+    and the classes' means, its nearest class, and its label or targets. Each is cut at several
+    quantiles. For numeric targets, the quartiles of the first one divide the classes.
     Scales, axes and means come from training rows that are left out of these tests.
 
     Args:
         train: the training inputs.
         other: the second set.
-        y: the labels of all the training inputs.
+        y: the labels or targets of all the training inputs.
         y_other: those of the second set, if it has any.
 
     Returns:
         The statistic in which they differ most, in words, or "" if none differs significantly.
     """
+    train, other = train.units(), other.units()
     if len(train.rows) < 3 or not len(other.rows):
         return ""
     most = min(_MOST_ROWS, _ENTRIES // len(train.columns))
@@ -60,17 +65,28 @@ def other_law(
     fitted = min(len(first) // 3 + 1, _FITTING_ROWS)
     scaling = moments(first[:fitted])
     first, second = (standardised(x, *scaling) for x in (first, second))
-    axes, means = _axes_and_means(first[:fitted], y[train.rows[:fitted]])
+    labels = y[train.rows[:fitted]]
+    if not are_classes(y):
+        values = labels.reshape(fitted, -1)[:, 0]
+        labels = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
+    axes, means = _axes_and_means(first[:fitted], labels)
     first = first[fitted:]
     sizes = (np.c_[x.mean(axis=1), np.einsum("ij,ij->i", x, x)] for x in (first, second))
     found.append(_test_cuts(["the rows' means", "the rows' lengths"], *sizes))
     places = [x @ np.c_[axes, means] for x in (first, second)]
-    names = ["a principal axis"] * axes.shape[1] + ["the likeness to a class"] * means.shape[1]
+    of_target = "the inputs that go with the target"
+    likeness, mix = (
+        ("the likeness to a class", "the mix of classes") if are_classes(y) else (of_target,) * 2
+    )
+    names = ["a principal axis"] * axes.shape[1] + [likeness] * means.shape[1]
     found.append(_test_cuts(names, *places))
     likeliest = (np.argmax(x[:, axes.shape[1] :] - (means**2).sum(axis=0) / 2, 1) for x in places)
-    found.append(_test_shares("the mix of classes", *likeliest))
-    if y_other is not None:
+    found.append(_test_shares(mix, *likeliest))
+    if y_other is not None and are_classes(y):
         found.append(_test_shares("the classes' shares", y[train.rows], y_other[other.rows]))
+    elif y_other is not None:
+        targets = [np.c_[y[train.rows[:_MOST_ROWS]]], np.c_[y_other[other.rows[:_MOST_ROWS]]]]
+        found.append(_test_cuts(["the targets"] * targets[0].shape[1], *targets))
 
     # Each family of statistics has an equal share of the false alarms.
     log_p, name = min(found)
@@ -82,7 +98,8 @@ def too_near(train: Sketch, other: Sketch, twins: np.ndarray) -> bool:
 
     A row is close if the nearest training row is within a given share, from 1/256 to 7/8, of the
     distance to about the 16th nearest. Among 1024 rows of each set, those of `other` must have four
-    times the odds of being close.
+    times the odds of being close. With groups, the nearest row is any of another group, and
+    the 16th nearest is among one row of each.
 
     Args:
         train: the training inputs.
@@ -93,12 +110,14 @@ def too_near(train: Sketch, other: Sketch, twins: np.ndarray) -> bool:
         True if many more of its rows are close to a training row, beyond a chance of `FALSE_ALARM`.
     """
     # The independent sample may be that with the equal rows or that without, so both must fail.
-    return _has_close_rows(train.points, other, twins) and _has_close_rows(
-        train.distinct().points, other.distinct(), twins
+    return _has_close_rows(train, other, twins) and _has_close_rows(
+        train.distinct(), other.distinct(), twins
     )
 
 
-def _has_close_rows(pool: np.ndarray, other: Sketch, twins: np.ndarray) -> bool:
+def _has_close_rows(train: Sketch, other: Sketch, twins: np.ndarray) -> bool:
+    units, other = train.units(), other.units()
+    pool = units.points
     if len(pool) <= NEIGHBOURS or not len(other.rows):
         return False
 
@@ -106,6 +125,9 @@ def _has_close_rows(pool: np.ndarray, other: Sketch, twins: np.ndarray) -> bool:
         steps = pool[nearest(probes, pool, NEIGHBOURS + itself)] - probes[:, None]
         distances = np.sort(np.sqrt(np.einsum("ijk,ijk->ij", steps, steps)))[:, itself:]
         least, usual = distances[:, :1], distances[:, -1:]
+        if train.groups is not None:
+            own = train.groups[units.rows[: len(probes)]] if itself else None
+            least = nearest_outside(probes, own, train)[:, None]
         return (least > _EQUAL * usual) & (least <= _CLOSE * usual)
 
     found = close(other.points[:_PROBES], 0)[~twins[other.rows[:_PROBES]]].sum(axis=0)

@@ -1,6 +1,7 @@
 """Tests a certificate's assumption that the points are independent draws from one law.
 
-docs/guards.md says what each finding does to a certificate.
+docs/guards.md says what each finding does to a certificate. Where the rows have groups, it is the
+groups that must be independent, and the rows of one may depend on each other in any way.
 """
 
 import functools
@@ -16,11 +17,14 @@ from uc_jax.data.repeats import Repeats
 from uc_jax.data.shared_values import shares_values
 from uc_jax.data.sketches import NEIGHBOURS, Sketch, sketch
 
-_REMEDY = "so they are not independent: give the rows as they were, or one from each group"
+_REMEDY = (
+    "so they are not independent: give the rows as they were, or one from each group, or give "
+    "certify or bounds a --group_column that keeps each with its sources"
+)
 
 
 class Rows(NamedTuple):
-    """A set of inputs `x`, with their `repeats` and any labels `y`."""
+    """A set of inputs `x`, with their `repeats`, which know any groups, and any targets `y`."""
 
     x: Inputs
     repeats: Repeats
@@ -55,7 +59,7 @@ class Examination:
         self, train: Rows, others: Mapping[str, Rows], *, natural_repeats: bool = False
     ) -> None:
         self._train, self._others, self._vouched = train, others, natural_repeats
-        self._first, *rest = sketch([train.x, *(rows.x for rows in others.values())])
+        self._first, *rest = _sketches([train, *others.values()])
         self._distinct = self._first.without(train.repeats.copies)
         self._sketches = dict(zip(others, rest, strict=True))
 
@@ -73,7 +77,7 @@ class Examination:
         near = too_near(self._first, own, twins)
         if law and not near:
             # They may be copies of training rows that were standardised differently.
-            first, second = sketch([self._train.x, rows.x], standardise_each=True)
+            first, second = _sketches([self._train, rows], standardise_each=True)
             near = too_near(first, second, twins)
         fresh = own.without(rows.repeats.copies | twins)
         dependent = _dependence(name, fresh, [self._distinct], self._vouched)
@@ -101,6 +105,11 @@ class Examination:
         return len(prior) > NEIGHBOURS and too_near(
             self._first.without(~in_prior), self._first.without(~in_bound), is_twin
         )
+
+
+def _sketches(sets: list[Rows], *, standardise_each: bool = False) -> list[Sketch]:
+    groups = [rows.repeats.groups for rows in sets]
+    return sketch([rows.x for rows in sets], groups, standardise_each=standardise_each)
 
 
 def _dependence(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:

@@ -5,7 +5,8 @@ at most 2% of the columns' deviations, while others lie off that line. Only colu
 count, and at least three must differ.
 
 Independent rows in a plane lie six times as often within six times the tolerance. So straight
-triples must be commoner than such near misses, in at least 10 of 256 rows.
+triples must be commoner than such near misses, in at least 10 of 256 rows. If the rows have groups,
+one row of each is judged, and its two neighbours must not both be of its own group.
 """
 
 from collections.abc import Sequence
@@ -55,7 +56,7 @@ def is_interpolated(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
 def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
     """The test within the first `size` rows of each set. `reference` holds sorted columns."""
     pools = [x.points[:size] for x in sets]
-    probes = sets[0].values(slice(min(size, _PROBES))).astype(float)
+    probes = sets[0].values(slice(min(size, _PROBES, len(sets[0].units().rows)))).astype(float)
     near = nearest(pools[0][: len(probes)], np.concatenate(pools), NEIGHBOURS + 1)
     steps, start = np.empty((*near.shape, probes.shape[1])), 0
     for x, pool in zip(sets, pools, strict=True):
@@ -71,11 +72,18 @@ def _on_lines(sets: list[Sketch], size: int, reference: np.ndarray) -> bool:
     )
     rare = np.stack([count <= 1 + reference.shape[1] // 256 for count in counts], axis=1)
     usable = ((steps != 0) & rare[:, None]).sum(axis=2) >= _LEAST_COLUMNS
-    return _has_straight_triples(steps * usable[..., None])
+    is_own = np.zeros(near.shape, bool)
+    if (groups := sets[0].groups) is not None:
+        ids = np.append(groups[sets[0].rows[:size]], -1)
+        is_own = ids[near.clip(max=len(ids) - 1)] == ids[: len(probes), None]
+    return _has_straight_triples(steps * usable[..., None], is_own)
 
 
-def _has_straight_triples(steps: np.ndarray) -> bool:
-    """`steps` lead from each row to its neighbours, and have shape (rows, neighbours, columns)."""
+def _has_straight_triples(steps: np.ndarray, is_own: np.ndarray) -> bool:
+    """`steps` lead from each row to its neighbours, and have shape (rows, neighbours, columns).
+
+    `is_own` marks the neighbours of the row's own group.
+    """
     products = steps @ steps.transpose(0, 2, 1) / steps.shape[2]
     squares = np.einsum("ijj->ij", products)
     both, span = squares[:, :, None] * squares[:, None], squares[:, :, None] + squares[:, None]
@@ -88,6 +96,7 @@ def _has_straight_triples(steps: np.ndarray) -> bool:
         pairs = far[:, :, None] & far[:, None]
         # On a smooth curve every neighbour is nearly in line.
         pairs &= (aside & pairs).sum(axis=2, keepdims=True) >= NEIGHBOURS // 4
+        pairs &= ~(is_own[:, :, None] & is_own[:, None])
         exact, nearly = (pairs & (heights <= (x * tolerance) ** 2) for x in (1, _NEAR_MISS))
         many = exact.any(axis=(1, 2)).sum() >= max(LEAST_ROWS, LEAST_SHARE * len(steps))
         if many and 2 * exact.sum() >= nearly.sum():

@@ -18,6 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from uc_jax.data.inputs import row_chunks
 from uc_jax.data.sketches import EXCESS, LEAST_ROWS, LEAST_SHARE, Sketch, float_rows
+from uc_jax.data.units import count_units
 
 _SAMPLED_ENTRIES, _LEAST_SAMPLED, _MOST_SAMPLED = 2**19, 128, 4096
 # Only the middle of a large image or a long vector is read.
@@ -45,20 +46,23 @@ def shares_values(own: Sketch, others: Sequence[Sketch] = ()) -> bool:
     """Tests whether rows hold another row's rare values, in another place or order.
 
     Args:
-        own: the rows to judge, without exact copies.
+        own: the rows to judge, without exact copies. Of each group, one is taken.
         others: further sets in which that other row may be.
 
     Returns:
         True if many rows of a sample do, and far more than in the control.
     """
-    shape, sets = own.x.shape[1:], [x for x in (own, *others) if len(x.rows)]
+    shape, sets = own.x.shape[1:], [x.units() for x in (own, *others) if len(x.rows)]
     longest = _LONGEST_VECTOR if sum(side > 4 for side in shape) < 2 else _LONGEST_SIDE
     middle = [slice(max(side - longest, 0) // 2, (side + longest) // 2) for side in shape]
-    width, total = math.prod(min(side, longest) for side in shape), sum(len(x.x) for x in sets)
+    width, total = (
+        math.prod(min(side, longest) for side in shape),
+        sum(count_units(len(x.x), x.groups) for x in sets),
+    )
     # A sample of c√n of n rows holds about c² pairs of a row and one that was made from it.
     count = max(_SAMPLED_ENTRIES // width, 6 * math.isqrt(total), _LEAST_SAMPLED)
     count = min(count, _MOST_SAMPLED)
-    if (judged := min(count, len(own.rows))) < LEAST_ROWS:
+    if (judged := min(count, len(own.units().rows))) < LEAST_ROWS:
         return False
     chunks = (float_rows(x.x, rows) for x in sets for rows in row_chunks(x.x, x.rows[:count]))
     values = np.concatenate([chunk[:, *middle].copy() for chunk in chunks])
