@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from flax import nnx
 
-from uc_jax import InputError, cli, data, experiments, losses, pac_bayes
+from uc_jax import InputError, cli, data, experiments, pac_bayes
 from uc_jax.pac_bayes.design import Seeds
 from uc_jax.pac_bayes.fresh import DISCARDED
 
@@ -222,7 +222,7 @@ def test_every_key_has_its_own_seeds():
         ({"apply_fn": affine, "init_params": 0 * W, "trained": W, "test_fraction": 0.3}, "any row"),
         ({"features": "wavelets"}, "features"),
         ({"x": {"a": X, "b": X}}, "several inputs"),
-        ({"loss": dataclasses.replace(losses.zero_one, upper=2.0)}, "classification error"),
+        ({"loss": "hinge"}, "loss must be"),
         ({"key": jax.random.split(KEY)}, "one random key"),
     ],
 )

@@ -43,8 +43,8 @@ def drawn(seed, problem):
     draw = selection.select_draw(problem, candidates, problem.settings, 0, lambda *_: None)
     weights, ratio = candidates.network(draw)
     form = InputForm({"": {"shape": problem.points.x.shape[1:], "dtype": "float32"}})
-    network = deterministic.network_with(problem, weights, form)
-    return weights["w"][:, 0], deterministic.evaluate_drawn(problem, candidates, network, ratio)
+    scored = deterministic.score_networks(problem, candidates, {"drawn": weights}, ratio, form)
+    return weights["w"][:, 0], deterministic.certify_networks(problem, scored)
 
 
 def gaussians(seed, signal, n, dim):

@@ -17,25 +17,31 @@ ROUND_UP = 1 + 1e-12
 
 
 class Certificate(NamedTuple):
-    """An upper limit on the true error of `predictor`, false with probability at most `delta`.
+    """An upper limit on the true loss of `predictor`, false with probability at most `delta`.
+
+    Every error and limit is in the units of `loss`.
 
     Attributes:
         certificate: the limit.
-        empirical_error: `errors` over `draws`, on the `n` points that the prior did not see.
+        empirical_error: the draws' mean loss, on the `n` points that the prior did not see.
         empirical_error_limit: an upper limit on its expectation, at `delta_monte_carlo`.
-        errors: how many of the Monte Carlo draws were wrong.
-        draws: the number of draws, each of one point with weights of its own.
+        errors: how many of the Monte Carlo draws were wrong. For another loss, or for groups, it
+            is the draws' total on a scale from 0 to 1, rounded up.
+        draws: the number of draws, each of one point or group, with new weights for each row.
         kl: the posterior's KL divergence from the prior, in nats.
         charges: nats added to `kl`, for each choice of prior that was made from those points.
-        n: the number of points.
+        n: the number of points, or of groups.
         delta: the sum of `delta_pac_bayes` and `delta_monte_carlo`.
         predictor: what is certified, in words.
         test_error: of the same predictor, if there are test points.
-        holdout_certificate: the exact binomial limit of one draw on each test point, at `delta`.
+        holdout_certificate: the hold-out bound of one draw on each test point, at `delta`.
         prior_holdout_certificate: that limit for a learnt prior's mean network, on the `n` points.
             It pays for no choice.
         notes: remarks, such as what a guard did.
-        baseline: the error of always giving the commonest class, on the `n` points.
+        baseline: the loss of the best constant prediction, on the `n` points.
+        loss: the name of the loss.
+        loss_words: what it measures, with any cap.
+        unit: what `n` counts: "points" or "groups".
     """
 
     certificate: float
@@ -55,6 +61,9 @@ class Certificate(NamedTuple):
     prior_holdout_certificate: float | None = None
     notes: tuple[str, ...] = ()
     baseline: float | None = None
+    loss: str = "zero_one"
+    loss_words: str = "error"
+    unit: str = "points"
 
     def noting(self, *notes: str) -> "Certificate":
         """Adds notes.
@@ -70,23 +79,23 @@ class Certificate(NamedTuple):
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
         parts = f"{self.delta_pac_bayes:.3g} for the bound, {self.delta_monte_carlo:.3g} for draws"
+        noun = noun_for(self)
         lines = [
-            ("certificate", f"the true error is at most {rounded_up(self.certificate)}"),
+            ("certificate", claim_of(self)),
             ("predictor", self.predictor),
             ("δ", f"{self.delta:g}: {parts}"),
-            ("empirical error", f"{self.empirical_error:.4f} on n = {self.n:,} points"),
+            (f"empirical {noun}", f"{rounded(self.empirical_error)} on n = {self.n:,} {self.unit}"),
             (
                 "Monte Carlo",
                 f"at most {rounded_up(self.empirical_error_limit)}, from {self.draws:,} draws",
             ),
             ("KL", f"{self.kl:.1f} nats"),
             ("charges", describe_charges(self.charges)),
-            *baseline_lines(self.baseline),
-            ("test error", describe_test_error(self.test_error)),
+            *_measured_lines(self),
         ]
         for limit, about in (
             (self.holdout_certificate, "the same predictor, on the test points"),
-            (self.prior_holdout_certificate, "the prior's mean network, on the n points"),
+            (self.prior_holdout_certificate, "the prior's mean network, before any charge"),
         ):
             if limit is not None:
                 lines.append(("hold-out bound", f"{rounded_up(limit)} for {about}"))
@@ -98,16 +107,45 @@ class Certificate(NamedTuple):
 
 def closing_lines(found: Any) -> list[tuple[str, str]]:
     """The baseline, the test error, any hold-out bound, and the notes of a fixed network."""
-    lines = [*baseline_lines(found.baseline), ("test error", describe_test_error(found.test_error))]
+    lines = _measured_lines(found)
     if (limit := found.holdout_certificate) is not None:
         lines.append(("hold-out bound", f"{rounded_up(limit)} on the test points"))
     return lines + [("note", note) for note in found.notes]
 
 
-def baseline_lines(baseline: float | None) -> list[tuple[str, str]]:
-    if baseline is None:
-        return []
-    return [("baseline", f"{baseline:.4f}: the error of always giving the commonest class")]
+def _measured_lines(found: Any) -> list[tuple[str, str]]:
+    noun, lines = noun_for(found), []
+    if found.baseline is not None:
+        lines.append(
+            ("baseline", f"{rounded(found.baseline)}: the {noun} of {constant_for(found)}")
+        )
+    on_test = "no test points" if found.test_error is None else rounded(found.test_error)
+    return [*lines, (f"test {noun}", on_test)]
+
+
+def noun_for(found: Any) -> str:
+    """The short word for what a certificate bounds."""
+    return "error" if found.loss_words in ("error", "balanced error") else "loss"
+
+
+def constant_for(found: Any) -> str:
+    """The predictor whose loss is a certificate's `baseline`."""
+    if found.loss_words == "error":
+        return "always giving the commonest class"
+    return "the best constant prediction"
+
+
+def claim_of(found: Any, subject: str = "") -> str:
+    """A certificate as a clause, with `subject` after the name of the loss."""
+    words = f"{found.loss_words}{',' * (',' in found.loss_words)}"
+    return f"the true {words} {subject}is at most {rounded_up(found.certificate)}"
+
+
+def rounded(value: float) -> str:
+    """A measured loss of any size, to about four digits."""
+    if not value or 1e-3 <= abs(value) < 1:
+        return f"{value:.4f}"
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
 
 
 @host_only("pac_bayes.kl_bound")
@@ -162,10 +200,6 @@ def checked_charges(charges: Mapping[str, float] | None) -> dict[str, float]:
 def describe_charges(charges: Mapping[str, float]) -> str:
     listed = ", ".join(f"{nats:.1f} for the {name}" for name, nats in charges.items())
     return f"in nats, {listed}" if listed else "none"
-
-
-def describe_test_error(error: float | None) -> str:
-    return "no test points" if error is None else f"{error:.4f}"
 
 
 def sentences(notes: Iterable[str]) -> list[str]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from uc_jax import _checks, losses
 from uc_jax._checks import InputError
@@ -17,16 +16,13 @@ from uc_jax._tracing import host_only
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
 from uc_jax.networks.frameworks import as_function, by_name
-from uc_jax.networks.function import with_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes import deterministic, selection
+from uc_jax.pac_bayes.assembly import assemble
 from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE, Certificate
 from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
 from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
-from uc_jax.pac_bayes.gaussians import Gaussian
-from uc_jax.pac_bayes.given_data import GivenData, check_data
-from uc_jax.pac_bayes.input_form import InputForm, fingerprint_of
+from uc_jax.pac_bayes.given_data import check_data
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import TrainedPosterior, train_posterior
 from uc_jax.pac_bayes.prior_training import train_prior
@@ -35,7 +31,6 @@ from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
 from uc_jax.pac_bayes.transforms import InputTransform
-from uc_jax.storage.environment import describe_environment
 
 # Of one layer's activations in a training step: 8 GB, and its gradient as much again.
 MAX_STEP_ENTRIES = 2**31
@@ -189,7 +184,6 @@ def certify(
         natural_repeats=settings.natural_repeats,
     )
     loss = dataclasses.replace(loss, targets=data.train.targets)
-    _require_a_route(loss, data.train.groups)
     designs, settings = resolve_defaults(
         seeds,
         data.train.x,
@@ -230,12 +224,7 @@ def certify(
     problem = problem._replace(notes=[*notes, *problem.notes])
     problems = [problem, *(problem.with_built_in(other.hidden) for other in designs[1:])]
     problem, posterior, certificate = _train_the_best(problems, tell, checkpoints)
-    return _draw_network(data, problem, posterior, certificate, model, tell)
-
-
-def _require_a_route(loss: Loss, groups: Any) -> None:
-    if loss != zero_one or groups is not None:
-        raise InputError("certify bounds the classification error of independent rows only")
+    return assemble(data, problem, posterior, certificate, model, tell)
 
 
 def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
@@ -257,7 +246,7 @@ def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> 
 
 def _train_the_best(
     problems: list[Problem], progress: StageProgress, checkpoints: str | os.PathLike[str] | None
-) -> tuple[Problem, TrainedPosterior, Certificate]:
+) -> tuple[Problem, TrainedPosterior, Certificate | None]:
     """The problem whose posterior trains best, with that posterior's randomised certificate."""
     rotated = [problem.rotated() for problem in problems]
     posteriors = [
@@ -268,7 +257,7 @@ def _train_the_best(
     best = min(range(len(problems)), key=lambda index: _estimated_bound(posteriors[index]))
     (prior, posterior, _), (_, _, key) = posteriors[best], _training_keys(problems[best])
     found = evaluate_posterior(key, rotated[best], prior, posterior, progress)
-    return problems[best], posteriors[best], found.certificate
+    return problems[best], posteriors[best], found and found.certificate
 
 
 def fit_posterior(
@@ -300,51 +289,6 @@ def fit_posterior(
     )
 
 
-def _draw_network(
-    data: GivenData,
-    problem: Problem,
-    trained: TrainedPosterior,
-    certificate: Certificate,
-    model: OwnModel | None,
-    progress: StageProgress,
-) -> Certified:
-    """Draws a network from the posterior, certifies it, and puts the result together."""
-    (prior, posterior, history), has_own_features = trained, problem.design.features == "own"
-    result = Certified(
-        certificate=certificate,
-        prior=_over_the_tree(problem, prior),
-        posterior=_over_the_tree(problem, posterior),
-        split=data.in_given_rows(problem.split),
-        history=history,
-        transform=problem.transform,
-        classes=problem.classes.tolist(),
-        config=problem.settings,
-        design=problem.design,
-        form=InputForm.of(data.train, problem.points.x.shape[1:] if has_own_features else None),
-        data_digest=data.digest,
-        environment=describe_environment(),
-        model=model and (model.apply_fn, problem.params),
-    )
-    if not problem.settings.candidates:
-        return result
-    candidates = deterministic.candidates_of(problem, prior, posterior)
-    nats = sum(deterministic.drawn_charges(problem, candidates).values())
-    draw = selection.select_draw(problem, candidates, problem.settings, nats, progress)
-    weights, log_ratio = candidates.network(draw)
-    network = deterministic.network_with(problem, weights, result.form)
-    drawn, own_network = deterministic.evaluate_drawn(problem, candidates, network, log_ratio)
-    return dataclasses.replace(
-        result,
-        drawn=drawn,
-        drawn_params=network.params,
-        draw=draw,
-        fingerprint=fingerprint_of(network) if model or has_own_features else None,
-        counted_network=network,
-        own_network=own_network,
-        comparison_digest=problem.comparison.digest() if problem.comparison else "",
-    )
-
-
 def check_step(batch_size: int, widest: int) -> None:
     size = batch_size * widest
     _checks.at_most("batch_size × the widest layer", size, MAX_STEP_ENTRIES, ": lower either")
@@ -371,14 +315,6 @@ def _model_of(
 def _training_keys(problem: Problem) -> jax.Array:
     """The keys of the prior's training, the posterior's, and the Monte Carlo draws."""
     return jax.random.split(problem.design.seeds.key_for("training"), 3)
-
-
-def _over_the_tree(problem: Problem, gaussian: Gaussian) -> Gaussian:
-    """A Gaussian over the trained weights, as one over the model's whole parameter tree."""
-    weights = jax.device_get(problem.network.classifier.weights)
-    zeros = jax.tree.map(np.zeros_like, weights)
-    mean, std = weights | gaussian.mean, zeros | gaussian.std
-    return Gaussian(with_weights(problem.params, mean), with_weights(problem.params, std))
 
 
 def _part_of(progress: StageProgress, index: int, count: int) -> StageProgress:

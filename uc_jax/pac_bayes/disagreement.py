@@ -17,7 +17,7 @@ from uc_jax.losses import zero_one
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, filled
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.certificate import as_text, closing_lines
+from uc_jax.pac_bayes.certificate import as_text, claim_of, closing_lines
 from uc_jax.pac_bayes.predictor import BATCH_SIZE, losses_of
 
 # Of δ, for the drawn network's bound. The rest goes to the disagreement.
@@ -54,11 +54,16 @@ class OwnNetworkCertificate(NamedTuple):
     baseline: float | None = None
     warning: str = ""
 
+    @property
+    def loss_words(self) -> str:
+        """What it bounds, which on this route is always the error."""
+        return "error"
+
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
         counts = f"{self.disagreements:,} of {self.points:,} unlabelled points"
         lines = [
-            ("certificate", f"the true error is at most {rounded_up(self.certificate)}"),
+            ("certificate", claim_of(self)),
             ("predictor", "your own network, as it was given"),
             ("δ", f"{self.delta:g}: half for each of the two terms"),
             ("drawn network", f"its true error is at most {rounded_up(self.drawn_certificate)}"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uc_jax import _checks, theory
 from uc_jax._tracing import host_only
@@ -11,27 +11,52 @@ from uc_jax.pac_bayes.certificate import (
     ROUND_UP,
     as_text,
     checked_charges,
+    claim_of,
     closing_lines,
     describe_charges,
+    noun_for,
+    rounded,
 )
+
+# The candidates for the network that a result keeps, by the names that `network` may have.
+NETWORKS = {"drawn": "the drawn network", "prior": "the prior's own network"}
+_LISTED_CLASSES, _LABEL_LENGTH = 10, 30
 
 
 class DrawnCertificate(NamedTuple):
-    """An upper limit on one drawn network's true error, false with probability at most `delta`.
+    """An upper limit on one fixed network's true loss, false with probability at most `delta`.
+
+    The network is drawn from the posterior, or is a learnt prior's mean if that has the lower
+    limit. Every figure but those of the classes is in the units of `loss`. `certificate`,
+    `per_class` and `balanced` each hold alone at `delta`.
 
     Attributes:
         certificate: the limit.
-        train_error: `errors` over `n`.
-        log_ratio: ln(dQ/dP) at its weights: the posterior's density over the prior's, in nats.
+        train_error: its mean loss on the `n` points, with the upper limit wherever a guard says so.
+        log_ratio: ln(dQ/dP) at its weights: the posterior's density over the prior's, in nats. It
+            is 0 for the prior's own network, whose limit is a hold-out bound.
         candidates: how many draws it is the best of. They cost their logarithm in nats.
         delta: the probability, over the points and the draws, that the limit is false.
-        errors: how many of the `n` points it gets wrong, with any that a guard counts as wrong.
-        n: the number of points, which the prior did not see.
+        errors: `train_error` times `n`. For the 0-1 loss on points, that is a whole number.
+        n: the number of independent points or groups, which the prior did not see.
         charges: further nats, for each choice that was made from those points.
-        test_error: its error on the test points, if there are any.
-        holdout_certificate: the exact binomial limit from the test points, at `delta`.
+        test_error: its mean loss on the test points, if there are any.
+        holdout_certificate: the hold-out bound from the test points, at `delta`.
         notes: remarks, such as what a guard did.
-        baseline: the error of always giving the commonest class, on the `n` points.
+        baseline: the loss of the best constant prediction, on the `n` points.
+        loss: the name of the loss.
+        loss_words: what it measures, with any cap.
+        unit: what `n` counts: "points", or "groups", each of which has equal weight.
+        upper: the loss's upper limit.
+        at_upper: the share of the rows whose loss reaches it. It is None for a 0-1 loss.
+        per_class: a limit on each class's true error, by label. They all hold together. This and
+            the next three are None where there are no classes.
+        balanced: a limit on the mean of the classes' true errors.
+        class_errors: each class's error on the `n` points, or None if it has none of them.
+        class_counts: how many of those points or groups hold each class.
+        network: which network it is: "drawn" or "prior".
+        compared: each candidate's limit by that name, if there were several. They share `delta`
+            equally, through the charge for the "choice of network".
     """
 
     certificate: float
@@ -39,32 +64,77 @@ class DrawnCertificate(NamedTuple):
     log_ratio: float
     candidates: int
     delta: float
-    errors: int
+    errors: float
     n: int
     charges: dict[str, float]
     test_error: float | None = None
     holdout_certificate: float | None = None
     notes: tuple[str, ...] = ()
     baseline: float | None = None
+    loss: str = "zero_one"
+    loss_words: str = "error"
+    unit: str = "points"
+    upper: float = 1.0
+    at_upper: float | None = None
+    per_class: dict[Any, float] | None = None
+    balanced: float | None = None
+    class_errors: dict[Any, float | None] | None = None
+    class_counts: dict[Any, int] | None = None
+    network: str = "drawn"
+    compared: dict[str, float] | None = None
+
+    def penalties(self) -> dict[str, float]:
+        """Returns the nats that the bound pays, by what they are for."""
+        if self.network != "drawn":
+            return self.charges | {"confidence": -math.log(self.delta)}
+        nats = {"density ratio": self.log_ratio, "candidates": math.log(self.candidates)}
+        return nats | self.charges | {"confidence": math.log(2 * math.sqrt(self.n) / self.delta)}
 
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
+        is_drawn = self.network == "drawn"
+        source = "one network drawn from the posterior" if is_drawn else "the learnt prior's mean"
+        measured = f"{rounded(self.train_error)} on n = {self.n:,} {self.unit}"
         lines = [
-            ("certificate", f"the true error is at most {rounded_up(self.certificate)}"),
-            ("predictor", "one network drawn from the posterior, with fixed weights"),
+            ("certificate", claim_of(self)),
+            ("predictor", f"{source}, with fixed weights"),
             ("δ", f"{self.delta:g}"),
-            ("training error", f"{self.train_error:.4f} on n = {self.n:,} points"),
-            ("density ratio", f"{self.log_ratio:.1f} nats"),
-            (
-                "candidates",
-                f"the best of {self.candidates:,}, for {math.log(self.candidates):.1f} nats",
-            ),
-            ("charges", describe_charges(self.charges)),
+            (f"{'training' if is_drawn else 'held-out'} {noun_for(self)}", measured),
         ]
-        return lines + closing_lines(self)
+        if self.at_upper is not None:
+            lines.append(
+                ("upper limit", f"{self.upper:.6g}, reached by {self.at_upper:.2%} of rows")
+            )
+        if is_drawn:
+            best = f"the best of {self.candidates:,}, for {math.log(self.candidates):.1f} nats"
+            lines += [("density ratio", f"{self.log_ratio:.1f} nats"), ("candidates", best)]
+        lines.append(("charges", describe_charges(self.charges)))
+        if self.compared:
+            limits = (f"{rounded_up(x)} for {NETWORKS[name]}" for name, x in self.compared.items())
+            lines.append(("compared", f"{', '.join(limits)}, with δ shared equally"))
+        return lines + self._class_lines() + closing_lines(self)
 
     def __str__(self) -> str:
         return as_text(self.lines())
+
+    def _class_lines(self) -> list[tuple[str, str]]:
+        if not self.per_class or self.balanced is None:
+            return []
+        listed, rest = list(self.per_class.items()), ""
+        if len(listed) > _LISTED_CLASSES:
+            listed.sort(key=lambda item: -item[1])
+            listed, others = listed[: _LISTED_CLASSES // 2], listed[_LISTED_CLASSES // 2 :]
+            rest = f", and {rounded_up(others[0][1])} for each of the other {len(others):,}"
+        limits = ", ".join(f"{rounded_up(x)} for {_short(label)}" for label, x in listed)
+        lines = [("class errors", f"at most {limits}{rest}")]
+        if self.loss_words != "balanced error":
+            lines.append(("balanced error", f"at most {rounded_up(self.balanced)}"))
+        return lines
+
+
+def _short(label: Any) -> str:
+    text = " ".join(str(label).split())
+    return text if len(text) <= _LABEL_LENGTH else f"{text[: _LABEL_LENGTH - 1]}…"
 
 
 @host_only()

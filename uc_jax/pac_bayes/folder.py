@@ -17,13 +17,14 @@ from uc_jax._files import atomic_write
 from uc_jax._options import assumed_settings, require_known
 from uc_jax.data.formats.arrays import existing, read_npz, reading
 from uc_jax.data.recipe import Recipe
+from uc_jax.losses import Loss, rebuild
 from uc_jax.networks.function import weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.design import Design, Seeds, default_widths
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
-from uc_jax.pac_bayes.disintegrated import DrawnCertificate
+from uc_jax.pac_bayes.disintegrated import NETWORKS, DrawnCertificate
 from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.input_form import InputForm
@@ -33,7 +34,7 @@ from uc_jax.pac_bayes.split import Split
 from uc_jax.pac_bayes.transforms import InputTransform
 from uc_jax.storage.destination import Destination
 from uc_jax.storage.files import atomic_files, latest, require_own_pending, write_json, write_table
-from uc_jax.storage.formats import FORMAT_VERSION, require_readable
+from uc_jax.storage.formats import FORMAT_VERSION, NEWEST_CERTIFICATE_FORMAT, require_readable
 from uc_jax.storage.outputs import report_owner
 from uc_jax.storage.ownership import TakenError, is_ours, locked
 
@@ -50,6 +51,9 @@ _DRAWN = ("drawn.npz", "head_posterior.npz")
 _SAMPLE = ("input_dim", "m", "seed", "root_seed")
 # The fields of a design that are stored among the settings as they are.
 _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architectures", "guarded")
+# Those that format 1 has no place for. They are stored under "design", unless at their defaults.
+_LATER_DESIGN = ("loss", "default_cap", "targets", "grouped")
+_BY_LABEL = ("per_class", "class_errors", "class_counts")
 
 
 def save_certificate(
@@ -101,8 +105,17 @@ def _write(result: "Certified", folder: Path) -> None:
         "split": dataclasses.asdict(result.split),
         "transform": result.transform.arrays(),
     }
-    summary = result.certificate._asdict() | {
-        "format_version": FORMAT_VERSION,
+    plain = Design(seeds=Seeds(0), hidden=None, features="none", scale_inputs=False, rotate=False)
+    later = {x: getattr(result.design, x) for x in _LATER_DESIGN}
+    later = {name: x for name, x in later.items() if x != getattr(plain, name)}
+    is_later = (
+        later or "indicated" in files["transform"] or (result.drawn and result.drawn.compared)
+    )
+    summary = (
+        result.certificate._asdict() if result.certificate else dict.fromkeys(Certificate._fields)
+    )
+    summary |= {
+        "format_version": NEWEST_CERTIFICATE_FORMAT if is_later else FORMAT_VERSION,
         "settings": settings_of(result),
         "classes": result.classes,
         "data_digest": result.data_digest,
@@ -110,6 +123,8 @@ def _write(result: "Certified", folder: Path) -> None:
         "tree": _layout_of(result.prior.mean),
         "environment": result.environment,
     }
+    if later:
+        summary |= {"design": later, "loss_fingerprint": result.loss_fingerprint}
     if result.drawn and result.draw:
         head, recipe = result.draw.head_posterior, result.form.recipe
         files["drawn"] = weight_leaves(result.drawn_params)
@@ -140,12 +155,14 @@ def _write(result: "Certified", folder: Path) -> None:
 def read_summary(folder: Path) -> dict[str, Any]:
     with reading(folder, _KIND, KeyError, TypeError):
         summary = json.loads(existing(latest(folder, SUMMARY)).read_bytes())
-        require_readable(folder, summary["format_version"])
+        require_readable(folder, summary["format_version"], NEWEST_CERTIFICATE_FORMAT)
     return summary
 
 
-def read_fields(folder: Path, config_type: type[Settings], features: Any) -> dict[str, Any]:
-    """The fields of the folder's `Certified`. `features` is the caller's feature map, if any."""
+def read_fields(
+    folder: Path, config_type: type[Settings], features: Any, loss: Loss | str | None = None
+) -> dict[str, Any]:
+    """The fields of the folder's `Certified`, with any `features` and `loss` of the caller's."""
     summary = read_summary(folder)
 
     def arrays(name: str) -> dict[str, Any]:
@@ -162,10 +179,15 @@ def read_fields(folder: Path, config_type: type[Settings], features: Any) -> dic
             config_type, stored.keys() - {*_DESIGN, *Seeds._fields, "hidden"}, str(folder)
         )
         design = _design(stored, summary["own_model"], transform)
+        design = dataclasses.replace(design, **summary.get("design", {}))
         if design.features != "own" and features is not None:
             raise InputError(f"{folder} is a certificate with no features of your own")
+        has_loss = loss is not None or design.loss["built_in"]
+        is_drawn_alone = summary["certificate"] is None and "drawn" in summary
         fields = {
-            "certificate": _parsed(Certificate, summary),
+            "certificate": None if is_drawn_alone else _parsed(Certificate, summary),
+            "loss": rebuild(design.loss, loss) if has_loss else None,
+            "loss_fingerprint": summary.get("loss_fingerprint"),
             "config": config_type(**{name: stored.get(name, x) for name, x in settings.items()}),
             "design": design,
             "transform": transform._replace(features=features_of(design, features or _not_given)),
@@ -181,7 +203,7 @@ def read_fields(folder: Path, config_type: type[Settings], features: Any) -> dic
             head = {name: x.astype(float) for name, x in arrays("head_posterior").items()}
             recipe = Recipe.read(draw["recipe"]) if draw.get("recipe") else None
             fields |= {
-                "drawn": _parsed(DrawnCertificate, summary["drawn"]),
+                "drawn": _drawn(summary["drawn"], summary["classes"]),
                 "drawn_params": _tree(arrays("drawn"), summary.get("tree")),
                 "draw": Draw(
                     int(draw["body"]),
@@ -237,6 +259,20 @@ def _parsed(kind: Any, fields: dict[str, Any]) -> Any:
     # A field that a folder lacks takes its default, which stands for the earlier behaviour.
     found = kind(**{name: fields[name] for name in kind._fields if name in fields})
     return found._replace(notes=tuple(found.notes))
+
+
+def _drawn(fields: dict[str, Any], classes: list[Any] | None) -> DrawnCertificate:
+    found = _parsed(DrawnCertificate, fields)
+    if not {found.network, *(found.compared or ())} <= NETWORKS.keys():
+        raise InputError("the stored network is none of the candidates that were paid for")
+    # JSON turns every key into text.
+    labels = dict(
+        zip(json.loads(json.dumps(dict.fromkeys(classes or ()))), classes or (), strict=True)
+    )
+    tables = {name: fields[name] for name in _BY_LABEL if fields.get(name)}
+    return found._replace(
+        **{name: {labels[key]: x for key, x in table.items()} for name, table in tables.items()}
+    )
 
 
 def _not_given(x: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from uc_jax._jax import jit_by_jaxpr, paced
 from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
-from uc_jax.losses import Loss, zero_one
+from uc_jax.losses import Loss, describe, zero_one
 from uc_jax.networks.function import ApplyFn, Classifier, filled, named_weights
 from uc_jax.networks.statistics import find_statistics
 from uc_jax.pac_bayes.gaussians import Gaussian, sample_weights
@@ -91,57 +91,76 @@ def errors_by_point(
     progress: StageProgress | None = None,
     loss: Loss = zero_one,
     beside: Dataset | None = None,
+    restore: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> tuple[np.ndarray, int]:
     """Each point's total loss in the fewest whole passes that make `draws` draws, and their number.
 
     Two sets of points share one compiled program, if each is counted with the other `beside` it.
+    `restore` takes a regression's outputs to the target's units.
     """
     network, n, sets = network.exact_for(gaussian.std), len(points.y), [points]
     if beside and [z.dtype for z in beside] == [z.dtype for z in points]:
         sets = sorted([points, beside], key=lambda each: len(each.y))
-    run, size = jit_by_jaxpr(functools.partial(_sum_losses, network, loss)), network.batch_size
+    size, passes, totals = network.batch_size, math.ceil(draws / n), np.zeros(n)
     given = jax.device_put((gaussian, sets, np.int32(sets[0] is not points)))
-    totals, passes = np.zeros(n), math.ceil(draws / n)
-    stretch = size * min(-(-n * passes // (size * _WAITS)), _MOST_BETWEEN_WAITS // size)
+    # Float32 counts errors exactly. Any other loss is checked, and added up, in float64.
+    if loss.is_zero_one and describe(loss)["built_in"]:
+        run, most = jit_by_jaxpr(functools.partial(_sum_losses, network, loss)), _MOST_BETWEEN_WAITS
+
+        def total(start: int, count: int) -> np.ndarray:
+            sums, finite = jax.device_get(
+                run(key, _counter(start), *given, np.int32(start % n), np.int32(count))
+            )
+            _require_finite(finite)
+            return sums[:n]
+    else:
+        run = jit_by_jaxpr(functools.partial(_logits_from, network))
+        most, y = max(_EXPLICIT_ENTRIES // network.classifier.outputs, size), np.asarray(points.y)
+
+        def total(start: int, count: int) -> np.ndarray:
+            starts = range(start, start + count, size)
+            batches = (run(key, _counter(x), *given, np.int32(x % n))[2] for x in starts)
+            outputs = np.concatenate(jax.device_get([*paced(batches)]))[:count]
+            _require_finite(np.isfinite(outputs).all())
+            rows = (start + np.arange(count)) % n
+            return np.bincount(rows, loss.evaluate(restore(outputs.astype(float)), y[rows]), n)
+
+    stretch = size * min(-(-n * passes // (size * _WAITS)), most // size)
     for start in range(0, n * passes, stretch):
         count = min(stretch, n * passes - start)
-        sums, finite = jax.device_get(
-            run(key, _counter(start), *given, np.int32(start % n), np.int32(count))
-        )
-        _require_finite(finite)
-        totals += sums[:n]
+        totals += total(start, count)
         if progress:
             progress("Monte Carlo", start + count, n * passes)
     return totals, passes
 
 
-def explicit_errors(
-    key: jax.Array, classifier: Classifier, gaussian: Gaussian, points: Dataset, rows: np.ndarray
+def explicit_logits(
+    key: jax.Array, classifier: Classifier, gaussian: Gaussian, x: Any, rows: np.ndarray
 ) -> np.ndarray:
-    """Whether the function errs on each of `rows`, with every weight sampled for that row.
+    """The function's outputs on each of `rows`, with every weight sampled for that row.
 
     It runs the model's own function, and so shares no shortcut with `errors_by_point`.
     """
-    entries = math.prod(points.x.shape[1:]) + sum(map(np.size, gaussian.mean.values()))
+    entries = math.prod(x.shape[1:]) + sum(map(np.size, gaussian.mean.values()))
     size = min(max(_EXPLICIT_ENTRIES // entries, 1), 256)
-    given = jax.device_put((gaussian, points))
+    given = jax.device_put((gaussian, x))
     batches = np.resize(np.int32(rows), (-(-len(rows) // size), size))
-    losses = [
-        classifier.run(_explicit_losses, key, np.uint32(index * size), *given, batch)
+    logits = [
+        classifier.run(_explicit_batch, key, np.uint32(index * size), *given, batch)
         for index, batch in enumerate(batches)
     ]
-    return np.concatenate(jax.device_get(losses))[: len(rows)] > 0
+    return np.concatenate(jax.device_get(logits))[: len(rows)]
 
 
-def _explicit_losses(
-    model: Classifier, key: jax.Array, start: Any, gaussian: Gaussian, points: Dataset, rows: Any
+def _explicit_batch(
+    model: Classifier, key: jax.Array, start: Any, gaussian: Gaussian, x: Any, rows: Any
 ) -> jax.Array:
     def outputs(key: jax.Array, x: jax.Array) -> jax.Array:
         weights = model.weights | sample_weights(key, gaussian)
         return model.apply(list(weights.values()), x[None]).ravel()
 
     keys = jax.random.split(jax.random.fold_in(key, start), len(rows))
-    return zero_one(jax.vmap(outputs)(keys, points.x[rows]), points.y[rows])
+    return jax.vmap(outputs)(keys, x[rows])
 
 
 def _sum_losses(
@@ -158,21 +177,37 @@ def _sum_losses(
     """Each row's total in `count` draws on `sets[which]`, and whether all outputs were finite."""
     size = network.batch_size
 
-    def take(points: Dataset, positions: jax.Array) -> tuple[Any, Any, Any]:
-        rows = positions % len(points.y)
-        return rows, points.x[rows], points.y[rows]
-
     def add_batch(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
         draws = index * size + jnp.arange(size, dtype="int32")
-        takers = [functools.partial(take, points) for points in sets]
-        rows, x, y = jax.lax.switch(which, takers, first_row + draws)
         own = counter[0], counter[1] + draws[0].astype("uint32")
-        outputs = _batch_logits(network, key, own, gaussian, x)
+        rows, y, outputs = _logits_from(
+            network, key, own, gaussian, sets, which, first_row + draws[0]
+        )
         losses = jnp.where(draws < count, loss(outputs, y).astype("float32"), 0)
         return carry[0].at[rows].add(losses), carry[1] & jnp.isfinite(outputs).all()
 
     start = jnp.zeros(len(sets[-1].y), "float32"), jnp.array(True)
     return jax.lax.fori_loop(np.int32(0), (count + size - 1) // size, add_batch, start)
+
+
+def _logits_from(
+    network: RandomisedNetwork,
+    key: jax.Array,
+    counter: Any,
+    gaussian: Gaussian,
+    sets: Sequence[Dataset],
+    which: Any,
+    first_row: Any,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A batch's rows of `sets[which]`, which wrap around, with their targets and drawn outputs."""
+
+    def take(points: Dataset, positions: jax.Array) -> tuple[Any, Any, Any]:
+        rows = positions % len(points.y)
+        return rows, points.x[rows], points.y[rows]
+
+    positions = first_row + jnp.arange(network.batch_size, dtype="int32")
+    rows, x, y = jax.lax.switch(which, [functools.partial(take, z) for z in sets], positions)
+    return rows, y, _batch_logits(network, key, counter, gaussian, x)
 
 
 def _batch_logits(

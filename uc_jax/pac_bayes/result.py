@@ -17,6 +17,7 @@ from uc_jax._tracing import host_only
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.recipe import Recipe
 from uc_jax.data.several import first_two, for_rows
+from uc_jax.losses import Loss, rebuild
 from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes import folder, verification
@@ -47,11 +48,16 @@ class Certified:
     `summary().certificate` is the figure to quote.
 
     Attributes:
-        drawn: the certificate of the network that `predict` runs. It is None with `candidates=0`.
+        drawn: the certificate of the network that `predict` runs: one drawn from the posterior, or
+            a learnt prior's own if that has the lower limit. It is None with `candidates=0`.
         own_network: the certificate of the network that was given as `own_network`, if any.
-        certificate: the certificate of the randomised predictor.
-        drawn_params: the drawn network's weights, as a plain tree for `apply`.
-        classes: the label of each logit.
+        certificate: the certificate of the randomised predictor. It is None for the balanced error,
+            and for a loss with no lower limit.
+        drawn_params: the weights of the network that `predict` runs, as a plain tree for `apply`.
+        classes: the label of each logit, or None if the targets are no classes.
+        loss: what is certified. It is None if that is your own, and it was not given again.
+        predictions: for a regression, up to 3000 rows of `prediction`, `target` and the number of
+            the `output`, from the n points. They are not stored, so a folder holds no targets.
         transform: the features, scaling and rotation. The posterior's network takes `transform(x)`.
         prior: a Gaussian over the model's parameter tree.
         posterior: the Gaussian that defines the randomised predictor.
@@ -62,6 +68,7 @@ class Certified:
         design: the network, the features and the seeds.
         form: the shape and the columns that new inputs must have.
         fingerprint: a few logits of your own model, by which another model is refused.
+        loss_fingerprint: a few values of your own loss, by which another loss is refused.
         data_digest: a hash of the points, by which other data is refused.
         comparison_digest: a hash of the weights of `own_network` and of the unlabelled inputs.
         environment: the versions and the device.
@@ -73,9 +80,11 @@ class Certified:
 
     drawn: DrawnCertificate | None = None
     own_network: OwnNetworkCertificate | None = None
-    certificate: Certificate
+    certificate: Certificate | None
     drawn_params: Params = None
-    classes: list[Any]
+    classes: list[Any] | None
+    loss: Loss | None = None
+    predictions: pd.DataFrame | None = None
     transform: InputTransform
     prior: Gaussian
     posterior: Gaussian
@@ -86,6 +95,7 @@ class Certified:
     design: Design
     form: InputForm
     fingerprint: Fingerprint | None = None
+    loss_fingerprint: list[float | None] | None = None
     data_digest: str
     comparison_digest: str = ""
     environment: dict[str, str]
@@ -95,7 +105,8 @@ class Certified:
 
     def summary(self) -> Summary:
         """Returns all the certificates, led by the one to quote. It prints as text."""
-        return summarise(self.certificate, self.drawn, self.own_network)
+        found = self.certificate, self.drawn, self.own_network
+        return summarise(*found, default_cap=self.design.default_cap)
 
     def __repr__(self) -> str:
         return self.summary().brief()
@@ -221,6 +232,7 @@ class Certified:
         y_test: Any = None,
         groups: Any = None,
         groups_test: Any = None,
+        loss: Loss | None = None,
         own_network: Any = None,
         unlabelled: Any = None,
         keep_columns: Sequence[str | int] = (),
@@ -228,16 +240,18 @@ class Certified:
         pretrained: bool | None = None,
         progress: StageProgress | None = None,
     ) -> verification.Verification:
-        """Recomputes the KL, n, the charges and the errors from the points.
+        """Recomputes the KL, n, the charges, the losses and every limit from the points.
 
         Other points are refused by their hash. The command's spheres have none, so verify those
         with `experiments.verify_certificate`, which draws them again.
 
         The randomised predictor's errors are counted twice, with new draws: as `certify` does, and
         with the model's own function on weights that are sampled explicitly. The drawn network is
-        drawn again from the posterior, which gives its density ratio, and its errors are
-        recounted. That checks arithmetic, and adds no confidence.
+        drawn again from the posterior, which gives its density ratio, and its losses are
+        recounted, as are those of a learnt prior's own network. That checks arithmetic, and adds no
+        confidence.
 
+        A default cap, a target's centre and scale, and fill values are taken from the points again.
         A data-free prior is rebuilt from its seed. A learnt prior, and weights or a split that you
         gave, are taken on trust.
 
@@ -249,6 +263,7 @@ class Certified:
             y_test: their labels.
             groups: as for `certify`.
             groups_test: as for `certify`.
+            loss: your own loss, for a certificate that was loaded without it. Another is refused.
             own_network: as for `certify`. Without it, the stored count of disagreements is trusted.
             unlabelled: the inputs on which that count was made.
             keep_columns: as for `certify`.
@@ -261,6 +276,9 @@ class Certified:
         """
         if unlabelled is not None and not self.own_network:
             raise InputError("this holds no certificate of your own network")
+        loss = rebuild(
+            self.design.loss, loss or (None if self.design.loss["built_in"] else self.loss)
+        )
         settings = verification.vouched(self, natural_repeats, pretrained)
         data = check_data(
             self.design.seeds,
@@ -278,7 +296,7 @@ class Certified:
             keep_columns=keep_columns,
             natural_repeats=settings.natural_repeats,
         )
-        return verification.verify(key, self, data, settings, progress)
+        return verification.verify(key, self, data, settings, loss, progress)
 
     @functools.cached_property
     @on_one_device

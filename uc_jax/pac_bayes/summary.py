@@ -3,14 +3,21 @@
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from uc_jax.bounds.table import rounded_up
-from uc_jax.pac_bayes.certificate import Certificate, as_text, sentences
+from uc_jax.pac_bayes.certificate import (
+    Certificate,
+    as_text,
+    claim_of,
+    constant_for,
+    noun_for,
+    rounded,
+    sentences,
+)
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
-from uc_jax.pac_bayes.disintegrated import DrawnCertificate
+from uc_jax.pac_bayes.disintegrated import NETWORKS, DrawnCertificate
 
 _ASSUMED = (
-    "That assumes what the data cannot show: the points are independent draws from one law, with "
-    "no hidden groups or noisy copies, and nothing but what is charged for was chosen by looking "
+    "That assumes what the data cannot show: the {unit} are independent draws from one law, with "
+    "no {hidden} groups or noisy copies, and nothing but what is charged for was chosen by looking "
     "at them, in scaling or selecting the inputs or in designing the network. It also assumes "
     "whatever an option vouches for."
 )
@@ -18,9 +25,15 @@ _SEVERAL = (
     "Each certificate below holds alone at its δ. The least of them holds only at the sum, so the "
     "one above was chosen beforehand."
 )
+_CLASSES = (
+    "The overall figure, the classes' limits and the balanced error's each hold alone at δ; the "
+    "classes' limits hold together."
+)
+_GROUPS = "That is for a new group, not a new row: each group has equal weight, whatever its size."
+_DEFAULT_CAP = "No cap was given, so it was taken from rows that do not count in n."
 _MAIN_PARTS = (
-    "training error",
-    "empirical error",
+    *(f"{x} {y}" for x in ("training", "held-out", "empirical") for y in ("error", "loss")),
+    "upper limit",
     "density ratio",
     "KL",
     "drawn network",
@@ -28,17 +41,18 @@ _MAIN_PARTS = (
     "hold-out bound",
 )
 # A training error within this share of the baseline's is the same but for noise.
-_NO_BETTER = 0.95
+_NOISE = 0.05
 
 
 class Summary(NamedTuple):
     """A run's certificates, with the one to quote first.
 
     Attributes:
-        certificate: the figure to quote. It is the given network's if there is one, or else the
-            drawn network's, or else the randomised predictor's. Their sizes play no part.
-        headline: which predictor it covers, with what probability, and how it compares with
-            always giving the commonest class.
+        certificate: the figure to quote. It is the given network's if there is one, or else that of
+            the network that `predict` runs, or else the randomised predictor's. Their sizes play
+            no part.
+        headline: which loss and predictor it covers, with what probability, and how it compares
+            with the best constant prediction.
         caution: what it assumes, and why any others may not be picked from.
         sections: each certificate's lines, by its title.
     """
@@ -63,11 +77,16 @@ class Summary(NamedTuple):
 
 
 def summarise(
-    randomised: Certificate, drawn: DrawnCertificate | None, own: OwnNetworkCertificate | None
+    randomised: Certificate | None,
+    drawn: DrawnCertificate | None,
+    own: OwnNetworkCertificate | None,
+    *,
+    default_cap: bool = False,
 ) -> Summary:
-    kinds = [
+    kept = NETWORKS[drawn.network if drawn else "drawn"]
+    kinds: list[tuple[str, Any, str]] = [
         ("Your own network", own, "your own network, as it was given,"),
-        ("The drawn network", drawn, "the drawn network, whose weights are fixed,"),
+        (kept.capitalize(), drawn, f"{kept}, whose weights are fixed,"),
         (
             "The randomised predictor",
             randomised,
@@ -81,26 +100,32 @@ def summarise(
         # A note on the data stands once. One on a certificate stays with each.
         said |= {x for x in sections[title] if x[0] == "note" and "--" in x[1]}
     _, first, words = present[0]
-    headline = (
-        f"The true error of {words} is at most {rounded_up(first.certificate)}, with probability "
-        f"{1 - Decimal(repr(first.delta))} over the points and the draws."
+    unit = "points" if own else first.unit
+    claim = (
+        f"{claim_of(first, f'of {words} ')}, with probability "
+        f"{1 - Decimal(repr(first.delta))} over the {unit} and the draws"
     )
-    warning = sentences([own.warning]) if own else []
-    error = None if own else drawn.train_error if drawn else randomised.empirical_error
-    headline = " ".join([*warning, headline, *_beside_the_baseline(first, error)])
-    caution = " ".join([_ASSUMED, *[_SEVERAL] * (len(present) > 1)])
-    return Summary(first.certificate, headline, caution, sections)
+    headline = sentences([own.warning if own else "", claim])
+    headline += [_GROUPS] * (unit == "groups") + [_DEFAULT_CAP] * default_cap
+    error = None if own else drawn.train_error if drawn else first.empirical_error
+    headline += _beside_the_baseline(first, error)
+    caution = [_ASSUMED.format(unit=unit, hidden="larger" if unit == "groups" else "hidden")]
+    caution += [_SEVERAL] * (len(present) > 1) + [_CLASSES] * bool(drawn and drawn.per_class)
+    return Summary(first.certificate, " ".join(headline), " ".join(caution), sections)
 
 
 def _beside_the_baseline(found: Any, train_error: float | None) -> list[str]:
     """A folder may hold no baseline."""
     if found.baseline is None:
         return []
-    constant = (
-        f"always giving the commonest class, which errs on {found.baseline:.4f} of the points"
-    )
+    size = rounded(found.baseline)
+    if found.loss_words == "error" and getattr(found, "unit", "points") == "points":
+        constant = f"{constant_for(found)}, which errs on {size} of the points"
+    else:
+        noun = found.loss_words if noun_for(found) == "error" else "loss"
+        constant = f"{constant_for(found)}, whose {noun} is {size}"
     if found.certificate < found.baseline:
         return [f"That beats {constant}."]
-    if train_error is not None and train_error >= _NO_BETTER * found.baseline:
+    if train_error is not None and found.baseline - train_error <= _NOISE * abs(found.baseline):
         return [f"The network is NO BETTER than {constant}."]
     return [f"The certificate is no better than {constant}."]

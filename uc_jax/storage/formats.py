@@ -6,11 +6,12 @@ from uc_jax._checks import InputError
 from uc_jax.storage.destination import PathLike
 
 FORMAT_VERSION = 1
+# A certificate takes this one if it holds what a reader of format 1 would pass over.
+NEWEST_CERTIFICATE_FORMAT = 2
 
 
-def require_readable(path: PathLike, version: Any) -> None:
-    if version != FORMAT_VERSION:
+def require_readable(path: PathLike, version: Any, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(FORMAT_VERSION, newest + 1):
         raise InputError(
-            f"{path} has format {version!r}, and this version reads format {FORMAT_VERSION}: "
-            "upgrade uc_jax"
+            f"{path} has format {version!r}, and this version reads format {newest}: upgrade uc_jax"
         )
