@@ -4,15 +4,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from uc_jax import theory
 from uc_jax.bounds.limits import ROUND_UP, binary_limit, budget, real_limit
 from uc_jax.data.repeats import Repeats
 from uc_jax.losses import zero_one
-from uc_jax.theory._roots import bisect
 
-# Past this, the dual's multiplier would magnify rounding errors. Any multiplier is valid.
-_LARGEST_MULTIPLIER = 1e9
+# Any multiplier of the dual is valid, but a larger one than these would magnify rounding errors.
+_LOG_MULTIPLIERS, _HALVINGS = (-60.0, 20.0), 32
 
 
 class ClassLimits(NamedTuple):
@@ -93,16 +93,19 @@ def joint_limit(errors: np.ndarray, counts: np.ndarray, delta: float, nats: floa
     q = errors[counts > 0] / n
     allowed = budget(nats, np.log(2 * np.sqrt(n)).sum() - math.log(delta))
 
-    def maximiser(multiplier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The p that maximises Σ p - multiplier·Σ n·kl, and that last sum."""
+    def maximiser(multiplier: float) -> np.ndarray:
+        """The p that maximises Σ p - multiplier·Σ n·kl: the root of p² + (k - 1)p = kq."""
         k = multiplier * n
-        root = np.sqrt((1 - k) ** 2 + 4 * k * q)
-        p = np.clip(np.where(k > 1, 2 * k * q / (root + k - 1), (root + 1 - k) / 2), q, 1)
-        return p, np.asarray(n @ theory.binary_kl(q, p))
+        larger = (np.sqrt((1 - k) ** 2 + 4 * k * q) + abs(1 - k)) / 2
+        p = np.where(k > 1, k * q / np.where(k > 1, larger, 1), larger)
+        # At 1 the divergence is infinite.
+        return np.maximum(np.minimum(p, np.nextafter(1, 0)), q)
 
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ends = np.array([0.0]), np.array([_LARGEST_MULTIPLIER])
-        _, multiplier = bisect(lambda value: maximiser(value)[1] <= allowed, *ends)
-        p, spent = maximiser(multiplier)
-    total = p.sum() + multiplier[0] * (allowed - spent) + len(counts) - len(n)
-    return float(np.fmin(total / len(counts), 1))
+    low, high = _LOG_MULTIPLIERS
+    for _ in range(_HALVINGS):
+        p = maximiser(math.exp(middle := (low + high) / 2))
+        spent = n @ (special.rel_entr(q, p) + special.rel_entr(1 - q, 1 - p))
+        low, high = (low, middle) if spent <= allowed else (middle, high)
+    p = maximiser(multiplier := math.exp(high))
+    total = p.sum() + multiplier * (allowed - n @ theory.binary_kl(q, p)) + len(counts) - len(n)
+    return min(float(total) / len(counts), 1.0)
