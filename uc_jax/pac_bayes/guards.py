@@ -23,6 +23,7 @@ from uc_jax.pac_bayes.split import Split
 # Your own model's has a mean of zero, and the built-in network's has indicators of missing cells.
 SECOND_PRIOR_NATS = math.log(5)
 ZERO_MEAN_CHARGE = "prior of mean zero"
+_ONE_HOT_ENTRIES = 2**22
 _TEST, _UNLABELLED = "test points", "unlabelled points"
 
 
@@ -123,10 +124,9 @@ def trusted_prior(
 def _has_learnt(start: CheckedModel, points: Dataset, loss: Loss) -> bool:
     if loss.targets != "classes":
         return reference.has_learnt(start, points.x, points.y.astype(float))
-    if reference.has_learnt(start, *points):
-        return True
+    if (found := reference.has_learnt(start, *points)) or loss == zero_one:
+        return found
     # Other losses gain from logits that rank a rare class well, though it is never the largest.
     classes = np.arange(start.outputs) + (start.outputs == 1)
-    return loss != zero_one and reference.has_learnt(
-        start, points.x, (points.y[:, None] == classes).astype(np.float32)
-    )
+    x, y = (part[:: -(-len(part) * len(classes) // _ONE_HOT_ENTRIES)] for part in points)
+    return reference.has_learnt(start, x, (y[:, None] == classes).astype(np.float32))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from uc_jax import _checks, theory
 from uc_jax._jax import float64, jit
@@ -55,7 +56,11 @@ class InputTransform(NamedTuple):
         x = to_numpy(x)
         found = to_numpy(self.features(x)) if self.features else x
         copy = True if np.may_share_memory(found, x) or not found.flags.writeable else None
-        found = self.completed(np.array(found, np.float32, copy=copy, order="C"))
+        found = np.array(found, np.float32, copy=copy, order="C")
+        # It would pass for a missing cell.
+        if self.features and np.isnan(found).any() and not pd.isna(x).any():
+            raise _checks.InputError("the features give a NaN on inputs that hold none")
+        found = self.completed(found)
         # Batches are padded to a power of two, so that few shapes are compiled.
         size = min(2 ** (len(x) - 1).bit_length(), _ROWS)
         for start in range(0, len(x) if self.arrays() else 0, size):
