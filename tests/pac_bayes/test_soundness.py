@@ -84,6 +84,38 @@ def test_the_drawn_network(posed, signal, n, dim, candidates, left_out):
 
 
 @pytest.mark.slow
+def test_the_better_of_the_drawn_network_and_the_priors_own(posed):
+    """On coins, the prior's mean is the best of 2^12 on the very points, and 12 bits say so."""
+    settings = pac_bayes.Settings(
+        delta=DELTA, candidates=1, prior="learnt", design_bits=12, pretrained=True
+    )
+    problem, failed = posed(gaussians(0, 0, 200, 60), settings), []
+    form = InputForm({"": {"shape": (60,), "dtype": "float32"}})
+    means = np.float32(np.random.default_rng(0).normal(size=(2**12, 60)))
+    for seed in range(1, RUNS + 1):
+        points = gaussians(seed, 0, len(problem.points.y), 60)
+        mean = means[((means @ points.x.T > 0) != points.y[None]).sum(axis=1).argmin(), :, None]
+        prior = pac_bayes.Gaussian({"w": mean}, {"w": np.full_like(mean, 2**-4)})
+        design = dataclasses.replace(problem.design, seeds=Seeds(seed))
+        fresh = problem._replace(points=points, design=design)
+        candidates = deterministic.candidates_of(fresh, prior, prior)
+        draw = selection.select_draw(fresh, candidates, settings, 0, lambda *_: None)
+        weights, ratio = candidates.network(draw)
+        both = {"drawn": weights, "prior": prior.mean}
+        scored = deterministic.score_networks(fresh, candidates, both, ratio, form)
+        assert all(x.charges["choice of network"] == np.log(2) for x in scored.values())
+        unpaid = scored["prior"]._replace(charges={"choice of network": np.log(2)})
+        versions = scored, scored | {"prior": unpaid}
+        failed.append(
+            [deterministic.certify_networks(fresh, x)[0].certificate < 0.5 for x in versions]
+        )
+    whole, without_the_charges = np.sum(failed, axis=0)
+    print(whole, without_the_charges)
+    assert whole <= DELTA * RUNS
+    assert without_the_charges > TOO_MANY
+
+
+@pytest.mark.slow
 def test_your_own_network(posed):
     def draw(generator, n):
         y = generator.integers(2, size=n)

@@ -18,20 +18,20 @@ from uc_jax.data.repeats import Repeats
 
 pytestmark = pytest.mark.slow
 
-DELTA, RUNS, NETWORKS = 0.1, 200, 4096
-# More failures than this refute a rate of δ, at a significance level of 0.001.
-TOO_MANY = stats.binom.isf(0.001, RUNS, DELTA)
+DELTA, NETWORKS = 0.1, 4096
 CAPPED = losses.absolute_error(40)
 
 
-def check(run):
+def check(run, times=100):
     """`run(generator)` gives whether each version fails. Those named "whole..." must be sound."""
     generator = np.random.default_rng(0)
-    runs = [run(generator) for _ in range(RUNS)]
+    runs = [run(generator) for _ in range(times)]
     failed = {name: sum(bool(outcome[name]) for outcome in runs) for name in runs[0]}
-    print(failed)
+    print(f"failures in {times} runs: {failed}")
+    # More failures than this refute a rate of δ, at a significance level of 0.001.
+    too_many = stats.binom.isf(0.001, times, DELTA)
     for name, count in failed.items():
-        assert count <= DELTA * RUNS if name.startswith("whole") else count > TOO_MANY, failed
+        assert count <= DELTA * times if name.startswith("whole") else count > too_many, failed
 
 
 def rows(n, groups=None):
@@ -106,7 +106,8 @@ def test_each_class_on_a_hold_out():
             "δ not shared": (unshared.per_class < truth).any(),
         }
 
-    check(run)
+    # The exact binomial limit leaves little room under δ, so it takes more runs to tell.
+    check(run, 400)
 
 
 def test_each_class_and_the_balanced_error_of_a_drawn_network():

@@ -13,7 +13,6 @@ from uc_jax.bounds.limits import binary_limit, real_limit
 from uc_jax.data.independence import NO_EVIDENCE, Evidence
 from uc_jax.data.repeats import Repeats
 from uc_jax.losses import Loss, zero_one
-from uc_jax.losses import mean_loss as mean_loss
 from uc_jax.measures.measure import joined
 
 # The chance that test points of the same law seem to contradict a true certificate.
