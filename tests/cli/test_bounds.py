@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import os
 import sys
 import tracemalloc
@@ -63,7 +64,7 @@ def test_the_command_gives_the_functions_table_and_keeps_names_as_text(folder, f
     page = (folder / "out/report.html").read_text()
     assert "&lt;script&gt;" in page
     assert "<script" not in page
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == 4
     rows = csv.reader((folder / "out/bounds.csv").read_text().splitlines())
     assert not [cell for row in rows for cell in row if cell.startswith(("=", "+", "@"))]
 
@@ -160,3 +161,32 @@ def test_a_cp1252_terminal_and_a_file_name_in_latin_1(folder, monkeypatch):
     )
     assert b"delta = 0.05" in printed.getvalue()
     assert "donn" in (folder / "out/report.html").read_text()
+
+
+@pytest.mark.whole
+def test_a_regression_with_groups_from_a_network_or_from_its_predictions(folder, capsys):
+    predicted = (np.maximum(X @ FIRST.T, 0) @ LAST.T)[:, 0]
+    table = pd.DataFrame(X).assign(kind=predicted + np.tile([3, -9], 30), who=np.arange(60) // 2)
+    table[:20].to_csv("Train.csv", index=False)
+    table[20:].to_csv("Test.csv", index=False)
+    table.assign(prediction=predicted)[20:].to_csv("saved.csv", index=False)
+    np.savez("Own.npz", a=FIRST, b=LAST[:1])
+    (folder / "own_loss.py").write_text(
+        "from uc_jax import losses\n"
+        "capped = losses.Loss(lambda z, y: abs(z[0] - y).clip(0, 7), 7, 'capped')"
+    )
+    network = "--data=Train.csv", "--test_data=Test.csv", "--params=Own.npz", "--noflatness"
+    common, found = ["bounds", "--label_column=kind", "--group_column=who", "--out=out"], []
+    for flags in [
+        (*network, "--model=own_model.py:apply", "--loss=own_loss.py:capped"),
+        ("--test_logits=saved.csv", "--loss=absolute", "--loss_cap=7"),
+    ]:
+        assert cli.main([*common, *flags]) == 0
+        assert "on a new group" in capsys.readouterr().out
+        found.append(json.loads((folder / "out/bounds.json").read_text()))
+        assert (found[-1]["n"], found[-1]["at_upper"]) == (20, 0.5)
+        assert found[-1]["test_error"] == pytest.approx(5)
+    first, second = (x["holdout_certificate"] for x in found)
+    assert 5 < first == pytest.approx(second)
+    assert cli.main([*common, *network, "--model=own_model.py:apply", "--loss_cap=7"]) != 0
+    assert "--loss_cap is for" in capsys.readouterr().err

@@ -11,7 +11,8 @@ from uc_jax.bounds.augmented import Augmented
 from uc_jax.bounds.fixed_arrays import numbers_written_out
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.holdout import HeldOut, hold_out
-from uc_jax.data.independence import NO_EVIDENCE, Examination, Rows
+from uc_jax.data.independence import NO_EVIDENCE, Evidence, Examination, Rows
+from uc_jax.data.repeats import Repeats
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import require_fixed_steps, require_two_layers
 from uc_jax.graph.program import flatten
@@ -47,6 +48,14 @@ class Limit(NamedTuple):
     note: str
 
 
+class HeldOutLimit(NamedTuple):
+    """A limit from the test points, in the units of a loss that is at most `upper`."""
+
+    value: float
+    upper: float
+    note: str
+
+
 _Formula = Callable[[Any, Sample], Curve]
 
 
@@ -55,8 +64,9 @@ class Bound:
     """A certificate's entry in the catalogue. The texts are as in `Measure`.
 
     Attributes:
-        log_sizes: the bound at each margin, for one sample. None marks the hold-out bound.
+        log_sizes: the bound at each margin, for one sample. None if it has `of_test_points`.
         from_reference: whether it depends on the initial weights.
+        of_test_points: computes a limit that comes from the test points, in place of `compute`.
     """
 
     name: str
@@ -66,15 +76,17 @@ class Bound:
     needs: str
     source: str
     from_reference: bool = False
+    of_test_points: Callable[[Context, Assumptions], HeldOutLimit] | None = None
 
     def compute(self, context: Context, assumed: Assumptions) -> Limit:
         """The certificate, made safe by the guards. It raises `NotApplicable` if there is none."""
-        if any(x and x.groups is not None for x in (context.points, context.test_points)):
-            raise NotApplicable("it needs independent points, and these come in groups")
-        if (log_sizes := self.log_sizes) is None:
-            return _hold_out_bound(context, assumed)
+        log_sizes = self.log_sizes
+        assert log_sizes
+        context.require_classes()
         if context.loss != zero_one:
-            raise NotApplicable(f"it bounds the 0-1 loss, not {context.loss.name}")
+            raise NotApplicable(f"it bounds the 0-1 error, and not the {context.loss.words}")
+        if context.points.groups is not None:
+            raise NotApplicable("it needs independent points, and these come in groups")
         require_fixed_steps(context.graph)
         if self.log_sizes is formulas.two_layers:
             require_two_layers(context.graph)
@@ -158,18 +170,25 @@ def _with_branches(context: Context, pretrained: bool, curve_of: _Formula) -> Li
     return Limit(_larger(curve_of(net, context.sample) for net in nets), note)
 
 
-def _hold_out_bound(context: Context, assumed: Assumptions) -> Limit:
+def _hold_out_bound(context: Context, assumed: Assumptions) -> HeldOutLimit:
     counted, held_out = TEST_ERROR.compute(context).note, context.cached(_held_out, assumed)
     if held_out.limit is None:
         raise NotApplicable(held_out.note)
-    return Limit(_flat(held_out.limit), joined(counted, held_out.note))
+    return HeldOutLimit(held_out.limit, context.loss.upper, joined(counted, held_out.note))
 
 
 def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
+    repeats, evidence = context.cached(examine_test_points, assumed)
+    classes = len(context.classes) if context.has_classes else None
+    given = assumed.delta, evidence, context.loss, context.y_test, classes
+    return hold_out(context.test_losses, repeats, *given)
+
+
+def examine_test_points(context: Context, assumed: Assumptions) -> tuple[Repeats, Evidence]:
+    """What the guards find among the test points."""
     _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
     examination = context.cached(_examination, assumed)
-    evidence = examination.against(_TEST) if examination else NO_EVIDENCE
-    return hold_out(context.test_losses, repeats, assumed.delta, evidence, context.loss)
+    return repeats, examination.against(_TEST) if examination else NO_EVIDENCE
 
 
 def _numbers_written_out(context: Context) -> int:
@@ -225,10 +244,11 @@ _RELU = f"{CHAIN}, with ReLU or leaky ReLU"
 HOLD_OUT = Bound(
     "holdout_certificate",
     None,
-    "the exact binomial limit of the test errors",
+    "the exact binomial limit of the test errors; for another loss or groups, a betting bound",
     _PASS,
     "test data",
     "Clopper and Pearson 1934",
+    of_test_points=_hold_out_bound,
 )
 CERTIFICATES = (
     HOLD_OUT,

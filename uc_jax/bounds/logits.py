@@ -1,35 +1,37 @@
 """A report from a model's outputs alone, for a system that cannot be imported."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from uc_jax import _checks
+from uc_jax import _checks, losses
 from uc_jax._checks import InputError
-from uc_jax._jax import float64, jit_by_jaxpr
 from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
-from uc_jax.bounds.reporting import reading_aids
+from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
+from uc_jax.bounds.findings import assemble
+from uc_jax.bounds.prediction_columns import prediction_columns
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
 from uc_jax.data.column_guards import training_sample
 from uc_jax.data.formats.columns import as_numbers, column_key
 from uc_jax.data.groups import require_no_groups
 from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
-from uc_jax.data.labels import describe_classes, flat_labels
 from uc_jax.data.options import DataOptions, listed_names
-from uc_jax.data.points import as_test_points
+from uc_jax.data.points import as_points, as_test_points
 from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of, with_named_columns
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.sampled_columns import TableSample
 from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
+from uc_jax.data.targets import as_targets
+from uc_jax.data.units import as_groups
 from uc_jax.measures import Context
 from uc_jax.measures.context import PointScores
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
-from uc_jax.measures.sample import margins_of
 
 
 class _GivenOutputs(Context):
@@ -40,10 +42,8 @@ class _GivenOutputs(Context):
         return self.inputs.shape[1]
 
     def score(self, name: str, x: Any, y: np.ndarray) -> PointScores:
-        logits = _logits(name.replace("x", "logits"), x)
-        with float64():
-            losses = np.asarray(jit_by_jaxpr(self.loss)(logits, y), float)
-        return PointScores(margins_of(logits, y), losses)
+        name = name.replace("x", "logits")
+        return self._score_outputs(name, _outputs(name, x, self.targets), y)
 
 
 class _TestOutputs(_GivenOutputs):
@@ -51,7 +51,7 @@ class _TestOutputs(_GivenOutputs):
 
     def repeats(self, natural_repeats: bool) -> list[Repeats]:
         (ids,) = row_ids(self.inputs, natural_repeats=natural_repeats)
-        return [find_repeats(ids, self.y)] * 2
+        return [find_repeats(ids, self.y, groups=self.points.groups, targets=self.targets)] * 2
 
 
 @host_only("bounds.margins")
@@ -62,6 +62,11 @@ def report_logits(
     *,
     logits_test: Any = None,
     y_test: Any = None,
+    loss: losses.Loss | str = "zero_one",
+    loss_cap: float | None = None,
+    smoothing: float | None = None,
+    groups: Any = None,
+    groups_test: Any = None,
     classes: Sequence[Any] | None = None,
     natural_repeats: bool = False,
     keep_columns: Sequence[str] = (),
@@ -78,6 +83,10 @@ def report_logits(
     `epoch` or `confidence` or repeats the label, or if there are more than classes. Test rows are
     refused if a column that is left out groups them, with each other or with the training rows.
 
+    For a regression, or for several labels, the outputs are the predictions or each label's logit,
+    in the target's shape. In a frame they are the columns named like `prediction`, or else all that
+    hold numbers. Several are matched to the targets by name (`pred_x`, `pred_y`) or by number.
+
     Args:
         logits: the outputs on the training points, of shape (n, classes). With shape (n,), each
             is a logit whose sign is the class. Of rows that sum to 1, the logarithms are taken.
@@ -85,6 +94,11 @@ def report_logits(
         delta: the probability with which the certificate may be false.
         logits_test: the outputs on points that had no part in training or in choosing the model.
         y_test: their labels.
+        loss: the loss of the errors and of the certificate, as for `report`.
+        loss_cap: the cap of "absolute" or "squared". With no training points it must be given.
+        smoothing: that of "log".
+        groups: each training point's group, or the name of the frame's column that holds them.
+        groups_test: the same for the test points. A name in `groups` serves for both.
         classes: the label of each logit, where the labels do not tell.
         natural_repeats: vouches that equal rows come from independent draws, as a decision tree's
             outputs do. Without it they count as repeated points (docs/guards.md).
@@ -110,83 +124,130 @@ def report_logits(
     # A network's outputs on its training points have another law than on test points.
     delta = _checks.real("delta", delta, 1e-300, 1)
     assumed = Assumptions(delta, natural_repeats, examine_inputs=False)
-    train, names, seen = _scores("logits", logits, y, classes, [], ())
-    test, _, held_out = _scores("logits_test", logits_test, y_test, classes, names, keep_columns)
-    if train is not None and test is not None and train.shape[1:] != test.shape[1:]:
-        raise InputError(f"logits has {train.shape[1]} columns, but logits_test {test.shape[1]}")
-    if held_out:
-        _require_new_groups(held_out, seen)
-    kind, points = (_TestOutputs, (test, y_test)) if train is None else (_GivenOutputs, (train, y))
-    context = kind(lambda _, x: x, {}, *points, x_test=test, y_test=y_test, classes=classes)
-    entries: list[Entry] = [HOLD_OUT, *[TEST_ERROR] * (test is not None)]
-    if train is not None:
-        as_test_points(context.points, context.test_points, natural_repeats=natural_repeats)
-        entries += [TRAIN_ERROR, *[GAP] * (test is not None), *QUANTILES]
+    if logits is None and losses.needs_cap(loss, loss_cap):
+        raise InputError(
+            "a cap may not be taken from the test points that are counted: give --loss_cap, or the "
+            "training points' outputs and targets too"
+        )
+    first, targets = (logits_test, y_test) if logits is None else (logits, y)
+    if np.ndim(first) not in (1, 2):
+        raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(first))}")
+    kind = losses.declared_targets(loss) or ("classes" if classes is not None else None)
+    kind = kind or losses.kind_of_targets(loss, targets, math.prod(np.shape(first)[1:]))
+    if isinstance(loss, losses.Loss):
+        loss = dataclasses.replace(loss, targets=kind)
+    if isinstance(groups, str) and groups_test is None and logits_test is not None:
+        groups, groups_test = None if logits is None else groups, groups
+    train = _read("logits", logits, y, groups, kind, classes, [], ())
+    known = train.names if train else []
+    test = _read(
+        "logits_test", logits_test, y_test, groups_test, kind, classes, known, keep_columns
+    )
+    if train and test and (own := train.x.shape[1]) != test.x.shape[1]:
+        raise InputError(f"logits has {own} columns, but logits_test {test.x.shape[1]}")
+    if test and test.sample:
+        _require_new_groups(test.sample, train and train.sample)
+    given: Any = train or test
+    points = as_points(given.x, given.y, given.groups, targets=kind)
+    held_out = as_test_points(
+        points, *(test[:3] if test else [None]), natural_repeats=natural_repeats or not train
+    )
+    options: Any = {"loss": loss, "loss_cap": loss_cap, "smoothing": smoothing, "classes": classes}
+    context = (_GivenOutputs if train else _TestOutputs)(
+        lambda _, x: x, {}, points, None, x_test=held_out, **options
+    )
+    entries: list[Entry] = [HOLD_OUT, *[*CLASS_CERTIFICATES, TEST_ERROR] * bool(test)]
+    if train:
+        entries += [TRAIN_ERROR, *[GAP] * bool(test), *QUANTILES]
     else:
         context.test_inputs = context.inputs
         entries += [dataclasses.replace(x, name=f"test_{x.name}") for x in QUANTILES]
     rows, results, curves = tabulate(context, entries, assumed)
-    facts = {
-        "data": f"the outputs on {context.n:,} {'test' if train is None else 'training'} points",
-        "labels": describe_classes(context.classes, context.outputs),
-        **reading_aids(context, rows),
-    }
-    return Report(tuple(rows), facts, context.margins.copy(), curves, results)
+    facts = {"data": f"the outputs on {context.n:,} {'training' if train else 'test'} points"}
+    is_default_cap = losses.needs_cap(loss, loss_cap)
+    return assemble(context, assumed, rows, results, curves, facts, is_default_cap=is_default_cap)
 
 
-def _scores(
+class _Outputs(NamedTuple):
+    """The outputs `x`, with any `names` that they have, and a `sample` with the other columns."""
+
+    x: np.ndarray
+    y: np.ndarray
+    groups: np.ndarray | None
+    names: list[str]
+    sample: TableSample | None
+
+
+def _read(
     name: str,
     logits: Any,
     y: Any,
+    groups: Any,
+    kind: str,
     classes: Sequence[Any] | None,
     known: list[str],
     keep: Sequence[str],
-) -> tuple[Any, list[str], TableSample | None]:
-    """One column for each class, any names that they have, and a sample with the other columns.
-
-    Those `known` keep their order.
-    """
+) -> _Outputs | None:
+    """One column for each class, label or value. Those `known` keep their order."""
     if logits is None:
-        return None, [], None
+        if groups is not None:
+            raise InputError(f"there are groups for {name}, which is not given")
+        return None
     if np.ndim(logits) not in (1, 2):
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(logits))}")
-    labels = flat_labels(f"the labels of {name}", y)
-    # A file's columns were picked as it was read.
+    targets, origin = as_targets(f"the labels of {name}", y, kind), origin_of(logits)
+    target_names, dropped = list(map(str, getattr(y, "columns", ()))), []
+    # Of a file, only the scores of classes were picked as it was read.
+    if origin and origin.recipe.named and kind != "classes":
+        recipe, cells = origin.recipe, origin.cells
+        target_names, dropped, keep = recipe.labels, list(recipe.dropped), recipe.kept
+        logits = pd.DataFrame(np.asarray(logits), columns=recipe.encoded)
+        dropped = [x for x in dropped if cells is not None and x in cells and x != recipe.group]
+        logits = logits.assign(**{x: cells[x].to_numpy() for x in dropped if cells is not None})
     if hasattr(logits, "columns"):
-        logits = _of_frame(name, with_named_columns(logits), labels, classes, known, keep)
+        table, groups = _without_groups(name, with_named_columns(logits), groups)
+        recipe = Recipe.of(name, list(table), DataOptions(keep_columns=listed_names(keep)))
+        if known and set(known) <= set(table):
+            recipe = dataclasses.replace(recipe, dropped=tuple(recipe.without(known)))
+        elif kind == "classes":
+            recipe = score_recipe(name, recipe, table, targets, classes)
+        else:
+            names = prediction_columns(name, table.drop(columns=dropped), targets, target_names)
+            others = tuple(recipe.without(names))
+            recipe = dataclasses.replace(recipe, names=(*names, *others), dropped=others)
+        scores = as_numbers(name, table[recipe.inputs]).to_numpy(float)
+        logits = TableArray.of(scores, Origin(name, recipe, table[list(recipe.dropped)]))
     array, origin = to_numpy(logits), origin_of(logits)
     array = array[:, None] if array.ndim == 1 else array
     keys = origin.recipe.inputs if origin and origin.recipe.named else []
     if known and set(known) == set(keys):
         array, keys = array[:, [keys.index(key) for key in known]], known
     array = as_inputs(name, array).source
-    # A log-probability may be minus infinity.
-    array = np.maximum(array, -1e30, dtype=float) if array.dtype.kind == "f" else array
-    if len(array) != len(labels):
-        return array, keys, None
-    require_no_labels(name, array, labels)
-    return array, keys, origin and training_sample(name, TableArray.of(array, origin), labels)
+    if len(array) != len(targets):
+        raise InputError(f"{name} has {len(array):,} points, but its labels {len(targets):,}")
+    groups = None if groups is None else as_groups(f"the groups of {name}", groups, len(array))
+    if kind == "classes":
+        # A log-probability may be minus infinity.
+        array = np.maximum(array, -1e30, dtype=float) if array.dtype.kind == "f" else array
+        require_no_labels(name, array, targets)
+    sample = origin and training_sample(name, TableArray.of(array, origin), targets, groups)
+    return _Outputs(array, targets, groups, keys, sample)
 
 
-def _of_frame(
-    name: str,
-    frame: Any,
-    y: np.ndarray,
-    classes: Sequence[Any] | None,
-    known: list[str],
-    keep: Sequence[str],
-) -> TableArray:
+def _without_groups(name: str, frame: Any, groups: Any) -> tuple[pd.DataFrame, Any]:
+    """The frame under its columns' keys, and the groups, whose column is taken out of it."""
     keys = list(map(column_key, frame.columns))
     # Letter case counts only where it tells the columns apart.
-    keys = keys if len(set(keys)) == len(keys) else list(map(str, frame.columns))
-    table = as_pandas(frame).set_axis(keys, axis=1).reset_index(drop=True)
-    recipe = Recipe.of(name, keys, DataOptions(keep_columns=listed_names(keep)))
-    if known and set(known) <= set(keys):
-        recipe = dataclasses.replace(recipe, dropped=tuple(recipe.without(known)))
-    else:
-        recipe = score_recipe(name, recipe, table, y, classes)
-    scores = as_numbers(name, table[recipe.inputs]).to_numpy(float)
-    return TableArray.of(scores, Origin(name, recipe, table[list(recipe.dropped)]))
+    key_of: Any = column_key if len(set(keys)) == len(keys) else str
+    table = as_pandas(frame).set_axis(list(map(key_of, frame.columns)), axis=1)
+    table = table.reset_index(drop=True)
+    column = groups if isinstance(groups, str) else getattr(groups, "name", None)
+    if isinstance(column, str) and key_of(column) in table:
+        ids = table[key_of(column)] if isinstance(groups, str) else groups
+        return table.drop(columns=key_of(column)), ids
+    if isinstance(groups, str):
+        raise InputError(f"{name} has no column {groups!r} for the groups")
+    return table, groups
 
 
 def _require_new_groups(test: TableSample, train: TableSample | None) -> None:
@@ -196,17 +257,27 @@ def _require_new_groups(test: TableSample, train: TableSample | None) -> None:
         return
     origin = test.origin._replace(where=f"{train.origin.where} and {test.origin.where}")
     places, first, second = np.intersect1d(train.places, test.places, return_indices=True)
-    for name in test.cells.columns.intersection(train.cells.columns):
+    # A declared group that is on both sides takes the upper limit instead.
+    for name in test.cells.columns.intersection(train.cells.columns).difference(
+        [origin.recipe.group]
+    ):
         # Training rows may have groups of their own.
         shared = train.cells[name].astype(str).isin(test.cells[name].astype(str)).to_numpy()
         numbers = np.vstack([train.numbers[shared][:, first], test.numbers[:, second]])
         cells = pd.concat([train.cells.loc[shared, [name]], test.cells[[name]]])
-        y = np.append(train.y[shared], test.y)
+        y = np.concatenate([train.y[shared], test.y])
         require_no_groups(TableSample(origin, numbers, places, cells, y), among=[name])
 
 
-def _logits(name: str, inputs: Inputs) -> np.ndarray:
+def _outputs(name: str, inputs: Inputs, kind: str) -> np.ndarray:
     logits = in_memory(name, Inputs(inputs.source, np.dtype(float)))
+    if kind == "labels" and 0 <= logits.min() <= logits.max() <= 1:
+        raise InputError(
+            f"{name} runs from 0 to 1, like probabilities, and a label holds where its output is "
+            "positive: subtract the threshold, such as 0.5"
+        )
+    if kind != "classes":
+        return logits
     if logits.shape[1] == 1 and 0 <= logits.min() <= logits.max() <= 1:
         raise InputError(
             f"{name} has one column, from 0 to 1, like a probability: subtract the threshold from "

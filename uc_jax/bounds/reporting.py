@@ -4,32 +4,24 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from uc_jax import _checks
+from uc_jax import _checks, losses
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
-from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
-from uc_jax.bounds.chance import baseline_of, diagnose
-from uc_jax.bounds.rows import chosen, tabulate
-from uc_jax.bounds.table import WARNING, Report, Row
+from uc_jax.bounds.certificates import Assumptions, Bound
+from uc_jax.bounds.chance import diagnose
+from uc_jax.bounds.findings import assemble, no_better_than_a_constant
+from uc_jax.bounds.rows import chosen, default_names, tabulate
+from uc_jax.bounds.table import WARNING, Report
 from uc_jax.data.column_guards import guard_columns
-from uc_jax.data.labels import describe_classes
 from uc_jax.data.points import as_points, as_test_points, describe_point
-from uc_jax.measures import DEFAULT, Context, Measure, NotApplicable
+from uc_jax.measures import Context, Measure, NotApplicable
 from uc_jax.measures.context import Progress
 from uc_jax.measures.flatness import FLATNESS
 from uc_jax.measures.margins import GAP, TEST_ERROR, TRAIN_ERROR
 from uc_jax.measures.norms import LAYER_NORMS
-from uc_jax.networks.function import ApplyFn
+from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
-
-_ASSUMED = (
-    "what the data cannot show: the points are independent draws from one law, with no hidden "
-    "groups or noisy copies; the architecture, the initial weights and any scaling were fixed "
-    "without them; no test point helped to train or choose the model; and whatever an option "
-    "vouches for"
-)
 
 
 @host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
@@ -44,6 +36,11 @@ def report(
     *,
     x_test: Any = None,
     y_test: Any = None,
+    loss: losses.Loss | str = "zero_one",
+    loss_cap: float | None = None,
+    smoothing: float | None = None,
+    groups: Any = None,
+    groups_test: Any = None,
     classes: Sequence[Any] | None = None,
     margin: float | None = None,
     margin_quantile: float = 0.5,
@@ -57,7 +54,7 @@ def report(
     progress: Progress | None = None,
     keep_columns: Sequence[str | int] = (),
 ) -> Report:
-    """Computes the measures, terms and certificates of a trained classifier.
+    """Computes the measures, terms and certificates of a trained network.
 
     It cannot be traced. A second call on the same architecture and shapes compiles nothing.
 
@@ -69,16 +66,30 @@ def report(
     Args:
         apply_fn: `apply_fn(params, batch)` gives logits in inference mode, as a Flax model's
             `apply` does. With one logit, its sign is the class. Or a module of linen, nnx, Equinox
-            or PyTorch (docs/frameworks.md).
+            or PyTorch (docs/frameworks.md). For a regression it gives the predictions, in the
+            target's units, and they are scored as they are.
         params: the trained parameter tree, with any running statistics. None takes a module's own.
         x: the training inputs, of shape (n, ...), or a dict or tuple of several. Only a batch is
             read at a time, so they may be memory maps. With `y=None`, a loader of batches.
-        y: class indices, -1 and 1, 1 to K, text, or one-hot rows.
+        y: class indices, -1 and 1, 1 to K, text, or one-hot rows. For a regression, numbers of
+            shape (n,) or (n, k), and for `hamming`, 0s and 1s of shape (n, labels).
         init_params: the initial weights, or the module that has them. Without them, distances are
             from zero.
         delta: the probability with which each certificate, on its own, may be false.
         x_test: inputs that had no part in training or in choosing the model.
-        y_test: their labels.
+        y_test: their targets.
+        loss: a `losses.Loss`, or a built-in one's name, as for `--loss`. `holdout_certificate`,
+            `train_error` and `test_error` are then in its units. The certificates from the
+            training points are for the 0-1 loss alone. With classes and test points, each class's
+            error and the balanced error get a limit under any loss.
+        loss_cap: for "absolute" and "squared", the cap on |y - f(x)|. By default it is taken from
+            the training targets.
+        smoothing: for "log", the weight of the uniform distribution. By default 0.01.
+        groups: each training point's group, such as its patient. Groups, and not points, must then
+            be independent. A certificate is about a new group's mean loss, and only test points
+            give one.
+        groups_test: each test point's group. One that shares an id or a row with the training
+            data takes the loss's upper limit.
         classes: the label of each logit, where `y` does not tell. Text is taken in sorted order.
         margin: the γ of the terms. By default it is the training margins' `margin_quantile`.
         margin_quantile: a level from 0 to 1.
@@ -104,7 +115,8 @@ def report(
         your own that raises an exception gets such a row too.
 
     Raises:
-        InputError: if the model, the data or a name cannot be used.
+        InputError: if the model, the data or a name cannot be used, or if a loss of your own is
+            NaN or passes its limit.
 
     Examples:
         >>> x, y, w = np.float32([[1, 0], [0, 2], [3, 0]]), [0, 1, 1], np.eye(2, dtype=np.float32)
@@ -113,11 +125,19 @@ def report(
         >>> print(f"{table['train_error'].value:.2f} {table['mean_margin'].value:.2f}")
         0.33 0.00
     """
-    entries = chosen([*(x.name for x in CERTIFICATES), *DEFAULT] if measures is None else measures)
+    entries = chosen(default_names(with_test=x_test is not None) if measures is None else measures)
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats, pretrained)
-    points = as_points(x, y, keep_columns=keep_columns)
+    points = as_points(
+        x, y, groups=groups, targets=losses.declared_targets(loss), keep_columns=keep_columns
+    )
     certifies = any(isinstance(entry, Bound) for entry in entries)
-    test = as_test_points(points, x_test, y_test, natural_repeats=natural_repeats or not certifies)
+    test = as_test_points(
+        points,
+        x_test,
+        y_test,
+        groups_test=groups_test,
+        natural_repeats=natural_repeats or not certifies,
+    )
     context = Context(
         apply_fn,
         params,
@@ -125,6 +145,9 @@ def report(
         None,
         init_params,
         x_test=test,
+        loss=loss,
+        loss_cap=loss_cap,
+        smoothing=smoothing,
         classes=classes,
         margin=margin,
         margin_quantile=margin_quantile,
@@ -134,9 +157,9 @@ def report(
         progress=progress,
     )
     if certifies:
-        guard_columns(points, test)
+        guard_columns(context.points, context.test_points)
     # Bad input is refused here, and not in the row of whichever measure meets it first.
-    _ = context.init_classifier, context.y, test is None or context.y_test
+    _ = context.init_classifier, context.y, test is None or context.y_test, context.loss
     rows, results, curves = tabulate(
         context, entries, assumed, skipped=() if flatness else FLATNESS, forgiving=True
     )
@@ -144,30 +167,23 @@ def report(
         optional = TEST_ERROR.name, GAP.name, *LAYER_NORMS
         absent = {name for name in optional if isinstance(results.get(name), NotApplicable)}
         rows = [row for row in rows if row.name not in absent]
-    has_run = curves or context.has_computed("margins") or context.has_computed("losses")
-    margins = context.margins.copy() if has_run else np.empty(0)
-    facts = _facts(context) | reading_aids(context, rows)
-    if error := next((row.value for row in rows if row.name == TRAIN_ERROR.name), 0):
-        warning = diagnose(context.classifier, context.inputs, context.y, context.classes, error)
-        facts |= {WARNING: warning} if warning else {}
-    return Report(tuple(rows), facts, margins, curves, {x.name: results[x.name] for x in rows})
-
-
-def reading_aids(context: Context, rows: Sequence[Row]) -> dict[str, str]:
-    """The facts to read errors and certificates by: a constant's error, and the assumptions."""
-    errors = f"{baseline_of(context.y):.4f} of the points"
-    if context.test_points and context.test_inputs is not context.inputs:
-        errors += f", and {baseline_of(context.y_test):.4f} of the test points"
-    facts = {"baseline": f"always giving the commonest class errs on {errors}"}
-    return facts | ({"assumed": _ASSUMED} if any(x.kind == "certificate" for x in rows) else {})
-
-
-def _facts(context: Context) -> dict[str, str]:
     facts = {"network": _describe(context)} if context.has_computed("graph") else {}
-    return facts | {
-        "data": f"{context.n:,} points of shape {describe_point(context.inputs)}",
-        "labels": describe_classes(context.classes, context.outputs),
-    }
+    facts["data"] = f"{context.n:,} points of shape {describe_point(context.inputs)}"
+    if any(row.name == TRAIN_ERROR.name for row in rows) and (warning := _warning(context)):
+        facts[WARNING] = warning
+    results = {row.name: results[row.name] for row in rows}
+    is_default_cap = losses.needs_cap(loss, loss_cap)
+    return assemble(context, assumed, rows, results, curves, facts, is_default_cap=is_default_cap)
+
+
+def _warning(context: Context) -> str:
+    """Says so if the network seems not to have learnt its own training points."""
+    # One that is trained for rare classes may err more often than a constant, and rightly so.
+    if not context.has_classes or context.loss.is_balanced:
+        return no_better_than_a_constant(context)
+    model, error = context.classifier, context.errors.mean()
+    assert isinstance(model, Classifier)
+    return diagnose(model, context.inputs, context.y, context.classes, error) if error else ""
 
 
 def _describe(context: Context) -> str:

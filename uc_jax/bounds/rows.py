@@ -8,16 +8,17 @@ from typing import Any
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound
+from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound, HeldOutLimit
+from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.table import LAYER_ROW, MEANINGS, Row
-from uc_jax.measures import ALL, Context, Measure, NotApplicable, Value
+from uc_jax.measures import ALL, DEFAULT, Context, Measure, NotApplicable, Value
 from uc_jax.measures.measure import REASONS, joined
 from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
-_CATALOGUE: dict[str, Entry] = {x.name: x for x in CERTIFICATES} | {x.name: x for x in ALL}
+_CATALOGUE: dict[str, Entry] = {x.name: x for x in (*CERTIFICATES, *CLASS_CERTIFICATES, *ALL)}
 _OF_LAYERS = LAYER_NORMS | SPECTRA
 
 
@@ -27,6 +28,12 @@ class _NoValue(NotApplicable):
     @property
     def note(self) -> str:
         return self.reason
+
+
+def default_names(*, with_test: bool) -> list[str]:
+    """What a report computes unless it is told otherwise."""
+    held_out, *others = CERTIFICATES
+    return [x.name for x in (held_out, *CLASS_CERTIFICATES * with_test, *others, *DEFAULT)]
 
 
 def chosen(measures: Iterable[str | Measure]) -> list[Entry]:
@@ -144,6 +151,9 @@ def _certificate(
 ) -> tuple[Row, Value | NotApplicable, Curve | None]:
     row = Row(bound.name, "certificate", source=bound.source)
     try:
+        if bound.of_test_points:
+            row = _held_out_row(row, bound.of_test_points(context, assumed), assumed.delta)
+            return row, Value(row.value, row.note, log10=row.log10), None
         curve, note = bound.compute(context, assumed)
     except REASONS as error:
         reason = NotApplicable(str(error))
@@ -161,3 +171,16 @@ def _certificate(
         margin=margin,
     )
     return row, Value(row.value, row.note, log10=row.log10, margin=margin), curve
+
+
+def _held_out_row(row: Row, limit: HeldOutLimit, delta: float) -> Row:
+    """It is in its loss's units, so it may be above 1, or not positive."""
+    value, vacuous = float(limit.value), bool(limit.value >= limit.upper)
+    return row._replace(
+        value=value,
+        note=joined("vacuous" * vacuous, limit.note),
+        delta=delta,
+        uncapped=value,
+        log10=math.log10(value) if value > 0 else math.nan,
+        vacuous=vacuous,
+    )

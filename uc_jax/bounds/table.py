@@ -2,17 +2,19 @@
 
 import dataclasses
 import decimal
+import html
 import math
 import re
 import textwrap
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from uc_jax import _checks, _latex
 from uc_jax.bounds.formulas import Curve
+from uc_jax.losses import Loss, zero_one
 from uc_jax.measures import NotApplicable, Value
 from uc_jax.measures.measure import joined
 
@@ -24,6 +26,7 @@ MEANINGS = {
 # The fact that comes first, if a report has it.
 WARNING = "warning"
 LAYER_ROW = re.compile(r"layer([1-9]\d*)_(.+)")
+_OF_CLASSES = "balanced_certificate", "worst_class_certificate"
 # With more rows of single layers than this, the terminal leaves them out.
 _MOST_LAYER_ROWS = 48
 
@@ -34,13 +37,13 @@ class Row(NamedTuple):
     Attributes:
         name: the name of the measure, term or certificate.
         kind: `measure`, `term` or `certificate`.
-        value: the number. A certificate is capped at 1.
+        value: the number. A certificate is capped at its loss's upper limit, which is 1 for errors.
         note: a remark on the value, or the reason why there is none.
         source: the publication that it follows.
         delta: the probability with which a certificate may be false.
         uncapped: a certificate before the cap.
         log10: of `uncapped`, or of a term. It is finite also where they overflow.
-        vacuous: whether a certificate is 1.
+        vacuous: whether a certificate is at that limit.
         margin: the γ of a term, or the best one of a certificate.
     """
 
@@ -54,6 +57,14 @@ class Row(NamedTuple):
     log10: float = math.nan
     vacuous: bool | None = None
     margin: float = math.nan
+
+
+class Predictions(NamedTuple):
+    """A regression's `outputs` and `targets`, and whether the `points` are "test" or "training"."""
+
+    outputs: np.ndarray
+    targets: np.ndarray
+    points: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +81,18 @@ class Report:
         curves: each margin-based certificate's `margins` γ, and its natural `log_sizes` there.
         results: for each row's name, a `measures.Value`, or a `measures.NotApplicable` with the
             reason why it has none.
+        loss: the `losses.Loss` of `holdout_certificate`, `train_error` and `test_error`.
+        unit: "points" or "groups": what is independent, and what a certificate is about.
+        n: the number of those among the test points, without copies. None with no hold-out.
+        baseline: the best constant's loss on the test points, or else on the training points.
+        at_upper: the share of the test points that reach the loss's cap. None for a 0-1 loss.
+        per_class: each label's upper limit on its true 0-1 error. They hold together, at δ. It is
+            empty unless `worst_class_certificate` or `balanced_certificate` has a value.
+        class_errors: each label's error on the test points, or None if none has it.
+        class_counts: the number of test points, or groups, that have it.
+        balanced: the upper limit on the mean of the classes' true errors, or None.
+        predictions: a regression's `outputs` and `targets`, each of shape (points, values), on
+            the test points if those were scored, and else on the training points.
     """
 
     rows: tuple[Row, ...]
@@ -77,6 +100,17 @@ class Report:
     margins: np.ndarray
     curves: Mapping[str, Curve]
     results: Mapping[str, Value | NotApplicable] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    loss: Loss = zero_one
+    unit: Literal["points", "groups"] = "points"
+    n: int | None = None
+    baseline: float | None = None
+    at_upper: float | None = None
+    per_class: Mapping[Any, float] = dataclasses.field(default_factory=dict)
+    class_errors: Mapping[Any, float | None] = dataclasses.field(default_factory=dict)
+    class_counts: Mapping[Any, int] = dataclasses.field(default_factory=dict)
+    balanced: float | None = None
+    predictions: Predictions | None = None
 
     def __post_init__(self) -> None:
         ordered = sorted(self.facts.items(), key=lambda fact: fact[0] != WARNING)
@@ -84,6 +118,67 @@ class Report:
 
     def __getitem__(self, name: str) -> Row:
         return {row.name: row for row in self.rows}[name]
+
+    def headline(self) -> str:
+        """Gives the certificate to quote.
+
+        It is the hold-out certificate if there is one. Otherwise it is the least of those from the
+        training points. That choice depends on the data, so it holds with the sum of their δ.
+
+        Returns:
+            The claim in words, with its loss and its δ.
+        """
+        known = [x for x in self.rows if x.kind == "certificate" and not math.isnan(x.value)]
+        # The classes' limits are on other quantities.
+        known = [x for x in known if x.name not in _OF_CLASSES]
+        held_out = [x for x in known if x.name == "holdout_certificate"]
+        what = f"true {self.loss.words}"
+        if not (rows := held_out or known):
+            kind = "overall certificate" if self.per_class else "certificate"
+            return f"This report has no {kind}, so it sets no limit on the network's {what}."
+        what += "," * ("," in what) + " on a new group" * (self.unit == "groups")
+        best, delta = min(rows, key=lambda row: row.value), math.fsum(row.delta for row in rows)
+        if not best.vacuous and delta < 1:
+            among = f", the least of {len(rows)}" * (len(rows) > 1)
+            # The note may say that the test points are not distributed as the training points are.
+            note = f": {best.note}" * bool(best.note)
+            return (
+                f"The network's {what} is at most {rounded_up(best.value)}, except with "
+                f"probability δ = {delta:g} ({best.name}{among}{note}).{self._context(best.value)}"
+            )
+        if not all(x.vacuous for x in known):
+            return "Some certificates are below 1. The table gives each with its own δ."
+        advice = "" if held_out else " Test points would give a hold-out certificate."
+        limit = f"{what} to less than {self.loss.upper:g}"
+        return f"Every certificate is vacuous: none limits the {limit}.{advice}"
+
+    def _context(self, certificate: float) -> str:
+        """What a reader needs beside a certificate that is not on the plain error."""
+        if self._is_plain:
+            return ""
+        text = ""
+        if self.unit == "groups":
+            text += " Each group weighs the same, so this is no claim about a single row."
+        if self.at_upper is not None:
+            limit = "cap" if self.loss.cap else f"loss's upper limit, {self.loss.upper:.4g}"
+            text += f" {100 * self.at_upper:.3g}% of the test points reach the {limit}."
+        if self.baseline is not None:
+            text += f" The best constant's loss on the test points is {self.baseline:.4g}"
+            text += ", SO THIS DOES NOT SHOW THE NETWORK TO BE BETTER" * (
+                certificate >= self.baseline
+            )
+            text += "."
+        return text
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.loss == zero_one and self.unit == "points"
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        """:meta private:"""
+        what = "error" if self.loss == zero_one else "loss"
+        return {kind: text.replace("true error", f"true {what}") for kind, text in MEANINGS.items()}
 
     def to_frame(self) -> pd.DataFrame:
         """Gives the table as numbers.
@@ -122,7 +217,7 @@ class Report:
             table = table[~of_layers]
         width = table["name"].str.len().max()
         for kind, rows in table.groupby("kind", sort=False):
-            lines += ["", MEANINGS[str(kind)]]
+            lines += ["", self.meanings[str(kind)]]
             for name, _, value, uncapped, delta, source, note in rows.itertuples(index=False):
                 size = f"uncapped {uncapped}, δ = {delta}" if uncapped else ""
                 text = f"{joined(size, note)} [{source}]".strip()
@@ -130,11 +225,12 @@ class Report:
         if summary:
             where = "`to_frame()`, bounds.csv and report.html"
             lines += ["", f"The {of_layers.sum():,} rows of single layers are in {where}."]
-        return "\n".join(lines)
+        return "\n".join(lines if self._is_plain else [*lines, "", _wrapped("", self.headline())])
 
     def _repr_html_(self) -> str:
         facts = pd.Series(self.facts).to_frame().to_html(header=False)
-        return facts + self.formatted().to_html(index=False, justify="left")
+        claim = "" if self._is_plain else f"<p>{html.escape(self.headline())}</p>"
+        return claim + facts + self.formatted().to_html(index=False, justify="left")
 
 
 def rounded_up(value: float) -> str:

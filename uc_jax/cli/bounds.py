@@ -8,39 +8,39 @@ import jax
 import numpy as np
 from absl.flags import FlagValues
 
-from uc_jax import InputError, _checks, bounds, data, experiments, figures
+from uc_jax import InputError, _checks, bounds, data, experiments, figures, losses
 from uc_jax._options import names_option, option, text_option
-from uc_jax.bounds.certificates import CERTIFICATES
 from uc_jax.bounds.reference import PRETRAINED_HELP
-from uc_jax.bounds.rows import chosen
+from uc_jax.bounds.rows import chosen, default_names
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
 from uc_jax.data.files import load_logits
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.labels import find_classes
-from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, DataOptions
+from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, GroupedDataOptions
 from uc_jax.data.points import as_points
 from uc_jax.data.recipe import TableArray, origin_of
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
+from uc_jax.data.targets import as_targets
 from uc_jax.experiments.sweep.stored import redrawn
-from uc_jax.measures import DEFAULT
 from uc_jax.networks.statistics import STATISTICS_HELP
 from uc_jax.runs.trained import NetworkFlags, load_network
-from uc_jax.runs.user_code import import_measures
+from uc_jax.runs.user_code import import_loss, import_measures
 
 _WITH_LOGITS = {"logits", "test_logits", "delta", "natural_repeats", *flags.EVERY_MODE}
+_WITH_LOGITS |= {field.name for field in dataclasses.fields(losses.LossOptions)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _BoundsFlags(DataOptions, NetworkFlags):
+class _BoundsFlags(GroupedDataOptions, NetworkFlags, losses.LossOptions):
     data: str = text_option(
         f"The points that the network was trained on. {DATA_HELP} For a run of the sweep, give the "
         "sweep's own --data, if it had any."
     )
     test_data: str = text_option(TEST_DATA_HELP)
     logits: str = text_option(
-        "A data file of a model's logits on its training points, with their labels."
+        "A data file of a model's logits or predictions on its training points, with their labels."
     )
     test_logits: str = text_option("The same on test points, which gives the hold-out certificate.")
     measures: tuple[str, ...] = names_option(
@@ -73,14 +73,19 @@ def run(values: FlagValues) -> None:
         flags.refuse(others, "with a file of logits")
     elif not (given.params or given.model):
         raise InputError("name the weights with --params")
+    loss = import_loss(given.loss)
+    # A wrong name, cap or smoothing is refused before the files are read.
+    losses.named(
+        loss, 1 if losses.needs_cap(loss, given.loss_cap) else given.loss_cap, given.smoothing
+    )
     folder = flags.destination(values, "bounds report").folder()
     flags.build(Devices, values).start()
-    found = _of_logits(given) if from_logits else _of_network(given)
+    found = _of_logits(given, loss) if from_logits else _of_network(given, loss)
     figures.write_bounds_report(found, folder)
     print(f"{found}\n\nThe report is {folder / 'report.html'}")
 
 
-def _of_network(given: _BoundsFlags) -> bounds.Report:
+def _of_network(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
     seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
@@ -88,8 +93,13 @@ def _of_network(given: _BoundsFlags) -> bounds.Report:
     given.check()
     stored = experiments.load_run(given.params) if given.is_run else None
     on_runs_points = bool(stored and (stored.needs_source or not given.data))
-    points, withheld = _data(given, stored if on_runs_points else None)
-    entries = chosen(wanted or [*(x.name for x in CERTIFICATES), *DEFAULT])
+    kind = losses.declared_targets(loss) or ("classes" if given.classes or stored else None)
+    if on_runs_points and (given.group_column or kind != "classes"):
+        raise InputError(
+            "a sweep's run has classes and no groups: leave out --loss or --group_column"
+        )
+    points, withheld = _data(given, stored if on_runs_points else None, kind)
+    entries = chosen(wanted or default_names(with_test=points.y_test is not None))
     if asked := [x.name for x in entries if x.name in withheld]:
         if wanted:
             raise InputError(f"this run has no {asked[0]}, so leave it out: {withheld[asked[0]]}")
@@ -97,9 +107,11 @@ def _of_network(given: _BoundsFlags) -> bounds.Report:
     x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
     # A run's columns were checked when the sweep read their file.
-    inputs = as_points(x, points.y, keep_columns=range(x.shape[1]) if withheld else ()).x
-    network = load_network(given, first_two(inputs), statistics)
-    labels, listed = [y for y in (points.y, points.y_test) if y is not None], given.classes or None
+    kept = range(x.shape[1]) if withheld else ()
+    inputs = as_points(x, points.y, points.groups, targets=kind, keep_columns=kept).x
+    network = load_network(given, first_two(inputs), statistics, targets=kind or "values")
+    kind = kind or losses.kind_of_targets(loss, points.y, network.outputs)
+    labels = [points.y, points.y_test]
     with terminal.Bar({"measures": 1}) as progress:
         found = bounds.report(
             network.apply_fn,
@@ -110,7 +122,12 @@ def _of_network(given: _BoundsFlags) -> bounds.Report:
             given.delta,
             x_test=x_test,
             y_test=points.y_test,
-            classes=None if on_runs_points else list(find_classes(labels, network.outputs, listed)),
+            loss=loss,
+            loss_cap=given.loss_cap,
+            smoothing=given.smoothing,
+            groups=points.groups,
+            groups_test=points.groups_test,
+            classes=None if on_runs_points else _classes(given, kind, labels, network.outputs),
             margin=given.margin or None,
             margin_quantile=given.margin_quantile,
             flatness=given.flatness,
@@ -132,27 +149,47 @@ def _of_network(given: _BoundsFlags) -> bounds.Report:
     return dataclasses.replace(found, facts={**facts, **found.facts, "inputs": ", ".join(ranges)})
 
 
-def _of_logits(given: _BoundsFlags) -> bounds.Report:
-    file: Any = load_logits(given.logits, given) if given.logits else (None,) * 4
-    train, test = file[:2], file[2:]
+def _of_logits(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
+    kind = losses.declared_targets(loss) or ("classes" if given.classes else None)
+    if kind is None:
+        file = load_logits(given.logits or given.test_logits, given, None)
+        kind = losses.kind_of_targets(loss, file.y, file.x[0].size)
+    train: Any = [None] * 3
+    test = train
+    if given.logits:
+        file = load_logits(given.logits, given, kind)
+        train, test = (file.x, file.y, file.groups), (file.x_test, file.y_test, file.groups_test)
     if given.test_logits:
-        file = load_logits(given.test_logits, given)
-        test = file[:2] if file[2] is None else file[2:]
+        file = load_logits(given.test_logits, given, kind)
+        test = file.x_test, file.y_test, file.groups_test
+        test = (file.x, file.y, file.groups) if file.x_test is None else test
     columns = math.prod(np.shape(train[0] if given.logits else test[0])[1:])
-    labels = [y for _, y in (train, test) if y is not None]
     return bounds.report_logits(
         train[0],
         train[1],
         given.delta,
         logits_test=test[0],
         y_test=test[1],
-        classes=list(find_classes(labels, columns, given.classes or None)),
+        loss=loss,
+        loss_cap=given.loss_cap,
+        smoothing=given.smoothing,
+        groups=train[2],
+        groups_test=test[2],
+        classes=_classes(given, kind, [train[1], test[1]], columns),
         natural_repeats=given.natural_repeats,
     )
 
 
+def _classes(given: _BoundsFlags, kind: str, targets: list[Any], outputs: int) -> list[Any] | None:
+    """The label of each logit. Labels that may count from 0 or from 1 are refused."""
+    if kind != "classes":
+        return None
+    labels = [as_targets("the labels", y, kind) for y in targets if y is not None]
+    return list(find_classes(labels, outputs, given.classes or None))
+
+
 def _data(
-    given: _BoundsFlags, run: experiments.StoredRun | None
+    given: _BoundsFlags, run: experiments.StoredRun | None, kind: str | None
 ) -> tuple[data.DataFile, dict[str, str]]:
     """The points of `--data` or of a run, and the certificates that they rule out, with why."""
     withheld: dict[str, str] = {}
@@ -160,11 +197,14 @@ def _data(
         if run.is_on_a_file and given.input_scale != 1:
             raise InputError("a sweep's run has its own scale: leave out --input_scale")
         reading = given.reading() | {"natural_repeats": given.natural_repeats}
+        del reading["group_column"]
         source, training, test = redrawn(run, given.data, given.test_data, reading)
         withheld = source._replace(dependent=source.dependence(run.row["m"])).withheld()
         points = data.DataFile(*training, *test)
     elif given.data:
-        points = data.load_data(given.data, test_path=given.test_data, **given.reading())
+        points = data.load_data(
+            given.data, test_path=given.test_data, targets=kind, **given.reading()
+        )
     else:
         raise InputError("name the training points with --data")
     x, x_test = _reshaped(points.x, given), _reshaped(points.x_test, given)

@@ -47,6 +47,7 @@ _CHANCE = {"Confidence and random seed": "delta root_seed"}
 # The other flags of each command, by heading. A main flag is not shown again.
 GROUPS = {
     "bounds": {
+        "What is certified": "loss loss_cap smoothing group_column",
         "What is computed": "measures delta margin margin_quantile flatness root_seed",
         "Loading the network": f"{_WEIGHTS} statistics",
         "From logits, with no network": "logits test_logits",

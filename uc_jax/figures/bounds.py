@@ -3,6 +3,7 @@
 import collections
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -10,8 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from uc_jax.bounds import Report
-from uc_jax.bounds.table import LAYER_ROW, MEANINGS, rounded_up
-from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.bounds.table import LAYER_ROW, rounded_up
+from uc_jax.figures.drawing import Figures, drawn, remove_others, save_figures
+from uc_jax.figures.losses import classes_figure, predictions_figure
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
     BLUE,
@@ -29,9 +31,10 @@ from uc_jax.figures.style import (
 )
 from uc_jax.runs import describe_environment
 from uc_jax.storage.destination import PathLike
-from uc_jax.storage.files import inert, write_table, write_text
+from uc_jax.storage.files import inert, write_json, write_table, write_text
 
 _ERRORS = {"train_error": "training", "test_error": "test"}
+_BY_CLASS = "per_class", "class_errors", "class_counts"
 # Each panel's title, and its rows for the weights and for their distance from the reference.
 _PANELS = {
     "spectral norm": ("spectral", "distance_spectral"),
@@ -41,7 +44,7 @@ _PANELS = {
 
 
 def write_bounds_report(report: Report, out: PathLike) -> Path:
-    """Writes `bounds.csv`, `bounds.tex`, the figures and `report.html`, as `uc-jax bounds` does.
+    """Writes `bounds.csv`, `.tex` and `.json`, the figures and `report.html`, as the command does.
 
     Args:
         report: the outcome of `bounds.report`.
@@ -53,54 +56,72 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     folder = report_folder(out, "bounds")
     write_table(folder / "bounds.csv", inert(report.to_frame()))
     write_text(folder / "bounds.tex", report.to_latex())
+    write_json(folder / "bounds.json", _record(report))
+    pictures = save_figures(bounds_figures(report), folder)
+    remove_others(pictures, "predictions|classes|margins|certificates|depth")
     table = report.formatted()
     shown = dict(zip(table["name"], table["value"], strict=True))
     return write_page(
         folder,
         "bounds",
-        save_figures(bounds_figures(report), folder),
-        headline=headline(report),
+        pictures,
+        headline=report.headline(),
+        report=report,
+        classes=_class_lines(report),
         errors={points: shown[name] for name, points in _ERRORS.items() if name in shown},
         rows=table.to_dict("records"),
         facts=report.facts,
-        meanings=MEANINGS,
+        meanings=report.meanings,
         environment=describe_environment(),
     )
 
 
-def headline(report: Report) -> str:
-    """The certificate to quote, in a sentence.
+def _record(report: Report) -> dict[str, Any]:
+    """What `bounds.json` holds, under the names that a stored certificate has."""
+    values = {row.name: row.value for row in report.rows if not math.isnan(row.value)}
+    deltas = [row.delta for row in report.rows if not math.isnan(row.delta)]
+    by_label = {name: getattr(report, name) for name in _BY_CLASS}
+    return {
+        "headline": report.headline(),
+        "loss": report.loss.name,
+        "loss_words": report.loss.words,
+        "upper": report.loss.upper,
+        "delta": max(deltas, default=None),
+        **{name: values.get(name) for name in ("holdout_certificate", *_ERRORS)},
+        **{x: getattr(report, x) for x in ("unit", "n", "baseline", "at_upper", "balanced")},
+        **{name: {str(k): v for k, v in x.items()} or None for name, x in by_label.items()},
+    }
 
-    It is the hold-out certificate if there is one. Otherwise it is the least of all, and since
-    that choice depends on the data, it holds with the sum of their δ.
-    """
-    rows = [x for x in report.rows if x.kind == "certificate" and not math.isnan(x.value)]
-    if not rows:
-        return "This report has no certificate, so it sets no limit on the network's true error."
-    held_out = [x for x in rows if x.name == "holdout_certificate"]
-    rows = held_out or rows
-    best, delta = min(rows, key=lambda row: row.value), math.fsum(row.delta for row in rows)
-    if best.value < 1 and delta < 1:
-        among = f", the least of {len(rows)}" * (len(rows) > 1)
-        # The note may say that the test points are not distributed as the training points are.
-        note = f": {best.note}" * bool(best.note)
-        return (
-            f"The network's true error is at most {rounded_up(best.value)}, except with "
-            f"probability δ = {delta:g} ({best.name}{among}{note})."
-        )
-    if any(x.value < 1 for x in report.rows if x.kind == "certificate"):
-        return "Some certificates are below 1. The table gives each with its own δ."
-    advice = "" if held_out else " Test points would give a hold-out certificate."
-    return f"Every certificate is vacuous: none limits the true error to less than 1.{advice}"
+
+def _class_lines(report: Report) -> list[list[str]]:
+    """Each class's label, limit, test error and count, with the largest limit first."""
+    lines = []
+    for label, limit in sorted(report.per_class.items(), key=lambda pair: -pair[1]):
+        error, count = report.class_errors[label], report.class_counts[label]
+        measured = "n/a" if error is None else f"{error:.4g}"
+        lines.append([str(label), rounded_up(limit), measured, f"{count:,}"])
+    return lines
 
 
 def bounds_figures(report: Report) -> Figures:
     has_data = {
+        predictions: report.predictions,
+        classes: report.per_class,
         margins: len(report.margins),
         certificates: report.curves,
         depth: layer_norms(report),
     }
     return drawn(report, *(draw for draw, data in has_data.items() if data))
+
+
+def predictions(report: Report) -> Figure:
+    assert report.predictions
+    outputs, targets, points = report.predictions
+    return predictions_figure(outputs, targets, report.loss, f"{points} points")
+
+
+def classes(report: Report) -> Figure:
+    return classes_figure(report.per_class, report.class_errors, report.class_counts)
 
 
 def margins(report: Report) -> Figure:

@@ -3,7 +3,9 @@
 It has three layers: the weights alone, the outputs on some inputs, and those against targets.
 """
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from uc_jax import _checks
+from uc_jax import _checks, losses
 from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
 from uc_jax.data.inputs import Inputs, batches, in_memory, parts
@@ -24,14 +26,16 @@ from uc_jax.graph.chain import Chain, chain_of, require_two_layers
 from uc_jax.graph.reading import read_graph
 from uc_jax.graph.structure import Graph
 from uc_jax.losses import Loss, zero_one
+from uc_jax.losses.loss import Targets
 from uc_jax.measures import operators
 from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sample
 from uc_jax.networks.frameworks import as_function
 from uc_jax.networks.function import (
+    MODEL_FOR,
     ApplyFn,
-    Classifier,
+    CheckedModel,
     Model,
     NamedWeights,
     batch_entries,
@@ -44,6 +48,10 @@ Part = TypeVar("Part")
 AnyModel = TypeVar("AnyModel", bound=Model)
 Progress = Callable[[str, int, int], None]
 
+# The most outputs that the host holds at once, for a loss that is taken in float64.
+_OUTPUTS_AT_ONCE = 2**24
+_TARGETS = {"values": "real numbers", "labels": "sets of labels"}
+
 
 def once(compute: Callable[[Any], Part]) -> Callable[[Any], Part]:
     """Decorates a function of a context so that it runs once for each context."""
@@ -51,10 +59,11 @@ def once(compute: Callable[[Any], Part]) -> Callable[[Any], Part]:
 
 
 class PointScores(NamedTuple):
-    """Each point's margin and loss, as float64."""
+    """Each point's loss, with its margin if there are classes, or its prediction of real values."""
 
-    margins: np.ndarray
     losses: np.ndarray
+    margins: Any = None
+    predictions: Any = None
 
 
 class WeightContext:
@@ -227,15 +236,13 @@ class Context(OutputContext):
         init_params: the initial one, or None.
         n: the number of training points.
         key: the random key of any measure that needs one.
-        loss: the loss that errors and the hold-out certificate count.
+        targets: their kind, as in `losses.Loss`: "classes", "values" or "labels".
 
     Examples:
         >>> x, y = np.float32([[1, 0], [0, 2]]), [0, 1]
         >>> Context(lambda w, x: x @ w, np.eye(2, dtype=np.float32), x, y).margins.tolist()
         [1.0, 2.0]
     """
-
-    loss: Loss = zero_one
 
     @host_only("bounds.margins")
     def __init__(
@@ -248,6 +255,11 @@ class Context(OutputContext):
         *,
         x_test: Any = None,
         y_test: Any = None,
+        loss: Loss | str = "zero_one",
+        loss_cap: float | None = None,
+        smoothing: float | None = None,
+        groups: Any = None,
+        groups_test: Any = None,
         classes: Sequence[Any] | None = None,
         margin: float | None = None,
         margin_quantile: float = 0.5,
@@ -258,8 +270,15 @@ class Context(OutputContext):
     ) -> None:
         self._margin = None if margin is None else _checks.real("margin", margin, 0)
         self._quantile = _checks.real("margin_quantile", margin_quantile, 0, 1, allow_low=True)
-        self.points, self._classes = as_points(x, y), classes
-        self.test_points = test = as_test_points(self.points, x_test, y_test, natural_repeats=True)
+        kind = losses.declared_targets(loss)
+        self.points = as_points(x, y, groups, targets=kind).with_targets(kind)
+        self._classes = classes
+        self.test_points = test = as_test_points(
+            self.points, x_test, y_test, groups_test=groups_test, natural_repeats=True
+        )
+        if losses.needs_cap(loss, loss_cap):
+            loss_cap = losses.default_cap(self.points.y)
+        self._loss = losses.named(loss, loss_cap, smoothing)
         super().__init__(
             apply_fn,
             params,
@@ -271,48 +290,87 @@ class Context(OutputContext):
             statistics=statistics,
             progress=progress,
         )
+        self.targets = kind or self._inferred_targets()
+        if classes is not None and not self.has_classes:
+            raise InputError(f"the {self._loss.words} has no classes: leave out --classes")
+
+    def _inferred_targets(self) -> Targets:
+        """The kind that a user's loss takes. The points' targets are put in its form."""
+        kind: Targets = "classes"
+        if self._classes is None:
+            outputs = self._built(CheckedModel).outputs
+            kind = losses.kind_of_targets(self._loss, self.points.y, outputs)
+        self.points = self.points.with_targets(kind)
+        self.test_points = self.test_points and self.test_points.with_targets(kind, "y_test")
+        return kind
 
     @property
     @once
-    def classifier(self) -> Classifier:
-        """The function with its weights, checked and compiled."""
-        return self._built(Classifier)
+    def loss(self) -> Loss:
+        """The loss that the errors and the hold-out certificate count."""
+        if self._loss == zero_one:
+            return zero_one
+        loss = dataclasses.replace(self._loss, targets=self.targets)
+        return losses.for_model(loss, self.outputs, self.y)
 
     @property
-    def trained_model(self) -> Classifier:
+    def has_classes(self) -> bool:
+        """Whether each point has one class, and so a margin."""
+        return self.targets == "classes"
+
+    def require_classes(self) -> None:
+        """Raises `NotApplicable` for a regression, or for several labels."""
+        if not self.has_classes:
+            raise NotApplicable(f"it needs classes, and the targets are {_TARGETS[self.targets]}")
+
+    def require_paired_outputs(self) -> None:
+        """:meta private:"""
+        # A user's loss may score a mean and a variance, or several quantiles, against one value.
+        if not self.has_classes and self.outputs != self.y[0].size:
+            raise NotApplicable("it needs one output for each of the target's values")
+
+    @property
+    @once
+    def classifier(self) -> CheckedModel:
+        """The function with its weights, checked and compiled. A regression has one too."""
+        return self._built(MODEL_FOR[self.targets])
+
+    @property
+    def trained_model(self) -> CheckedModel:
         """:meta private:"""
         return self.classifier
 
     @property
-    def init_classifier(self) -> Classifier | None:
+    def init_classifier(self) -> CheckedModel | None:
         """The same function with the initial weights, if they were given."""
         return self.init_model
 
     @property
     def outputs(self) -> int:
-        """The number of logits."""
+        """The number of logits or predictions for each point."""
         return self.classifier.outputs
 
     @property
     @once
     def classes(self) -> np.ndarray:
         """The label of each class."""
+        self.require_classes()
         labels = [points.y for points in (self.points, self.test_points) if points]
         return find_classes(labels, self.outputs, self._classes, indices_first=True)
 
     @property
     @once
     def y(self) -> np.ndarray:
-        """The class index of each training point, of shape (n,)."""
-        return encode_labels(self.points.y, self.classes)
+        """Each training point's class index, of shape (n,), or else its target as given."""
+        return encode_labels(self.points.y, self.classes) if self.has_classes else self.points.y
 
     @property
     @once
     def y_test(self) -> np.ndarray:
-        """The class index of each test point."""
-        if self.test_points is None:
+        """The same for each test point."""
+        if not (test := self.test_points):
             raise NotApplicable("it needs test data")
-        return encode_labels(self.test_points.y, self.classes)
+        return encode_labels(test.y, self.classes) if self.has_classes else test.y
 
     def repeats(self, natural_repeats: bool) -> list[Repeats]:
         """Finds the equal rows that the certificates must allow for.
@@ -325,7 +383,14 @@ class Context(OutputContext):
         """
         arrays = [x for x in (self.inputs, self.test_inputs) if x is not None]
         ids, *test_ids = row_ids(*arrays, natural_repeats=natural_repeats)
-        return [find_repeats(ids, self.y), *(find_repeats(x, self.y_test, ids) for x in test_ids)]
+        groups = self.points.groups
+        found = [find_repeats(ids, self.y, groups=groups, targets=self.targets)]
+        if test := self.test_points:
+            seen = () if groups is None else groups
+            found.append(
+                find_repeats(test_ids[0], self.y_test, ids, test.groups, seen, self.targets)
+            )
+        return found
 
     def score(self, name: str, x: Any, y: np.ndarray) -> PointScores:
         """Runs the function on any labelled points.
@@ -333,46 +398,85 @@ class Context(OutputContext):
         Args:
             name: what the progress and any error call them.
             x: their inputs.
-            y: their class indices.
+            y: their targets, in the form of `self.y`.
 
         Returns:
-            Each point's `margins` and `losses`.
+            Each point's `losses`, and its `margins` or `predictions` where there are any.
         """
-        found = self._per_point(name, x, _MarginAndLoss(self.loss), y)
-        scores = PointScores(*(column.astype(float) for column in found))
-        if not (finite := np.isfinite(scores.margins)).all():
-            point = finite.argmin()
-            raise InputError(f"the model gives a NaN or an infinity at point {point} of {name}")
-        return scores
+        if self.loss.function == zero_one.function:
+            found = self._per_point(name, x, _margins_and_errors, y)
+            margins, errors = (column.astype(float) for column in found)
+            _require_finite(name, margins)
+            return PointScores(errors, margins)
+        model, parts = self.classifier, []
+        each = self._batches(name, x, model.batch_size)
+        count = max(_OUTPUTS_AT_ONCE // (model.batch_size * model.outputs), 1)
+        for start in range(0, len(y), count * model.batch_size):
+            outputs = model.logits(itertools.islice(each, count))
+            parts.append(self._score_outputs(name, outputs, y[start:][: len(outputs)], start))
+        return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+
+    def _score_outputs(
+        self, name: str, outputs: np.ndarray, y: np.ndarray, start: int = 0
+    ) -> PointScores:
+        margins = margins_of(outputs, y) if self.has_classes else None
+        _require_finite(name, outputs if margins is None else margins, start)
+        predictions = outputs if self.targets == "values" else None
+        return PointScores(self.loss.evaluate(outputs, y), margins, predictions)
+
+    def scores(self, on_test: bool) -> PointScores:
+        """:meta private:"""
+        return self.cached(_scores, on_test)
+
+    def mean_loss(self, on_test: bool) -> float:
+        """Averages `loss` as its certificate does: each group, or each class, weighs the same.
+
+        Args:
+            on_test: whether over the test points, or over the training points.
+
+        Returns:
+            The mean, in the loss's units.
+        """
+        found = self.test_losses if on_test else self.losses
+        points: Any = self.test_points if on_test else self.points
+        return losses.mean_loss(found, self.loss, self.y_test if on_test else self.y, points.groups)
 
     @property
     @once
     def margins(self) -> np.ndarray:
         """Each training point's margin: its label's logit less the largest other."""
-        return self.cached(_scores, False).margins
+        self.require_classes()
+        return self.scores(False).margins
 
     @property
     @once
     def test_margins(self) -> np.ndarray:
         """Each test point's margin."""
-        return self.cached(_scores, True).margins
+        self.require_classes()
+        return self.scores(True).margins
+
+    @property
+    def errors(self) -> np.ndarray:
+        """Each training point's 0-1 loss, whatever `loss` is."""
+        return (self.margins <= 0).astype(float)
 
     @property
     @once
     def losses(self) -> np.ndarray:
         """Each training point's `loss`."""
-        return self.cached(_scores, False).losses
+        return self.scores(False).losses
 
     @property
     @once
     def test_losses(self) -> np.ndarray:
         """Each test point's `loss`."""
-        return self.cached(_scores, True).losses
+        return self.scores(True).losses
 
     @property
     @once
     def margin(self) -> float:
         """The margin γ of the terms: the one given, or a quantile of the training margins."""
+        self.require_classes()
         if (margin := self._margin or float(np.quantile(self.margins, self._quantile))) <= 0:
             level = f"{self._quantile:g}"
             raise NotApplicable(f"the margins' {level} quantile is not positive: {margin:.3g}")
@@ -416,6 +520,7 @@ class Context(OutputContext):
 
     def sample_beside(self, reference: Affine | None) -> Sample:
         """:meta private:"""
+        self.require_classes()
         each = self._batches("x", self.inputs, self.batch_size)
         return measure_sample(self.graph, each, self.y, reference)
 
@@ -427,7 +532,7 @@ class Context(OutputContext):
             return self.sample.squares
         return input_squares(self.graph, parts(self.inputs))
 
-    def graph_of(self, classifier: Classifier) -> Graph:
+    def graph_of(self, classifier: CheckedModel) -> Graph:
         """Reads the layers of this function with other weights.
 
         Args:
@@ -440,11 +545,14 @@ class Context(OutputContext):
         return read_graph(classifier, self._probe(classifier.batch_size))
 
 
-class _MarginAndLoss(NamedTuple):
-    loss: Loss
+def _margins_and_errors(logits: jax.Array, y: jax.Array) -> tuple[Any, jax.Array]:
+    return margins_of(logits, y), zero_one(logits, y)
 
-    def __call__(self, logits: jax.Array, y: jax.Array) -> tuple[Any, jax.Array]:
-        return margins_of(logits, y), self.loss(logits, y)
+
+def _require_finite(name: str, values: np.ndarray, start: int = 0) -> None:
+    if not (finite := np.isfinite(values).reshape(len(values), -1).all(axis=1)).all():
+        point = start + finite.argmin()
+        raise InputError(f"the model gives a NaN or an infinity at point {point} of {name}")
 
 
 def _scores(context: Context, on_test: bool) -> PointScores:

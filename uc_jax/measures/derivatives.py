@@ -1,4 +1,4 @@
-"""A model's cross-entropy as a function of one vector of weights, and passes over the points."""
+"""A model's smooth loss as a function of one vector of weights, and passes over the points."""
 
 import contextlib
 import functools
@@ -15,9 +15,10 @@ from uc_jax.data.inputs import batches
 from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
-from uc_jax.networks.function import Model, filled
+from uc_jax.networks.function import CheckedModel, filled
 
 DIFFERENTIABLE = "a function that JAX can differentiate"
+_SMOOTH = {"labels": "the mean binary cross-entropy", "values": "the mean squared error, uncapped"}
 
 
 class PaddedBatch(NamedTuple):
@@ -38,31 +39,56 @@ def weight_vector(context: Context) -> jax.Array:
     return jax.device_put(np.concatenate([x.astype(np.float32).ravel() for x in arrays]))
 
 
-def with_vector(model: Model, vector: jax.Array) -> Model:
+def with_vector(model: CheckedModel, vector: jax.Array) -> CheckedModel:
     """The model with a `weight_vector` for its trained weights."""
     parts = jax.lax.split(vector, [array.size for array in model.trained.values()])
     pairs = zip(model.trained.items(), parts, strict=True)
     return model.replacing({name: z.reshape(x.shape).astype(x.dtype) for (name, x), z in pairs})
 
 
-def own_and_rivals(model: Model, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+def smooth_note(context: Context) -> str:
+    """Names the loss of `smooth_losses`, unless it is the usual cross-entropy."""
+    context.require_paired_outputs()
+    return "" if context.has_classes else f"of {_SMOOTH[context.classifier.targets]}"
+
+
+def outputs_of(model: CheckedModel, x: Any) -> jax.Array:
+    """Float32 outputs of shape (points, outputs), with a slope of 0 where a norm is 0."""
+    outputs = with_flat_roots(model.apply, list(model.weights.values()), x)
+    return outputs.reshape(len(x), -1).astype(jnp.float32)
+
+
+def own_and_rivals(model: CheckedModel, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     """Each point's logit of its label, and all its logits with minus infinity for that one."""
-    logits = with_flat_roots(model.apply, list(model.weights.values()), x)
-    logits = logits.reshape(len(x), -1).astype(jnp.float32)
+    logits = outputs_of(model, x)
     logits = jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
     is_label = jax.nn.one_hot(y, logits.shape[1], dtype=bool)
     return jnp.sum(logits, axis=1, where=is_label), jnp.where(is_label, -jnp.inf, logits)
 
 
-def cross_entropies(model: Model, batch: PaddedBatch) -> jax.Array:
-    """Each point's cross-entropy, with a gradient that is accurate where it is tiny."""
-    own, rivals = own_and_rivals(model, batch.x, batch.y)
+def label_margins(model: CheckedModel, x: Any, y: Any) -> jax.Array:
+    """For 0/1 labels of shape (points, labels), each logit, positive if its sign is right."""
+    logits = outputs_of(model, x)
+    return jnp.where(y.reshape(logits.shape) == 1, logits, -logits)
+
+
+def smooth_losses(model: CheckedModel, x: Any, y: Any) -> jax.Array:
+    """Each point's cross-entropy, or for real targets its squared error.
+
+    Either is averaged over several labels or values. The gradient is accurate where it is tiny.
+    """
+    if model.targets == "values":
+        outputs = outputs_of(model, x)
+        return jnp.mean((outputs - y.reshape(outputs.shape).astype(jnp.float32)) ** 2, axis=1)
+    if model.targets == "labels":
+        return jax.nn.softplus(-label_margins(model, x, y)).mean(axis=1)
+    own, rivals = own_and_rivals(model, x, y)
     return jax.nn.softplus(jax.nn.logsumexp(rivals, axis=1) - own)
 
 
-def batch_loss(model: Model, batch: PaddedBatch, vector: jax.Array) -> jax.Array:
-    """The batch's part of the mean cross-entropy, as a function of a `weight_vector`."""
-    return jnp.sum(batch.share * cross_entropies(with_vector(model, vector), batch))
+def batch_loss(model: CheckedModel, batch: PaddedBatch, vector: jax.Array) -> jax.Array:
+    """The batch's part of the mean of `smooth_losses`, as a function of a `weight_vector`."""
+    return jnp.sum(batch.share * smooth_losses(with_vector(model, vector), batch.x, batch.y))
 
 
 def padded_batches(context: Context, size: int) -> Iterator[PaddedBatch]:

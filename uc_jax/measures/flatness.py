@@ -19,11 +19,12 @@ from uc_jax.measures.thresholds import (
     RISE,
     Effort,
     Threshold,
+    degradation,
     find_threshold,
     seed_of,
     some_points,
 )
-from uc_jax.networks.function import Model
+from uc_jax.networks.function import CheckedModel
 
 # The noise varies more between draws than between points, so a draw gets few of them.
 _POINTS = 256
@@ -31,7 +32,7 @@ _EFFORT = Effort(search=4, least=32, most=4096)
 
 
 def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Threshold:
-    """The σ at which noise raises the mean error by `RISE`.
+    """The σ at which noise causes the `degradation`, such as an error that is higher by `RISE`.
 
     A weight's deviation is σ, or with `relative`, sqrt(σ²w² + FLOOR²). With `folded`, that holds
     for the weights with BatchNorm folded in.
@@ -41,14 +42,15 @@ def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Th
 
 def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
     for_points, key = jax.random.split(context.key)
-    seed, loss = seed_of(for_points), context.loss
+    seed, goal = seed_of(for_points), degradation(context)
     folding = context.cached(folding_of) if folds else None
 
     @jit_by_jaxpr
     def rise_on_graph(draw: int, sigma: float, x: Any, y: Any, before: Any) -> jax.Array:
         deviation = functools.partial(_deviation, sigma, relative)
         graph = noisy_graph(jax.random.fold_in(key, draw), context.graph, deviation)
-        return jnp.mean(loss(graph.logits(graph.prepared(x)), y).astype(before.dtype) - before)
+        after = goal.loss(graph.logits(graph.prepared(x)), y)
+        return jnp.mean(after.astype(before.dtype) - before)
 
     def rise(sigma: float, draw: int) -> jax.Array:
         points = some_points(context, np.random.default_rng([*seed, draw]), _POINTS)
@@ -56,10 +58,10 @@ def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
             with float64():
                 return rise_on_graph(draw, sigma, *points)
         arguments = key, draw, np.float32(sigma), relative, folding, *points
-        return context.classifier.run(_rise, *arguments, loss=loss)
+        return context.classifier.run(_rise, *arguments, loss=goal.loss)
 
     progress = functools.partial(context.progress, "flatness: draws at one σ")
-    return find_threshold(rise, _EFFORT, "σ", progress)
+    return find_threshold(rise, goal, _EFFORT, "σ", progress)
 
 
 def _deviation(sigma: Any, relative: Any, weights: Any) -> jax.Array:
@@ -67,7 +69,7 @@ def _deviation(sigma: Any, relative: Any, weights: Any) -> jax.Array:
 
 
 def _rise(
-    model: Model,
+    model: CheckedModel,
     key: jax.Array,
     draw: int,
     sigma: jax.Array,
@@ -86,7 +88,7 @@ def _rise(
         size, step = folding[name] if folding else (exact, 1)
         own = noise[start : start + array.size].reshape(array.shape)
         noisy[name] = (exact + step * _deviation(sigma, relative, size) * own).astype(array.dtype)
-    return jnp.mean(model.replacing(noisy).losses(loss, x, y) - before)
+    return jnp.mean(model.replacing(noisy).losses(loss, x, y).astype(before.dtype) - before)
 
 
 def _flatness(relative: bool, context: Context) -> Value:

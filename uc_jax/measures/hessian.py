@@ -16,12 +16,13 @@ from uc_jax.measures.derivatives import (
     batch_loss,
     differentiating,
     finite,
+    smooth_note,
     sum_over_batches,
     weight_vector,
 )
-from uc_jax.measures.measure import Measure, Value
+from uc_jax.measures.measure import Measure, Value, joined
 from uc_jax.measures.thresholds import PRECISION, seed_of
-from uc_jax.networks.function import Model
+from uc_jax.networks.function import CheckedModel
 from uc_jax.theory.fitted import random_signs
 
 _SOURCE = "Yao, Gholami, Keutzer and Mahoney 2020"
@@ -32,7 +33,7 @@ _LEAST_PASSES, _MOST_PASSES = 12, 256
 @differentiating()
 def _top_eigenvalue(context: Context) -> Value:
     """The largest Ritz value, which needs no more of the basis than the three-term recurrence."""
-    generator = np.random.default_rng(seed_of(context.key))
+    generator, loss = np.random.default_rng(seed_of(context.key)), smooth_note(context)
     first = generator.standard_normal(len(weight_vector(context)))
     state = lanczos.start((first / np.linalg.norm(first)).astype(np.float32), _MOST_STEPS, 2)
     for step in context.tracked("the top eigenvalue", range(1, _MOST_STEPS + 1), _MOST_STEPS):
@@ -43,33 +44,33 @@ def _top_eigenvalue(context: Context) -> Value:
         exhausted = beside[-1] <= lanczos.EXHAUSTED * abs(values).max()
         if exhausted or (step >= _LEAST_STEPS and residual <= _RESIDUAL * abs(values[-1])):
             break
-    note = f"± {residual:.2g} (the residual after {step} Lanczos steps)"
+    note = joined(f"± {residual:.2g} (the residual after {step} Lanczos steps)", loss)
     return Value(values[-1], note, uncertainty=residual)
 
 
 @differentiating()
 def _trace(context: Context) -> Value:
     """Hutchinson's estimate. Each batch has its own signs, so each pass averages several."""
-    passes = list[float]()
+    passes, loss = list[float](), smooth_note(context)
     for done in context.tracked("the trace", range(1, _MOST_PASSES + 1), _MOST_PASSES):
         first = len(passes) * -(-context.n // context.classifier.batch_size)
         passes.append(finite(float(sum_over_batches(context, _probe, context.key, first))))
         error = np.std(passes, ddof=1) / math.sqrt(done) if done >= _LEAST_PASSES else math.inf
         if error <= PRECISION * abs(np.mean(passes)):
             break
-    note = f"± {error:.2g} (the standard error of {done} passes)"
+    note = joined(f"± {error:.2g} (the standard error of {done} passes)", loss)
     return Value(float(np.mean(passes)), note, uncertainty=error)
 
 
 def _product(
-    model: Model, batch: PaddedBatch, vector: jax.Array, direction: jax.Array
+    model: CheckedModel, batch: PaddedBatch, vector: jax.Array, direction: jax.Array
 ) -> jax.Array:
     gradient = jax.grad(functools.partial(batch_loss, model, batch))
     return jax.jvp(gradient, [vector], [direction])[1]
 
 
 def _probe(
-    model: Model, batch: PaddedBatch, vector: jax.Array, key: jax.Array, first: int
+    model: CheckedModel, batch: PaddedBatch, vector: jax.Array, key: jax.Array, first: int
 ) -> jax.Array:
     """The second derivative along random signs, which needs no backward pass."""
     key = jax.random.fold_in(key, first + batch.number)

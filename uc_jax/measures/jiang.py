@@ -137,7 +137,8 @@ def _noisy_row(name: str, formula: Callable[[Context, float], float], context: C
     if min(values) < 0:
         raise NotApplicable(f"at σ = {found.size:.3g} it is the root of a negative number")
     low, value, high = np.sqrt(np.divide(values, context.n))
-    note = joined(f"at σ = {found.size:.3g}", _reference_note(name, context))
+    raised = "" if context.has_classes else f", which raises {found.raised}"
+    note = joined(f"at σ = {found.size:.3g}{raised}", _reference_note(name, context))
     return Value(value, note, uncertainty=abs(high - low) / 2)
 
 

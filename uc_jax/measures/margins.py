@@ -1,10 +1,13 @@
 """Errors, margins and entropies."""
 
 import functools
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
+from uc_jax.losses import zero_one
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import Measure, Value
 from uc_jax.measures.parameters import JIANG
@@ -14,12 +17,29 @@ _PASS = "a forward pass"
 
 def _train_error(context: Context) -> Value:
     losses = context.losses
-    return Value(losses.mean(), f"{losses.sum():,.0f} of {len(losses):,}; ties are errors")
+    counted = f"{losses.sum():,.0f} of {len(losses):,}; ties are errors"
+    return _mean_loss(context, False, counted)
 
 
 def _test_error(context: Context) -> Value:
     losses = context.test_losses
-    return Value(losses.mean(), f"{losses.sum():,.0f} errors in {len(losses):,} test points")
+    return _mean_loss(context, True, f"{losses.sum():,.0f} errors in {len(losses):,} test points")
+
+
+def _mean_loss(context: Context, on_test: bool, counted: str) -> Value:
+    """The note is `counted` for a plain error. Otherwise it says what was averaged."""
+    points: Any = context.test_points if on_test else context.points
+    loss, mean = context.loss, context.mean_loss(on_test)
+    if loss == zero_one and points.groups is None:
+        return Value(mean, counted)
+    note = (
+        f"the {loss.words}{',' * (',' in loss.words)} on {len(points):,} {'test ' * on_test}points"
+    )
+    if points.groups is not None:
+        note += f" in {len(pd.unique(points.groups)):,} groups of equal weight"
+    if context.has_classes:
+        note += f"; {np.count_nonzero(context.scores(on_test).margins <= 0):,} are misclassified"
+    return Value(mean, note)
 
 
 def _gap(context: Context) -> float:
@@ -32,6 +52,7 @@ def _quantile(percent: int, context: Context) -> float:
 
 @once
 def _log_probabilities(context: Context) -> np.ndarray:
+    context.require_classes()
     logits = np.pad(context.logits, [(0, 0), (int(context.outputs == 1), 0)])
     return special.log_softmax(logits, axis=1)
 
@@ -47,12 +68,15 @@ def _negative_entropy(context: Context) -> float:
 TEST_ERROR = Measure(
     "test_error",
     _test_error,
-    formula=r"the share of test points with $M \le 0$",
+    formula=r"the share of test points with $M \le 0$, or their mean `loss`",
     cost=_PASS,
     needs="test data",
 )
 TRAIN_ERROR = Measure(
-    "train_error", _train_error, formula=r"the share of training points with $M \le 0$", cost=_PASS
+    "train_error",
+    _train_error,
+    formula=r"the share of training points with $M \le 0$, or their mean `loss`",
+    cost=_PASS,
 )
 GAP = Measure(
     "generalization_gap",

@@ -14,6 +14,7 @@ from uc_jax.graph.affine import Affine, Diagonal
 from uc_jax.graph.conv import Conv
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node
+from uc_jax.losses import zero_one
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import PaddedBatch, padded_batches, total
 from uc_jax.measures.measure import Measure, NotApplicable, Value
@@ -57,6 +58,7 @@ def _pooled(features: jax.Array, layer: Affine) -> jax.Array:
 
 
 def _davies_bouldin(context: Context) -> float:
+    context.require_classes()
     counts = np.bincount(context.y)
     if np.count_nonzero(counts) < 2:
         raise NotApplicable("the points have one class")
@@ -89,6 +91,7 @@ def _davies_bouldin(context: Context) -> float:
 
 
 def _mixup_error(context: Context) -> Value:
+    context.require_classes()
     x, counts, classifier = context.inputs, np.bincount(context.y), context.classifier
     if packing_of(x) or x.dtype.kind in "iub":
         raise NotApplicable("only one array of floats has midpoints")
@@ -108,7 +111,7 @@ def _mixup_error(context: Context) -> Value:
         return ends[0] / 2 + ends[1] / 2
 
     mixed = map(midpoints, np.split(pairs, range(size, _PAIRS, size), axis=1))
-    error = float(classifier.per_point(mixed, context.loss, y).mean(dtype=float))
+    error = float(classifier.per_point(mixed, zero_one, y).mean(dtype=float))
     # With no error among the pairs, the estimate is still not exact.
     spread = math.sqrt(max(error * (1 - error), 1 / _PAIRS) / _PAIRS)
     return Value(error, f"on {_PAIRS:,} random pairs", uncertainty=spread)

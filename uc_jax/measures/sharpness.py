@@ -13,13 +13,23 @@ from uc_jax.measures.derivatives import (
     DIFFERENTIABLE,
     differentiating,
     finite,
+    label_margins,
     own_and_rivals,
+    smooth_losses,
     weight_vector,
     with_vector,
 )
 from uc_jax.measures.measure import Measure, Value
-from uc_jax.measures.thresholds import FLOOR, RISE, Effort, find_threshold, seed_of, some_points
-from uc_jax.networks.function import Model
+from uc_jax.measures.thresholds import (
+    FLOOR,
+    RISE,
+    Effort,
+    degradation,
+    find_threshold,
+    seed_of,
+    some_points,
+)
+from uc_jax.networks.function import CheckedModel
 
 _EFFORT = Effort(search=1, least=4, most=8, worst=True)
 _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
@@ -29,8 +39,11 @@ _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 def _sharpness(relative: bool, context: Context) -> Value:
     model, vector, seed = context.classifier, weight_vector(context), seed_of(context.key)
     size = min(model.batch_size, _STEP_POINTS, context.n)
-    # The scale of the smoothed error. Only points with smaller margins need to change class.
-    reach = np.quantile(abs(context.margins), min(context.losses.mean() + 2 * RISE, 1)) or 1.0
+    goal, reach = degradation(context), 1.0
+    if model.targets != "values":
+        # The scale of the smoothed error. Only points with smaller margins need to change class.
+        margins = context.margins if context.has_classes else context.logits
+        reach = np.quantile(abs(margins), min(goal.before.mean() + 2 * RISE, 1)) or 1.0
     zeros = np.zeros(len(vector), np.float32)
     sides = jax.device_put(abs(np.asarray(vector)) + np.float32(FLOOR) if relative else zeros + 1)
 
@@ -45,15 +58,15 @@ def _sharpness(relative: bool, context: Context) -> Value:
             x, y, _ = some_points(context, generator, size)
             moved, state = ascend(state, alpha, 2 / (2 + step), x, y)
         counted = some_points(context, generator, _COUNTED_POINTS)
-        return model.batched(size).run(_rise, moved, *counted, loss=context.loss)
+        return model.batched(size).run(_rise, moved, *counted, loss=goal.loss)
 
     finite(ascend((zeros, zeros), 0, 0, context.inputs[:size], context.y[:size])[1])
     progress = functools.partial(context.progress, "sharpness: ascents at one α")
-    return find_threshold(rise, _EFFORT, "α", progress).inverse_square("α", "a box")
+    return find_threshold(rise, goal, _EFFORT, "α", progress).inverse_square("α", "a box")
 
 
 def _ascend(
-    model: Model,
+    model: CheckedModel,
     vector: jax.Array,
     sides: jax.Array,
     numbers: jax.Array,
@@ -65,7 +78,12 @@ def _ascend(
     (alpha, reach, length), (place, momentum) = numbers, state
 
     def smoothed_error(w: jax.Array) -> jax.Array:
-        own, rivals = own_and_rivals(with_vector(model, w), x, y)
+        moved = with_vector(model, w)
+        if model.targets == "values":
+            return jnp.mean(smooth_losses(moved, x, y))
+        if model.targets == "labels":
+            return jnp.mean(jax.nn.sigmoid(-2 * label_margins(moved, x, y) / reach))
+        own, rivals = own_and_rivals(moved, x, y)
         return jnp.mean(jax.nn.sigmoid(2 * (rivals.max(axis=1) - own) / reach))
 
     # Far outside the threshold the weights may overflow, which only shows that they are.
@@ -76,8 +94,10 @@ def _ascend(
     return vector + alpha * sides * place, (place, momentum)
 
 
-def _rise(model: Model, vector: jax.Array, x: Any, y: Any, before: Any, *, loss: Loss) -> jax.Array:
-    return jnp.mean(with_vector(model, vector).losses(loss, x, y) - before)
+def _rise(
+    model: CheckedModel, vector: jax.Array, x: Any, y: Any, before: Any, *, loss: Loss
+) -> jax.Array:
+    return jnp.mean(with_vector(model, vector).losses(loss, x, y).astype(before.dtype) - before)
 
 
 SHARPNESS = tuple(

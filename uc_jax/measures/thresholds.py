@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._jax import paced
-from uc_jax.measures.context import Context
+from uc_jax.losses import Loss, hamming, squared_error, zero_one
+from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable, Value
 
 RISE = 0.1
@@ -33,17 +34,55 @@ class Effort(NamedTuple):
     worst: bool = False
 
 
+class Degradation(NamedTuple):
+    """What a perturbation must do. It does not depend on the loss that is certified.
+
+    Attributes:
+        loss: the loss that it raises.
+        before: that of each training point, with no perturbation.
+        rise: by how much the mean must rise.
+        words: the same, for a note.
+    """
+
+    loss: Loss
+    before: np.ndarray
+    rise: float
+    words: str
+
+
+@once
+def degradation(context: Context) -> Degradation:
+    """A rise of the error by `RISE`, or for real targets a fall of R² by as much."""
+    if context.has_classes:
+        return Degradation(zero_one, context.errors, RISE, f"the error by {RISE}")
+    context.require_paired_outputs()
+    loss, rise, words = hamming, RISE, f"the Hamming loss by {RISE}"
+    if context.classifier.targets == "values":
+        if not (rise := RISE * context.y.var(axis=0).mean()):
+            raise NotApplicable("the targets are all equal")
+        # The cap only keeps an overflow finite.
+        loss, words = (
+            squared_error(1e15),
+            f"the mean squared error by {RISE} of the targets' variance",
+        )
+    return Degradation(loss, loss.evaluate(context.logits, context.y), rise, words)
+
+
 class Threshold(NamedTuple):
-    """The `size`, the relative standard `error` of 1/size², and the `draws` behind them."""
+    """The `size`, the relative standard `error` of 1/size², and the `draws` behind them.
+
+    `raised` is the `Degradation`'s words.
+    """
 
     size: float
     error: float
     draws: int
+    raised: str
 
     def inverse_square(self, symbol: str, what: str) -> Value:
         note = (
             f"± {self.error:.0%} (the standard error of {self.draws:,} draws); 1/{symbol}², "
-            f"where {what} of {symbol} = {self.size:.3g} raises the error by {RISE}"
+            f"where {what} of {symbol} = {self.size:.3g} raises {self.raised}"
         )
         return Value(self.size**-2, note, uncertainty=self.error * self.size**-2)
 
@@ -54,18 +93,23 @@ def seed_of(key: jax.Array) -> list[int]:
 
 
 def some_points(context: Context, generator: np.random.Generator, count: int) -> tuple[Any, ...]:
-    """The inputs, class indices and losses of at most `count` random training points."""
+    """The inputs, targets and unperturbed losses of at most `count` random training points."""
     rows = np.sort(generator.choice(context.n, min(count, context.n), replace=False))
-    return context.inputs[rows], context.y[rows], context.losses[rows].astype(np.float32)
+    return (
+        context.inputs[rows],
+        context.y[rows],
+        degradation(context).before[rows].astype(np.float32),
+    )
 
 
 def find_threshold(
     rise: Callable[[float, int], jax.Array],
+    goal: Degradation,
     effort: Effort,
     symbol: str,
     progress: Callable[[int, int], None],
 ) -> Threshold:
-    """Brackets `RISE` between two sizes, and interpolates, with more draws until it is precise.
+    """Brackets `goal.rise` between two sizes, and interpolates, drawing until it is precise.
 
     `rise(size, draw)` is the rise in the error, on the device. Each draw serves every size that is
     tried.
@@ -81,19 +125,22 @@ def find_threshold(
 
     levels, draws = range(len(_LOG_SIZES)), effort.least
     pooled: Any = np.max if effort.worst else np.mean
-    level = bisect.bisect(levels, RISE, key=lambda level: pooled(rises(level, effort.search)))
+    level = bisect.bisect(levels, goal.rise, key=lambda level: pooled(rises(level, effort.search)))
     level = min(max(level, 1), levels[-1])
     while 0 < level < len(levels):
         low, high = rises(level - 1, draws), rises(level, draws)
-        if not pooled(low) <= RISE < pooled(high):
-            level += 1 if pooled(low) <= RISE else -1
+        if not pooled(low) <= goal.rise < pooled(high):
+            level += 1 if pooled(low) <= goal.rise else -1
             continue
         gain, step = pooled(high) - pooled(low), _LOG_SIZES[1] - _LOG_SIZES[0]
-        share = (RISE - pooled(low)) / gain
+        share = (goal.rise - pooled(low)) / gain
         # The delta method: the rise's standard error over its slope in ln size².
         error = np.std(low + share * (high - low), ddof=1) * 2 * step / gain
         error /= 1 if effort.worst else math.sqrt(draws)
         if error <= PRECISION or draws == effort.most:
-            return Threshold(math.exp(_LOG_SIZES[level - 1] + share * step), error, draws)
+            size = math.exp(_LOG_SIZES[level - 1] + share * step)
+            return Threshold(size, error, draws, goal.words)
         draws = min(math.ceil(draws * min(1.2 * (error / PRECISION) ** 2, 4)), effort.most)
-    raise NotApplicable(f"no {symbol} from 1e-6 to 1000 raises the error by just {RISE}")
+    raise NotApplicable(
+        f"no {symbol} from 1e-6 to 1000 raises {goal.words}, and no more"
+    )

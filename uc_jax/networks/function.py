@@ -216,7 +216,10 @@ class CheckedModel(Model):
 
     Attributes:
         outputs: their number for each point.
+        targets: the kind of `Loss.targets` that they are for.
     """
+
+    targets = "values"
 
     def __init__(
         self,
@@ -264,6 +267,7 @@ class Classifier(CheckedModel):
         ends_in_probabilities: whether a last softmax or sigmoid was taken off.
     """
 
+    targets = "classes"
     ends_in_probabilities = _ends_in_sigmoid = False
     _last: Callable[[jax.Array], jax.Array] | None = None
 
@@ -328,6 +332,8 @@ class Classifier(CheckedModel):
 class MultiLabelClassifier(Classifier):
     """A `Classifier` with a logit for each label, whose sign says whether that label holds."""
 
+    targets = "labels"
+
     def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
         if self.ends_in_probabilities and not self._ends_in_sigmoid:
             raise InputError(
@@ -340,9 +346,7 @@ class MultiLabelClassifier(Classifier):
 
 #: The class of model for each kind of `Loss.targets`.
 MODEL_FOR: Mapping[str, type[CheckedModel]] = {
-    "classes": Classifier,
-    "labels": MultiLabelClassifier,
-    "values": CheckedModel,
+    kind.targets: kind for kind in (Classifier, MultiLabelClassifier, CheckedModel)
 }
 
 

@@ -16,6 +16,7 @@ from flax import linen
 from uc_jax import InputError
 from uc_jax._checks import first_line
 from uc_jax.data.formats.arrays import existing
+from uc_jax.losses import Loss
 from uc_jax.measures import Measure
 from uc_jax.networks.frameworks import holds_weights
 
@@ -67,6 +68,18 @@ def import_measures(names: Iterable[str]) -> Iterator[str | Measure]:
     for name in names:
         found = import_named(name) if ":" in name else name
         yield from found if isinstance(found, tuple | list) else [found]
+
+
+def import_loss(name: str) -> Loss | str:
+    """A built-in loss's name as it is, or the `Loss` at `file.py:name`."""
+    if ":" not in name:
+        return name
+    if not isinstance(found := import_named(name), Loss):
+        raise InputError(
+            f"{name} is a {type(found).__name__}, and --loss needs its upper limit too: name a "
+            "losses.Loss(function, upper, name)"
+        )
+    return found
 
 
 def names_code(text: str) -> bool:

@@ -132,7 +132,8 @@ OUTPUTS = {
         {
             **_BOUNDS,
             "bounds.tex": _TEX,
-            **_figures("margins", "certificates", "depth"),
+            "bounds.json": rb'\{\s*"headline": ',
+            **_figures("margins", "certificates", "depth", "predictions", "classes"),
             **_page("bounds"),
         },
         _BOUNDS | _page("bounds"),

@@ -15,6 +15,7 @@ from uc_jax._jax import jit
 from uc_jax._keys import identity_key
 from uc_jax._options import assumed_settings, run_settings
 from uc_jax.bounds.certificates import CERTIFICATES, HOLD_OUT
+from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.data import DataFile, Dataset, load_data
 from uc_jax.data.column_guards import guard_columns
 from uc_jax.data.independence import Examination, Rows
@@ -82,9 +83,9 @@ class SweepSource(NamedTuple):
     def withheld(self) -> dict[str, str]:
         """The reason for each certificate that these points cannot give."""
         if self.dependent:
-            return {bound.name: self.dependent for bound in CERTIFICATES}
+            return {x.name: self.dependent for x in (*CERTIFICATES, *CLASS_CERTIFICATES)}
         scaled = "the test points set the scale of the run's inputs"
-        return {HOLD_OUT.name: scaled} if self.pool else {}
+        return {x.name: scaled for x in (HOLD_OUT, *CLASS_CERTIFICATES)} if self.pool else {}
 
     @property
     def guarded(self) -> bool:
