@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -42,10 +41,11 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Turns optimisations back on for the tests that run long enough to repay them."""
-    heavy = re.search(
-        "surrogate|claims|figures|lanes|resuming",
-        item.path.as_posix().removeprefix(item.config.rootpath.as_posix()),
-    )
+    """Turns optimisations back on for the surrogate's tests, which run long enough to repay them.
+
+    Optimisations change the rounding. So no program of those tests may serve the others, whose
+    results would then depend on the order of the tests.
+    """
+    heavy = "surrogate" in item.path.relative_to(item.config.rootpath).as_posix()
     name = "jax_disable_most_optimizations"
     jax.config.update(name, SETTINGS[name] and not heavy)

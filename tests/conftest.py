@@ -45,8 +45,13 @@ def sweep(results_folder):
 
 @pytest.fixture(scope="session")
 def surrogate_results(results_folder):
+    # It is optimised, as the surrogate's tests are, whichever test asks for it first.
+    before = jax.config.read(name := "jax_disable_most_optimizations")
+    jax.config.update(name, False)
     with filelock.FileLock(results_folder.with_name("surrogate.lock")):
-        return experiments.run_surrogate(SMALL_SURROGATE, results_folder)
+        results = experiments.run_surrogate(SMALL_SURROGATE, results_folder)
+    jax.config.update(name, before)
+    return results
 
 
 @pytest.fixture(scope="session")
