@@ -16,18 +16,19 @@ from uc_jax.cli.devices import Devices
 from uc_jax.data.points import as_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.curve import curve_folder
-from uc_jax.experiments.certify.run import certify_files, read_files, save_and_tidy
+from uc_jax.experiments.certify.run import certify_files, read_files, save_and_tidy, targets_of
 from uc_jax.experiments.certify.stored import CHANGEABLE, read_for_verification
+from uc_jax.pac_bayes import Certified
 from uc_jax.pac_bayes.folder import OUTPUTS
 from uc_jax.pac_bayes.fresh import has_weights
 from uc_jax.pac_bayes.summary import summarise
 from uc_jax.runs.trained import NetworkFlags, load_own_network
-from uc_jax.runs.user_code import import_model
+from uc_jax.runs.user_code import import_loss, import_model
 from uc_jax.storage.destination import Destination
 
 # The flags that describe a trained network of the user's, besides --model.
 _TRAINED = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"}
-_WITH_VERIFY = {"verify", "data", "test_data", "model", "drawn_model", "unlabelled"}
+_WITH_VERIFY = {"verify", "data", "test_data", "model", "drawn_model", "unlabelled", "loss"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,8 +62,12 @@ def run(values: FlagValues) -> int:
         given.check()
     architecture = given.drawn_model or ("" if config.unlabelled else given.model)
     model = import_model(architecture) if architecture else None
+    loss = import_loss(config.loss)
     if out is None:
-        return _verify(config, given, model, typed & CHANGEABLE)
+        # The file that a folder names is never imported.
+        own_loss = loss if "loss" in typed else None
+        stored = experiments.load_certificate(given.verify, model, own_loss)
+        return _verify(stored, config, given, typed & CHANGEABLE)
     if is_curve:
         _curve(config, given, out)
         return 0
@@ -73,8 +78,8 @@ def run(values: FlagValues) -> int:
             "unseen inputs as --unlabelled, or use uc-jax bounds --test_data."
         )
     with terminal.Bar(_stages(config)) as progress:
-        files = read_files(config)
-        result = certify_files(config, files, model, _trained(given, files), out, progress)
+        files = read_files(config, targets_of(config, loss), missing=model is None)
+        result = certify_files(config, files, loss, model, _trained(given, files), out, progress)
     # It is printed first, so that a full disk does not lose the figure.
     print(result.summary())
     folder = save_and_tidy(result, out, functools.partial(figures.write_certify_report, result))
@@ -104,7 +109,7 @@ def _trained(given: _Flags, files: dict[str, Any]) -> Any:
     """The user's trained network, if there are unlabelled points to certify it on."""
     if files["unlabelled"] is None:
         return None
-    return load_own_network(given, first_two(as_points(files["x"], files["y"]).x))
+    return load_own_network(given, first_two(as_points(files["x"], files["y"], targets=None).x))
 
 
 def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
@@ -119,8 +124,9 @@ def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
     return {stage: share for stage, share in shares.items() if share}
 
 
-def _verify(config: experiments.CertifyConfig, given: _Flags, model: Any, typed: set[str]) -> int:
-    stored = experiments.load_certificate(given.verify, model)
+def _verify(
+    stored: Certified, config: experiments.CertifyConfig, given: _Flags, typed: set[str]
+) -> int:
     changes = {name: getattr(config, name) for name in typed}
     with terminal.Bar({"inputs": 1, "Monte Carlo": 2, "explicit draws": 2}) as progress:
         progress("inputs", 0, 1)

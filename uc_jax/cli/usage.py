@@ -8,7 +8,7 @@ from absl import flags
 # The few flags that most runs of each command need.
 MAIN = {
     "bounds": "model params init_params data test_data out",
-    "certify": "data test_data model delta out",
+    "certify": "data test_data loss model delta out",
     "study": "data model measures seeds dry_run out",
     "reproduce": "out seeds cores",
     "surrogate": "learner label_noise decay noise trials out",
@@ -56,6 +56,7 @@ GROUPS = {
         "Devices": "batch_size cores compile_cache",
     },
     "certify": {
+        "What is certified": "loss_cap smoothing group_column",
         "The network": "drawn_model features hidden",
         "The prior": "prior prior_fraction prior_steps prior_learning_rate scaling_points rotate",
         "Training the posterior": "steps batch_size learning_rate root_seed",

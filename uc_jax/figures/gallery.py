@@ -18,7 +18,7 @@ from uc_jax.experiments import (
 from uc_jax.figures.bounds import bounds_figures
 from uc_jax.figures.drawing import Figures, drawn
 from uc_jax.figures.fitting import fit
-from uc_jax.figures.pac_bayes import certificate, certificate_curve, training
+from uc_jax.figures.pac_bayes import certificate_curve, certificate_figures
 from uc_jax.figures.study import study_figures
 from uc_jax.figures.style import paper_style
 from uc_jax.figures.surrogate import surrogate_figures
@@ -74,7 +74,7 @@ def _figures(results: Any) -> Figures:
         case Report():
             return bounds_figures(results)
         case Certified():
-            return drawn(results, certificate, training)
+            return certificate_figures(results)
         case CertificateCurve():
             return drawn(results, certificate_curve)
     raise InputError(f"there are no figures of this {type(results).__name__}")

@@ -4,13 +4,15 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from uc_jax.bounds.table import rounded_up
 from uc_jax.experiments import CertificateCurve
 from uc_jax.experiments.sweep.measurements import TERMS
 from uc_jax.figures.curves import legend_with_bands, mean_curve
-from uc_jax.figures.drawing import drawn, save_figures
+from uc_jax.figures.drawing import Figures, drawn, save_figures
+from uc_jax.figures.losses import classes_figure, predictions_figure
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
     BLUE,
@@ -21,10 +23,12 @@ from uc_jax.figures.style import (
     ORANGE,
     log_y,
     panels,
+    plain,
     value_axis,
 )
 from uc_jax.networks.function import weight_leaves
 from uc_jax.pac_bayes import Certified
+from uc_jax.pac_bayes.certificate import noun_for, rounded
 from uc_jax.pac_bayes.folder import require_room, settings_of
 from uc_jax.storage.destination import PathLike, output_folder
 
@@ -45,7 +49,8 @@ def write_certify_report(stored: Certified, out: PathLike) -> Path:
     return write_page(
         folder,
         "certify",
-        save_figures(drawn(stored, certificate, training), folder),
+        save_figures(certificate_figures(stored), folder),
+        classes=_class_rows(stored),
         summary=stored.summary(),
         scales={f"{name} {x.shape}": f"deviation {x.max():.3g}" for name, x in deviations.items()},
         settings=settings_of(stored) | {"classes": stored.classes},
@@ -67,34 +72,63 @@ def draw_certificate_curve(curve: CertificateCurve, out: PathLike) -> Path:
     return save_figures(drawn(curve, certificate_curve), folder)["certificate_curve"]
 
 
+def certificate_figures(result: Certified) -> Figures:
+    """Those that the result has the data for. A folder stores no predictions."""
+    has_classes = result.drawn and result.drawn.per_class
+    has_predictions = result.predictions is not None and result.loss
+    optional = [classes] * bool(has_classes) + [predictions] * bool(has_predictions)
+    return drawn(result, certificate, *optional, training)
+
+
+def classes(result: Certified) -> Figure:
+    found: Any = result.drawn
+    return classes_figure(found.per_class, found.class_errors, found.class_counts)
+
+
+def predictions(result: Certified) -> Figure:
+    assert result.predictions is not None
+    assert result.loss
+    by_output = [rows for _, rows in result.predictions.groupby("output")]
+    found, true = (np.transpose([x[name] for x in by_output]) for name in ("prediction", "target"))
+    return predictions_figure(found, true, result.loss, "of the n points")
+
+
+def _class_rows(result: Certified) -> list[list[str]]:
+    if not (found := result.drawn) or not found.per_class:
+        return []
+    errors, counts = found.class_errors or {}, found.class_counts or {}
+    measured = {label: "n/a" if x is None else rounded(x) for label, x in errors.items()}
+    return [
+        [str(label), rounded_up(limit), measured[label], f"{counts[label]:,}"]
+        for label, limit in found.per_class.items()
+    ]
+
+
 def certificate(result: Certified) -> Figure:
-    """The certificate to quote beside its network's errors, and the nats that the bound pays."""
-    own, drawn, randomised = result.own_network, result.drawn, result.certificate
-    found: Any = own or drawn or randomised
-    name = (
-        "Your own network" if own else "The drawn network" if drawn else "The randomised predictor"
-    )
-    figure, grid = panels(f"{name}, at δ = {found.delta:g}", 1, 2, height=2.0, least=2.4)
+    """The certificate to quote beside its network's losses, and the nats that the bound pays."""
+    own, drawn = result.own_network, result.drawn
+    found: Any = own or drawn or result.certificate
+    name, noun = next(iter(result.summary().sections)), noun_for(found)
+    figure, grid = panels(f"{name}, at δ = {found.delta:g}", 1, 2, height=2.0)
     errors, costs = grid.flat
     limits = {"certificate": found.certificate, "hold-out bound": found.holdout_certificate}
-    measured = {"test error": found.test_error, "commonest class's error": found.baseline}
+    measured = {f"test {noun}": found.test_error, f"best constant's {noun}": found.baseline}
     if own:
         limits |= {"drawn network": own.drawn_certificate, "disagreement": own.disagreement_limit}
     else:
-        on_points = drawn.train_error if drawn else randomised.empirical_error
-        measured = {"training error": on_points} | measured
-    for values, colour, text in (limits, ORANGE, rounded_up), (measured, BLUE, "{:.4f}".format):
+        on_points = drawn.train_error if drawn else found.empirical_error
+        measured = {f"{noun} on the n {found.unit}": on_points} | measured
+    for values, colour, text in (limits, ORANGE, rounded_up), (measured, BLUE, rounded):
         known = {label: x for label, x in values.items() if x is not None}
         bars = errors.barh(list(known), list(known.values()), color=colour)
         errors.bar_label(bars, list(map(text, known.values())), padding=2)
-    errors.set(title="Upper limits, and measured errors", xlabel="error")
+    errors.set(title="Upper limits, and measured values", xlabel=plain(found.loss_words, 60))
 
     if drawn:
-        nats = {"density ratio": drawn.log_ratio, "candidates": math.log(drawn.candidates)}
-        nats |= drawn.charges | {"confidence": math.log(2 * math.sqrt(drawn.n) / drawn.delta)}
+        nats = drawn.penalties()
     else:
-        confidence = math.log(2 * math.sqrt(randomised.n) / randomised.delta_pac_bayes)
-        nats = {"KL": randomised.kl} | randomised.charges | {"confidence": confidence}
+        confidence = math.log(2 * math.sqrt(found.n) / found.delta_pac_bayes)
+        nats = {"KL": found.kl} | found.charges | {"confidence": confidence}
     costs.bar_label(costs.barh(list(nats), list(nats.values()), color=GREEN), fmt="%.1f", padding=2)
     costs.set(
         title="The drawn network's penalties" if own else "The bound's penalties", xlabel="nats"
@@ -111,13 +145,16 @@ def training(stored: Certified) -> Figure:
     errors, divergence = grid.flat
     history, found = stored.history.set_index("step"), stored.certificate
     errors.plot(history["bound"], color=ORANGE, label="bound, estimated")
-    errors.plot(history["error"], color=BLUE, label="error on the batches")
-    label = f"certificate, {rounded_up(found.certificate)}"
-    errors.axhline(found.certificate, color=ORANGE, linestyle="--", label=label)
-    if found.test_error is not None:
-        label = f"test error, {found.test_error:.4f}"
+    noun = noun_for(stored.drawn or found)
+    errors.plot(history["error"], color=BLUE, label=f"{noun} on the batches")
+    if found:
+        label = f"certificate, {rounded_up(found.certificate)}"
+        errors.axhline(found.certificate, color=ORANGE, linestyle="--", label=label)
+    if found and found.test_error is not None:
+        label = f"test {noun}, {rounded(found.test_error)}"
         errors.axhline(found.test_error, color=GREY, linestyle=":", label=label)
-    errors.set(xlabel="step", ylabel="randomised predictor's error", ylim=(0, None))
+    floor = min(history["error"].min(), 0)
+    errors.set(xlabel="step", ylabel=f"randomised predictor's {noun}", ylim=(floor, None))
     errors.legend()
     divergence.plot(history["kl"], color=GREEN)
     divergence.set(xlabel="step", ylabel="KL from the prior, in nats", ylim=(0, None))

@@ -150,7 +150,7 @@ OUTPUTS = {
     ),
     "drawn network": Output({"(drawn|head_posterior).npz": b"PK"}, _certificate(b"draw")),
     "certify report": Output(
-        _figures("certificate", "training") | _page("certify"),
+        _figures("certificate", "training", "predictions", "classes") | _page("certify"),
         _page("certify") | _certificate(b"settings"),
     ),
     "curve": _plain(_CURVE),

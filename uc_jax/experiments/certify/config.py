@@ -8,7 +8,8 @@ import numpy as np
 from uc_jax import _checks
 from uc_jax._options import MAX_SEED, ROOT_SEED_HELP, option, text_option
 from uc_jax.data import spheres
-from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, TEST_FRACTION_HELP, DataOptions
+from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, TEST_FRACTION_HELP, GroupedDataOptions
+from uc_jax.losses import LossOptions
 from uc_jax.pac_bayes import Settings
 from uc_jax.pac_bayes.design import FEATURES, checked_widths
 from uc_jax.pac_bayes.settings import SCALING_POINTS_HELP
@@ -17,8 +18,8 @@ SPHERES = "spheres"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CertifyConfig(DataOptions, Settings):
-    """`pac_bayes.Settings`, with the data and the network. The defaults are the paper's spheres."""
+class CertifyConfig(GroupedDataOptions, LossOptions, Settings):
+    """`pac_bayes.Settings`, with the data, the loss and the network. By default, the spheres."""
 
     data: str = text_option(f"{DATA_HELP} Or {SPHERES}.", SPHERES)
     test_data: str = text_option(TEST_DATA_HELP)
@@ -44,7 +45,7 @@ class CertifyConfig(DataOptions, Settings):
     root_seed: int = option(0, ROOT_SEED_HELP)
 
     def __post_init__(self) -> None:
-        DataOptions.__post_init__(self)
+        GroupedDataOptions.__post_init__(self)
         Settings.__post_init__(self)
         is_default = np.atleast_1d(self.hidden).tolist() == [-1]
         _checks.assign(

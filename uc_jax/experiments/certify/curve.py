@@ -109,6 +109,8 @@ def _configs(
     """The certificates' config, and that of the paper's training on the same samples."""
     if config.data != SPHERES:
         raise InputError("sizes are for the spheres: a file is used whole")
+    if config.loss != CertifyConfig.loss:
+        raise InputError("sizes compare with the paper's error: leave out the loss")
     # The curve is the randomised predictor's, so by default no network is drawn.
     chosen: dict[str, Any] = {
         x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from uc_jax import pac_bayes
+from uc_jax import losses, pac_bayes
 from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
 from uc_jax.data import DataFile, load_data
 from uc_jax.data.files import read_unlabelled
 from uc_jax.data.formats.arrays import existing
+from uc_jax.data.options import Reading
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.sources import sphere_points
 from uc_jax.pac_bayes import Certified, checkpoints
 from uc_jax.pac_bayes.design import Seeds, default_widths
 from uc_jax.pac_bayes.folder import OUTPUTS, require_room, save_certificate
 from uc_jax.pac_bayes.monte_carlo import StageProgress
+from uc_jax.runs.user_code import import_loss
 from uc_jax.storage.destination import Destination, PathLike, output_folder
 
 _CHECKPOINTS = "checkpoints"
@@ -31,6 +33,7 @@ def run_certify(
     model: Any = None,
     progress: StageProgress | None = None,
     own_network: Any = None,
+    loss: losses.Loss | None = None,
 ) -> Certified:
     """Calls `pac_bayes.certify` on a data file or the spheres, and saves the result.
 
@@ -44,6 +47,7 @@ def run_certify(
         progress: is called with a stage's name, its steps that are done, and their total.
         own_network: a trained network to certify as it is, on the inputs in `config.unlabelled`:
             `(apply_fn, params)`, or a module that holds its weights.
+        loss: your own loss, in place of `config.loss`.
 
     Returns:
         The certificates, with the network.
@@ -51,22 +55,40 @@ def run_certify(
     destination = Destination(out, OUTPUTS, (config.data, config.test_data, config.unlabelled))
     # Most of what would be refused shows before the data is read.
     destination.folder()
-    result = certify_files(config, read_files(config), model, own_network, destination, progress)
+    if loss is not None:
+        config = dataclasses.replace(config, loss=loss.name)
+    chosen = loss or import_loss(config.loss)
+    files = read_files(config, targets_of(config, chosen), missing=model is None)
+    result = certify_files(config, files, chosen, model, own_network, destination, progress)
     save_and_tidy(result, destination)
     return result
 
 
-def read_files(config: CertifyConfig) -> dict[str, Any]:
-    """The data that the config names, as arguments of `certify` and of `Certified.verify`."""
+def targets_of(config: CertifyConfig, loss: losses.Loss | str) -> str | None:
+    """Checks the loss's options. Returns its kind of targets, or None if the data must tell."""
+    cap = 1 if losses.needs_cap(loss, config.loss_cap) else config.loss_cap
+    return losses.named(loss, cap, config.smoothing).targets or (
+        "classes" if config.classes else None
+    )
+
+
+def read_files(config: CertifyConfig, targets: str | None, *, missing: bool) -> dict[str, Any]:
+    """The data that the config names, as arguments of `certify` and of `Certified.verify`.
+
+    `targets` and `missing` are as for `load_data`. A user's trained network takes no missing cell.
+    """
+    reading = Reading.of(config, targets=targets, missing=missing and not config.unlabelled)
     if config.data == SPHERES:
         sample, test = sphere_points(config.root_seed, config.input_dim, config.m, config.seed)
         file, like = DataFile(*sample, *test), None
     else:
-        file = load_data(config.data, test_path=config.test_data, **config.reading())
+        file = load_data(config.data, test_path=config.test_data, **dataclasses.asdict(reading))
         like = existing(config.data)
     further = None
     if config.unlabelled:
-        further = read_unlabelled(existing(config.unlabelled), config, like, file if like else None)
+        further = read_unlabelled(
+            existing(config.unlabelled), reading, like, file if like else None
+        )
     return file._asdict() | {"unlabelled": further}
 
 
@@ -78,6 +100,7 @@ def has_natural_repeats(config: CertifyConfig) -> bool:
 def certify_files(
     config: CertifyConfig,
     files: dict[str, Any],
+    loss: losses.Loss | str,
     model: Any,
     own_network: Any,
     out: Destination,
@@ -88,7 +111,9 @@ def certify_files(
         raise InputError("features is for the built-in network, not a model")
     settings = dataclasses.replace(config, natural_repeats=has_natural_repeats(config))
     hidden = None if config.hidden == (-1,) else config.hidden
-    digest = "" if config.data == SPHERES else DataFile(files["x"], files["y"]).digest()
+    # It is hashed here too, so that a folder for other data is refused before any training.
+    train = DataFile(files["x"], files["y"], groups=files.get("groups"))
+    digest = "" if config.data == SPHERES else train.digest()
     if config.data == SPHERES:
         # They are no table: they get the paper's network, and have no columns in unlike units.
         settings = dataclasses.replace(settings, scaling_points=max(config.scaling_points, 0))
@@ -105,6 +130,9 @@ def certify_files(
         settings=settings,
         test_fraction=config.test_fraction,
         classes=config.classes or None,
+        loss=loss,
+        loss_cap=config.loss_cap,
+        smoothing=config.smoothing,
         hidden=hidden,
         features=config.features,
         rotate=None if config.rotate else False,
@@ -120,7 +148,7 @@ def certify_files(
         hidden=config.hidden if design.hidden is None else design.hidden,
         scaling_points=result.config.scaling_points or 0,
     )
-    return dataclasses.replace(result, config=config, data_digest=digest)
+    return dataclasses.replace(result, config=config, data_digest=digest and result.data_digest)
 
 
 def save_and_tidy(

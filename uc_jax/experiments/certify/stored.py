@@ -16,10 +16,11 @@ from uc_jax.data.files import read_labelled_table
 from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.tables import is_table_name
 from uc_jax.data.labels import flat_labels
-from uc_jax.data.options import DataOptions
+from uc_jax.data.options import GroupedDataOptions
 from uc_jax.data.recipe import Recipe, recipe_of
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.certify.run import has_natural_repeats, read_files
+from uc_jax.losses import Loss
 from uc_jax.pac_bayes import Certified, Settings, Verification
 from uc_jax.pac_bayes.folder import read_fields, read_summary
 from uc_jax.pac_bayes.monte_carlo import StageProgress
@@ -29,11 +30,13 @@ __all__ = ["Verification", "load_certificate", "verify_certificate"]
 
 _VOUCHING = ("natural_repeats", "pretrained")
 # The settings that say how to take the data, and not what was trained.
-CHANGEABLE = {*_VOUCHING, *(field.name for field in dataclasses.fields(DataOptions))} - {"classes"}
+CHANGEABLE = {*_VOUCHING, *(x.name for x in dataclasses.fields(GroupedDataOptions))} - {"classes"}
 
 
 @host_only()
-def load_certificate(path: PathLike, model: Any = None, *, features: Any = None) -> Certified:
+def load_certificate(
+    path: PathLike, model: Any = None, loss: Loss | str | None = None, *, features: Any = None
+) -> Certified:
     """Reads the folder that `uc-jax certify` or `Certified.save` wrote. It needs no data.
 
     Functions are never stored, so `predict` and `verify` need yours again.
@@ -42,6 +45,7 @@ def load_certificate(path: PathLike, model: Any = None, *, features: Any = None)
         path: the folder.
         model: your own model, if the certificate is for one: a module or a function, as `certify`
             took it. If its weights are not in plain dicts and lists, give `(apply_fn, params)`.
+        loss: your own loss, if the certificate is for one. Only `verify` needs it.
         features: your own feature map, if the certificate is for one.
 
     Returns:
@@ -49,7 +53,7 @@ def load_certificate(path: PathLike, model: Any = None, *, features: Any = None)
     """
     folder = existing(Path(path))
     from_files = "data" in read_summary(folder).get("settings", ())
-    fields = read_fields(folder, CertifyConfig if from_files else Settings, features)
+    fields = read_fields(folder, CertifyConfig if from_files else Settings, features, loss)
     if from_files:
         find = functools.partial(_recipe_from_data, fields["config"], fields["data_digest"])
         fields["find_recipe"] = functools.cache(find)
@@ -68,6 +72,7 @@ def verify_certificate(
     changes: Mapping[str, Any] | None = None,
     own_network: Any = None,
     unlabelled: PathLike = "",
+    loss: Loss | None = None,
 ) -> Verification:
     """Calls `Certified.verify` on a certificate's folder and a data file.
 
@@ -83,11 +88,12 @@ def verify_certificate(
         own_network: your own network, as `run_certify` took it. Without it, the stored count of
             disagreements is taken on trust.
         unlabelled: the file of inputs on which that count was made.
+        loss: your own loss, if the certificate is for one.
 
     Returns:
         Fresh certificates, and any faults of the stored ones.
     """
-    stored = load_certificate(folder, model)
+    stored = load_certificate(folder, model, loss)
     arguments = read_for_verification(stored, data, test_data, unlabelled, changes or {})
     return stored.verify(key, **arguments, own_network=own_network, progress=progress)
 
@@ -107,14 +113,17 @@ def read_for_verification(
         source = getattr(config, "data", "arrays: give their file as --data")
         raise InputError(f"this is a certificate for {source}, not for {data}")
     paths = {"data": str(data), "test_data": str(test_data), "unlabelled": str(unlabelled)}
-    classes = {"classes": stored.classes} if stored.data_digest else {}
+    classes = {"classes": stored.classes} if stored.data_digest and stored.classes else {}
     options: dict[str, Any] = {**paths, **classes, "natural_repeats": False, **changes}
+    if stored.design.grouped and not (is_from_files or changes.get("group_column")):
+        raise InputError("this certificate is for groups of rows: give their --group_column")
     reading = dataclasses.replace(config if is_from_files else CertifyConfig(), **options)
     assert isinstance(reading, CertifyConfig)
     vouched = {name: changes.get(name) for name in _VOUCHING}
     if has_natural_repeats(reading):
         vouched["natural_repeats"] = True
-    return read_files(reading) | vouched
+    is_built_in = stored.design.hidden is not None
+    return read_files(reading, stored.design.targets.kind, missing=is_built_in) | vouched
 
 
 def _recipe_from_data(config: CertifyConfig, digest: str) -> Recipe | None:
