@@ -68,7 +68,7 @@ def test_the_fit_reaches_scipys_least_bound_whatever_the_inputs_size(size):
     least = optimize.minimize(lambda z: bound(z[:2], np.array([[z[2], 0], z[3:]])), [3, 1, 2, 0, 2])
     prior = pac_bayes.Gaussian(np.zeros((2, 1)), np.full(2, 1 / size))
     start = pac_bayes.CorrelatedGaussian(np.zeros((2, 1)), np.eye(2), np.eye(2))
-    found = fit_head(np.float32(size * x), y, prior, start, n, 8.0, lambda *_: None)
+    found, _ = fit_head(np.float32(size * x), y, prior, start, n, 8.0, lambda *_: None)
     assert bound(found.mean[:, 0], found.factor) == pytest.approx(least.fun, abs=5e-4)
 
 

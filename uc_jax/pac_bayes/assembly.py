@@ -54,9 +54,7 @@ def assemble(
         return result
     candidates = deterministic.candidates_of(problem, prior, posterior)
     nats = sum(deterministic.drawn_charges(problem, candidates).values())
-    draw = selection.select_draw(
-        problem.standardised(), candidates, problem.settings, nats, progress
-    )
+    draw = selection.select_draw(problem, candidates, problem.settings, nats, progress)
     drawn_weights, log_ratio = candidates.network(draw)
     weights = {"drawn": drawn_weights}
     if problem.settings.prior == "learnt":

@@ -1,7 +1,6 @@
 """`certify`: from points, and perhaps a model, to a trained network with its certificate."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from uc_jax.losses import Loss, zero_one
 from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.assembly import assemble
-from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE, Certificate
+from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
 from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
@@ -250,11 +249,11 @@ def _train_the_best(
     """The problem whose posterior trains best, with that posterior's randomised certificate."""
     rotated = [problem.rotated() for problem in problems]
     posteriors = [
-        fit_posterior(problem.standardised(), _part_of(progress, index, len(problems)), checkpoints)
+        fit_posterior(problem, _part_of(progress, index, len(problems)), checkpoints)
         for index, problem in enumerate(rotated)
     ]
     # The choice comes before any draw that a certificate rests on.
-    best = min(range(len(problems)), key=lambda index: _estimated_bound(posteriors[index]))
+    best = min(range(len(problems)), key=lambda index: posteriors[index].estimated_bound())
     (prior, posterior, _), (_, _, key) = posteriors[best], _training_keys(problems[best])
     found = evaluate_posterior(key, rotated[best], prior, posterior, progress)
     return problems[best], posteriors[best], found and found.certificate
@@ -266,27 +265,11 @@ def fit_posterior(
     """Trains the prior if it is learnt, then the posterior, on a problem that is `rotated`."""
     settings, folder = problem.settings, Path(checkpoints) if checkpoints else None
     check_step(settings.batch_size, problem.network.widest)
-    network, mean = problem.network, problem.initial
+    mean = problem.initial
     for_prior, for_posterior, _ = _training_keys(problem)
     if settings.prior == "learnt" and problem.start is None:
-        if not (seen := problem.prior_points):
-            raise InputError("the split leaves no point to train the prior on")
-        mean = train_prior(for_prior, network, mean, seen, settings, progress, folder)
-    n = len(problem.findings.bound.samples()[-1])
-    overhead = math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
-    overhead += sum(problem.charges.values())
-    return train_posterior(
-        for_posterior,
-        network,
-        mean,
-        problem.start,
-        problem.points,
-        settings,
-        n,
-        overhead,
-        progress,
-        folder,
-    )
+        mean = train_prior(for_prior, problem.standardised(), progress, folder)
+    return train_posterior(for_posterior, problem, mean, progress, folder)
 
 
 def check_step(batch_size: int, widest: int) -> None:
@@ -320,8 +303,3 @@ def _training_keys(problem: Problem) -> jax.Array:
 def _part_of(progress: StageProgress, index: int, count: int) -> StageProgress:
     """Reports training `index` of `count` as a part of one stage."""
     return lambda stage, done, total: progress(stage, index * total + done, count * total)
-
-
-def _estimated_bound(trained: TrainedPosterior) -> float:
-    """The bound by the last tenth of the training batches."""
-    return trained.history["bound"].tail(-(-len(trained.history) // 10)).mean()

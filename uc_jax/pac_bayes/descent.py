@@ -16,9 +16,19 @@ from uc_jax._jax import jit_by_jaxpr
 from uc_jax.data import Dataset
 from uc_jax.pac_bayes import checkpoints
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
+from uc_jax.pac_bayes.units import Units
+
+
+class Batch(NamedTuple):
+    """A step's rows, and the units that they make up, if they were drawn by units."""
+
+    x: jax.Array
+    y: jax.Array
+    units: Units | None
+
 
 # (network, fixed, state, key, batch, share of the steps that are done) -> (state, figures)
-Update = Callable[[RandomisedNetwork, Any, Any, jax.Array, Dataset, jax.Array], tuple[Any, Any]]
+Update = Callable[[RandomisedNetwork, Any, Any, jax.Array, Batch, jax.Array], tuple[Any, Any]]
 
 _STRETCHES, _MAX_STRETCH, _MAX_FIGURES = 100, 1000, 4
 
@@ -27,6 +37,7 @@ class _Given(NamedTuple):
     key: jax.Array
     fixed: Any
     points: Dataset
+    units: Units | None
     steps: Any
 
 
@@ -42,21 +53,28 @@ def descend(
     *,
     steps: int,
     batch_size: int,
+    units: Units | None = None,
+    fingerprint: Any = None,
 ) -> tuple[Any, np.ndarray]:
     """Runs the steps, from a checkpoint in `folder` if there is one for just these arguments.
+
+    Batches are drawn by `units`, or else by rows. `fingerprint` tells a checkpoint of any function
+    that `fixed` holds.
 
     Returns:
         The last state, and a row for each stretch: the steps done, then each figure's mean.
         `report` is told each row.
     """
-    given, rows = jax.device_put(_Given(key, fixed, points, np.int32(steps))), list[np.ndarray]()
+    given = jax.device_put(_Given(key, fixed, points, units, np.int32(steps)))
+    rows, strata = list[np.ndarray](), int(units.strata[-1]) + 1 if units else 0
     # Inside a compiled loop, a CPU takes ten times as long over a convolution's gradient.
     singly = network.convolves() and jax.default_backend() == "cpu"
-    run = jit_by_jaxpr(functools.partial(_take_steps, step, network, batch_size, singly))
+    run = jit_by_jaxpr(functools.partial(_take_steps, step, network, batch_size, strata, singly))
     stretch, saved = min(-(-steps // _STRETCHES), _MAX_STRETCH), time.monotonic()
     if folder:
-        inputs = network.fingerprint(), jax.random.key_data(key), fixed, state, points
-        path = checkpoints.path_for(folder, step.__module__, steps, batch_size, inputs)
+        inputs = network.fingerprint(), jax.random.key_data(key), fixed, state, points, units
+        name = getattr(step, "func", step).__module__
+        path = checkpoints.path_for(folder, name, steps, batch_size, inputs, fingerprint)
         state, rows = checkpoints.load(path, state)
     for start in range(len(rows) * stretch, steps, stretch):
         end = min(start + stretch, steps)
@@ -96,6 +114,7 @@ def _take_steps(
     step: Update,
     network: RandomisedNetwork,
     batch_size: int,
+    strata: int,
     singly: bool,
     given: _Given,
     state: Any,
@@ -111,8 +130,12 @@ def _take_steps(
 
     def take(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         for_rows, for_step = jax.random.split(jax.random.fold_in(given.key, index))
-        rows = jax.random.randint(for_rows, (batch_size,), 0, len(given.points.y), jnp.int32)
-        batch = jax.tree.map(lambda array: array[rows], given.points)
+        (x, y), units = given.points, given.units
+        if units:
+            rows, units = units.batch(for_rows, batch_size, strata)
+        else:
+            rows = jax.random.randint(for_rows, (batch_size,), 0, len(y), jnp.int32)
+        batch = Batch(x[rows], y[rows], units)
         share = jnp.float32(index) / jnp.float32(given.steps)
         state, figures = step(network, given.fixed, carry[0], for_step, batch, share)
         return state, carry[1].at[: len(figures)].add(jnp.asarray(figures, jnp.float32))

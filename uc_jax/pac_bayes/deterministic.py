@@ -84,7 +84,7 @@ def shared_charges(problem: Problem, networks: int | None = None) -> dict[str, f
 
 
 def drawn_charges(problem: Problem, candidates: Candidates) -> dict[str, float]:
-    return all_charges(problem, candidates.prior) | shared_charges(problem)
+    return {"prior scales": candidates.scale_charge} | problem.charges | shared_charges(problem)
 
 
 def network_with(problem: Problem, weights: Weights, form: InputForm) -> DrawnNetwork:

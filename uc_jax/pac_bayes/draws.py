@@ -2,6 +2,9 @@
 
 A weight is the prior's mean, plus the prior's deviation times a *standardised* value, which is
 standard normal a priori. The *head* is a dense last layer, and the *body* is every other weight.
+
+Beyond the kl bound, the head's prior is the mixture of all the scales that training could have
+chosen. It then pays no charge, and its posterior may suit another scale than the diagonal one did.
 """
 
 import hashlib
@@ -13,16 +16,22 @@ import numpy as np
 from scipy import linalg, special
 
 from uc_jax._files import digest_of
-from uc_jax.pac_bayes import correlated, transforms
+from uc_jax.pac_bayes import correlated, scales, transforms
+from uc_jax.pac_bayes.betting import has_kl_bound
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.posterior_training import usual_powers
 from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Head, Weights
 
 # The most coordinates with a full covariance: the number of leading axes, times the outputs. With
 # fewer axes than the second number, the diagonal posterior is kept.
 _MAX_CORRELATED, _LEAST_AXES = 2560, 16
-_BODIES, _LEAST_HEADS, _MOST_CANDIDATES = 8, 16, 4096
+_BODIES, _LEAST_HEADS = 8, 16
+# The most candidates for a 0-1 loss, for any other on real targets, and for the rest. The smoother
+# a loss, the nearer a Gaussian is to the best posterior, under which all draws have one bound: the
+# best of K then gains less than the ln K that it costs.
+_MOST_CANDIDATES, _MOST_FOR_VALUES, _MOST_OTHERWISE = 4096, 16, 64
 # The multiplications that scoring the heads may take by default.
 _SCORING_BUDGET = 2**36
 
@@ -56,6 +65,7 @@ class Candidates:
         prior: for the inputs before any rotation.
         head: the layer that gets a posterior of its own, if any.
         head_shape: that of its joined matrix.
+        scale_charge: the nats that the prior's scales cost, where they are not mixed.
     """
 
     def __init__(
@@ -75,16 +85,22 @@ class Candidates:
         if inputs > transforms.MAX_ROTATED or outputs * min(inputs, _LEAST_AXES) > _MAX_CORRELATED:
             self.head = None
         self._body = [name for name in self._shift if name not in (self.head or ())[:2]]
+        self._usual = usual_powers(problem, self.prior.mean)
+        charged = list(prior.std) if has_kl_bound(problem) else self._body
+        self._mixed = [name for name in self._shift if name not in charged]
+        self.scale_charge = scales.scale_charge({x: prior.std[x] for x in charged}, self._usual)
 
     def counts(self, candidates: int) -> tuple[int, int]:
-        """How many bodies are drawn, and how many heads for one. They depend on sizes alone."""
+        """How many bodies are drawn, and how many heads for one. They depend on no point."""
         if not self.head:
             return (_BODIES if candidates < 0 else candidates), 1
         if candidates < 0:
             bodies = _BODIES if self._body else 1
-            each = len(self._problem.split.bound) * math.prod(self.head_shape)
+            each = self._problem.units * math.prod(self.head_shape)
             heads = max(2 ** (max(_SCORING_BUDGET // each, 1).bit_length() - 1), _LEAST_HEADS)
-            return bodies, min(heads, _MOST_CANDIDATES // bodies)
+            loss = self._problem.loss
+            most = _MOST_FOR_VALUES if loss.targets == "values" else _MOST_OTHERWISE
+            return bodies, min(heads, (_MOST_CANDIDATES if loss.is_zero_one else most) // bodies)
         bodies = math.gcd(candidates, _BODIES) if self._body else 1
         return bodies, candidates // bodies
 
@@ -139,6 +155,11 @@ class Candidates:
             noise = self.head_noise(draw.head_posterior, draw.body)([draw.head])
             (head,), (ratio,) = correlated.in_float64(correlated.draw, draw.head_posterior, noise)
             values, log_ratio = values | self.head.parted(head, values), log_ratio + float(ratio)
+        for name in self._mixed:
+            std = np.asarray(self.prior.std[name], float)
+            if np.ptp(std):
+                return self.weights(values), math.inf
+            log_ratio -= scales.log_mixture_ratio(values[name], std.flat[0], self._usual[name])
         return self.weights(values), log_ratio
 
     def _noise(self, place: list[int], shape: tuple[int, ...]) -> np.ndarray:

@@ -15,6 +15,7 @@ from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress, errors_by_point
+from uc_jax.pac_bayes.posterior_training import usual_powers
 from uc_jax.pac_bayes.problem import Problem
 
 AnyCertificate = TypeVar("AnyCertificate", Certificate, DrawnCertificate, OwnNetworkCertificate)
@@ -38,8 +39,7 @@ class PosteriorEvaluation(NamedTuple):
 
 def all_charges(problem: Problem, prior: Gaussian) -> dict[str, float]:
     """The nats for each choice of prior: the problem's, and the scales that training chose."""
-    learnt = problem.settings.prior == "learnt"
-    usual = scales.usual_powers(prior.mean, problem.network.last, learnt=learnt)
+    usual = usual_powers(problem, prior.mean)
     return {"prior scales": scales.scale_charge(prior.std, usual)} | problem.charges
 
 

@@ -1,9 +1,13 @@
-"""Fits the last layer's posterior to fixed inputs, against the PAC-Bayes-kl bound on its error.
+"""Fits the last layer's posterior to fixed inputs, against the bound that will be certified.
 
 Each margin is Gaussian, so the chance of an error is a smooth function of the *scores*: the
 margins' means over their standard deviations. A round moves the precision by a damped
 natural-gradient step, and the mean by preconditioned conjugate gradients. All of it is in float32,
 and none of it needs to be exact, since the bound holds for any posterior.
+
+For another loss than the 0-1 loss, the outputs themselves stand for the margins, and `smoothing`
+gives the derivatives. They stay independent, in a basis that parts a softmax's contrasts from the
+logits' sum.
 """
 
 import math
@@ -13,10 +17,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import linalg
 
 from uc_jax import theory
-from uc_jax._jax import jit
-from uc_jax.pac_bayes import head_margins
+from uc_jax._jax import jit, jit_by_jaxpr
+from uc_jax.pac_bayes import betting, head_margins, scales, smoothing
+from uc_jax.pac_bayes.betting import BettingBound
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.head_margins import Features, Tiles
@@ -24,8 +30,10 @@ from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.objective import log_normal_cdf, next_slope_ratio
 
 _MAX_ROUNDS, _MEAN_STEPS, _DAMPING = 20, 6, 0.5
-# The fit ends when a round moves the bound by less than this.
+# The fit ends when a round moves the bound by less than this, relative to the mean gain.
 _SETTLED = 1e-4
+# About the slope of a scale's charge in its logarithm. A smaller gain does not move the prior.
+_SCALE_NATS = 3
 # Most points are far from most rivals. A score beyond the first limit adds no curvature, and one
 # beyond the second has its standard deviation updated only once in so many rounds.
 _FLAT, _FAR, _FAR_EVERY = 4, 6, 5
@@ -43,6 +51,27 @@ class _Objective(NamedTuple):
     prior_mean: Any
     n: Any
     overhead: Any
+    bound: BettingBound | None
+    # For a loss that is smoothed by draws: the targets, the kernel's prior deviation, and the rows
+    # of an orthogonal basis of the outputs.
+    y: Any = None
+    unit: Any = None
+    basis: Any = None
+
+
+class _Tangent(NamedTuple):
+    """The bound near some scores. It rises with the KL plus n * `ratio` * `risk`.
+
+    Attributes:
+        risk: a function of the scores.
+        ratio: a function of its last value, the risk and the mean.
+        curvature: from the scores and the slopes in them, the second derivatives, and positive ones
+            that size a Newton step.
+    """
+
+    risk: Callable[[jax.Array], jax.Array]
+    ratio: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+    curvature: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class _Iterate(NamedTuple):
@@ -62,62 +91,119 @@ def fit_head(
     n: int,
     overhead: float,
     progress: StageProgress,
-) -> CorrelatedGaussian:
+    bound: BettingBound | None = None,
+) -> tuple[CorrelatedGaussian, float]:
     """The posterior with the least estimated bound, on the axes of `start`.
 
     Args:
         x: the layer's inputs, in float32.
-        y: each point's class.
+        y: each point's target.
         prior: over the layer's matrix. Its `std` is a vector, with an entry for each row.
         start: the posterior to start from, whose `factor` is diagonal.
         n: the number of points that the bound is for.
-        overhead: the bound's nats besides this posterior's KL.
+        overhead: the bound's nats besides this posterior's KL and `bound`'s own overhead.
         progress: is told of each round.
+        bound: on these points. None is the kl bound on the 0-1 loss.
+
+    Returns:
+        The posterior, and the multiple of the prior's deviations that it was fitted under, which
+        is its unit. That is 1, unless a smoothed loss has a full covariance in every direction.
     """
-    classes, axes = max(start.mean.shape[1], 2), start.axes.T.astype(np.float32)
-    is_label, zeros = y[:, None] == np.arange(classes), np.zeros((len(y), classes), np.float32)
+    outputs, axes = start.mean.shape[1], start.axes.T.astype(np.float32)
+    labels, classes, smoothed = y, max(outputs, 2), list[Any]()
+    if bound and not bound.counts_errors:
+        has_logits = bound.loss.targets == "classes"
+        basis = linalg.helmert(outputs, full=True) if has_logits else np.eye(outputs)
+        labels, classes = np.zeros(len(y), np.int32), outputs + 1
+        smoothed = [y, np.float32(prior.std[0]), np.float32(basis)]
+    is_label = labels[:, None] == np.arange(classes)
+    zeros = np.zeros(is_label.shape, np.float32)
     std = np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30))
     features = head_margins.features_of(x, std, axes)
     numbers = map(np.float32, (prior.mean.T / prior.std, n, overhead))
-    objective = jax.device_put(_Objective(x, is_label, features, axes, *numbers))
+    objective = jax.device_put(_Objective(x, is_label, features, axes, *numbers, bound, *smoothed))
     state = _Iterate(np.float32(start.mean.T), np.float32(start.factor) ** 2, zeros + 1, zeros)
-    tiles_of, distance = head_margins.tiler(y, classes, len(axes)), zeros + np.inf
-    best, least, last = (state.mean, start.factor), math.inf, math.inf
+    tiles_of, distance = head_margins.tiler(labels, classes, len(axes)), zeros + np.inf
+    width, is_full = 1.0, len(axes) == len(start.mean)
+    best, least, last = (state.mean, start.factor, width), math.inf, math.inf
+    one_round = jit_by_jaxpr(_round)
     for done in range(_MAX_ROUNDS):
         tiles = tiles_of(distance < _FLAT), tiles_of(distance < _FAR if done % _FAR_EVERY else True)
-        state, factor, figures = _round(objective, state, *tiles, np.float32(_DAMPING * (done > 0)))
-        error, kl, distance = jax.device_get(figures)
-        if not math.isfinite(error + kl):
+        damping = np.float32(_DAMPING * (done > 0))
+        state, factor, figures = one_round(objective, state, *tiles, damping)
+        loss, kl, distance, limit, evidence = jax.device_get(figures)
+        if not math.isfinite(loss + kl):
             break
-        bound = float(theory.kl_inverse(min(float(error), 1), max(float(kl) + overhead, 0) / n))
-        progress(f"last layer: error {error:.3f}, bound {bound:.3f}", done + 1, _MAX_ROUNDS)
-        if bound <= least:
-            best, least = (state.mean, factor), bound
-        if abs(last - bound) < _SETTLED and bound < 0.99:
+        if bound:
+            settled = _SETTLED * (bound.loss.upper - limit)
+        else:
+            limit = float(theory.kl_inverse(min(float(loss), 1), max(float(kl) + overhead, 0) / n))
+            settled = _SETTLED * (limit < 0.99)
+        word, unit = "loss" if smoothed else "error", bound.unit if bound else 1
+        stage = f"last layer: {word} {unit * float(loss):.3f}, bound {unit * float(limit):.3f}"
+        progress(stage, done + 1, _MAX_ROUNDS)
+        if limit <= least:
+            best, least = (state.mean, factor, width), limit
+        if smoothed and is_full and done and (change := _widening(*evidence)) != 1:
+            width *= change
+            objective, state = _widened(objective, state, np.float32(change))
+        elif abs(last - limit) < settled:
             break
-        last = bound
+        last = limit
     # The factor is stored in float32.
-    mean, factor = (np.asarray(array, np.float32).astype(float) for array in best)
-    return CorrelatedGaussian(mean.T.copy(), start.axes, factor)
+    mean, factor = (np.asarray(array, np.float32).astype(float) for array in best[:2])
+    return CorrelatedGaussian(mean.T.copy(), start.axes, factor), best[2]
+
+
+def _widening(squared_mean: float, determined: float) -> float:
+    """MacKay's step in the prior's deviation, on its grid.
+
+    At the best one, the mean's squared length is the number of directions that the points
+    determine. The diagonal posterior pays for each weight that it narrows, so its prior is too
+    narrow for correlated inputs.
+    """
+    if abs(squared_mean - determined) < _SCALE_NATS or min(squared_mean, determined) <= 0:
+        return 1.0
+    powers = round(math.log(squared_mean / determined) / 2 / scales.LOG_RATIO)
+    return math.exp(min(max(powers, -4), 4) * scales.LOG_RATIO)
+
+
+def _widened(objective: _Objective, state: _Iterate, change: Any) -> tuple[_Objective, _Iterate]:
+    """The same mean and curvature, under a prior that is so many times as wide."""
+    unit, prior_mean, state = _rescaled(objective.unit, objective.prior_mean, state, change)
+    return objective._replace(unit=unit, prior_mean=prior_mean), state
 
 
 @jit()
+def _rescaled(
+    unit: Any, prior_mean: Any, state: _Iterate, change: Any
+) -> tuple[Any, Any, _Iterate]:
+    identity = jnp.eye(len(state.precision), dtype="float32")
+    precision = identity + change**2 * (state.precision - identity)
+    state = _Iterate(state.mean / change, precision, state.std, state.curvature * change**2)
+    return unit * change, prior_mean / change, state
+
+
 @jax.default_matmul_precision("highest")
 def _round(
     objective: _Objective, state: _Iterate, curved: Tiles, updated: Tiles, damping: Any
-) -> tuple[_Iterate, jax.Array, tuple[jax.Array, ...]]:
-    """The next iterate, its Cholesky factor, and its error, KL and sizes of the scores."""
-    x, is_label, features, axes, prior_mean, n, overhead = objective
+) -> tuple[_Iterate, jax.Array, tuple[Any, ...]]:
+    """The next iterate, its Cholesky factor, and figures for `fit_head`."""
+    x, is_label, features, axes, prior_mean, n, overhead, bound, _, _, basis = objective
     identity = jnp.eye(len(state.precision), dtype="float32")
     hessian = head_margins.hessian(features, curved, state.curvature, len(state.mean))
+    hessian = hessian if basis is None else _turned(hessian, basis.T)
     precision = _toward(state.precision, identity + hessian, damping)
     factor = jax.lax.linalg.cholesky(precision, symmetrize_input=False)
     covariance = jax.scipy.linalg.cho_solve((factor, True), identity)
-    std = head_margins.updated_stds(state.std, features, updated, covariance)
+    in_basis = covariance if basis is None else _turned(covariance, basis)
+    std = head_margins.updated_stds(state.std, features, updated, in_basis)
     covariance_kl = jnp.sum((jnp.diagonal(covariance) - 1) / 2 + jnp.log(jnp.diagonal(factor)))
 
     def scores_of(u: jax.Array) -> jax.Array:
-        return head_margins.margins_of(features, x, is_label, u) / std
+        return (
+            head_margins.margins_of(features, x, is_label, u if basis is None else basis @ u) / std
+        )
 
     def times_covariance(u: jax.Array) -> jax.Array:
         leading = (u @ axes.T).ravel()
@@ -125,9 +211,72 @@ def _round(
 
     # A label never loses to itself.
     scores = jnp.where(is_label, 100, scores_of(prior_mean + state.mean))
-    found = _fit_mean(state.mean, scores, scores_of, times_covariance, n, covariance_kl + overhead)
-    figures = found.error, jnp.sum(found.mean**2) / 2 + covariance_kl, abs(found.scores)
+    other_nats = covariance_kl + overhead
+    if bound:
+        nats = jnp.sum(state.mean**2) / 2 + other_nats
+        tangent, _, _ = _betting_tangent(objective, bound, scores, std, nats)
+    else:
+        tangent = _kl_tangent(n, other_nats)
+    found = _fit_mean(state.mean, scores, scores_of, times_covariance, n, tangent)
+    loss, kl, limit = found.risk, jnp.sum(found.mean**2) / 2 + covariance_kl, None
+    if bound:
+        _, loss, limit = _betting_tangent(objective, bound, found.scores, std, kl + overhead)
+    # Only an error's curvature is known to vanish far from a score of 0.
+    distance = abs(found.scores) if basis is None else jnp.zeros_like(scores)
+    evidence = (jnp.sum(found.mean**2), jnp.sum(1 - jnp.diagonal(covariance))) if bound else None
+    figures = loss, kl, distance, limit, evidence
     return _Iterate(found.mean, precision, std, found.curvature / std**2), factor, figures
+
+
+def _kl_tangent(n: jax.Array, overhead: jax.Array) -> _Tangent:
+    def ratio(last: jax.Array, error: jax.Array, mean: jax.Array) -> jax.Array:
+        budget = (jnp.sum(mean**2) / 2 + overhead) / n
+        return jax.lax.fori_loop(0, 5, lambda _, x: next_slope_ratio(x, error, budget), last)
+
+    return _Tangent(lambda scores: _errors(scores).mean(), ratio, _error_curvature)
+
+
+def _betting_tangent(
+    objective: _Objective, bound: BettingBound, scores: jax.Array, std: jax.Array, nats: jax.Array
+) -> tuple[_Tangent, jax.Array, jax.Array]:
+    """The tangent at the best bets for these scores, with the mean loss and the bound there."""
+    # Every round takes the same noise, so that the fit settles.
+    key, shape = jax.random.key(0), (len(scores), scores.shape[1] - 1)
+    pairs, units, n = smoothing.pairs_for(shape), bound.units, objective.n
+    if bound.counts_errors:
+        gains = smoothing.successes(key, log_normal_cdf(scores).sum(axis=1), pairs)
+        bets, limit = bound.best_bets(gains, nats)
+        weights = bound.error_nats(bets, units, gains) / n
+        risk, curvature = lambda scores: jnp.sum(weights * _errors(scores)), _error_curvature
+    else:
+        noise = smoothing.mirrored_noise(key, shape, pairs)
+        sizes = -std[:, 1:] * (objective.unit / objective.features.gain)
+        one = jnp.ones(shape, "float32")
+
+        def gains_at(scores: jax.Array) -> jax.Array:
+            outputs = sizes[:, None] * smoothing.drawn(scores[:, 1:], one, noise)
+            return betting.gains_at(bound.loss, outputs @ objective.basis, objective.y)
+
+        gains = gains_at(scores)
+        bets, limit = bound.best_bets(gains, nats)
+
+        def risk(scores: jax.Array, spread: jax.Array = one) -> jax.Array:
+            values = bound.row_nats(bets, units, gains, gains_at(scores))
+            return smoothing.smoothed(values, scores[:, 1:], spread, noise).sum() / n
+
+        def curvature(scores: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
+            # By the heat equation, it is the slope in the standard deviation.
+            second = jnp.pad(n * jax.grad(risk, 1)(scores, one), [(0, 0), (1, 0)])
+            return second, jnp.maximum(second, slopes**2)
+
+    loss = bound.loss.upper - bets.gain.mean()
+    return _Tangent(risk, lambda last, *_: last, curvature), loss, limit
+
+
+def _turned(matrix: jax.Array, basis: jax.Array) -> jax.Array:
+    """A matrix over outputs and axes, for the outputs `basis @ outputs`."""
+    blocks = matrix.reshape(2 * (len(basis), len(matrix) // len(basis)))
+    return jnp.einsum("ab,bicj,dc->aidj", basis, blocks, basis).reshape(matrix.shape)
 
 
 class _Search(NamedTuple):
@@ -136,7 +285,7 @@ class _Search(NamedTuple):
     mean: jax.Array
     scores: jax.Array
     curvature: jax.Array
-    error: jax.Array
+    risk: jax.Array
     slope_ratio: jax.Array
     direction: jax.Array
     gradient: jax.Array
@@ -149,7 +298,7 @@ def _fit_mean(
     scores_of: Callable[[jax.Array], jax.Array],
     precondition: Callable[[jax.Array], jax.Array],
     n: jax.Array,
-    overhead: jax.Array,
+    tangent: _Tangent,
 ) -> _Search:
     """Lowers the bound by Polak and Ribière's conjugate gradients, at a fixed covariance.
 
@@ -157,14 +306,10 @@ def _fit_mean(
     """
 
     def step(_: int, last: _Search) -> _Search:
-        error, slopes = jax.value_and_grad(_error)(last.scores)
-        budget = (jnp.sum(last.mean**2) / 2 + overhead) / n
-        ratio = jax.lax.fori_loop(
-            0, 5, lambda _, ratio: next_slope_ratio(ratio, error, budget), last.slope_ratio
-        )
-        # The objective is the mean's KL, plus n * ratio * error.
+        risk, slopes = jax.value_and_grad(tangent.risk)(last.scores)
+        ratio = tangent.ratio(last.slope_ratio, risk, last.mean)
         slopes *= n * ratio
-        curvature = -slopes * last.scores
+        curvature, positive = tangent.curvature(last.scores, slopes)
         gradient = last.mean + jax.linear_transpose(scores_of, mean)(slopes)[0]
         natural = precondition(gradient)
         momentum = jnp.maximum(
@@ -172,24 +317,28 @@ def _fit_mean(
         )
         direction = momentum * last.direction - natural
         change, length = scores_of(direction), jnp.sum(direction**2)
-        # At a score of 0 the curvature vanishes, and a true Newton step would be far too long.
-        second = length + jnp.sum(-slopes * jnp.maximum(abs(last.scores), 1) * change**2) + 1e-30
+        second = length + jnp.sum(positive * change**2) + 1e-30
         sizes = _STEP_SIZES * -jnp.sum(gradient * direction) / second
-        errors = jax.lax.map(lambda size: _error(last.scores + size * change), sizes)
+        risks = jax.lax.map(lambda size: tangent.risk(last.scores + size * change), sizes)
         kls = sizes * jnp.sum(last.mean * direction) + sizes**2 * length / 2
-        best = jnp.argmin(kls + n * ratio * errors)
+        best = jnp.argmin(kls + n * ratio * risks)
         moved = last.mean + sizes[best] * direction, last.scores + sizes[best] * change
         norm = jnp.sum(natural * gradient) + 1e-30
-        return _Search(*moved, curvature, errors[best], ratio, direction, gradient, norm)
+        return _Search(*moved, curvature, risks[best], ratio, direction, gradient, norm)
 
     one, zero = jnp.float32(1), jnp.zeros_like(mean)
     first = _Search(mean, scores, scores, one, one, zero, zero, one)
     return jax.lax.fori_loop(0, _MEAN_STEPS, step, first)
 
 
-def _error(scores: jax.Array) -> jax.Array:
-    """The mean chance that some margin of a point is negative, as if they were independent."""
-    return -jnp.expm1(log_normal_cdf(scores).sum(axis=1)).mean()
+def _errors(scores: jax.Array) -> jax.Array:
+    """Each point's chance that some margin is negative, as if they were independent."""
+    return -jnp.expm1(log_normal_cdf(scores).sum(axis=1))
+
+
+def _error_curvature(scores: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # At a score of 0 the curvature vanishes, and a true Newton step would be far too long.
+    return -slopes * scores, -slopes * jnp.maximum(abs(scores), 1)
 
 
 def _toward(precision: jax.Array, target: jax.Array, damping: jax.Array) -> jax.Array:

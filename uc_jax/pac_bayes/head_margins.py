@@ -2,7 +2,8 @@
 
 A *margin* is the label's logit less a rival class's. It is linear in the layer's weights, and so
 Gaussian too. Arrays of margins have the shape (points, classes), and a single output is the second
-of two logits, whose first is 0. Weights are matrices of shape (outputs, inputs), since a CPU
+of two logits, whose first is 0. Likewise, if every label is a further class whose logit is 0, the
+margins are the outputs, negated. Weights are matrices of shape (outputs, inputs), since a CPU
 takes half as long over a gradient in that layout.
 """
 
@@ -113,6 +114,7 @@ def updated_stds(
     """The margins' standard deviations, with those in `tiles` for this covariance on the axes."""
     classes, rank = stds.shape[1], features.leading.shape[1]
     outputs = len(covariance) // rank
+    logits = 1 if classes > outputs else 2
     blocks = jnp.pad(covariance, ((classes - outputs) * rank, 0)).reshape(2 * (classes, rank))
 
     def update(step: jax.Array, stds: jax.Array) -> jax.Array:
@@ -121,7 +123,7 @@ def updated_stds(
             z.at[margins // classes].get(mode="clip") for z in (features.leading, features.rest)
         )
         of_difference = blocks[a, :, a] + blocks[b, :, b] - 2 * blocks[a, :, b]
-        variances = jnp.sum(rows @ of_difference * rows, axis=2) + min(outputs, 2) * rest[..., 0]
+        variances = jnp.sum(rows @ of_difference * rows, axis=2) + logits * rest[..., 0]
         return stds.at[margins].set(jnp.sqrt(jnp.maximum(variances, 1e-12)), mode="drop")
 
     return jax.lax.fori_loop(0, tiles.steps, update, stds.ravel()).reshape(stds.shape)

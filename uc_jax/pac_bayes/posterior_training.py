@@ -1,7 +1,9 @@
-"""Trains a posterior and the prior's scales against the PAC-Bayes-kl bound.
+"""Trains a posterior and the prior's scales against the bound that will be certified.
 
 A weight's mean is the prior's plus `shift` times the prior's deviation, and its deviation is
-exp(`log_ratio`) times that one. The KL then does not depend on the scales, which follow the error.
+exp(`log_ratio`) times that one. The KL then does not depend on the scales, which follow the loss.
+
+The 0-1 loss on independent rows follows the PAC-Bayes-kl bound, and any other a `BettingBound`.
 """
 
 import functools
@@ -16,18 +18,21 @@ import optax
 import pandas as pd
 
 from uc_jax import theory
-from uc_jax.data import Dataset
-from uc_jax.pac_bayes import scales
-from uc_jax.pac_bayes.descent import descend, divergence, rate_at, zero_moments
+from uc_jax.pac_bayes import betting, scales, smoothing
+from uc_jax.pac_bayes.betting import BettingBound, Tally
+from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE
+from uc_jax.pac_bayes.descent import Batch, descend, divergence, rate_at, zero_moments
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.objective import log_chance_right, next_slope_ratio
+from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
-from uc_jax.pac_bayes.settings import Settings
 
 _adam = functools.partial(optax.adam, b2=0.99)
 # Shares of the steps: the end of the warm-up, and when the scales are rounded and held.
 _WARM, _ROUNDED = 0.3, 0.6
+# The share by which running means move in a step.
+_FRESH = 0.05
 
 
 class TrainedPosterior(NamedTuple):
@@ -36,6 +41,10 @@ class TrainedPosterior(NamedTuple):
     prior: Gaussian
     posterior: Gaussian
     history: pd.DataFrame
+
+    def estimated_bound(self) -> float:
+        """The bound by the last tenth of the training batches."""
+        return self.history["bound"].tail(-(-len(self.history) // 10)).mean()
 
 
 class _Variables(NamedTuple):
@@ -48,9 +57,8 @@ class _Variables(NamedTuple):
 class _State(NamedTuple):
     variables: _Variables
     moments: optax.OptState
-    # A running mean of the error, and the `next_slope_ratio` that follows it.
-    error: Any
-    slope_ratio: Any
+    # A `Tally`, or else a running mean of the error and the `next_slope_ratio` that follows it.
+    running: Any
 
 
 class _Fixed(NamedTuple):
@@ -60,48 +68,58 @@ class _Fixed(NamedTuple):
     overhead: float
     rate: float
     warm_up: float
+    bound: BettingBound | None
 
 
 def train_posterior(
     key: jax.Array,
-    network: RandomisedNetwork,
+    problem: Problem,
     mean: Weights,
-    start: Weights | None,
-    points: Dataset,
-    settings: Settings,
-    n: int,
-    overhead: float,
     progress: StageProgress | None,
     checkpoints: Path | None,
 ) -> TrainedPosterior:
-    """Trains against the bound for `n` points, with `overhead` nats besides the KL and the scales.
-
-    `mean` is the prior's, and the posterior's starts there or at `start`.
-    """
+    """Trains from the prior's `mean`, or from the problem's `start` if it has one."""
+    bound, problem = BettingBound.of(problem), problem.standardised()
+    network, points, settings = problem.network, problem.points, problem.settings
     learnt = settings.prior == "learnt"
-    usual = scales.usual_powers(mean, network.last, learnt=learnt)
+    n, overhead = problem.findings.bound.units, sum(problem.charges.values())
+    if not bound:
+        overhead += math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
+    usual = usual_powers(problem, mean)
     deviations = {name: scales.deviation(power, ()) for name, power in usual.items()}
-    fixed = _Fixed(mean, deviations, float(n), overhead, settings.learning_rate, float(not learnt))
-    fixed = jax.tree.map(lambda x: np.asarray(x, np.float32), fixed)
-    variables = _initial(mean, deviations, start)
-    state = _State(variables, zero_moments(_adam(1.0), variables), np.float32(0.5), np.float32(1))
+    numbers = mean, deviations, n, overhead, settings.learning_rate, not learnt
+    fixed = _Fixed(*jax.tree.map(lambda x: np.asarray(x, np.float32), numbers), bound=bound)
+    variables = _initial(mean, deviations, problem.start)
+    running = bound.no_tally() if bound else (np.float32(0.5), np.float32(1))
+    state = _State(variables, zero_moments(_adam(1.0), variables), running)
 
     def estimates(figures: np.ndarray) -> tuple[Any, Any, Any]:
-        """The error, the KL and the bound, from the figures of one stretch or of each."""
+        """The loss, the KL and the bound, from the figures of one stretch or of each."""
+        if bound:
+            loss, limit, kl, _ = figures.T
+            return bound.unit * loss, np.maximum(kl, 0), bound.unit * limit
         error, _, kl, charge = np.maximum(figures, 0).T
         error = np.minimum(error, 1)
         return error, kl, theory.kl_inverse(error, (kl + charge + overhead) / n)
 
     def report(done: int, figures: np.ndarray) -> None:
         if progress:
-            stage = "posterior: error {:.3f}, KL {:.0f}, bound {:.3f}".format(*estimates(figures))
+            word = "loss" if bound and not bound.counts_errors else "error"
+            stage = "posterior: {} {:.3f}, KL {:.0f}, bound {:.3f}".format(
+                word, *estimates(figures)
+            )
             progress(stage, done, settings.steps)
 
-    sizes = {"steps": settings.steps, "batch_size": settings.batch_size}
-    state, rows = descend(key, _step, network, fixed, state, points, report, checkpoints, **sizes)
-    error, kl, bound = estimates(rows[:, 1:])
+    state, rows = descend(
+        *(key, _step, network, fixed, state, points, report, checkpoints),
+        steps=settings.steps,
+        batch_size=settings.batch_size,
+        units=bound.units if bound else None,
+        fingerprint=betting.fingerprint(problem) if bound and checkpoints else None,
+    )
+    error, kl, limit = estimates(rows[:, 1:])
     history = pd.DataFrame(
-        {"step": rows[:, 0].astype(int), "error": error, "kl": kl, "bound": bound}
+        {"step": rows[:, 0].astype(int), "error": error, "kl": kl, "bound": limit}
     )
 
     found = jax.device_get(state.variables)
@@ -120,6 +138,13 @@ def train_posterior(
     return TrainedPosterior(Gaussian(mean, std), posterior, history)
 
 
+def usual_powers(problem: Problem, mean: Weights) -> dict[str, int]:
+    """The prior's scales that cost least, for this mean."""
+    has_values, learnt = problem.loss.targets == "values", problem.settings.prior == "learnt"
+    scale = problem.standardised().target_scale if has_values else None
+    return scales.usual_powers(mean, problem.network.last, learnt=learnt, target_scale=scale)
+
+
 def _initial(mean: Weights, usual: Weights, start: Weights | None) -> _Variables:
     variables = _Variables({}, {}, {})
     for name, centre in mean.items():
@@ -136,22 +161,14 @@ def _step(
     fixed: _Fixed,
     state: _State,
     key: jax.Array,
-    batch: Dataset,
+    batch: Batch,
     share: jax.Array,
 ) -> tuple[_State, list[jax.Array]]:
-    # At the prior the bound is infinitely steep in the KL, and the 0-1 loss may be flat. So the
-    # warm-up weighs the KL less, and bends the loss from a logarithmic one into the 0-1 loss.
-    cold = fixed.warm_up * jnp.maximum(1 - share / _WARM, 0)
-    bend, held = 1 - 0.9 * cold, share >= _ROUNDED
-    kl_weight = 1 / jnp.maximum(state.slope_ratio, 3 * cold) / fixed.n
-
-    def objective(variables: _Variables) -> tuple[jax.Array, Any]:
-        log_right = _log_chances(key, network, _posterior(fixed, variables), batch)
-        cost = _cost(variables)
-        loss = -jnp.expm1(bend * log_right).mean() / bend
-        return loss + kl_weight * cost.sum(), (-jnp.expm1(log_right).mean(), cost)
-
-    gradient, (error, cost) = jax.grad(objective, has_aux=True)(state.variables)
+    # At the prior the bound is infinitely steep in the KL, and the loss may be flat. So the
+    # warm-up weighs the KL less, and starts from a loss that has a slope everywhere.
+    cold, held = fixed.warm_up * jnp.maximum(1 - share / _WARM, 0), share >= _ROUNDED
+    descent = _betting_gradient if fixed.bound else _kl_gradient
+    gradient, running, figures = descent(network, fixed, state, key, batch, cold)
     with jax.numpy_dtype_promotion("standard"):
         updates, moments = _adam(fixed.rate * rate_at(share)).update(gradient, state.moments)
     moved = optax.apply_updates(state.variables, updates)
@@ -160,13 +177,80 @@ def _step(
         state.variables.log_scale,
         moved.log_scale,
     )
-    average = state.error + 0.05 * (error - state.error)
-    ratio = next_slope_ratio(state.slope_ratio, average, (cost.sum() + fixed.overhead) / fixed.n)
-    return _State(moved._replace(log_scale=log_scale), moments, average, ratio), [
-        error,
-        ratio,
-        *cost,
-    ]
+    return _State(moved._replace(log_scale=log_scale), moments, running), figures
+
+
+def _kl_gradient(
+    network: RandomisedNetwork,
+    fixed: _Fixed,
+    state: _State,
+    key: jax.Array,
+    batch: Batch,
+    cold: jax.Array,
+) -> tuple[_Variables, Any, list[jax.Array]]:
+    """A multiple of the kl bound's gradient, the next running means, and the step's figures."""
+    average, ratio = state.running
+    kl_weight = 1 / jnp.maximum(ratio, 3 * cold) / fixed.n
+
+    def objective(variables: _Variables) -> tuple[jax.Array, Any]:
+        log_right = _log_chances(key, network, _posterior(fixed, variables), batch)
+        cost, bend = _cost(variables), _bend(cold)
+        loss = -jnp.expm1(bend * log_right).mean() / bend
+        return loss + kl_weight * cost.sum(), (-jnp.expm1(log_right).mean(), cost)
+
+    gradient, (error, cost) = jax.grad(objective, has_aux=True)(state.variables)
+    average += _FRESH * (error - average)
+    ratio = next_slope_ratio(ratio, average, (cost.sum() + fixed.overhead) / fixed.n)
+    return gradient, (average, ratio), [error, ratio, *cost]
+
+
+def _betting_gradient(
+    network: RandomisedNetwork,
+    fixed: _Fixed,
+    state: _State,
+    key: jax.Array,
+    batch: Batch,
+    cold: jax.Array,
+) -> tuple[_Variables, Tally, list[jax.Array]]:
+    """As `_kl_gradient`, for the betting bound at the running bets."""
+    bound, units = fixed.bound, batch.units
+    assert bound
+    assert units
+    for_outputs, for_noise = jax.random.split(key)
+    # In the warm-up a row weighs as if the strata had equal sizes, at their geometric mean.
+    n = len(bound.n) * jnp.exp(jnp.log(bound.n).mean())
+    warm_weight = cold * n * units.share / len(units.strata)
+
+    def objective(variables: _Variables) -> tuple[jax.Array, Any]:
+        posterior, cost = _posterior(fixed, variables), _cost(variables)
+        if bound.counts_errors:
+            log_right = _log_chances(for_outputs, network, posterior, batch)
+            gains = smoothing.successes(for_noise, log_right, 1)
+        else:
+            mean, std = map(jnp.float32, network.last_layer(for_outputs, posterior, batch.x))
+            std += bound.scale * (1e-4 if network.last else smoothing.blur(bound.loss.targets))
+            noise = smoothing.mirrored_noise(for_noise, mean.shape, smoothing.PAIRS)
+            gains = betting.gains_at(bound.loss, smoothing.drawn(mean, std, noise), batch.y)
+        tally = bound.tallied(state.running, units, gains[:, :1], 1 - _FRESH)
+        bets, limit = bound.bets(tally, jax.lax.stop_gradient(cost.sum()) + fixed.overhead)
+        if bound.counts_errors:
+            weight = jnp.maximum(bound.error_nats(bets, units, gains), 3 * warm_weight)
+            nats = -weight * jnp.expm1(_bend(cold) * log_right) / _bend(cold)
+        else:
+            nats = smoothing.smoothed(bound.row_nats(bets, units, gains, gains), mean, std, noise)
+            outputs = mean + std * noise[:, 0]
+            convex = smoothing.convex_loss(bound.loss.targets, outputs, batch.y, bound.scale)
+            nats += warm_weight * convex
+        figures = [bound.loss.upper - tally.gain.mean(), limit, *cost]
+        return (nats.sum() + cost.sum()) / n, (tally._replace(share=bets.share), figures)
+
+    gradient, (tally, figures) = jax.grad(objective, has_aux=True)(state.variables)
+    return gradient, tally, figures
+
+
+def _bend(cold: jax.Array) -> jax.Array:
+    """The power of the chance to be right. It bends a nearly logarithmic loss into the 0-1 loss."""
+    return 1 - 0.9 * cold
 
 
 def _posterior(fixed: _Fixed, variables: _Variables) -> Gaussian:
@@ -188,7 +272,7 @@ def _cost(variables: _Variables) -> jax.Array:
 
 
 def _log_chances(
-    key: jax.Array, network: RandomisedNetwork, posterior: Gaussian, batch: Dataset
+    key: jax.Array, network: RandomisedNetwork, posterior: Gaussian, batch: Batch
 ) -> jax.Array:
     for_layers, for_label = jax.random.split(key)
     mean, std = network.last_layer(for_layers, posterior, jnp.asarray(batch.x))

@@ -5,11 +5,13 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.theory._arrays import xp
 
 LOG_RATIO = math.log(2) / 4
+_MIXED = 100
 
 
 def charge(k: Any) -> Any:
@@ -17,17 +19,34 @@ def charge(k: Any) -> Any:
     return xp.log(1.5 * (abs(k) + 1) * (abs(k) + 2))
 
 
-def usual_powers(mean: Weights, last: Collection[str], *, learnt: bool) -> dict[str, int]:
-    """The power that costs least for each array. It depends on the prior's mean alone.
+def usual_powers(
+    mean: Weights, last: Collection[str], *, learnt: bool, target_scale: float | None = None
+) -> dict[str, int]:
+    """The power that costs least for each array. It depends on no point that the bound counts.
 
-    An untrained last layer gets a wide prior, which drowns its initial weights.
+    An untrained last layer gets a wide prior, which drowns its initial weights. Where the outputs
+    are real values, that layer goes by their `target_scale`: its bias holds their centre.
     """
     powers = {}
     for name, array in mean.items():
         size = math.sqrt(np.mean(np.square(array, dtype=np.float64))) or 0.1
         factor = 0.03 if learnt else 10 if name in last else 0.1
+        if target_scale and name in last:
+            size = target_scale if learnt else 0.1 * target_scale
         powers[name] = round(math.log(factor * size) / LOG_RATIO)
     return powers
+
+
+def log_mixture_ratio(standardised: np.ndarray, std: float, usual: int) -> float:
+    """ln of the density of the mixture of all scales, over that of the deviation `std` alone.
+
+    The power `usual` + k has the weight exp(-`charge`(k)), so this prior needs no charge. Leaving
+    out distant powers only lowers its density. The weights are in units of `std`.
+    """
+    near = round(math.log(std) / LOG_RATIO) + np.arange(-_MIXED, _MIXED + 1)
+    log_width, squares = near * LOG_RATIO - math.log(std), np.sum(np.square(standardised))
+    terms = standardised.size * log_width + squares * np.expm1(-2 * log_width) / 2
+    return float(special.logsumexp(-charge(near - usual) - terms))
 
 
 def fits_float32(power: int) -> bool:

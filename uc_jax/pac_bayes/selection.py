@@ -16,6 +16,7 @@ from uc_jax import theory
 from uc_jax._jax import jit_by_jaxpr
 from uc_jax.losses import Loss
 from uc_jax.pac_bayes import correlated
+from uc_jax.pac_bayes.betting import BettingBound, gains_of
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.draws import Candidates, Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
@@ -38,12 +39,16 @@ def select_draw(
     progress: StageProgress,
 ) -> Draw:
     """The candidate with the least bound, given the nats of all its `charges`."""
-    network, head, points, loss = problem.network, candidates.head, problem.points, problem.loss
-    n = len(problem.findings.bound.samples()[-1])
+    standardised = problem.standardised()
+    network, head = problem.network, candidates.head
+    points, loss = standardised.points, standardised.loss
+    n = problem.findings.bound.units
     bodies, heads = candidates.counts(settings.candidates)
-    overhead = charges + math.log(bodies * heads * 2 * math.sqrt(n) / settings.delta)
     x, y = jax.device_put(points.x), np.asarray(points.y)
     rows = _batches_of_rows(len(y), network.batch_size, candidates)
+    bound = BettingBound.of(problem, rows.ravel())
+    constant = 1 if bound else 2 * math.sqrt(n) / settings.delta
+    overhead = charges + math.log(bodies * heads * constant)
     run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)))
 
     body, (values, ratio) = 0, candidates.body(0)
@@ -54,33 +59,57 @@ def select_draw(
             losses.append(run(candidates.weights(values), x, y, rows)[0])
             progress("drawing networks", index + 1, bodies)
         head_nats = np.sum(head.joined(values) ** 2) / 2 if head else 0
-        body = _least_bound(np.array(losses) / loss.upper, ratios + head_nats + overhead, n)
+        nats = ratios + head_nats + overhead
+        if bound:
+            limits = jit_by_jaxpr(_betting_limits)(bound, jnp.stack(losses, 1), np.float32(nats))
+            body = int(np.argmin(limits))
+        else:
+            body = _least_kl_bound(np.mean(jax.device_get(losses), axis=1), nats, n)
         values, ratio = candidates.body(body)
     if not head:
         return Draw(body, 0, None)
 
     # The head of a linear model takes the points themselves, and needs no copy of them.
-    if not (network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y)):
+    if network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y):
+        bound = BettingBound.of(problem)
+    else:
         x, y = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
     prior = Gaussian(head.joined(candidates.prior.mean), head.joined(candidates.prior.std)[:, 0])
     start = candidates.diagonal_head(head, x)
     # LAPACK's threads would spin against XLA's.
     with threadpool_limits(1):
-        posterior = fit_head(x, y, prior, start, n, overhead + ratio, progress)
+        fitted, width = fit_head(x, y, prior, start, n, overhead + ratio, progress, bound)
+
+    # It is kept in units of the trained prior, and scored in its own.
+    arrays = (np.float32(x).astype(float) for x in (fitted.mean * width, fitted.factor / width))
+    posterior = fitted._replace(**dict(zip(("mean", "factor"), arrays, strict=True)))
+    prior = prior._replace(std=width * prior.std)
 
     score = jit_by_jaxpr(functools.partial(_score_heads, loss))
-    given = *jax.device_put(jax.tree.map(np.float32, (prior, posterior))), x, jax.device_put(y)
+    given = *jax.device_put(jax.tree.map(np.float32, (prior, fitted))), x, jax.device_put(y)
     most = _OUTPUT_ENTRIES // (max(len(y), len(prior.mean)) * prior.mean.shape[1])
     noise = candidates.head_noise(posterior, body)
+    parts = _in_batches(np.arange(heads), most)
+    if bound:
+        # Head 0 leads each batch, so that all are scored at the same bets.
+        given, parts = (*given, jax.device_put(bound)), np.pad(parts, [(0, 0), (1, 0)])
+    else:
+        given = *given, None
     # Each batch's noise is made while the device scores the one before.
-    scored = [
-        score(*given, np.float32(noise(part))) for part in _in_batches(np.arange(heads), most)
-    ]
-    losses, ratios = np.hstack(jax.device_get(scored))[:, :heads].astype(float)
-    return Draw(body, _least_bound(losses / loss.upper, ratios + ratio + overhead, n), posterior)
+    nats = np.float32(ratio + overhead)
+    scored = [score(*given, nats, np.float32(noise(part))) for part in parts]
+    scores, ratios = np.hstack(jax.device_get(scored)).astype(float)
+    best = np.argmin(scores) if bound else _least_kl_bound(scores, ratios + ratio + overhead, n)
+    return Draw(body, int(parts.flat[best]), posterior)
 
 
-def _least_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> int:
+def _betting_limits(bound: BettingBound, losses: jax.Array, nats: jax.Array) -> jax.Array:
+    """Ranks candidates by their (rows, candidates) losses, at the bets that suit the first."""
+    gains = gains_of(bound.loss, losses)
+    return bound.limits(bound.best_bets(gains[:, :1], nats[0])[0], gains, nats)
+
+
+def _least_kl_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> int:
     bounds = theory.kl_inverse(np.clip(losses, 0, 1), np.maximum(nats, 0) / n)
     return int(np.lexsort([losses, bounds])[0])
 
@@ -106,7 +135,7 @@ def _run_body(
     y: Any,
     rows: Any,
 ) -> tuple[jax.Array, Any]:
-    """The mean loss of these weights on the batches of `rows`, and what any head takes there."""
+    """The losses of these weights on the batches of `rows`, and what any head takes there."""
 
     def on_batch(rows: jax.Array) -> tuple[jax.Array, Any]:
         outputs, inputs = network.outputs_and_head_inputs(weights, x[rows])
@@ -115,14 +144,23 @@ def _run_body(
         ) if has_head else None
 
     losses, inputs = jax.lax.map(on_batch, rows)
-    return losses.mean(), inputs.reshape(rows.size, -1) if has_head else None
+    return losses.ravel(), inputs.reshape(rows.size, -1) if has_head else None
 
 
 def _score_heads(
-    loss: Loss, prior: Gaussian, posterior: CorrelatedGaussian, x: Any, y: Any, noise: Any
+    loss: Loss,
+    prior: Gaussian,
+    posterior: CorrelatedGaussian,
+    x: Any,
+    y: Any,
+    bound: BettingBound | None,
+    overhead: Any,
+    noise: Any,
 ) -> jax.Array:
-    """The mean loss and ln(dQ/dP) of the heads with this noise, as two rows."""
+    """Two rows for the heads with this noise: their `bound` or else their error, and ln(dQ/dP)."""
     heads, ratios = correlated.draw(posterior, noise)
     weights = prior.mean[None] + prior.std[None, :, None] * heads
     outputs = affine(x, weights.mT.reshape(-1, len(prior.mean))).reshape(len(x), len(heads), -1)
-    return jnp.stack([jax.vmap(loss, (1, None))(outputs, y).mean(axis=1).astype("float32"), ratios])
+    losses = jax.vmap(loss, (1, None))(outputs, y).astype("float32")
+    scores = _betting_limits(bound, losses.T, ratios + overhead) if bound else losses.mean(axis=1)
+    return jnp.stack([scores, ratios])
