@@ -9,6 +9,7 @@ import pandas as pd
 from uc_jax.networks.function import with_weights
 from uc_jax.pac_bayes import deterministic, selection
 from uc_jax.pac_bayes.certificate import Certificate
+from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.input_form import InputForm, fingerprint_of
@@ -23,15 +24,24 @@ from uc_jax.storage.environment import describe_environment
 _MOST_PREDICTIONS = 3000
 
 
+def draw_network(
+    problem: Problem, trained: TrainedPosterior, progress: StageProgress
+) -> tuple[Draw, float]:
+    """The best draw from a trained posterior, and a score that rises with its bound."""
+    candidates = deterministic.candidates_of(problem, trained.prior, trained.posterior)
+    nats = sum(deterministic.drawn_charges(problem, candidates).values())
+    return selection.select_draw(problem, candidates, problem.settings, nats, progress)
+
+
 def assemble(
     data: GivenData,
     problem: Problem,
     trained: TrainedPosterior,
     certificate: Certificate | None,
+    draw: Draw | None,
     model: OwnModel | None,
-    progress: StageProgress,
 ) -> Certified:
-    """Draws a network, certifies the better of it and a learnt prior's, and makes the result."""
+    """Certifies the better of the drawn network and a learnt prior's, and makes the result."""
     (prior, posterior, history), has_own_features = trained, problem.design.features == "own"
     result = Certified(
         certificate=certificate,
@@ -50,11 +60,9 @@ def assemble(
         loss=problem.loss,
         loss_fingerprint=fingerprint_of_loss(problem),
     )
-    if not problem.settings.candidates:
+    if not draw:
         return result
     candidates = deterministic.candidates_of(problem, prior, posterior)
-    nats = sum(deterministic.drawn_charges(problem, candidates).values())
-    draw = selection.select_draw(problem, candidates, problem.settings, nats, progress)
     drawn_weights, log_ratio = candidates.network(draw)
     weights = {"drawn": drawn_weights}
     if problem.settings.prior == "learnt":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from uc_jax import _checks, losses
 from uc_jax._checks import InputError
@@ -16,9 +17,11 @@ from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
 from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.assembly import assemble
+from uc_jax.pac_bayes.assembly import assemble, draw_network
+from uc_jax.pac_bayes.betting import has_kl_bound
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
+from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
 from uc_jax.pac_bayes.given_data import check_data
@@ -222,8 +225,7 @@ def certify(
     notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
     problem = problem._replace(notes=[*notes, *problem.notes])
     problems = [problem, *(problem.with_built_in(other.hidden) for other in designs[1:])]
-    problem, posterior, certificate = _train_the_best(problems, tell, checkpoints)
-    return assemble(data, problem, posterior, certificate, model, tell)
+    return assemble(data, *_train_the_best(problems, tell, checkpoints), model)
 
 
 def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
@@ -245,18 +247,26 @@ def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> 
 
 def _train_the_best(
     problems: list[Problem], progress: StageProgress, checkpoints: str | os.PathLike[str] | None
-) -> tuple[Problem, TrainedPosterior, Certificate | None]:
-    """The problem whose posterior trains best, with that posterior's randomised certificate."""
+) -> tuple[Problem, TrainedPosterior, Certificate | None, Draw | None]:
+    """The problem whose posterior trains best, with it, its certificate and its draw."""
     rotated = [problem.rotated() for problem in problems]
     posteriors = [
         fit_posterior(problem, _part_of(progress, index, len(problems)), checkpoints)
         for index, problem in enumerate(rotated)
     ]
-    # The choice comes before any draw that a certificate rests on.
-    best = min(range(len(problems)), key=lambda index: posteriors[index].estimated_bound())
+    # The choice is paid for, and comes before the Monte Carlo draws.
+    draws, scores = dict[int, Draw](), [x.estimated_bound() for x in posteriors]
+    is_drawn = bool(problems[0].settings.candidates)
+    if is_drawn and not has_kl_bound(problems[0]):
+        # The head's own posterior may gain far more over one diagonal posterior than another.
+        for index, problem in enumerate(problems):
+            draws[index], scores[index] = draw_network(problem, posteriors[index], progress)
+    best = int(np.argmin(scores))
     (prior, posterior, _), (_, _, key) = posteriors[best], _training_keys(problems[best])
     found = evaluate_posterior(key, rotated[best], prior, posterior, progress)
-    return problems[best], posteriors[best], found and found.certificate
+    if is_drawn and not draws:
+        draws[best], _ = draw_network(problems[best], posteriors[best], progress)
+    return problems[best], posteriors[best], found and found.certificate, draws.get(best)
 
 
 def fit_posterior(

@@ -140,6 +140,11 @@ class Candidates:
             [self._noise([*place, x], self.head_shape) for x in indices]
         )
 
+    def head_charge(self, width: float) -> float:
+        """The most nats that a mixed prior adds, over so many times the trained deviations."""
+        logs = ((math.log(width * self.prior.std[x].max()), self._usual[x]) for x in self._mixed)
+        return sum(float(scales.charge(log / scales.LOG_RATIO - usual)) for log, usual in logs)
+
     def weights(self, standardised: Weights) -> Weights:
         """The weights themselves, rounded once to the model's dtype."""
         mean, std = self.prior

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 
 from uc_jax import losses
 from uc_jax._checks import InputError
@@ -73,6 +74,7 @@ class Problem(NamedTuple):
         loss: what is certified, on outputs that `design.targets` has restored.
         units: how many independent groups, or else rows, the bound's points are.
         target_scale: the size of a typical target about its centre, from the prior's split.
+        prior_groups: the group of each of `prior_points`, numbered from 0, if there are groups.
     """
 
     design: Design
@@ -94,6 +96,7 @@ class Problem(NamedTuple):
     loss: Loss
     units: int
     target_scale: float
+    prior_groups: np.ndarray | None
 
     def standardised(self) -> "Problem":
         """The same problem for work in float32, with targets and a loss for the raw outputs."""
@@ -249,6 +252,7 @@ def build_problem(
         loss,
         count_units(len(split.bound), None if groups is None else groups[split.bound]),
         float(scale.max()),
+        None if groups is None else pd.factorize(groups[split.prior])[0],
     )
 
 

@@ -37,8 +37,11 @@ def select_draw(
     settings: Settings,
     charges: float,
     progress: StageProgress,
-) -> Draw:
-    """The candidate with the least bound, given the nats of all its `charges`."""
+) -> tuple[Draw, float]:
+    """The candidate with the least bound, given the nats of all its `charges`, and its score.
+
+    The score is that bound up to a constant, so it ranks the draws of several architectures.
+    """
     standardised = problem.standardised()
     network, head = problem.network, candidates.head
     points, loss = standardised.points, standardised.loss
@@ -52,7 +55,7 @@ def select_draw(
     run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)))
 
     body, (values, ratio) = 0, candidates.body(0)
-    if bodies > 1:
+    if bodies > 1 or not head:
         losses, ratios = [], np.zeros(bodies)
         for index in range(bodies):
             values, ratios[index] = candidates.body(index)
@@ -62,12 +65,12 @@ def select_draw(
         nats = ratios + head_nats + overhead
         if bound:
             limits = jit_by_jaxpr(_betting_limits)(bound, jnp.stack(losses, 1), np.float32(nats))
-            body = int(np.argmin(limits))
+            body, least = _least(np.asarray(limits))
         else:
-            body = _least_kl_bound(np.mean(jax.device_get(losses), axis=1), nats, n)
+            body, least = _least_kl_bound(np.mean(jax.device_get(losses), axis=1), nats, n)
         values, ratio = candidates.body(body)
     if not head:
-        return Draw(body, 0, None)
+        return Draw(body, 0, None), least
 
     # The head of a linear model takes the points themselves, and needs no copy of them.
     if network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y):
@@ -96,11 +99,11 @@ def select_draw(
     else:
         given = *given, None
     # Each batch's noise is made while the device scores the one before.
-    nats = np.float32(ratio + overhead)
+    nats = np.float32(ratio + overhead + candidates.head_charge(width))
     scored = [score(*given, nats, np.float32(noise(part))) for part in parts]
     scores, ratios = np.hstack(jax.device_get(scored)).astype(float)
-    best = np.argmin(scores) if bound else _least_kl_bound(scores, ratios + ratio + overhead, n)
-    return Draw(body, int(parts.flat[best]), posterior)
+    best, least = _least(scores) if bound else _least_kl_bound(scores, ratios + ratio + overhead, n)
+    return Draw(body, int(parts.flat[best]), posterior), least
 
 
 def _betting_limits(bound: BettingBound, losses: jax.Array, nats: jax.Array) -> jax.Array:
@@ -109,9 +112,14 @@ def _betting_limits(bound: BettingBound, losses: jax.Array, nats: jax.Array) -> 
     return bound.limits(bound.best_bets(gains[:, :1], nats[0])[0], gains, nats)
 
 
-def _least_kl_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> int:
+def _least(scores: np.ndarray) -> tuple[int, float]:
+    scores = np.nan_to_num(scores, nan=math.inf)
+    return int(scores.argmin()), float(scores.min())
+
+
+def _least_kl_bound(losses: np.ndarray, nats: np.ndarray, n: int) -> tuple[int, float]:
     bounds = theory.kl_inverse(np.clip(losses, 0, 1), np.maximum(nats, 0) / n)
-    return int(np.lexsort([losses, bounds])[0])
+    return int(np.lexsort([losses, bounds])[0]), float(bounds.min())
 
 
 def _batches_of_rows(points: int, size: int, candidates: Candidates) -> np.ndarray:
