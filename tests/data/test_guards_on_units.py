@@ -125,6 +125,15 @@ def test_rows_that_were_interpolated_between_groups_show(g):
     assert "SMOTE" in finding((made, who % 2, who))
 
 
+def test_rows_in_line_count_unless_their_targets_were_measured(g):
+    ends, shares = g.normal(size=(2, 150, 1, 7)), g.random((150, 5, 1))
+    rows = (shares * ends[0] + (1 - shares) * ends[1]).reshape(-1, 7)
+    x, y = rows[:, :6], 50 + 10 * rows[:, 6]
+    for made_up in y, y.round(1), y.round(), np.c_[y, -y], y[::5].repeat(5):
+        assert "SMOTE" in finding((x, made_up))
+    assert not finding((x, y + g.normal(0, 3, 750)))
+
+
 @pytest.mark.parametrize("gaps", [0, 0.15])
 @pytest.mark.parametrize("vector", [False, True])
 def test_violations_show_with_numeric_targets_and_missing_cells(g, vector, gaps):

@@ -66,7 +66,7 @@ class Examination:
     @functools.cached_property
     def dependence(self) -> str:
         """Why the training points are not independent, or "" if nothing shows that."""
-        return _dependence("training points", self._distinct, [], self._vouched)
+        return _dependence("training points", [self._distinct], [self._train.y], self._vouched)
 
     def against(self, name: str) -> Evidence:
         """The evidence against the further set of this name. There is none if it was not given."""
@@ -80,7 +80,8 @@ class Examination:
             first, second = _sketches([self._train, rows], standardise_each=True)
             near = too_near(first, second, twins)
         fresh = own.without(rows.repeats.copies | twins)
-        dependent = _dependence(name, fresh, [self._distinct], self._vouched)
+        y = [rows.y, self._train.y]
+        dependent = _dependence(name, [fresh, self._distinct], y, self._vouched)
         if near and not dependent:
             dependent = (
                 f"the {name} lie nearer to the training points than those lie to each other, as "
@@ -112,13 +113,17 @@ def _sketches(sets: list[Rows], *, standardise_each: bool = False) -> list[Sketc
     return sketch([rows.x for rows in sets], groups, standardise_each=standardise_each)
 
 
-def _dependence(name: str, own: Sketch, others: list[Sketch], natural_repeats: bool) -> str:
+def _dependence(
+    name: str, sets: list[Sketch], y: list[np.ndarray | None], natural_repeats: bool
+) -> str:
+    """Judges the first of the `sets`, whose rows may have been made from those of any."""
+    own, *others = sets
     if not natural_repeats and shares_values(own, others):
         return (
             f"many {name} hold other points' values in another place, as flips, shifts and windows "
             f"do, {_REMEDY}. If the values recur in independent draws, give --natural_repeats"
         )
-    if is_interpolated(own, others):
+    if is_interpolated(own, others, y):
         return f"many {name} lie on the line between two other points, as SMOTE's do, {_REMEDY}"
     return ""
 
