@@ -220,6 +220,22 @@ def test_what_is_no_missing_cell(load):
         load(with_cell(FRAME, "a", None), {"sep": " "}, missing=True)
 
 
+def test_a_footer_is_no_row_of_missing_cells(load):
+    for cells in {"label": PRICE.sum()}, {"label": PRICE.sum(), "b": X[:, 1].sum()}:
+        with pytest.raises(InputError, match="holds the sums"):
+            load(pd.concat([FRAME, pd.DataFrame([cells])]), missing=True)
+    noted = pd.concat([FRAME.assign(label=WHO), pd.DataFrame({"label": ["Source: a survey"]})])
+    with pytest.raises(InputError, match="has no inputs"):
+        load(noted, missing=True, targets="classes")
+
+
+def test_truth_values_with_gaps_and_a_list_of_the_text_columns(load):
+    found = load(FRAME.assign(b=["TRUE", "NA", "FALSE"] * 4), missing=True)
+    np.testing.assert_array_equal(found.x[:3, 1], [1, np.nan, 0])
+    with pytest.raises(InputError, match=r"'red' in data row 1.* with text are c,e$"):
+        load(FRAME.assign(a="NA", c="red", d=1, e="x"))
+
+
 def test_an_empty_category_and_an_empty_column(load, caplog):
     frame = GAPPED.assign(c=np.nan, size=[10, None, 9] * 4, area=["NA", "EU"] * 6)
     found = load(frame, categorical="size,area", missing=True)

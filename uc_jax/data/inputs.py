@@ -1,5 +1,6 @@
 """Reads inputs a batch at a time from arrays, frames, tensors, sparse matrices or memory maps."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -77,6 +78,13 @@ def marks_a_gap(cells: np.ndarray) -> np.ndarray:
     return np.array([*spelt, True])[codes].reshape(cells.shape)
 
 
+def parsed(cells: np.ndarray) -> np.ndarray:
+    """The numbers that text or objects stand for, with NaN for any other cell, such as a date."""
+    text = pd.Series(cells.ravel()).astype(str).str.strip().str.lower()
+    text = text.replace({"false": "0", "true": "1"})
+    return np.asarray(pd.to_numeric(text.astype(object), errors="coerce")).reshape(cells.shape)
+
+
 def as_inputs(name: str, x: Any, *, missing: bool = False) -> Inputs:
     """Checks that `x` holds numbers of shape (points, ...), and wraps it with a dtype for JAX.
 
@@ -150,8 +158,8 @@ def _numbers(name: str, x: Any) -> np.ndarray:
     try:
         array = to_numpy(x)
         # A frame of floats and booleans comes as Python objects, and so does one with pd.NA.
-        if array.dtype == object:
-            return np.where(marks_a_gap(array), np.nan, array).astype(np.float64)
-        return array
+        with contextlib.suppress(TypeError, ValueError):
+            return array.astype(np.float64) if array.dtype == object else array
+        return np.where(marks_a_gap(array), np.nan, array).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers of shape (points, ...): {error}") from error

@@ -82,11 +82,8 @@ def read_labelled_table(
         names_of_width(path, [list(like.names)], len(own.names))
     x = like.encode(path, table)
     numbers = np.asarray(x)[:, : len(like.numeric)]
-    is_last_alone = (y == y[-1]).reshape(len(y), -1).all(axis=1).sum() == 1
-    if not reading.classes and is_last_alone and columns.ends_in_sums(numbers):
-        raise InputError(
-            f"the last row of {path}, {str(y[-1])!r}, holds the sums of the others: remove it"
-        )
+    if not reading.classes:
+        _refuse_a_footer(path, table[like.inputs], numbers, y)
     for index in () if quiet or not like.missing else np.flatnonzero(np.isnan(numbers).all(axis=0)):
         _LOG.warning("The column %r of %s has no value in any row.", like.numeric[index], path)
     return x, y, groups
@@ -117,6 +114,18 @@ def read_unlabelled_table(
     if columns.ends_in_sums(numeric) and (abs(numeric[-1]) > abs(numeric[:-1]).max(axis=0)).any():
         raise InputError(f"the last row of {path} holds the sums of the others: remove it")
     return x
+
+
+def _refuse_a_footer(path: Path, inputs: pd.DataFrame, numbers: np.ndarray, y: np.ndarray) -> None:
+    """Refuses a last row with a label of its own, if it holds sums or has no input at all."""
+    if (y == y[-1]).reshape(len(y), -1).all(axis=1).sum() > 1:
+        return
+    row, is_blank = f"the last row of {path}, {str(y[-1])!r},", inputs.iloc[-1].isna().all()
+    # Only the targets may have been added up.
+    if columns.ends_in_sums(np.c_[y] if is_blank and y.dtype.kind == "f" else numbers):
+        raise InputError(f"{row} holds the sums of the others: remove it")
+    if is_blank and (y.dtype.kind == "O" or inputs.shape[1] > 2):
+        raise InputError(f"{row} has no inputs, and is taken for a note or a summary: remove it")
 
 
 def _labelled_recipe(path: Path, names: Sequence[str], options: DataOptions) -> Recipe:

@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax.data import labels
-from uc_jax.data.inputs import marks_a_gap, to_numpy
+from uc_jax.data.inputs import marks_a_gap, parsed, to_numpy
 
 KINDS = ("classes", "values", "labels")
 
@@ -36,7 +35,7 @@ def as_targets(name: str, y: Any, kind: str | None, *, from_table: bool = False)
             f"{array.shape}"
         )
     cells = array.reshape(len(array), -1)
-    numbers = cells if np.can_cast(cells.dtype, np.longdouble) else _parsed(cells)
+    numbers = cells if np.can_cast(cells.dtype, np.longdouble) else parsed(cells)
 
     def refusal(mask: np.ndarray, problem: str) -> InputError:
         row, column = np.argwhere(mask)[0]
@@ -74,10 +73,3 @@ def describe_targets(y: np.ndarray, kind: str | None) -> str:
         )
     several = f"{y.shape[1]:,} numbers each, " if y.ndim == 2 else ""
     return f"Targets: {several}from {y.min():.10g} to {y.max():.10g}, median {np.median(y):.10g}"
-
-
-def _parsed(cells: np.ndarray) -> np.ndarray:
-    """The numbers that text or objects stand for, with NaN for any other cell, such as a date."""
-    text = pd.Series(cells.ravel()).astype(str).str.strip().str.lower()
-    text = text.replace({"false": "0", "true": "1"})
-    return np.asarray(pd.to_numeric(text.astype(object), errors="coerce")).reshape(cells.shape)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from uc_jax._checks import InputError
-from uc_jax.data.inputs import WHO_FILLS, marks_a_gap
+from uc_jax.data.inputs import WHO_FILLS, marks_a_gap, parsed
 from uc_jax.data.labels import clean_text
 
 _LOG = logging.getLogger(__name__)
@@ -59,21 +59,23 @@ def label_names(given: str, names: Sequence[str] = ()) -> list[str]:
 
 def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd.DataFrame:
     """The table with any text or objects as numbers. With `missing`, a gap such as NA is a NaN."""
-    others = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]
-    table = table.copy(deep=False)
-    for name in others:
-        column, cells = table[name], table[name].astype(object)
-        # pandas would count a date's nanoseconds.
-        dated = pd.api.types.infer_dtype(cells).startswith(("date", "time"))
-        table[name] = pd.to_numeric(cells.astype(str) if dated else cells, errors="coerce")
-        failed = np.flatnonzero(table[name].isna() & column.notna())
-        words = failed[~marks_a_gap(cells.to_numpy()[failed])]
-        for row in words if missing or words.size else failed:
-            advice = "Mend it, or list the column in --categorical or --drop_columns"
-            raise InputError(
-                f"{path} has {str(column.iloc[row])[:100]!r} in data row {row + 1}, {name!r}: "
-                f"not a number{f'. {advice}' if words.size else f', and {_FILLING}'}"
-            )
+    table, words, gaps = table.copy(deep=False), {}, {}
+    for name in [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]:
+        cells = table[name].to_numpy(object)
+        table[name] = parsed(cells)
+        failed = np.flatnonzero(table[name].isna() & pd.notna(cells))
+        is_gap = marks_a_gap(cells[failed])
+        for found, rows in (words, failed[~is_gap]), (gaps, failed[is_gap]):
+            if rows.size:
+                found[name] = f"{str(cells[rows[0]])[:100]!r} in data row {rows[0] + 1}, {name!r}"
+    if words:
+        more = f". The columns with text are {','.join(list(words)[:50])}" * (len(words) > 1)
+        raise InputError(
+            f"{path} has {next(iter(words.values()))}: not a number. Mend it, or list the column "
+            f"in --categorical or --drop_columns{more}"
+        )
+    if gaps and not missing:
+        raise InputError(f"{path} has {next(iter(gaps.values()))}: not a number, and {_FILLING}")
     if not missing:
         require_full(path, table)
     return table
@@ -147,6 +149,7 @@ def refuse_a_header_of_data(path: Path, table: pd.DataFrame, y: np.ndarray, labe
 
 
 def ends_in_sums(numeric: np.ndarray) -> bool:
-    """Whether the last row holds the sums of the others, of which there are four or more."""
-    sums, last = np.nansum(numeric[:-1], axis=0, dtype=float), np.nan_to_num(numeric[-1])
+    """Whether the last row's filled cells hold the sums of the others, which are four or more."""
+    numeric = numeric[:, ~np.isnan(numeric[-1])]
+    sums, last = np.nansum(numeric[:-1], axis=0, dtype=float), numeric[-1]
     return bool(len(numeric) > 4 and last.any() and np.allclose(sums, last, rtol=1e-4, atol=0))
