@@ -85,11 +85,10 @@ class DataFile:
                 found.update(repr((len(part), part[0].size, _as_hashed(y))).encode())
                 rows = np.ascontiguousarray(part, "<f4")
                 # A NaN has many bit patterns.
-                found.update(
-                    np.where(np.isnan(rows), np.nan, rows) if np.isnan(rows.min()) else rows
-                )
+                rows = np.where(np.isnan(rows), np.nan, rows) if np.isnan(rows.min()) else rows
+                found.update(rows.data)
         if groups := [x for x in (self.groups, self.groups_test) if x is not None]:
-            found.update(pd.factorize(np.concatenate(groups))[0].astype("<i8"))
+            found.update(pd.factorize(np.concatenate(groups))[0].astype("<i8").data)
         return found.hexdigest()
 
 
@@ -271,9 +270,9 @@ def read_unlabelled(
         raise InputError(f"{path} is empty")
     if is_table(path):
         column = functools.partial(_column, file) if file and like and is_table(like) else None
-        x = read_unlabelled_table(path, options, file and recipe_of(file.x), column)
+        x = read_unlabelled_table(path, options, recipe_of(file.x) if file else None, column)
     else:
-        x = _unlabelled_arrays(path, options, like, file and file.x)
+        x = _unlabelled_arrays(path, options, like, file.x if file else None)
     if file:
         _require_same_shape(f"a point of {path}", x, file.x)
     elif not isinstance(x, dict):

@@ -59,7 +59,7 @@ def label_names(given: str, names: Sequence[str] = ()) -> list[str]:
 
 def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd.DataFrame:
     """The table with any text or objects as numbers. With `missing`, a gap such as NA is a NaN."""
-    table, words, gaps = table.copy(deep=False), {}, {}
+    table, words, gaps = table.copy(deep=False), dict[str, str](), dict[str, str]()
     for name in [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]:
         cells = table[name].to_numpy(object)
         table[name] = parsed(cells)
