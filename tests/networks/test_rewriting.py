@@ -162,3 +162,18 @@ def test_several_labels_come_from_logits_or_sigmoids():
     for last, why in (jax.nn.softmax, "picks one class"), (jax.nn.softplus, "never changes sign"):
         with pytest.raises(InputError, match=why):
             MODEL_FOR["labels"](lambda p, x, last=last: last(mlp(p, x)), PARAMS, X)
+
+
+@pytest.mark.parametrize(("kind", "values"), [("linear", 1), ("linear", 2), ("mlp", 1)])
+def test_a_regressor_of_scikit_learn_through_onnx(tmp_path, kind, values):
+    skl2onnx = pytest.importorskip("skl2onnx")
+    from sklearn import linear_model, neural_network
+
+    y = LOGITS[:, :values].squeeze()
+    mlp = neural_network.MLPRegressor(hidden_layer_sizes=[6], solver="lbfgs", random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        fitted = (mlp if kind == "mlp" else linear_model.Ridge()).fit(X, y)
+        exported = skl2onnx.to_onnx(fitted, X[:1])
+    (path := tmp_path / "model.onnx").write_bytes(exported.SerializeToString())
+    context = Context(*networks.from_onnx(path), X, y, loss="absolute", loss_cap=1e4)
+    assert context.losses.mean() == pytest.approx(abs(fitted.predict(X) - y).mean(), rel=1e-3)

@@ -49,11 +49,15 @@ class Limit(NamedTuple):
 
 
 class HeldOutLimit(NamedTuple):
-    """A limit from the test points, in the units of a loss that is at most `upper`."""
+    """A limit from the test points, in the units of a loss that is at most `upper`.
+
+    `is_binomial` says whether it comes from exact binomial limits, and not from bets.
+    """
 
     value: float
     upper: float
     note: str
+    is_binomial: bool
 
 
 _Formula = Callable[[Any, Sample], Curve]
@@ -174,7 +178,9 @@ def _hold_out_bound(context: Context, assumed: Assumptions) -> HeldOutLimit:
     counted, held_out = TEST_ERROR.compute(context).note, context.cached(_held_out, assumed)
     if held_out.limit is None:
         raise NotApplicable(held_out.note)
-    return HeldOutLimit(held_out.limit, context.loss.upper, joined(counted, held_out.note))
+    loss, note = context.loss, joined(counted, held_out.note)
+    is_binomial = loss.is_zero_one and context.points.groups is None
+    return HeldOutLimit(held_out.limit, loss.upper, note, is_binomial)
 
 
 def _held_out(context: Context, assumed: Assumptions) -> HeldOut:

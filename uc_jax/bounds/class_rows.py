@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from uc_jax.bounds.certificates import Assumptions, Bound, HeldOutLimit, examine_test_points
+from uc_jax.bounds.certificates import (
+    HOLD_OUT,
+    Assumptions,
+    Bound,
+    HeldOutLimit,
+    examine_test_points,
+)
 from uc_jax.bounds.classes import ClassLimits, class_limits
 from uc_jax.bounds.table import rounded_up
 from uc_jax.measures import Context, NotApplicable
@@ -24,7 +30,7 @@ def _balanced(context: Context, assumed: Assumptions) -> HeldOutLimit:
     limits = context.cached(limits_by_class, assumed)
     measured = np.mean(limits.errors[limits.counts > 0])
     note = f"the mean of the classes' 0-1 errors, which is {measured:.4g} on the test points"
-    return HeldOutLimit(limits.balanced, 1.0, joined(note, _caveats(context, assumed)))
+    return _with_caveats(context, assumed, limits.balanced, note)
 
 
 def _worst_class(context: Context, assumed: Assumptions) -> HeldOutLimit:
@@ -34,21 +40,23 @@ def _worst_class(context: Context, assumed: Assumptions) -> HeldOutLimit:
     if len(labels) > _LISTED:
         listed += f", and {len(labels) - _LISTED:,} more in `per_class` and on the page"
     note = f"the limits on the classes' 0-1 errors, which hold together, are {listed}"
-    return HeldOutLimit(float(limits.max()), 1.0, joined(note, _caveats(context, assumed)))
+    return _with_caveats(context, assumed, limits.max(), note)
 
 
-def _caveats(context: Context, assumed: Assumptions) -> str:
+def _with_caveats(context: Context, assumed: Assumptions, limit: float, note: str) -> HeldOutLimit:
     repeats, evidence = context.cached(examine_test_points, assumed)
     absent = np.count_nonzero(context.cached(limits_by_class, assumed).counts == 0)
-    return joined(
+    note = joined(
+        note,
         f"classes with no test point count as 1 ({absent:,} here)" * bool(absent),
         "they are for a new group that holds the class" * (repeats.groups is not None),
         "they are for the test points' law" * bool(evidence.other_law),
         "repeated rows count as in the hold-out certificate" * bool(repeats.note("")),
     )
+    return HeldOutLimit(limit, 1.0, note, is_binomial=repeats.groups is None)
 
 
-_ABOUT = "a forward pass", "classes, and test data", "definition"
+_ABOUT = "a forward pass", "classes, and test data", HOLD_OUT.source
 BALANCED = Bound(
     "balanced_certificate",
     None,

@@ -179,6 +179,7 @@ def _held_out_row(row: Row, limit: HeldOutLimit, delta: float) -> Row:
     return row._replace(
         value=value,
         note=joined("vacuous" * vacuous, limit.note),
+        source=row.source if limit.is_binomial else "after Jang, Jun, Kuzborskij and Orabona 2023",
         delta=delta,
         uncapped=value,
         log10=math.log10(value) if value > 0 else math.nan,

@@ -141,7 +141,8 @@ class Report:
         if not best.vacuous and delta < 1:
             among = f", the least of {len(rows)}" * (len(rows) > 1)
             # The note may say that the test points are not distributed as the training points are.
-            note = f": {best.note}" * bool(best.note)
+            note = best.note.removeprefix(f"the {self.loss.words}").lstrip(", ")
+            note = f": {note}" * bool(note)
             return (
                 f"The network's {what} is at most {rounded_up(best.value)}, except with "
                 f"probability δ = {delta:g} ({best.name}{among}{note}).{self._context(best.value)}"

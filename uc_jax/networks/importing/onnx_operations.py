@@ -259,6 +259,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "InstanceNormalization": lambda x, w, b, epsilon=1e-5: ops.group_norm(x, len(w), w, b, epsilon),
     # What scikit-learn's models are written in.
     "ai.onnx.ml.LinearClassifier": _linear_classifier,
+    "ai.onnx.ml.LinearRegressor": lambda *x, **options: _linear_classifier(*x, **options)[1],
     "ai.onnx.ml.Normalizer": _normalizer,
     "ai.onnx.ml.Scaler": lambda x, offset, scale: (ops.cast(x, offset.dtype) - offset) * scale,
     # Activations.

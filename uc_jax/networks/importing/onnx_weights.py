@@ -17,7 +17,8 @@ from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "ai.onnx.ml.LinearClassifier"}
+_LINEAR = {"ai.onnx.ml.LinearClassifier", "ai.onnx.ml.LinearRegressor"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *_LINEAR}
 _WITH_BIAS = {"Conv", "ConvTranspose", "Gemm"}
 _MOVES = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _FIRST_STATISTIC = {"BatchNormalization": 3, "ai.onnx.ml.Scaler": 1}
@@ -66,8 +67,8 @@ def without_fitted_attributes(node: Call) -> tuple[Call, dict[str, np.ndarray]]:
     options = node.options
     if node.kind == "ai.onnx.ml.Scaler":
         arrays = {"offset": options.get("offset", [0]), "scale": options.get("scale", [1])}
-    elif node.kind == "ai.onnx.ml.LinearClassifier":
-        bias = options["intercepts"]
+    elif node.kind in _LINEAR:
+        bias = options.get("intercepts", [0] * options.get("targets", 1))
         arrays = {"coefficients": np.reshape(options["coefficients"], (len(bias), -1))}
         arrays["intercepts"] = bias
     else:
