@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +25,20 @@ def relu_network(params: Params, x: jax.Array) -> jax.Array:
     return x
 
 
-def initial_params(design: Design, inputs: int, outputs: int) -> Params:
-    """Normal hidden kernels that keep an input's length, zero biases, and a last layer of zeros."""
+def initial_params(design: Design, inputs: int, outputs: int, *, biased: bool) -> Params:
+    """Normal hidden kernels that keep an input's length, and a last layer of zeros.
+
+    If `biased`, hidden biases are drawn as their kernels are, so that the units do not all bend at
+    the inputs' centre. Otherwise they are 0.
+    """
     *shapes, last = itertools.pairwise([inputs, *(design.hidden or ()), outputs])
     _checks.at_most("the number of weights", sum(map(math.prod, [*shapes, last])), MAX_WEIGHTS)
-    keys = (design.seeds.key_for(f"layer {index}") for index in range(len(shapes)))
-    kernels = [
-        np.float32(math.sqrt(2 / shape[1])) * np.asarray(_normal(key, shape))
-        for key, shape in zip(keys, shapes, strict=True)
-    ]
-    kernels.append(np.zeros(last, np.float32))
-    return from_layers([(kernel, np.zeros_like(kernel[0])) for kernel in kernels])
+    layers: list[Any] = []
+    for index, (rows, units) in enumerate(shapes):
+        noise = _normal(design.seeds.key_for(f"layer {index}"), (rows + biased, units))
+        drawn = np.float32(math.sqrt(2 / units)) * np.asarray(noise)
+        layers.append((drawn[:rows], drawn[rows] if biased else np.zeros_like(drawn[0])))
+    return from_layers([*layers, (np.zeros(last, np.float32), np.zeros(outputs, np.float32))])
 
 
 @dataclasses.dataclass(frozen=True)

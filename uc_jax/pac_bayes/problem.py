@@ -73,7 +73,8 @@ class Problem(NamedTuple):
         comparison: the caller's own network, and unlabelled points to compare it on.
         loss: what is certified, on outputs that `design.targets` has restored.
         units: how many independent groups, or else rows, the bound's points are.
-        target_scale: the size of a typical target about its centre, from the prior's split.
+        target_scale: the size of a typical target about its centre, from the prior's split or
+            else from the loss's cap.
         prior_groups: the group of each of `prior_points`, numbered from 0, if there are groups.
     """
 
@@ -168,6 +169,7 @@ def build_problem(
         rotation: a stored one, in place of the points' principal axes.
     """
     learnt, groups = settings.prior == "learnt", data.train.groups
+    design = dataclasses.replace(design, grouped=groups is not None)
     split.require_fitting(len(data.train), groups)
     if classes is not None and loss.targets != "classes":
         raise InputError(f"classes is for a loss on classes, and the loss is the {loss.name} one")
@@ -230,7 +232,6 @@ def build_problem(
         rotate=transform.rotation is not None,
         loss=losses.describe(loss),
         targets=targets,
-        grouped=groups is not None,
     )
     return Problem(
         design,
@@ -262,7 +263,7 @@ def _fitted_to_targets(
     """The loss with any default cap, a regression's centre and scale, and a note on that cap."""
     y, notes = data.train.y[split.prior], []
     if loss.targets != "values" or not (len(y) or design.default_cap or design.hidden is not None):
-        return loss, None, np.ones(1), notes
+        return loss, None, np.array([loss.cap / 4 if loss.cap else 1.0]), notes
     if not len(y):
         needed = "a default cap" if design.default_cap else "the target's centre and scale"
         raise InputError(
@@ -339,7 +340,9 @@ def _require_same_as_sources(data: GivenData, design: Design, model: OwnModel | 
 def _built_in(
     design: Design, example: np.ndarray, outputs: int, loss: Loss
 ) -> tuple[Params, RandomisedNetwork]:
-    params = built_in.initial_params(design, example.shape[1], outputs)
+    # Stored certificates of the error on independent rows have a prior with no biases.
+    biased = loss != zero_one or design.grouped
+    params = built_in.initial_params(design, example.shape[1], outputs, biased=biased)
     return params, RandomisedNetwork(built_in.relu_network, params, example, None, loss.targets)
 
 
