@@ -89,7 +89,7 @@ def test_the_bound_that_is_shown_pays_for_its_kl_when_no_point_is_wrong(data):
 def test_certify_says_first_that_trained_weights_are_discarded(
     data, flags, is_said, capsys, monkeypatch
 ):
-    def stop(*arguments):
+    def stop(*arguments, **options):
         raise InputError("the work would start here")
 
     monkeypatch.setattr(certify, "read_files", stop)
