@@ -1,4 +1,7 @@
-"""On labels from a fair coin the true error is 1/2, so no certificate may be lower."""
+"""On labels from a fair coin the true error is 1/2, so no certificate may be lower.
+
+Nor may one be below the best constant's loss, on any other target that is noise.
+"""
 
 import contextlib
 import json
@@ -109,6 +112,64 @@ def test_certify(slip, power):
         for found in result.certificate, result.drawn, result.own_network:
             limits += found.certificate, found.holdout_certificate
         assert min(limit for limit in limits if limit is not None) >= 0.5
+
+
+def noise(generator, loss, slip, units=60):
+    """Inputs that can be memorised, with their targets and groups. No true loss is under 1/2.
+
+    A unit is an input that is measured 30 times, or a group of near rows, that share a target.
+    """
+    sizes = generator.geometric(1 / 30, units) if slip == "groups" else np.full(units, 30)
+    unit = generator.permutation(np.arange(units).repeat(sizes))
+    x = generator.normal(size=(units, 100))[unit]
+    if loss == "absolute":
+        y = generator.uniform(-1, 1, units)[unit] + generator.normal(0, 0.1, len(unit))
+    else:
+        y = generator.integers(2, size=(units, 3) if loss == "hamming" else units)[unit]
+    if slip == "groups":
+        return np.float32(x + generator.normal(0, 0.05, x.shape)), y, unit
+    return np.float32(x), y, None
+
+
+@pytest.mark.parametrize(
+    ("loss", "slip", "prior"),
+    [
+        ("absolute", "replicates", "data_free"),
+        ("absolute", "groups", "learnt"),
+        ("hamming", "replicates", "learnt"),
+        ("balanced", "groups", "data_free"),
+        ("brier", "groups", "data_free"),
+    ],
+)
+@pytest.mark.slow
+def test_certify_on_noise_of_any_kind(loss, slip, prior):
+    x, y, groups = noise(np.random.default_rng(4), loss, slip)
+    settings = pac_bayes.Settings(prior=prior, learning_rate=0.3, **TRAINING)
+    options = {"loss": loss, "loss_cap": 3 if loss == "absolute" else None, "groups": groups}
+    result = pac_bayes.certify(jax.random.key(0), x=x, y=y, settings=settings, hidden=0, **options)
+    drawn, randomised = result.drawn, result.certificate
+    limits = [drawn.certificate, drawn.balanced, *(drawn.compared or {}).values()]
+    limits += [randomised.certificate, randomised.prior_holdout_certificate] if randomised else []
+    limits += [np.mean(list(drawn.per_class.values()))] if drawn.per_class else []
+    assert min(limit for limit in limits if limit is not None) >= 0.5
+
+
+@pytest.mark.parametrize("slip", ["replicates", "groups"])
+@pytest.mark.parametrize("loss", ["absolute", "hamming", "balanced"])
+def test_the_report_on_noise_whose_test_rows_share_the_training_units(loss, slip):
+    x, y, groups = noise(np.random.default_rng(5), loss, slip)
+    signs = y if loss == "absolute" else 2.0 * y - 1
+    w = np.float32(np.linalg.lstsq(x[::2], signs[::2].reshape(len(x[::2]), -1), rcond=1e-3)[0])
+    options = {"loss": loss, "loss_cap": 3 if loss == "absolute" else None}
+    if groups is not None:
+        options |= {"groups": groups[::2], "groups_test": groups[1::2]}
+    found = bounds.report(
+        *(lambda w, x: x @ w, w, x[::2], y[::2]),
+        **{"x_test": x[1::2], "y_test": y[1::2], "delta": DELTA, **options},
+        measures=["test_error", "holdout_certificate"],
+    )
+    assert found["test_error"].value < 0.25
+    assert found["holdout_certificate"].value >= 0.5
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ FIRST = own(lambda z, y: jnp.tanh(abs(z[0] - y)))
     [
         (BY_CLASS, Y, None, "classes"),
         (BY_CLASS, ["a", "b"], None, "classes"),
+        (own(lambda z, y: (y == 0) & (z.argmax() == 1)), Y % 2, None, "classes"),
         (BY_CLASS, Y + 3, None, None),
         (BY_CLASS, np.eye(3), 3, None),
         (FIRST, Y + 3, None, "values"),

@@ -13,6 +13,7 @@ from uc_jax import losses, theory
 from uc_jax.bounds.classes import class_limits, joint_limit
 from uc_jax.bounds.holdout import drawn_limit, hold_out
 from uc_jax.data.repeats import find_repeats, row_ids
+from uc_jax.theory.betting import fixed_bets_bound
 
 GENERATOR = np.random.default_rng(0)
 Y = GENERATOR.choice(3, 300, p=[0.7, 0.2, 0.1])
@@ -106,6 +107,14 @@ def test_the_form_of_a_hold_out_follows_the_declaration_and_not_the_values():
     assert hold_out(WRONG, DISTINCT, 0.05, loss=losses.hamming).limit > exact + 0.005
     tiny = hold_out(WRONG, DISTINCT, np.exp(-700)).limit
     assert 300 * kl(WRONG.mean(), tiny) == pytest.approx(700)
+
+
+def test_a_hold_out_bound_is_in_the_losss_units_and_twins_take_its_upper_limit():
+    repeats = find_repeats(np.arange(200), None, np.arange(10))
+    found = hold_out(np.full(200, 0.5), repeats, 0.05, loss=losses.absolute_error(4))
+    shares = np.where(np.arange(200) < 10, 1, 0.5 / 4)
+    assert found.limit == pytest.approx(4 * fixed_bets_bound(shares, 0.05, 1.0))
+    assert "count as the loss's upper limit, 4" in found.note
 
 
 @pytest.mark.parametrize("repeats", [DISTINCT, GROUPED], ids=["rows", "groups"])

@@ -4,15 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, special
 
 from uc_jax import bounds, losses, measures
 from uc_jax.bounds.certificates import Assumptions
-from uc_jax.bounds.holdout import hold_out
 from uc_jax.bounds.rows import chosen, tabulate
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.points import Points
-from uc_jax.data.repeats import Repeats
 from uc_jax.measures import context
 from uc_jax.networks.function import Model
 
@@ -94,17 +91,6 @@ def test_weights_need_no_data_and_outputs_no_targets():
     assert list(context.WeightContext(tree).init_weights) == ["kernel"]
     found = context.OutputContext(lambda w, x: abs(x @ w[:, 0]), W, as_inputs("x", X)).logits
     np.testing.assert_allclose(found[:, 0], abs(X @ W[:, 0]), atol=1e-6)
-
-
-def test_a_hold_out_bound_in_the_losss_units_where_twins_take_its_upper_limit():
-    twins = np.arange(200) < 10
-    found = hold_out(np.full(200, 0.5), Repeats(twins, twins & False), 0.05, loss=ABSOLUTE).limit
-    mean = (10 * 4 + 190 * 0.5) / 200 / 4
-
-    def excess(p):
-        return special.rel_entr([mean, 1 - mean], [p, 1 - p]).sum() - np.log(20) / 200
-
-    assert found == pytest.approx(4 * optimize.brentq(excess, mean, 0.9), rel=1e-9)
 
 
 def test_points_in_groups_get_no_certificate_that_assumes_independence():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from uc_jax.data.inputs import Inputs
-from uc_jax.losses import baseline_of as baseline_of
+from uc_jax.losses import baseline_of
 from uc_jax.networks.function import Classifier
 
 _LEAST_POINTS, _MOST_POINTS, _LISTED_CLASSES = 32, 512, 20

@@ -151,8 +151,8 @@ def find_repeats(
         targets: a loss's kind of targets. By default, a vector of integers holds classes.
     """
     # Replicates of one input never have equal real targets, and are no more independent for that.
-    by_label = targets in ("classes", None) and np.ndim(y) == 1 and np.asarray(y).dtype.kind != "f"
-    rows = pd.DataFrame({"x": ids, "y": y if by_label else 0})
+    are_labels = y is not None and y.ndim == 1 and y.dtype.kind != "f"
+    rows = pd.DataFrame({"x": ids, "y": y if are_labels and targets in ("classes", None) else 0})
     twins = np.isin(ids, np.asarray(seen, ids.dtype))
     if groups is None:
         return Repeats(twins, rows.duplicated().to_numpy())

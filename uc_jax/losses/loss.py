@@ -85,7 +85,7 @@ class Loss:
         return dict(self.arguments).get("cap")
 
     @separate_sums()
-    def __call__(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    def __call__(self, outputs: Any, targets: Any) -> jax.Array:
         """Computes each example's loss. It can be traced, and does not check the limits.
 
         Args:

@@ -23,7 +23,7 @@ def declared_targets(loss: Loss | str | None) -> Targets | None:
 def kind_of_targets(loss: Loss | str | None, y: Any, outputs: int | None = None) -> Targets:
     """The kind of targets that a loss declares, or else the one that fits it and the data.
 
-    Whole numbers are classes if the function reads the target's own logit, and values otherwise.
+    Whole numbers are classes if the function tells one logit from another, and values otherwise.
     Either way it gets the numbers that were given: where it would not, the user is asked.
 
     Args:
@@ -48,7 +48,7 @@ def kind_of_targets(loss: Loss | str | None, y: Any, outputs: int | None = None)
         if outputs == 1:
             return "classes" if np.isin(seen, (0, 1)).all() else "values"
         classes = outputs or max(len(seen), 2)
-        if (seen != np.floor(seen)).any() or not _reads_the_targets_logit(loss, classes):
+        if (seen != np.floor(seen)).any() or not _tells_logits_apart(loss, classes):
             return "values"
         if np.isin(seen, np.arange(classes)).all():
             return "classes"
@@ -58,17 +58,20 @@ def kind_of_targets(loss: Loss | str | None, y: Any, outputs: int | None = None)
     )
 
 
-def _reads_the_targets_logit(loss: Loss, classes: int) -> bool:
+def _tells_logits_apart(loss: Loss, classes: int) -> bool:
     """A regression's loss reads only the first output, or treats all outputs alike."""
     rising = np.linspace(-2, 2, classes, dtype=np.float32)
     probes = np.stack([rising, np.append(rising[:-1], np.float32(-4)), rising[::-1]])
+    # A loss may ignore one of the classes, as a rate of false alarms does.
+    labels = np.array([0, classes - 1], np.int32).repeat(3)
     try:
         with jax.numpy_dtype_promotion("standard"):
-            right, lowered, reversed_ = np.asarray(loss(probes, np.full(3, classes - 1, np.int32)))
+            found = np.asarray(loss(np.tile(probes, (2, 1)), labels)).reshape(2, 3)
     except Exception:
         # `for_model` reports a function that fails on its real arguments too.
         return False
-    return not np.isclose(right, [lowered, reversed_], rtol=1e-4, atol=0, equal_nan=True).any()
+    is_same = np.isclose(found[:, :1], found[:, 1:], rtol=1e-4, atol=0, equal_nan=True)
+    return bool((~is_same).all(axis=1).any())
 
 
 def for_model(loss: Loss, outputs: int, y: np.ndarray) -> Loss:
@@ -90,7 +93,8 @@ def for_model(loss: Loss, outputs: int, y: np.ndarray) -> Loss:
     except Exception as error:
         raise InputError(
             f"the loss {loss.name} must be a JAX function of {outputs:,} outputs and a target of "
-            f"type {target.dtype} and shape {y.shape[1:]}, but it fails with {first_line(error)}"
+            f"type {target.dtype} and shape {y.shape[1:]} (targets={loss.targets!r}), but it fails "
+            f"with {first_line(error)}"
         ) from error
     return loss
 
