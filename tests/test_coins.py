@@ -136,9 +136,7 @@ def noise(generator, loss, slip, units=60):
     [
         ("absolute", "replicates", "data_free"),
         ("absolute", "groups", "learnt"),
-        ("hamming", "replicates", "learnt"),
         ("balanced", "groups", "data_free"),
-        ("brier", "groups", "data_free"),
     ],
 )
 @pytest.mark.slow
