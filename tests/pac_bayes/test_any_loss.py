@@ -129,6 +129,7 @@ def test_the_priors_own_network_pays_its_share_of_delta_and_the_charges(learnt):
         return stats.beta.isf(level, wrong.sum() + 1, len(wrong) - wrong.sum())
 
     assert drawn.certificate == pytest.approx(limit(wrong, level))
+    assert learnt.certificate.prior_holdout_certificate == pytest.approx(limit(wrong, DELTA / 2**2))
     by_class = {x: wrong[LABELS[rows] == x] for x in (3, 5, 7)}
     assert drawn.per_class == pytest.approx({x: limit(z, level / 3) for x, z in by_class.items()})
     assert drawn.class_errors == pytest.approx({x: z.mean() for x, z in by_class.items()})
@@ -153,7 +154,11 @@ def test_every_stored_limit_of_a_learnt_prior_is_recomputed(learnt, tmp_path):
     found = faults(stored, LABELS, low)
     for fault in "a class's limit", "balanced error's limit", "compared network", "charges":
         assert fault in found
-    assert "are not the draw" in faults(stored, LABELS, {"network": "drawn"})
+    plain = stored.certificate._replace(prior_holdout_certificate=drawn.train_error)
+    changed = dataclasses.replace(stored, certificate=plain)
+    found = faults(changed, LABELS, {"network": "drawn"})
+    assert "the prior's hold-out bound" in found
+    assert "are not the draw" in found
 
 
 def test_the_text_lists_only_the_worst_of_many_classes(learnt):
@@ -162,6 +167,27 @@ def test_the_text_lists_only_the_worst_of_many_classes(learnt):
     assert len(line[1]) < 200
     assert "0.9756 for class 999" in line[1]
     assert Decimal(line[1].split(", and ")[1].split()[0]) >= limits["class 994"]
+
+
+@pytest.mark.slow
+def test_a_default_cap_fill_values_and_the_hold_out_bound_are_recomputed(tmp_path):
+    x = np.where(np.random.default_rng(1).random(X.shape) < 0.2, np.nan, X * [1, 1e-3, 1e6])
+    settings = pac_bayes.Settings(**QUICK)
+    options = {"loss": "squared", "hidden": 0, "test_fraction": 0.2}
+    found = pac_bayes.certify(KEY, x=x, y=VALUES, settings=settings, **options)
+    stored = experiments.load_certificate(found.save(tmp_path))
+    assert "No cap was given" in repr(stored)
+    assert not stored.verify(KEY, x, VALUES).faults
+    shift = stored.transform.shift + 1e-4 * np.eye(len(stored.transform.shift))[1]
+    changed = dataclasses.replace(
+        stored,
+        transform=stored.transform._replace(shift=shift),
+        design=dataclasses.replace(stored.design, loss=losses.describe(losses.squared_error(99))),
+        drawn=stored.drawn._replace(holdout_certificate=0.99 * stored.drawn.holdout_certificate),
+    )
+    said = " ".join(changed.verify(KEY, x, VALUES).faults)
+    for fault in "inputs' scaling", "cap or limit", "hold-out bound":
+        assert fault in said
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def test_a_saved_result_predicts_and_the_command_verifies_it(result, table, tmp_
     np.testing.assert_array_equal(stored.predict(FRAME[["c", "b", "a"]].assign(label=Y)), expected)
     assert repr(stored) == repr(result)
     assert repr(result).startswith(result.summary().headline)
-    assert repr(result).count("\n") < 5
+    assert repr(result).count("\n") < 6
     assert cli.main(["certify", f"--verify={tmp_path}", f"--data={table}"]) == 0
     assert "is confirmed" in capsys.readouterr().out
     with pytest.raises(InputError, match="other points"):

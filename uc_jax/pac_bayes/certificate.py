@@ -36,7 +36,7 @@ class Certificate(NamedTuple):
         test_error: of the same predictor, if there are test points.
         holdout_certificate: the hold-out bound of one draw on each test point, at `delta`.
         prior_holdout_certificate: that limit for a learnt prior's mean network, on the `n` points.
-            It pays for no choice.
+            It pays the `charges`, but for the prior's scales.
         notes: remarks, such as what a guard did.
         baseline: the loss of the best constant prediction, on the `n` points.
         loss: the name of the loss.
@@ -95,7 +95,7 @@ class Certificate(NamedTuple):
         ]
         for limit, about in (
             (self.holdout_certificate, "the same predictor, on the test points"),
-            (self.prior_holdout_certificate, "the prior's mean network, before any charge"),
+            (self.prior_holdout_certificate, "the prior's mean network, on the n points"),
         ):
             if limit is not None:
                 lines.append(("hold-out bound", f"{rounded_up(limit)} for {about}"))

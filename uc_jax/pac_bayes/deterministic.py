@@ -21,6 +21,7 @@ from uc_jax.pac_bayes.evaluation import (
     about_the_data,
     all_charges,
     beside_the_test,
+    charged_holdout,
     class_count,
     has_randomised_bound,
 )
@@ -31,8 +32,6 @@ from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.settings import Settings
 
-# A hold-out's level is δ·exp(-charges), which float64 can hold up to about so many nats.
-_MOST_HOLDOUT_NATS = 600
 # The chance that test points of the same law seem to contradict the classes' true limits.
 _FALSE_ALARM = 1e-6
 _WITH_LABELS = (
@@ -148,12 +147,8 @@ def certificate_of(problem: Problem, scored: ScoredNetwork, delta: float) -> Dra
     """One network's limits from the n points alone."""
     loss, repeats, y = problem.loss, problem.findings.bound, np.asarray(problem.points.y)
     terms = [scored.log_ratio, math.log(scored.draws), *scored.charges.values()]
-    nats: float | None
-    level = delta
-    nats = paid = sum(terms) + (ROUND_UP - 1) * sum(map(abs, terms))
-    # Past that, a fixed network takes the drawn one's bound, as a posterior that equals its prior.
-    if scored.name != "drawn" and paid - math.log(delta) < _MOST_HOLDOUT_NATS:
-        nats, level = None, delta * math.exp(-paid)
+    paid = sum(terms) + (ROUND_UP - 1) * sum(map(abs, terms))
+    nats, level = (paid, delta) if scored.name == "drawn" else charged_holdout(paid, delta)
     limit, mean, n = drawn_limit(scored.losses, repeats, nats, level, loss, y, class_count(problem))
     is_count = loss.is_zero_one and not loss.is_balanced and repeats.groups is None
     total = round(mean * n) if is_count else mean * n

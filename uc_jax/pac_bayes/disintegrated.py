@@ -126,9 +126,11 @@ class DrawnCertificate(NamedTuple):
             listed, others = listed[: _LISTED_CLASSES // 2], listed[_LISTED_CLASSES // 2 :]
             rest = f", and {rounded_up(others[0][1])} for each of the other {len(others):,}"
         limits = ", ".join(f"{rounded_up(x)} for {_short(label)}" for label, x in listed)
-        lines = [("class errors", f"at most {limits}{rest}")]
+        lines = [("class errors", f"at most {limits}{rest} (a separate claim, at δ)")]
         if self.loss_words != "balanced error":
-            lines.append(("balanced error", f"at most {rounded_up(self.balanced)}"))
+            lines.append(
+                ("balanced error", f"at most {rounded_up(self.balanced)} (a separate claim, at δ)")
+            )
         return lines
 
 

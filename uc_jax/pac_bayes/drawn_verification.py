@@ -80,6 +80,17 @@ def check_drawn(
         for name, x in stated.items()
         if after.get(name) != before.get(name)
     )
+    # Test points that were given may be other ones, but those that were held out are the same.
+    if (
+        stored.design.test_fraction
+        and problem.findings.test
+        and claimed.holdout_certificate is not None
+    ):
+        near_tie = 2 * problem.loss.is_zero_one / problem.findings.test.units
+        limit = drawn.upper if drawn.holdout_certificate is None else drawn.holdout_certificate
+        checks["the hold-out bound is less than the test points give"] = (
+            claimed.holdout_certificate >= limit - near_tie - _SMOOTH * abs(limit)
+        )
     if stored.own_network:
         checks |= _own_checks(stored.own_network, own, problem, scored[kept])
     return drawn, own, checks
@@ -157,6 +168,8 @@ def _part_checks(
         "the drawn network's charges are not those of the settings": stored.charges.keys()
         == fresh.charges.keys()
         and all(math.isclose(x, fresh.charges[name]) for name, x in stored.charges.items()),
+        "the classes' counts are not those of the data": stored.class_counts is None
+        or same("class_counts"),
         "the baseline is not the best constant's loss": stored.baseline is None
         or math.isclose(stored.baseline, fresh.baseline or 0, rel_tol=1e-3),
     }

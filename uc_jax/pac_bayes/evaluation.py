@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from uc_jax.bounds.holdout import hold_out, worst_case
+from uc_jax.bounds.holdout import drawn_limit, hold_out, worst_case
 from uc_jax.losses import Loss, baseline_of, mean_loss
 from uc_jax.pac_bayes import scales
 from uc_jax.pac_bayes.certificate import ROUND_UP, Certificate, finish_certificate, sentences
@@ -21,6 +21,8 @@ from uc_jax.pac_bayes.problem import Problem
 AnyCertificate = TypeVar("AnyCertificate", Certificate, DrawnCertificate, OwnNetworkCertificate)
 
 _TEST_DRAWS = 100_000
+# A hold-out's level is δ·exp(-charges), which float64 can hold up to about so many nats.
+_MOST_HOLDOUT_NATS = 600
 _IN_LOSS_UNITS = ("certificate", "empirical_error", "empirical_error_limit")
 
 
@@ -28,13 +30,14 @@ class PosteriorEvaluation(NamedTuple):
     """The certificate, and each point's `errors` in so many `passes`, before any guard.
 
     Those are totals of losses on a scale from 0 to 1. By the test points, the true loss is
-    all but surely at least `least`.
+    all but surely at least `least`. A learnt prior's mean has `prior_losses` on the points.
     """
 
     certificate: Certificate
     errors: np.ndarray
     passes: int
     least: float
+    prior_losses: np.ndarray | None
 
 
 def all_charges(problem: Problem, prior: Gaussian) -> dict[str, float]:
@@ -78,11 +81,14 @@ def evaluate_posterior(
     found = max(figures, key=lambda figure: figure.certificate)
     sizes: dict[str, Any] = {x: from_share(getattr(found, x), loss) for x in _IN_LOSS_UNITS}
     found = found._replace(**sizes, **about_the_data(problem))
+    losses = None
     if learnt:
         fixed = Gaussian(prior.mean, jax.tree.map(np.zeros_like, prior.mean))
         losses, _ = count(for_holdout, network, fixed, points, 1, beside=test)
-        limit = hold_out(losses, repeats, delta, loss=loss).limit
-        found = found._replace(prior_holdout_certificate=limit)
+        charged = charged_holdout(ROUND_UP * sum(problem.charges.values()), delta)
+        found = found._replace(
+            prior_holdout_certificate=drawn_limit(losses, repeats, *charged, loss).limit
+        )
     once, mean = None, None
     if test:
         draws = min(settings.draws, _TEST_DRAWS)
@@ -95,9 +101,19 @@ def evaluate_posterior(
     if unrefuted < least:
         found = found._replace(prior_holdout_certificate=None)
     if (limit := found.prior_holdout_certificate) is not None and limit < found.certificate:
-        remark = "The prior's plain hold-out bound is tighter, on the same points."
+        remark = "The prior's hold-out bound is tighter, on the same points."
         found = found._replace(notes=(*found.notes, remark))
-    return PosteriorEvaluation(found, errors, passes, least)
+    return PosteriorEvaluation(found, errors, passes, least, losses)
+
+
+def charged_holdout(charges: float, delta: float) -> tuple[float | None, float]:
+    """The `nats` and `delta` of `drawn_limit` for a network that was picked at this price.
+
+    Where the level would underflow, it takes the bound of a draw from a prior that is one point.
+    """
+    if charges - math.log(delta) < _MOST_HOLDOUT_NATS:
+        return None, delta * math.exp(-charges)
+    return charges, delta
 
 
 def to_shares(totals: np.ndarray, loss: Loss, passes: int = 1) -> np.ndarray:

@@ -15,7 +15,7 @@ from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
 from uc_jax.losses import Loss, describe, zero_one
-from uc_jax.networks.function import ApplyFn, Classifier, filled, named_weights
+from uc_jax.networks.function import ApplyFn, CheckedModel, filled, named_weights
 from uc_jax.networks.statistics import find_statistics
 from uc_jax.pac_bayes.gaussians import Gaussian, sample_weights
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
@@ -114,12 +114,12 @@ def errors_by_point(
             _require_finite(finite)
             return sums[:n]
     else:
-        run = jit_by_jaxpr(functools.partial(_logits_from, network))
+        draw = jit_by_jaxpr(functools.partial(_logits_from, network))
         most, y = max(_EXPLICIT_ENTRIES // network.classifier.outputs, size), np.asarray(points.y)
 
         def total(start: int, count: int) -> np.ndarray:
             starts = range(start, start + count, size)
-            batches = (run(key, _counter(x), *given, np.int32(x % n))[2] for x in starts)
+            batches = (draw(key, _counter(x), *given, np.int32(x % n))[2] for x in starts)
             outputs = np.concatenate(jax.device_get([*paced(batches)]))[:count]
             _require_finite(np.isfinite(outputs).all())
             rows = (start + np.arange(count)) % n
@@ -135,7 +135,7 @@ def errors_by_point(
 
 
 def explicit_logits(
-    key: jax.Array, classifier: Classifier, gaussian: Gaussian, x: Any, rows: np.ndarray
+    key: jax.Array, classifier: CheckedModel, gaussian: Gaussian, x: Any, rows: np.ndarray
 ) -> np.ndarray:
     """The function's outputs on each of `rows`, with every weight sampled for that row.
 
@@ -153,7 +153,7 @@ def explicit_logits(
 
 
 def _explicit_batch(
-    model: Classifier, key: jax.Array, start: Any, gaussian: Gaussian, x: Any, rows: Any
+    model: CheckedModel, key: jax.Array, start: Any, gaussian: Gaussian, x: Any, rows: Any
 ) -> jax.Array:
     def outputs(key: jax.Array, x: jax.Array) -> jax.Array:
         weights = model.weights | sample_weights(key, gaussian)

@@ -8,11 +8,13 @@ import numpy as np
 
 from uc_jax import theory
 from uc_jax._keys import host_generator
+from uc_jax.bounds.holdout import drawn_limit
 from uc_jax.data.repeats import LIFT, Repeats
 from uc_jax.losses import Loss
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate
 from uc_jax.pac_bayes.evaluation import (
     PosteriorEvaluation,
+    charged_holdout,
     evaluate_posterior,
     from_share,
     to_shares,
@@ -69,12 +71,16 @@ def check_randomised(
         checks[_EXPLICIT] = _least(explicit.sum(), len(explicit)) <= _most(
             claimed.errors, claimed.draws
         )
-    before, now = claimed.prior_holdout_certificate, found.certificate.prior_holdout_certificate
-    if stored.design.guarded and before is not None and now is not None:
+    limit = claimed.prior_holdout_certificate
+    if stored.design.guarded and limit is not None and found.prior_losses is not None:
+        # A folder that compared no networks may hold this limit without its charges.
+        paid = sum(problem.charges.values()) if stored.drawn and stored.drawn.compared else 0
+        charged = charged_holdout(paid, fresh.delta)
+        needed = drawn_limit(found.prior_losses, repeats, *charged, problem.loss).limit
         # Another device may decide a near tie the other way.
-        least = to_shares(np.array(now), problem.loss) - 2 / claimed.n - 1e-4
-        checks["the prior's hold-out bound is less than its errors give"] = bool(
-            before >= from_share(float(least), problem.loss)
+        least = float(to_shares(np.array(needed), problem.loss)) * (1 - 1e-3) - 2 / fresh.n
+        checks["the prior's hold-out bound is less than its errors give"] = limit >= from_share(
+            least, problem.loss
         )
     return fresh, checks
 

@@ -34,6 +34,8 @@ _DEFAULT_CAP = "No cap was given, so it was taken from rows that do not count in
 _MAIN_PARTS = (
     *(f"{x} {y}" for x in ("training", "held-out", "empirical") for y in ("error", "loss")),
     "upper limit",
+    "class errors",
+    "balanced error",
     "density ratio",
     "KL",
     "drawn network",
