@@ -235,6 +235,7 @@ def test_your_own_loss_is_given_again_and_no_other_passes(tmp_path):
     own, y = losses.Loss(shortfall, 20, "shortfall", targets="values"), VALUES - 1e7
     found = certify(y, loss=own)
     assert found.certificate is None
+    assert "shortfall loss, with an upper limit of 20," in found.summary().headline
     stored = experiments.load_certificate(found.save(tmp_path))
     np.testing.assert_array_equal(stored.predict(X), found.predict(X))
     assert not stored.verify(KEY, X, y, loss=own).faults

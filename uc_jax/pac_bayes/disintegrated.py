@@ -135,7 +135,7 @@ class DrawnCertificate(NamedTuple):
 
 
 def _short(label: Any) -> str:
-    text = " ".join(str(label).split())
+    text = " ".join(label.split()) if isinstance(label, str) else f"class {label}"
     return text if len(text) <= _LABEL_LENGTH else f"{text[: _LABEL_LENGTH - 1]}…"
 
 

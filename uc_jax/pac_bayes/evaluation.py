@@ -136,11 +136,17 @@ def about_the_data(problem: Problem) -> dict[str, Any]:
     repeats, loss = problem.findings.bound, problem.loss
     outputs = problem.network.classifier.outputs
     repeated = repeats.note("points", "a point that the prior saw", worst_case(loss))
+    words = loss.words
+    if words == loss.name:
+        # A user's bare name says neither that it is a loss, nor where it is capped.
+        words += (
+            f"{' loss' * ('loss' not in words.lower())}, with an upper limit of {loss.upper:.12g}"
+        )
     return {
         "notes": (*problem.notes, *sentences([repeated])),
         "baseline": baseline_of(np.asarray(problem.points.y), loss, repeats.groups, outputs),
         "loss": loss.name,
-        "loss_words": loss.words,
+        "loss_words": words,
         "unit": "points" if repeats.groups is None else "groups",
     }
 
