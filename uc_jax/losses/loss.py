@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -39,7 +40,7 @@ class Loss:
         is_zero_one: declares that its only values are 0 and 1, so that a hold-out gets the exact
             binomial limit.
         is_balanced: whether its mean is taken in each class, and then over the classes.
-        words: what a headline calls it. By default, its name.
+        words: what a headline calls it. By default its name, with "loss" if that lacks a noun.
         arguments: those that a built-in loss was made with, as pairs of a name and a value.
 
     Examples:
@@ -77,7 +78,8 @@ class Loss:
             raise InputError("a 0-1 loss has the limits lower=0 and upper=1")
         if self.is_balanced and not (self.is_zero_one and self.targets == "classes"):
             raise InputError('a balanced loss needs is_zero_one=True and targets="classes"')
-        _checks.assign(self, words=self.words or self.name)
+        has_noun = re.search("loss|error|score|cost|risk|rate", self.name, re.IGNORECASE)
+        _checks.assign(self, words=self.words or self.name + " loss" * (not has_noun))
 
     @property
     def cap(self) -> float | None:
