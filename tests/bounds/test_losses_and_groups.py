@@ -61,6 +61,16 @@ def test_a_regression_is_certified_in_its_own_units():
     assert flat["holdout_certificate"].value == row.value
 
 
+def test_a_test_input_that_was_trained_on_takes_the_cap_whatever_its_target():
+    x_test, y_test = (
+        np.concatenate([X_TEST[:150], X[50:100]]),
+        np.append(Y_TEST[:150], np.zeros(50)),
+    )
+    twins = regression(loss_cap=8, x_test=x_test, y_test=y_test)
+    missed = regression(loss_cap=8, y_test=np.append(Y_TEST[:150], np.full(50, 1e3)))
+    assert twins[ERRORS[0]].value == pytest.approx(missed[ERRORS[0]].value)
+
+
 def test_a_default_cap_ignores_the_test_points():
     near, far = regression(), regression(y_test=Y_TEST + 1e4)
     assert near.loss.cap == far.loss.cap == losses.default_cap(Y)

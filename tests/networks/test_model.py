@@ -9,8 +9,7 @@ from uc_jax import bounds, losses, measures
 from uc_jax.bounds.certificates import Assumptions
 from uc_jax.bounds.rows import chosen, tabulate
 from uc_jax.data.inputs import as_inputs
-from uc_jax.data.points import Points
-from uc_jax.measures import context
+from uc_jax.measures.unlabelled_context import OutputContext, WeightContext
 from uc_jax.networks.function import Model
 
 GENERATOR = np.random.default_rng(0)
@@ -88,15 +87,9 @@ def test_the_batch_follows_the_devices_memory(monkeypatch):
 
 def test_weights_need_no_data_and_outputs_no_targets():
     tree = {"kernel": W, "moving_mean": W[0]}
-    assert list(context.WeightContext(tree).init_weights) == ["kernel"]
-    found = context.OutputContext(lambda w, x: abs(x @ w[:, 0]), W, as_inputs("x", X)).logits
+    assert list(WeightContext(tree).init_weights) == ["kernel"]
+    found = OutputContext(lambda w, x: abs(x @ w[:, 0]), W, as_inputs("x", X)).logits
     np.testing.assert_allclose(found[:, 0], abs(X @ W[:, 0]), atol=1e-6)
-
-
-def test_points_in_groups_get_no_certificate_that_assumes_independence():
-    test = Points(as_inputs("x", -X), 1 - Y, np.arange(50) // 5)
-    found = bounds.report(linear, W, X, Y, x_test=test, measures=["holdout_certificate"])
-    assert "groups" in found.results["holdout_certificate"].reason
 
 
 @pytest.mark.parametrize("n", [50, 100_000])

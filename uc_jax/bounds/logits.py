@@ -156,7 +156,7 @@ def report_logits(
     context = (_GivenOutputs if train else _TestOutputs)(
         lambda _, x: x, {}, points, None, x_test=held_out, **options
     )
-    entries: list[Entry] = [HOLD_OUT, *[*CLASS_CERTIFICATES, TEST_ERROR] * bool(test)]
+    entries: list[Entry] = [HOLD_OUT, *CLASS_CERTIFICATES, TEST_ERROR] if test else [HOLD_OUT]
     if train:
         entries += [TRAIN_ERROR, *[GAP] * bool(test), *QUANTILES]
     else:

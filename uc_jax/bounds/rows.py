@@ -18,7 +18,8 @@ from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
-_CATALOGUE: dict[str, Entry] = {x.name: x for x in (*CERTIFICATES, *CLASS_CERTIFICATES, *ALL)}
+_ENTRIES: list[Entry] = [*CERTIFICATES, *CLASS_CERTIFICATES, *ALL]
+_CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 _OF_LAYERS = LAYER_NORMS | SPECTRA
 
 
@@ -33,7 +34,8 @@ class _NoValue(NotApplicable):
 def default_names(*, with_test: bool) -> list[str]:
     """What a report computes unless it is told otherwise."""
     held_out, *others = CERTIFICATES
-    return [x.name for x in (held_out, *CLASS_CERTIFICATES * with_test, *others, *DEFAULT)]
+    entries: list[Entry] = [held_out, *CLASS_CERTIFICATES * with_test, *others, *DEFAULT]
+    return [entry.name for entry in entries]
 
 
 def chosen(measures: Iterable[str | Measure]) -> list[Entry]:

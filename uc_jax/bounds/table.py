@@ -235,7 +235,8 @@ class Report:
 
 
 def rounded_up(value: float) -> str:
-    return str(decimal.Context(4, decimal.ROUND_CEILING).create_decimal_from_float(value))
+    rounded = decimal.Context(4, decimal.ROUND_CEILING).create_decimal_from_float(value)
+    return f"{rounded:f}" if 1 <= abs(value) < 1e12 else str(rounded)
 
 
 def _cells(row: Row) -> list[str]:

@@ -19,7 +19,7 @@ from uc_jax.graph.program import Operation, flatten
 from uc_jax.graph.rules import ON_HOST, follow, on_host
 from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node, StructureError, ancestors, list_nodes, renumbered
-from uc_jax.networks.function import Classifier, is_float
+from uc_jax.networks.function import CheckedModel, is_float
 from uc_jax.networks.importing.program import numpy_semantics
 from uc_jax.networks.statistics import without_box
 
@@ -29,7 +29,7 @@ _CHECKED_UNITS, _FEW = 2**24, 16
 _PART_ENTRIES = 2**21
 
 
-def read_graph(classifier: Classifier, x: np.ndarray) -> Graph:
+def read_graph(classifier: CheckedModel, x: np.ndarray) -> Graph:
     """Recovers a model's graph, in float64, and checks it against the model's own logits.
 
     Args:

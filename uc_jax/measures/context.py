@@ -4,11 +4,9 @@ It has three layers: the weights alone, the outputs on some inputs, and those ag
 """
 
 import dataclasses
-import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,11 +14,10 @@ import numpy as np
 from uc_jax import _checks, losses
 from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
-from uc_jax.data.inputs import Inputs, batches, in_memory, parts
+from uc_jax.data.inputs import parts
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.points import as_points, as_test_points
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
-from uc_jax.data.several import as_given, first_two, for_rows
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import Chain, chain_of, require_two_layers
 from uc_jax.graph.reading import read_graph
@@ -28,34 +25,21 @@ from uc_jax.graph.structure import Graph
 from uc_jax.losses import Loss, zero_one
 from uc_jax.losses.loss import Targets
 from uc_jax.measures import operators
-from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sample
-from uc_jax.networks.frameworks import as_function
+from uc_jax.measures.unlabelled_context import OutputContext
+from uc_jax.measures.unlabelled_context import Progress as Progress
+from uc_jax.measures.unlabelled_context import once as once
 from uc_jax.networks.function import (
     MODEL_FOR,
     ApplyFn,
     CheckedModel,
-    Model,
-    NamedWeights,
-    batch_entries,
-    default_batch_size,
-    filled,
 )
 from uc_jax.networks.mlp import Params
-
-Part = TypeVar("Part")
-AnyModel = TypeVar("AnyModel", bound=Model)
-Progress = Callable[[str, int, int], None]
 
 # The most outputs that the host holds at once, for a loss that is taken in float64.
 _OUTPUTS_AT_ONCE = 2**24
 _TARGETS = {"values": "real numbers", "labels": "sets of labels"}
-
-
-def once(compute: Callable[[Any], Part]) -> Callable[[Any], Part]:
-    """Decorates a function of a context so that it runs once for each context."""
-    return functools.wraps(compute)(lambda context: context.cached(compute))
 
 
 class PointScores(NamedTuple):
@@ -64,164 +48,6 @@ class PointScores(NamedTuple):
     losses: np.ndarray
     margins: Any = None
     predictions: Any = None
-
-
-class WeightContext:
-    """The part of a `Context` that needs no function and no data."""
-
-    def __init__(
-        self,
-        params: Params,
-        init_params: Params | None = None,
-        *,
-        key: jax.Array | None = None,
-        statistics: Sequence[str] | None = None,
-        progress: Progress | None = None,
-    ) -> None:
-        self.params, self.init_params = params, init_params
-        self.progress = progress or (lambda stage, done, total: None)
-        self._key, self._statistics = key, statistics
-        self._parts: dict[Any, Any] = {}
-
-    @functools.cached_property
-    def key(self) -> jax.Array:
-        """The random key of measures that draw."""
-        # The generator is named, so JAX's global choice of one cannot change a result.
-        return jax.random.key(0, impl="philox4x32") if self._key is None else self._key
-
-    def cached(self, compute: Callable[..., Part], *arguments: Any) -> Part:
-        """Shares a costly computation between measures.
-
-        Args:
-            compute: a function of this context and the `arguments`.
-            *arguments: hashable values.
-
-        Returns:
-            `compute(self, *arguments)`, which runs only on the first call. An array is read-only.
-        """
-        if (key := (compute, *arguments)) not in self._parts:
-            try:
-                self._parts[key] = compute(self, *arguments)
-            except REASONS as reason:
-                self._parts[key] = NotApplicable(str(reason))
-        if isinstance(part := self._parts[key], NotApplicable):
-            raise NotApplicable(part.reason)
-        if isinstance(part, np.ndarray):
-            part = part.view()
-            part.flags.writeable = False
-        return part
-
-    def has_computed(self, name: str) -> bool:
-        """Whether the property of that name has been read.
-
-        Args:
-            name: such as `margins`.
-
-        Returns:
-            True if reading it again costs nothing.
-        """
-        return (getattr(type(self), name).fget.__wrapped__,) in self._parts
-
-    def tracked(self, stage: str, items: Iterable[Part], total: int) -> Iterator[Part]:
-        """Reports the progress of a long loop.
-
-        Args:
-            stage: what the user is told that it does.
-            items: what it loops over.
-            total: their number.
-
-        Returns:
-            The same items.
-        """
-        for done, item in enumerate(items):
-            self.progress(stage, done, total)
-            yield item
-
-    @property
-    @once
-    def trained_model(self) -> NamedWeights:
-        """:meta private:"""
-        return NamedWeights(self.params, self._statistics)
-
-    @property
-    @once
-    def init_model(self) -> Any:
-        """:meta private:"""
-        start = self.init_params
-        return None if start is None else self.trained_model.having(start, "init_params")
-
-    @property
-    def weights(self) -> dict[str, Any]:
-        """The trained arrays by their paths, without running statistics."""
-        return self.trained_model.trained
-
-    @property
-    def init_weights(self) -> dict[str, Any]:
-        """The same arrays of `init_params`, or zeros if there are none."""
-        if self.init_model is None:
-            return {name: np.zeros_like(array) for name, array in self.weights.items()}
-        return self.init_model.trained
-
-
-class OutputContext(WeightContext):
-    """The part of a `Context` that needs a function and inputs, and no targets."""
-
-    def __init__(
-        self,
-        apply_fn: ApplyFn,
-        params: Params,
-        inputs: Inputs,
-        init_params: Params | None = None,
-        *,
-        test_inputs: Inputs | None = None,
-        batch_size: int | None = None,
-        **options: Any,
-    ) -> None:
-        self.apply_fn, *trees = as_function(apply_fn, params, init_params, first_two(inputs))
-        super().__init__(*trees, **options)
-        require_same_as_source(self.apply_fn, x=inputs, x_test=test_inputs)
-        self.inputs, self.test_inputs, self.n = inputs, test_inputs, len(inputs)
-        batch_size = default_batch_size() if batch_size is None else batch_size
-        most = min(self.n, batch_entries() // math.prod(inputs.shape[1:]))
-        # With one point in a batch, a model that mixes examples could not be detected.
-        self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
-
-    @property
-    @once
-    def x(self) -> Any:
-        """The training inputs, of shape (n, ...), all in memory. Several stay a dict or tuple."""
-        return as_given(self.inputs, in_memory("x", self.inputs))
-
-    @property
-    @once
-    def trained_model(self) -> Model:
-        """:meta private:"""
-        return self._built(Model)
-
-    @property
-    @once
-    def logits(self) -> np.ndarray:
-        """The function's outputs on the training points, of shape (n, outputs), as float64."""
-        return self._per_point("x", self.inputs).astype(float)
-
-    @property
-    def rounding(self) -> str:
-        """The type that the function computes in, if that is coarser than float32."""
-        return self.trained_model.rounding
-
-    def _built(self, kind: type[AnyModel]) -> AnyModel:
-        function = for_rows(self.apply_fn, self.inputs)
-        return kind(function, self.params, self._probe(self.batch_size), self._statistics)
-
-    def _per_point(self, name: str, x: Any, *read_and_columns: Any) -> Any:
-        model = self.trained_model
-        return model.per_point(self._batches(name, x, model.batch_size), *read_and_columns)
-
-    def _probe(self, size: int) -> np.ndarray:
-        return filled(next(batches("x", self.inputs, size)), size)
-
-    def _batches(self, name: str, x: Any, size: int) -> Iterator[np.ndarray]:
-        return self.tracked(f"a pass over {name}", batches(name, x, size), -(-len(x) // size))
 
 
 class Context(OutputContext):

@@ -43,7 +43,7 @@ def _sharpness(relative: bool, context: Context) -> Value:
     if model.targets != "values":
         # The scale of the smoothed error. Only points with smaller margins need to change class.
         margins = context.margins if context.has_classes else context.logits
-        reach = np.quantile(abs(margins), min(goal.before.mean() + 2 * RISE, 1)) or 1.0
+        reach = float(np.quantile(abs(margins), min(goal.before.mean() + 2 * RISE, 1))) or 1.0
     zeros = np.zeros(len(vector), np.float32)
     sides = jax.device_put(abs(np.asarray(vector)) + np.float32(FLOOR) if relative else zeros + 1)
 

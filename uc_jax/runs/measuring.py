@@ -11,7 +11,7 @@ from uc_jax.bounds import rows
 from uc_jax.measures import ALL, DEFAULT, JIANG, Context, Measure, NotApplicable
 from uc_jax.measures.context import once
 from uc_jax.measures.margins import CROSS_ENTROPY, GAP, TEST_ERROR, TRAIN_ERROR
-from uc_jax.networks.function import Classifier, weight_leaves
+from uc_jax.networks.function import CheckedModel, weight_leaves
 from uc_jax.runs.folder import Record
 
 # For each measure, each of its rows' value, standard error, and reason for having no value. The
@@ -82,7 +82,7 @@ class SiblingContext(Context):
         first: a list that they share, in which the first of them leaves its classifier.
     """
 
-    def __init__(self, first: list[Classifier], *arguments: Any, **options: Any) -> None:
+    def __init__(self, first: list[CheckedModel], *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # A leaf that is no weight, such as a permutation, is a constant of the traced function.
         is_shared = len(weight_leaves(self.params)) == len(jax.tree.leaves(self.params))
@@ -90,7 +90,7 @@ class SiblingContext(Context):
 
     @property
     @once
-    def classifier(self) -> Classifier:
+    def classifier(self) -> CheckedModel:
         if not self._first:
             self._first.append(super().classifier)
         return self._first[0].having(self.params, "params")
