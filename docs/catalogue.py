@@ -4,6 +4,7 @@ from pathlib import Path
 
 from uc_jax import measures
 from uc_jax.bounds.certificates import CERTIFICATES
+from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 
 # Costs and needs that many rows share, and the labels that the page defines for them.
 _LABELS = {
@@ -24,7 +25,8 @@ _HEAD = r"""# The catalogue of measures
 [`bounds.report(measures=...)`](bounds.md) and `--measures` take these names. By default a report has the first table,
 the terms and the certificates. `measures.ALL` has every measure and term.
 
-- $M$ is a point's margin: its label's logit minus the largest other. $\ell$ is its softmax cross-entropy.
+- $M$ is a point's margin: its label's logit minus the largest other. $\ell$ is its softmax cross-entropy, or
+  [without classes](losses.md) its squared error or binary cross-entropy.
 - $w$ is the vector of all weights and biases, and $w^0$ its initial value, or zero if none is given.
 - $K_i$ is layer $i$'s (in, out) matrix with BatchNorm folded in, or a convolution's Jacobian, and
   $\Delta_i = K_i - K^0_i$. $\lVert K\rVert_{2,1}$ is the $\ell_2$ norm over inputs, summed over outputs.
@@ -81,7 +83,7 @@ def page() -> str:
         + _table("Further measures", further)
         + _table("The measures of Jiang et al.", list(measures.JIANG), _JIANG)
         + _table("Terms", [x for x in measures.ALL if x.kind == "term"], _TERMS)
-        + _table("Certificates", list(CERTIFICATES), _CERTIFICATES)
+        + _table("Certificates", [*CERTIFICATES, *CLASS_CERTIFICATES], _CERTIFICATES)
     )
 
 
