@@ -38,7 +38,7 @@ def kl_limit(errors, n, nats):
             n * (special.rel_entr(errors / n, p) + special.rel_entr(1 - errors / n, 1 - p)) - nats
         )
 
-    return optimize.brentq(excess, errors / n, 1 - 1e-15)
+    return 1 if errors == n else optimize.brentq(excess, errors / n, 1 - 1e-15)
 
 
 def paid(drawn):
@@ -69,6 +69,8 @@ def test_a_regression_on_groups_is_certified_for_the_function_that_predicts(regr
     assert (drawn.n, drawn.unit, drawn.loss) == (len(means), "groups", "absolute")
     assert (drawn.train_error, drawn.at_upper) == pytest.approx((means.mean(), np.mean(each == 8)))
     assert drawn.certificate == pytest.approx(theory.betting_bound(means, paid(drawn), DELTA, 8))
+    # A linear model's scales are mixed into its density ratio.
+    assert not drawn.charges
     assert (drawn.per_class, drawn.balanced, drawn.compared) == (None, None, None)
     np.testing.assert_allclose(regression.predictions["prediction"], regression.predict(X)[rows])
     np.testing.assert_array_equal(regression.predictions["target"], VALUES[rows])

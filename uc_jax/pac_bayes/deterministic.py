@@ -19,7 +19,6 @@ from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 from uc_jax.pac_bayes.draws import Candidates
 from uc_jax.pac_bayes.evaluation import (
     about_the_data,
-    all_charges,
     beside_the_test,
     charged_holdout,
     class_count,
@@ -108,7 +107,7 @@ def score_networks(
     for name, own in weights.items():
         network = network_with(problem, own, form)
         # The prior's scales were chosen with the posterior, and had no part in its mean.
-        charges = all_charges(problem, candidates.prior) if name == "drawn" else problem.charges
+        charges = drawn_charges(problem, candidates) if name == "drawn" else problem.charges
         losses = _losses_and_errors(problem, network, problem.points)
         scored[name] = ScoredNetwork(name, network, *losses, checked_charges(charges | shared))
     draws = math.prod(candidates.counts(problem.settings.candidates))

@@ -45,7 +45,8 @@ SUMMARY = "certificate.json"
 # The groups of `storage.outputs` that a certificate writes.
 OUTPUTS = ("certificate", "drawn network")
 _KIND = "a certificate's folder"
-_REPORT = ("report.html", "certificate.png", "certificate.pdf", "training.png", "training.pdf")
+_FIGURES = ("certificate", "training", "classes", "predictions")
+_REPORT = ("report.html", *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")))
 _DRAWN = ("drawn.npz", "head_posterior.npz")
 # The settings that pick a sample on the spheres, which has no digest.
 _SAMPLE = ("input_dim", "m", "seed", "root_seed")
