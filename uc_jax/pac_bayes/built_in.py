@@ -38,7 +38,8 @@ def initial_params(design: Design, inputs: int, outputs: int, *, biased: bool) -
         noise = _normal(design.seeds.key_for(f"layer {index}"), (rows + biased, units))
         drawn = np.float32(math.sqrt(2 / units)) * np.asarray(noise)
         layers.append((drawn[:rows], drawn[rows] if biased else np.zeros_like(drawn[0])))
-    return from_layers([*layers, (np.zeros(last, np.float32), np.zeros(outputs, np.float32))])
+    layers.append((np.zeros(last, np.float32), np.zeros(outputs, np.float32)))
+    return from_layers(layers)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
+from uc_jax.losses.loss import Targets
 from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.assembly import assemble, draw_network
@@ -185,7 +186,7 @@ def certify(
         keep_columns=keep_columns,
         natural_repeats=settings.natural_repeats,
     )
-    loss = dataclasses.replace(loss, targets=data.train.targets)
+    loss = dataclasses.replace(loss, targets=cast(Targets, data.train.targets))
     designs, settings = resolve_defaults(
         seeds,
         data.train.x,

@@ -103,17 +103,17 @@ class Problem(NamedTuple):
         """The same problem for work in float32, with targets and a loss for the raw outputs."""
         if (targets := self.design.targets).kind != "values":
             return self
-        points, prior_points, test = (
-            part and part._replace(y=targets.standardised(part.y))
-            for part in (self.points, self.prior_points, self.test)
-        )
+
+        def scaled(part: Dataset) -> Dataset:
+            return part._replace(y=targets.standardised(part.y))
+
         return self._replace(
             design=dataclasses.replace(
                 self.design, targets=targets._replace(shift=None, scale=None)
             ),
-            points=points,
-            prior_points=prior_points,
-            test=test,
+            points=scaled(self.points),
+            prior_points=self.prior_points and scaled(self.prior_points),
+            test=self.test and scaled(self.test),
             loss=targets.standardised_loss(self.loss),
             target_scale=1.0 if targets.scale else self.target_scale,
         )
@@ -169,7 +169,8 @@ def build_problem(
         rotation: a stored one, in place of the points' principal axes.
     """
     learnt, groups = settings.prior == "learnt", data.train.groups
-    design = dataclasses.replace(design, grouped=groups is not None)
+    targets = TargetTransform(loss.targets or "classes", data.train.y.shape[1:])
+    design = dataclasses.replace(design, targets=targets, grouped=groups is not None)
     split.require_fitting(len(data.train), groups)
     if classes is not None and loss.targets != "classes":
         raise InputError(f"classes is for a loss on classes, and the loss is the {loss.name} one")
@@ -196,11 +197,10 @@ def build_problem(
         own = own_classifier(
             for_rows(data.own_network[0], data.train.x), data.own_network[1], given[0].x
         )
-    targets = TargetTransform(loss.targets, labels[0].shape[1:])
     if model:
         # Running statistics come from the same tree as the prior's mean, and stay as they are.
         params = model.trained if learnt and model.trained is not None else model.init_params
-        network = _own_model(data, design, settings, model, params, example, loss)
+        network = _own_model(data, design, settings, model, params, example)
         if targets.kind == "classes":
             outputs = network.classifier.outputs
             known = find_classes(labels, outputs, classes, indices_first=indices_first)
@@ -261,7 +261,7 @@ def _fitted_to_targets(
     loss: Loss, data: GivenData, design: Design, split: Split
 ) -> tuple[Loss, np.ndarray | None, np.ndarray, list[str]]:
     """The loss with any default cap, a regression's centre and scale, and a note on that cap."""
-    y, notes = data.train.y[split.prior], []
+    y, notes = data.train.y[split.prior], list[str]()
     if loss.targets != "values" or not (len(y) or design.default_cap or design.hidden is not None):
         return loss, None, np.array([loss.cap / 4 if loss.cap else 1.0]), notes
     if not len(y):
@@ -343,7 +343,8 @@ def _built_in(
     # Stored certificates of the error on independent rows have a prior with no biases.
     biased = loss != zero_one or design.grouped
     params = built_in.initial_params(design, example.shape[1], outputs, biased=biased)
-    return params, RandomisedNetwork(built_in.relu_network, params, example, None, loss.targets)
+    network = RandomisedNetwork(built_in.relu_network, params, example, None, design.targets.kind)
+    return params, network
 
 
 def _constant_head(network: RandomisedNetwork, centre: np.ndarray) -> Weights:
@@ -363,10 +364,9 @@ def _own_model(
     model: OwnModel,
     params: Params,
     example: np.ndarray,
-    loss: Loss,
 ) -> RandomisedNetwork:
     apply_fn = for_rows(model.apply_fn, data.train.x)
-    network = RandomisedNetwork(apply_fn, params, example, model.statistics, loss.targets)
+    network = RandomisedNetwork(apply_fn, params, example, model.statistics, design.targets.kind)
     if not settings.pretrained:
         found, source = network.classifier, source_of(model.apply_fn)
         require_untrained_model(found.trace(example[:1]), found.weights, found.statistics, source)
