@@ -3,8 +3,8 @@
 A weight is the prior's mean, plus the prior's deviation times a *standardised* value, which is
 standard normal a priori. The *head* is a dense last layer, and the *body* is every other weight.
 
-Beyond the kl bound, the head's prior is the mixture of all the scales that training could have
-chosen. It then pays no charge, and its posterior may suit another scale than the diagonal one did.
+Beyond the kl bound, each array's prior is the mixture of all the scales that training could have
+chosen. It then pays no charge, and a draw may suit other scales than the diagonal posterior did.
 """
 
 import hashlib
@@ -66,6 +66,9 @@ class Candidates:
         head: the layer that gets a posterior of its own, if any.
         head_shape: that of its joined matrix.
         scale_charge: the nats that the prior's scales cost, where they are not mixed.
+        has_random_features: whether body 0 is drawn from the prior, at its usual scales. On a
+            small sample, what a body learnt for a diagonal head may not repay its nats under a
+            head with a full covariance.
     """
 
     def __init__(
@@ -86,9 +89,17 @@ class Candidates:
             self.head = None
         self._body = [name for name in self._shift if name not in (self.head or ())[:2]]
         self._usual = usual_powers(problem, self.prior.mean)
-        charged = list(prior.std) if has_kl_bound(problem) else self._body
-        self._mixed = [name for name in self._shift if name not in charged]
-        self.scale_charge = scales.scale_charge({x: prior.std[x] for x in charged}, self._usual)
+        charge = scales.scale_charge(prior.std, self._usual)
+        # Scales that are off their grid keep their infinite charge.
+        self._is_mixed = math.isfinite(charge) and not has_kl_bound(problem)
+        self.scale_charge = 0.0 if self._is_mixed else charge
+        is_small = bool(self.head and self._body) and inputs * outputs <= _MAX_CORRELATED
+        self.has_random_features = (
+            self._is_mixed
+            and is_small
+            and not learnt
+            and (self.counts(problem.settings.candidates)[0] > 1)
+        )
 
     def counts(self, candidates: int) -> tuple[int, int]:
         """How many bodies are drawn, and how many heads for one. They depend on no point."""
@@ -109,8 +120,13 @@ class Candidates:
         values, log_ratio = dict(self._shift), 0.0
         for part, name in enumerate(self._body):
             noise = self._noise([0, index, part], values[name].shape)
-            values[name] = values[name] + self._spread[name] * noise
-            log_ratio += np.sum((values[name] ** 2 - noise**2) / 2 - np.log(self._spread[name]))
+            shift, spread = values[name], self._spread[name]
+            if self.has_random_features and not index:
+                usual = scales.deviation(self._usual[name], noise.shape)
+                shift, spread = 0, usual / np.asarray(self.prior.std[name], float)
+            values[name] = shift + spread * noise
+            log_ratio += np.sum((values[name] ** 2 - noise**2) / 2 - np.log(spread))
+            log_ratio -= self._log_mixture_ratio(name, values[name])
         if (rotation := self._problem.transform.rotation) is not None:
             values = transforms.rotated(self._problem.network, values, rotation.T)
         return values, float(log_ratio)
@@ -142,7 +158,8 @@ class Candidates:
 
     def head_charge(self, width: float) -> float:
         """The most nats that a mixed prior adds, over so many times the trained deviations."""
-        logs = ((math.log(width * self.prior.std[x].max()), self._usual[x]) for x in self._mixed)
+        names = (x for x in self._shift if self._is_mixed and x not in self._body)
+        logs = ((math.log(width * self.prior.std[x].max()), self._usual[x]) for x in names)
         return sum(float(scales.charge(log / scales.LOG_RATIO - usual)) for log, usual in logs)
 
     def weights(self, standardised: Weights) -> Weights:
@@ -160,12 +177,15 @@ class Candidates:
             noise = self.head_noise(draw.head_posterior, draw.body)([draw.head])
             (head,), (ratio,) = correlated.in_float64(correlated.draw, draw.head_posterior, noise)
             values, log_ratio = values | self.head.parted(head, values), log_ratio + float(ratio)
-        for name in self._mixed:
-            std = np.asarray(self.prior.std[name], float)
-            if np.ptp(std):
-                return self.weights(values), math.inf
-            log_ratio -= scales.log_mixture_ratio(values[name], std.flat[0], self._usual[name])
+        for name in sorted(values.keys() - self._body):
+            log_ratio -= self._log_mixture_ratio(name, values[name])
         return self.weights(values), log_ratio
+
+    def _log_mixture_ratio(self, name: str, standardised: np.ndarray) -> float:
+        if not self._is_mixed:
+            return 0.0
+        std = float(self.prior.std[name].max())
+        return scales.log_mixture_ratio(standardised, std, self._usual[name])
 
     def _noise(self, place: list[int], shape: tuple[int, ...]) -> np.ndarray:
         seed = hashlib.sha256(repr([*self._seed, *map(int, place)]).encode()).hexdigest()

@@ -54,11 +54,11 @@ def select_draw(
     overhead = charges + math.log(bodies * heads * constant)
     run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)))
 
-    body, (values, ratio) = 0, candidates.body(0)
+    body, first = 0, int(candidates.has_random_features)
     if bodies > 1 or not head:
-        losses, ratios = [], np.zeros(bodies)
-        for index in range(bodies):
-            values, ratios[index] = candidates.body(index)
+        losses, ratios = [], np.zeros(bodies - first)
+        for index in range(first, bodies):
+            values, ratios[index - first] = candidates.body(index)
             losses.append(run(candidates.weights(values), x, y, rows)[0])
             progress("drawing networks", index + 1, bodies)
         head_nats = np.sum(head.joined(values) ** 2) / 2 if head else 0
@@ -68,20 +68,48 @@ def select_draw(
             body, least = _least(np.asarray(limits))
         else:
             body, least = _least_kl_bound(np.mean(jax.device_get(losses), axis=1), nats, n)
-        values, ratio = candidates.body(body)
+        body += first
     if not head:
         return Draw(body, 0, None), least
 
     # The head of a linear model takes the points themselves, and needs no copy of them.
-    if network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y):
+    if is_linear := network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y):
         bound = BettingBound.of(problem)
-    else:
-        x, y = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
+
+    def with_head(body: int) -> tuple[Draw, float]:
+        values, ratio = candidates.body(body)
+        inputs = (
+            (x, y)
+            if is_linear
+            else (run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()])
+        )
+        given = loss, bound, n, overhead + ratio
+        return _select_head(candidates, body, heads, *inputs, *given, progress)
+
+    kept = [body, 0] if candidates.has_random_features else [body]
+    return min(map(with_head, kept), key=lambda scored: scored[1])
+
+
+def _select_head(
+    candidates: Candidates,
+    body: int,
+    heads: int,
+    x: Any,
+    y: np.ndarray,
+    loss: Loss,
+    bound: BettingBound | None,
+    n: int,
+    overhead: float,
+    progress: StageProgress,
+) -> tuple[Draw, float]:
+    """Fits a head to a body's outputs `x`, and picks the best of so many `heads` drawn from it."""
+    head = candidates.head
+    assert head
     prior = Gaussian(head.joined(candidates.prior.mean), head.joined(candidates.prior.std)[:, 0])
     start = candidates.diagonal_head(head, x)
     # LAPACK's threads would spin against XLA's.
     with threadpool_limits(1):
-        fitted, width = fit_head(x, y, prior, start, n, overhead + ratio, progress, bound)
+        fitted, width = fit_head(x, y, prior, start, n, overhead, progress, bound)
 
     # It is kept in units of the trained prior, and scored in its own.
     arrays = (np.float32(x).astype(float) for x in (fitted.mean * width, fitted.factor / width))
@@ -99,10 +127,10 @@ def select_draw(
     else:
         given = *given, None
     # Each batch's noise is made while the device scores the one before.
-    nats = np.float32(ratio + overhead + candidates.head_charge(width))
+    nats = np.float32(overhead + candidates.head_charge(width))
     scored = [score(*given, nats, np.float32(noise(part))) for part in parts]
     scores, ratios = np.hstack(jax.device_get(scored)).astype(float)
-    best, least = _least(scores) if bound else _least_kl_bound(scores, ratios + ratio + overhead, n)
+    best, least = _least(scores) if bound else _least_kl_bound(scores, ratios + overhead, n)
     return Draw(body, int(parts.flat[best]), posterior), least
 
 
