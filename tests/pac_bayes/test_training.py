@@ -14,6 +14,9 @@ from uc_jax.bounds.holdout import drawn_limit
 from uc_jax.data.repeats import Repeats
 from uc_jax.pac_bayes import scales, smoothing
 from uc_jax.pac_bayes.betting import BettingBound
+from uc_jax.pac_bayes.deterministic import candidates_of
+from uc_jax.pac_bayes.draws import Draw
+from uc_jax.pac_bayes.posterior_training import usual_powers
 from uc_jax.pac_bayes.units import Units
 
 
@@ -66,15 +69,34 @@ def test_the_bound_that_training_follows_is_the_certified_one(case):
     np.testing.assert_allclose(found, certified, rtol=5e-3)
 
 
-def test_the_mixed_prior_has_scipys_density():
-    std, usual, powers = 2**-0.75, 2, np.arange(-60, 61)
-    weights = np.random.default_rng(0).normal(size=7) * 3
-    each = stats.norm.logpdf(weights[:, None], scale=2 ** (powers / 4)).sum(axis=0)
-    mixture = special.logsumexp(
-        each, b=1 / (1.5 * (abs(powers - usual) + 1) * (abs(powers - usual) + 2))
+@pytest.mark.parametrize("body", [0, 1])
+def test_the_density_ratio_is_scipys_under_the_mixture_of_scales(body, problem_of):
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(60, 2)), generator.normal(size=60)
+    problem = problem_of(jax.random.key(0), x=x, y=y, loss="absolute", hidden=3, rotate=False)
+    mean, usual = problem.initial, usual_powers(problem, problem.initial)
+    std = {name: scales.deviation(usual[name] + 3, w.shape) for name, w in mean.items()}
+    moved = pac_bayes.Gaussian(
+        {name: w + std[name] for name, w in mean.items()}, {name: std[name] / 2 for name in std}
     )
-    expected = mixture - stats.norm.logpdf(weights, scale=std).sum()
-    assert scales.log_mixture_ratio(weights / std, std, usual) == pytest.approx(expected, abs=1e-9)
+    candidates = candidates_of(problem, pac_bayes.Gaussian(mean, std), moved)
+    fitted = pac_bayes.CorrelatedGaussian(np.full((4, 1), 5.0), np.eye(4), np.eye(4) / 4)
+    weights, found = candidates.network(Draw(body, 0, fitted))
+    expected, steps = 0.0, np.arange(-60, 61)
+    for name, w in weights.items():
+        if name in problem.network.last:
+            law = mean[name] + 5 * std[name], 4 * std[name]
+        elif body:
+            law = moved.mean[name], moved.std[name]
+        else:
+            law = mean[name], 2 ** (usual[name] / 4)
+        each = stats.norm.logpdf(
+            (w - mean[name]).reshape(-1, 1), 0, 2 ** ((usual[name] + steps) / 4)
+        )
+        shares = 1 / (1.5 * (abs(steps) + 1) * (abs(steps) + 2))
+        expected += stats.norm.logpdf(w, *law).sum() - special.logsumexp(each.sum(0), b=shares)
+    assert found == pytest.approx(expected, abs=1e-3)
+    assert candidates.scale_charge == 0
 
 
 def certified(x, y, loss):
