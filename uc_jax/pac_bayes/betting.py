@@ -28,7 +28,7 @@ from uc_jax.losses import Loss, zero_one
 from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.units import Units
 
-_BETS = np.float32(1 / (1 + np.exp(-np.linspace(-6, 6, 37))))
+_BETS = 1 / (1 + np.exp(-np.linspace(-6, 6, 37, dtype=np.float32)))
 # No stratum's mean gain or share of the nats falls under this part of the largest: 0 would stay.
 _LEAST = 1e-3
 
@@ -88,7 +88,7 @@ class BettingBound:
             return None
         upper, problem = problem.loss.upper, problem.standardised()
         loss, repeats, y = problem.loss, problem.findings.bound, np.asarray(problem.points.y)
-        strata = np.int32(y) if loss.is_balanced else np.zeros(len(y), np.int32)
+        strata = y if loss.is_balanced else np.zeros(len(y), np.int32)
         groups = np.arange(len(y)) if repeats.groups is None else repeats.groups
         kept, (present, seen) = repeats.samples()[-1], np.unique(strata[rows], return_inverse=True)
         counted = Units.of(strata[kept], groups[kept]).strata
@@ -96,8 +96,9 @@ class BettingBound:
         is_joint, constants = repeats.groups is None, np.log(2 * np.sqrt(n))
         overhead = constants.sum() if is_joint else constants.max() + math.log(len(n))
         overhead -= math.log(problem.settings.delta)
-        numbers, unit = (n, problem.target_scale, overhead), upper / loss.upper if upper else 1.0
-        return cls(Units.of(seen, groups[rows]), *map(np.float32, numbers), unit, loss, is_joint)
+        numbers = np.float32(n), np.float32(problem.target_scale), np.float32(overhead)
+        unit = upper / loss.upper if upper else 1.0
+        return cls(Units.of(seen, groups[rows]), *numbers, unit, loss, is_joint)
 
     @property
     def counts_errors(self) -> bool:

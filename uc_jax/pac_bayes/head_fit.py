@@ -120,7 +120,7 @@ def fit_head(
     zeros = np.zeros(is_label.shape, np.float32)
     std = np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30))
     features = head_margins.features_of(x, std, axes)
-    numbers = map(np.float32, (prior.mean.T / prior.std, n, overhead))
+    numbers = np.float32(prior.mean.T / prior.std), np.float32(n), np.float32(overhead)
     objective = jax.device_put(_Objective(x, is_label, features, axes, *numbers, bound, *smoothed))
     state = _Iterate(np.float32(start.mean.T), np.float32(start.factor) ** 2, zeros + 1, zeros)
     tiles_of, distance = head_margins.tiler(labels, classes, len(axes)), zeros + np.inf

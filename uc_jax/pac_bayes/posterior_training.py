@@ -87,8 +87,8 @@ def train_posterior(
         overhead += math.log(2 * math.sqrt(n) / (PAC_BAYES_SHARE * settings.delta))
     usual = usual_powers(problem, mean)
     deviations = {name: scales.deviation(power, ()) for name, power in usual.items()}
-    numbers = mean, deviations, n, overhead, settings.learning_rate, not learnt
-    fixed = _Fixed(*jax.tree.map(lambda x: np.asarray(x, np.float32), numbers), bound=bound)
+    fixed = _Fixed(mean, deviations, n, overhead, settings.learning_rate, not learnt, None)
+    fixed = jax.tree.map(lambda x: np.asarray(x, np.float32), fixed)._replace(bound=bound)
     variables = _initial(mean, deviations, problem.start)
     running = bound.no_tally() if bound else (np.float32(0.5), np.float32(1))
     state = _State(variables, zero_moments(_adam(1.0), variables), running)

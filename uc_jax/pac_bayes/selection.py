@@ -78,13 +78,11 @@ def select_draw(
 
     def with_head(body: int) -> tuple[Draw, float]:
         values, ratio = candidates.body(body)
-        inputs = (
-            (x, y)
-            if is_linear
-            else (run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()])
-        )
+        inputs, targets = x, y
+        if not is_linear:
+            inputs, targets = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
         given = loss, bound, n, overhead + ratio
-        return _select_head(candidates, body, heads, *inputs, *given, progress)
+        return _select_head(candidates, body, heads, inputs, targets, *given, progress)
 
     kept = [body, 0] if candidates.has_random_features else [body]
     return min(map(with_head, kept), key=lambda scored: scored[1])

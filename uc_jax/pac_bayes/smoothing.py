@@ -47,7 +47,7 @@ def successes(key: jax.Array, log_chances: jax.Array, draws: int) -> jax.Array:
     return jnp.float32(uniform < jnp.exp(log_chances)[:, None])
 
 
-def blur(targets: str) -> float:
+def blur(targets: str | None) -> float:
     """The noise that smooths outputs with none of their own, relative to their scale."""
     return 0.05 if targets == "values" else 0.5
 
@@ -70,7 +70,9 @@ def smoothed(values: jax.Array, mean: jax.Array, std: jax.Array, noise: jax.Arra
     return average + (change / fixed(std)).sum(axis=1)
 
 
-def convex_loss(targets: str, outputs: jax.Array, y: jax.Array, scale: jax.Array) -> jax.Array:
+def convex_loss(
+    targets: str | None, outputs: jax.Array, y: jax.Array, scale: jax.Array
+) -> jax.Array:
     """Each row's usual training loss for this kind of target, which has a slope everywhere.
 
     It leads the first steps, since a capped or flat loss gives no sign of a distant target. It is
