@@ -67,7 +67,7 @@ def test_the_balanced_error_replaces_a_folders_figures():
         "data.csv", index=False
     )
     drawn = certify("--loss=balanced")
-    assert drawn["certificate"] == drawn["balanced"] < drawn["baseline"] == 0.5
+    assert drawn["certificate"] == drawn["balanced"] < drawn["baseline"] == pytest.approx(0.5)
     assert drawn["per_class"].keys() == {"<rare>", "usual"}
     assert "<td>&lt;rare&gt;</td>" in Path("out/report.html").read_text()
     assert verify() == 0
