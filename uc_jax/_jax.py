@@ -132,13 +132,20 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
     return call
 
 
-def trace_afresh(function: Callable[..., Any], *args: Any) -> ClosedJaxpr:
-    """The jaxpr of a user's function as it is now.
+@contextlib.contextmanager
+def fresh_traces(version: Hashable = None) -> Iterator[None]:
+    """Makes `jit`, `scan`, `cond` and `checkpoint` trace again.
 
-    `jit`, `scan`, `cond` and `checkpoint` remember a trace by the identity of their function, and
-    with it whatever that closed over at the time. Here they all trace again.
+    They remember a trace by the identity of their function, and with it whatever that closed over
+    at the time. An operation that runs here is compiled again, but only once for each `version`.
     """
-    with _GENERATION(object()), _GUARDED(_GUARDED.value or _can_guard()):
+    with _GENERATION(object() if version is None else version):
+        yield
+
+
+def trace_afresh(function: Callable[..., Any], *args: Any) -> ClosedJaxpr:
+    """The jaxpr of a user's function as it is now."""
+    with fresh_traces(), _GUARDED(_GUARDED.value or _can_guard()):
         return jax.make_jaxpr(function)(*args)
 
 

@@ -14,6 +14,7 @@ import pytest
 from uc_jax import InputError, bounds, cli, data, experiments, measures, networks, runs
 from uc_jax.experiments import Execution, load_run, load_sweep_table, run_sweep
 from uc_jax.experiments.sweep import run as sweep_run
+from uc_jax.experiments.sweep.parts import Parts
 from uc_jax.experiments.sweep.table import Layout
 from uc_jax.runs.samplers import Sampler
 from uc_jax.training import program
@@ -399,3 +400,11 @@ def test_full_batch_epochs_in_one_program_are_those_taken_one_by_one(
         histories.append(load_run(tmp_path / str(limit) / FIRST).history)
     assert len(histories[0]) > 5
     pd.testing.assert_frame_equal(*histories, rtol=1e-4)
+
+
+def test_an_edit_reaches_a_bad_sample_that_jax_has_compiled(monkeypatch):
+    points = data.Dataset(np.ones((2, 3), np.float32), np.arange(2, dtype=np.int32))
+    bad_sample = jax.jit(lambda given: data.Dataset(KNOBS["flip"] * given.x, given.y))
+    for flip in -1.0, 2.0:
+        monkeypatch.setitem(KNOBS, "flip", flip)
+        assert (Parts(bad_sample=bad_sample).bad_points(points, 2).x == flip).all()

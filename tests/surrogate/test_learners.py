@@ -105,3 +105,14 @@ def test_one_step_is_descent_on_the_linear_loss_and_the_rate_can_be_differentiat
 def test_unusable_arguments_are_named(call, cause):
     with pytest.raises(InputError, match=cause):
         call()
+
+
+def test_an_edit_reaches_a_learner_that_jax_has_compiled():
+    knobs, setting = {"sign": 1.0}, surrogate.Setting(m=4, noise_dim=3)
+    learner = jax.jit(lambda x, y: knobs["sign"] * (y @ x))
+    errors = []
+    for knobs["sign"] in 1.0, -1.0:
+        found = surrogate.simulate(jax.random.key(0), setting, trials=1, learner=learner)
+        errors.append(found.test_error[0])
+    assert errors[0] < 0.5
+    assert sum(errors) == pytest.approx(1)

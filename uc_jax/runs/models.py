@@ -15,11 +15,11 @@ from flax import traverse_util
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import jit_by_jaxpr
+from uc_jax._jax import fresh_traces, jit_by_jaxpr
 from uc_jax._keys import identity_key
 from uc_jax.data import Dataset
 from uc_jax.networks.linen import apply_in_training, inference_fn, initialised
-from uc_jax.networks.mlp import Params
+from uc_jax.networks.mlp import MLP, Params
 from uc_jax.networks.statistics import path_name
 from uc_jax.runs import planning
 from uc_jax.training.checks import checked_data
@@ -81,7 +81,9 @@ def architecture_of(module: Any, example: np.ndarray, classes: int) -> Architect
             f"a sweep or a study trains linen modules, and not a {type(module).__name__}: train "
             "other models yourself, and give them to a study as checkpoints"
         )
-    initialise = jit_by_jaxpr(functools.partial(initialised, module))
+    initialise: Callable[..., Params] = functools.partial(initialised, module)
+    is_built_in = type(module) in (MLP, ReluNetwork)
+    initialise = jit_by_jaxpr(initialise if is_built_in else fresh_traces()(initialise))
     try:
         shapes = jax.eval_shape(initialise, identity_key(), example)
     except Exception as error:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks, _jax
-from uc_jax._jax import jit, jit_by_jaxpr
+from uc_jax._jax import fresh_traces, jit, jit_by_jaxpr
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import is_traced
 from uc_jax.surrogate.direct import choose_tiling, direct_trial
-from uc_jax.surrogate.distributions import is_symmetric
+from uc_jax.surrogate.distributions import NOISES, is_symmetric
 from uc_jax.surrogate.exact import exact_trial
 from uc_jax.surrogate.general import is_traceable, measure, weights_of
-from uc_jax.surrogate.learners import Learner, one_step
+from uc_jax.surrogate.learners import Learner, logistic, min_norm, one_step
 from uc_jax.surrogate.model import (
     MAX_TEST_POINTS,
     MAX_TRIAL_ENTRIES,
@@ -178,6 +178,11 @@ def _simulate_any(
 
         return _map_trials(one, key, trials, _chunks(trials, held))
 
+    # JAX may hold traces of a user's functions from before an edit.
+    if setting.noise not in NOISES.values():
+        run = fresh_traces()(run)
+    elif learner not in (one_step, min_norm, logistic):
+        learner = fresh_traces()(learner)
     return jit_by_jaxpr(run)(key, setting, points)
 
 

@@ -17,7 +17,8 @@ from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params, to_layers
 from uc_jax.training.batches import TILE, padded
 from uc_jax.training.checks import checked_data
-from uc_jax.training.steps import Method, TrainingLoss, each_example
+from uc_jax.training.steps import Method, TrainingLoss, each_example, tracing
+from uc_jax.training.versions import as_of_now
 
 # `evaluate` puts at most so many rows and entries on the device at a time.
 _CHUNK_ROWS, _CHUNK_ENTRIES = 2048, 2**25
@@ -67,7 +68,8 @@ def evaluate(
     Returns:
         The margins and losses, from which the error follows.
     """
-    data, method = checked_data(model, params, data), Method(model, loss=loss)
+    data = checked_data(model, params, data)
+    method = as_of_now(Method(model, loss=loss), params, data.x)
     if not is_outermost():
         return Evaluation(*_evaluate_all(method, params, data))
     rows = max(min(_CHUNK_ROWS, _CHUNK_ENTRIES // data.x[0].size) // TILE, 1) * TILE
@@ -80,7 +82,8 @@ def evaluate(
 def logits_of(model: nn.Module, params: Params, x: jax.Array) -> jax.Array:
     """A batch's logits in inference mode, of shape (points, outputs)."""
     if type(model) is not MLP:
-        return jnp.asarray(inference_fn(model)(params, x)).reshape(len(x), -1)
+        with tracing(model):
+            return jnp.asarray(inference_fn(model)(params, x)).reshape(len(x), -1)
     # With a column for each point, a CPU vectorises the narrow last layer too.
     z = x.T
     for index, (kernel, bias) in enumerate(to_layers(params)):

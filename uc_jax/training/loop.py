@@ -30,6 +30,7 @@ from uc_jax.training.steps import (
 )
 from uc_jax.training.stopping import MAX_EPOCHS, StoppingRule, held_out
 from uc_jax.training.trainer import Trainee, train_runs
+from uc_jax.training.versions import as_of_now, optimizer_as_of
 
 
 @host_only("training.train_epoch")
@@ -93,6 +94,7 @@ def train(
     start = Snapshot.initial(optimizer, params)
     batch = _batch(batch_size, n_train, start.state[1])
     method = Method(model, optimizer, loss, batch, max_epochs, shuffle)
+    method = as_of_now(method, params, data.x, start.state[1])
     run = _Reporting(data, stopping, start, key, on_epoch=on_epoch)
     last = next(train_runs(method, [run])).snapshot
     return last._replace(kept=jax.device_put(last.kept)).result(n_train)
@@ -134,7 +136,8 @@ def train_epoch(
     opt_state = with_slow_weights(opt_state, trained_part(params))
     size, state = len(data.y), widened(given := (params, opt_state))
     batch = _batch(batch_size, size, opt_state)
-    method, rate = compiled_form(Method(model, optimizer, loss, batch), state[0])
+    method = as_of_now(Method(model, optimizer, loss, batch), params, data.x, opt_state)
+    method, rate = compiled_form(method, state[0])
     sample = jax.device_put(
         padded(data, padded_rows(size, data.x[0].size)) if is_outermost() else data
     )
@@ -156,7 +159,7 @@ def uses_blocked_form(optimizer: optax.GradientTransformation, params: Params) -
     >>> uses_blocked_form(optax.sgd(0.2), params), uses_blocked_form(optax.sgd(0.2, 0.9), params)
     (True, False)
     """
-    return constant_rate(optimizer, params) is not None
+    return constant_rate(optimizer_as_of(optimizer, object()), params) is not None
 
 
 def _batch(batch_size: int | None, points: int, opt_state: optax.OptState) -> int:

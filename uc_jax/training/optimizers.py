@@ -130,10 +130,12 @@ def is_elementwise(optimizer: optax.GradientTransformation) -> bool:
 def _trace(optimizer: Any, params: Params, opt_state: optax.OptState) -> ClosedJaxpr:
     """The update's program. Its first inputs are the gradient, and its first outputs the change."""
     arguments = params, opt_state, params, np.float32(0)
-    return jax.make_jaxpr(_update_on_any_loss, static_argnums=0)(optimizer, *arguments)
+    return jax.make_jaxpr(update_on_any_loss, static_argnums=0)(optimizer, *arguments)
 
 
-def _update_on_any_loss(optimizer: Any, *arguments: Any) -> Any:
+def update_on_any_loss(optimizer: Any, *arguments: Any) -> Any:
+    """`update` with a stand-in for `value_fn`, for tracing an optimizer without a model."""
+
     def any_loss(weights: Params) -> Any:
         return sum(leaf.sum() for leaf in jax.tree.leaves(weights))
 

@@ -1,5 +1,6 @@
 """The optimizer's steps, for any module, optimizer, loss and batch size."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from uc_jax._jax import is_outermost, jit
+from uc_jax._jax import fresh_traces, is_outermost, jit
 from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.linen import apply_in_training
 from uc_jax.networks.mlp import Params
@@ -48,6 +49,20 @@ def _identity(method: Method) -> tuple[Any, ...]:
     except TypeError:
         return id(method.model), *method[1:]
     return tuple(method)
+
+
+class VersionName(str):
+    """The name of one version of a user's module. It equals only itself."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+
+def tracing(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """The context to trace a model in. JAX may hold traces of an earlier version's helpers."""
+    return fresh_traces() if isinstance(model.name, VersionName) else contextlib.nullcontext()
 
 
 def compiled_form(method: Method, params: Params) -> tuple[Method, float | None]:
@@ -114,10 +129,11 @@ def step(
         return each_example(method.loss, logits, y).mean(where=counted), updated
 
     trained = trained_part(variables)
-    (value, updated), gradient = jax.value_and_grad(objective, has_aux=True)(trained)
-    updates, opt_state = update(
-        method.optimizer, gradient, opt_state, trained, value, lambda moved: objective(moved)[0]
-    )
+    with tracing(method.model):
+        (value, updated), gradient = jax.value_and_grad(objective, has_aux=True)(trained)
+        updates, opt_state = update(
+            method.optimizer, gradient, opt_state, trained, value, lambda moved: objective(moved)[0]
+        )
     return _updated(variables, {**updated, **optax.apply_updates(trained, updates)}), opt_state
 
 

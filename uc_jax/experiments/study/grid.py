@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
@@ -25,6 +26,7 @@ from uc_jax.runs.measuring import BATCH_SIZE, SiblingContext, Wanted, outcomes
 from uc_jax.runs.runner import Execution, run_grid
 from uc_jax.training import LossStopping, TrainResult
 from uc_jax.training.steps import Method
+from uc_jax.training.versions import as_of_now
 
 
 class Grid:
@@ -118,7 +120,11 @@ class Grid:
             offered = {name: getattr(run, name) for name in models.OF_THE_MODEL}
             arguments = models.taken_by(self._model, offered | {"classes": classes})
             module = models.built(self._model, arguments)
-        return models.architecture_of(module, example, classes)
+        found = models.architecture_of(module, example, classes)
+        if self._built_in:
+            return found
+        method = as_of_now(Method(module), found.shapes, example, optax.EmptyState())
+        return found._replace(module=method.model)
 
     def _run(self, name: str) -> Run:
         config, run = self.config, self._settings[name]

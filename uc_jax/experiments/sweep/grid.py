@@ -16,13 +16,7 @@ from uc_jax._options import run_settings
 from uc_jax.experiments.sweep import measurements
 from uc_jax.experiments.sweep.asked import Asked
 from uc_jax.experiments.sweep.config import AXES, OWN_RULE, SweepConfig, run_name, varied_in
-from uc_jax.experiments.sweep.parts import (
-    Parts,
-    model_digest,
-    module_as_of,
-    optimizer_as_of,
-    optimizer_digest,
-)
+from uc_jax.experiments.sweep.parts import Parts, model_digest, optimizer_digest
 from uc_jax.experiments.sweep.sources import SweepSource, open_source, points_digest
 from uc_jax.experiments.sweep.stored import CURVE_SEED, history_of
 from uc_jax.measures import Context
@@ -42,6 +36,7 @@ from uc_jax.training.optimizers import has_line_search
 from uc_jax.training.steps import Method, trained_part
 from uc_jax.training.stopping import held_out
 from uc_jax.training.traced_rule import rule_jaxpr
+from uc_jax.training.versions import module_as_of, optimizer_as_of
 
 
 class _Learner(NamedTuple):

@@ -14,6 +14,7 @@ import optax
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._jax import fresh_traces
 from uc_jax._keys import identity_key
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
@@ -24,7 +25,7 @@ from uc_jax.runs import models
 from uc_jax.runs.digests import digest, program_digest
 from uc_jax.runs.samplers import SampleFn
 from uc_jax.training import StoppingRule
-from uc_jax.training.optimizers import update
+from uc_jax.training.optimizers import update_on_any_loss
 from uc_jax.training.steps import trained_part, widened
 from uc_jax.training.stopping import held_out
 
@@ -108,7 +109,8 @@ class Parts:
         """The user's bad sample for these training points, checked."""
         assert self.bad_sample is not None
         try:
-            x, y = self.bad_sample(Dataset(np.array(points.x), np.array(points.y)))
+            with fresh_traces(self):
+                x, y = self.bad_sample(Dataset(np.array(points.x), np.array(points.y)))
         except Exception as error:
             reason = _checks.first_line(error)
             raise InputError(f"bad_sample must map a Dataset to a Dataset: {reason}") from error
@@ -152,12 +154,8 @@ def model_digest(architecture: models.Architecture, example: np.ndarray) -> str:
 
 def optimizer_digest(optimizer: optax.GradientTransformation, shapes: Params) -> str:
     """The hash of an optimizer's first state and of its update, for weights of these shapes."""
-
-    def any_loss(weights: Params) -> Any:
-        return sum(leaf.sum() for leaf in jax.tree.leaves(weights))
-
     params = jax.eval_shape(lambda variables: widened(trained_part(variables)), shapes)
-    step = functools.partial(update, optimizer, value_fn=any_loss)
+    step = functools.partial(update_on_any_loss, optimizer)
     try:
         start, state = (
             program_digest(optimizer.init, params),
@@ -169,35 +167,6 @@ def optimizer_digest(optimizer: optax.GradientTransformation, shapes: Params) ->
     except Exception as error:
         reason = _checks.first_line(error)
         raise InputError(f"the optimizer fails on this model's weights: {reason}") from error
-
-
-def module_as_of(module: nn.Module, version: str) -> nn.Module:
-    """The module with a name that equals only that of the same `version`.
-
-    Programs are looked up by a module's fields, which do not show an edited global.
-    """
-    return module.clone(name=_name_type(version)(module.name or type(module).__name__))
-
-
-@functools.cache
-def _name_type(version: str) -> type[str]:
-    class Name(str):
-        def __eq__(self, other: object) -> bool:
-            return isinstance(other, Name)
-
-        def __hash__(self) -> int:
-            return hash(version)
-
-    return Name
-
-
-@functools.lru_cache(64)
-def optimizer_as_of(
-    optimizer: optax.GradientTransformation, version: str
-) -> optax.GradientTransformation:
-    """The optimizer under an identity for each `version`, since programs are looked up by that."""
-    functions = functools.partial(optimizer.init), functools.partial(optimizer.update)
-    return optax.GradientTransformation(*functions)
 
 
 def _is_optimizer(given: Any) -> bool:
