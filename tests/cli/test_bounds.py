@@ -190,3 +190,19 @@ def test_a_regression_with_groups_from_a_network_or_from_its_predictions(folder,
     assert 5 < first == pytest.approx(second)
     assert cli.main([*common, *network, "--model=own_model.py:apply", "--loss_cap=7"]) != 0
     assert "--loss_cap is for" in capsys.readouterr().err
+
+
+def test_saved_predictions_are_read_exactly_beside_text_and_gaps(tmp_path, capsys):
+    generator = np.random.default_rng(0)
+    target = 10**7 + generator.permutation(10_000)[:40] * 100
+    table = {"site": generator.choice(["north", "south"], 40), "label": target}
+    table |= {"age": np.where(np.arange(40) % 7, generator.random(40), np.nan)}
+    pd.DataFrame(table | {"prediction": target + 0.25}).to_csv(tmp_path / "saved.csv", index=False)
+    flags = f"--test_logits={tmp_path / 'saved.csv'}", "--loss=absolute", "--loss_cap=1"
+    assert cli.main(["bounds", *flags, f"--out={tmp_path / 'out'}"]) == 0
+    found = json.loads((tmp_path / "out/bounds.json").read_text())
+    assert found["holdout_certificate"] > found["test_error"] == 0.25
+    assert "uncapped" not in capsys.readouterr().out
+    pd.DataFrame(table | {"prediction": "12 kg"}).to_csv(tmp_path / "saved.csv", index=False)
+    assert cli.main(["bounds", *flags, f"--out={tmp_path / 'out'}"]) == 2
+    assert "'prediction'" in capsys.readouterr().err

@@ -14,7 +14,6 @@ from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import HOLD_OUT, Assumptions
 from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.bounds.findings import assemble
-from uc_jax.bounds.prediction_columns import prediction_columns
 from uc_jax.bounds.rows import Entry, tabulate
 from uc_jax.bounds.table import Report
 from uc_jax.data.column_guards import training_sample
@@ -23,6 +22,7 @@ from uc_jax.data.groups import require_no_groups
 from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
 from uc_jax.data.options import DataOptions, listed_names
 from uc_jax.data.points import as_points, as_test_points
+from uc_jax.data.prediction_columns import prediction_recipe
 from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of, with_named_columns
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.sampled_columns import TableSample
@@ -195,15 +195,7 @@ def _read(
         return None
     if np.ndim(logits) not in (1, 2):
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(logits))}")
-    targets, origin = as_targets(f"the labels of {name}", y, kind), origin_of(logits)
-    target_names, dropped = list(map(str, getattr(y, "columns", ()))), []
-    # Of a file, only the scores of classes were picked as it was read.
-    if origin and origin.recipe.named and kind != "classes":
-        recipe, cells = origin.recipe, origin.cells
-        target_names, dropped, keep = recipe.labels, list(recipe.dropped), recipe.kept
-        logits = pd.DataFrame(np.asarray(logits), columns=recipe.encoded)
-        dropped = [x for x in dropped if cells is not None and x in cells and x != recipe.group]
-        logits = logits.assign(**{x: cells[x].to_numpy() for x in dropped if cells is not None})
+    targets = as_targets(f"the labels of {name}", y, kind)
     if hasattr(logits, "columns"):
         table, groups = _without_groups(name, with_named_columns(logits), groups)
         recipe = Recipe.of(name, list(table), DataOptions(keep_columns=listed_names(keep)))
@@ -212,9 +204,8 @@ def _read(
         elif kind == "classes":
             recipe = score_recipe(name, recipe, table, targets, classes)
         else:
-            names = prediction_columns(name, table.drop(columns=dropped), targets, target_names)
-            others = tuple(recipe.without(names))
-            recipe = dataclasses.replace(recipe, names=(*names, *others), dropped=others)
+            names = list(map(str, getattr(y, "columns", ())))
+            recipe = prediction_recipe(name, recipe, table, targets, names)
         scores = as_numbers(name, table[recipe.inputs]).to_numpy(float)
         logits = TableArray.of(scores, Origin(name, recipe, table[list(recipe.dropped)]))
     array, origin = to_numpy(logits), origin_of(logits)

@@ -198,7 +198,9 @@ class Report:
             A frame of text, in which certificates are rounded up.
         """
         columns = ["name", "kind", "value", "uncapped", "δ", "source", "note"]
-        return pd.DataFrame(map(_cells, self.rows), columns=columns)
+        table = pd.DataFrame(map(_cells, self.rows), columns=columns)
+        # Beside a capped loss, "uncapped" would pass for a limit on the loss without its cap.
+        return table if self.loss.is_zero_one else table.assign(uncapped="")
 
     def to_latex(self) -> str:
         """Gives the printed table as LaTeX, with each estimate's ±, and without the notes.
@@ -220,7 +222,7 @@ class Report:
         for kind, rows in table.groupby("kind", sort=False):
             lines += ["", self.meanings[str(kind)]]
             for name, _, value, uncapped, delta, source, note in rows.itertuples(index=False):
-                size = f"uncapped {uncapped}, δ = {delta}" if uncapped else ""
+                size = f"uncapped {uncapped}, " * bool(uncapped) + f"δ = {delta}" * bool(delta)
                 text = f"{joined(size, note)} [{source}]".strip()
                 lines.append(_wrapped(f"  {name:{width}} {value:>10}  ", text))
         if summary:

@@ -13,6 +13,7 @@ from uc_jax._checks import InputError
 from uc_jax.data import headerless
 from uc_jax.data.formats import columns, layouts, tables
 from uc_jax.data.options import DataOptions, Reading
+from uc_jax.data.prediction_columns import numeric_columns, prediction_recipe
 from uc_jax.data.recipe import Recipe, TableArray, names_of_width
 from uc_jax.data.scores import score_recipe
 from uc_jax.data.targets import as_targets
@@ -36,7 +37,7 @@ def read_labelled_table(
         options: how it is read, and what becomes of its columns.
         like: the training file's recipe, if this is a test file.
         quiet: whether to say nothing of the columns that are left out or empty.
-        logits: whether the inputs are a model's scores, one column for each class.
+        logits: whether the inputs are a model's outputs, one column for each class or value.
 
     Returns:
         The inputs, the targets, and the groups or None. Classes are as they are stored.
@@ -73,14 +74,17 @@ def read_labelled_table(
     if own.group:
         groups = as_groups(f"{own.group!r} in {path}", table[own.group], len(y), from_table=True)
     if like is None:
-        if logits and own.named and reading.targets == "classes":
-            own = score_recipe(str(path), own, table, y, reading.classes or None)
+        if logits and own.named:
+            own = _recipe_of_outputs(str(path), own, table, y, reading)
         like = own.fitted(path, table)
     elif like.named or like.label is None:
         table = _matched(path, table, like, [own.group])
     else:
         names_of_width(path, [list(like.names)], len(own.names))
     x = like.encode(path, table)
+    if logits and reading.targets == "values" and x.origin and not like.categories:
+        # In float32, large predictions could round toward their targets.
+        x = TableArray.of(columns.as_numbers(path, table[like.numeric]).to_numpy(float), x.origin)
     numbers = np.asarray(x)[:, : len(like.numeric)]
     if not reading.classes:
         _refuse_a_footer(path, table[like.inputs], numbers, y)
@@ -114,6 +118,18 @@ def read_unlabelled_table(
     if columns.ends_in_sums(numeric) and (abs(numeric[-1]) > abs(numeric[:-1]).max(axis=0)).any():
         raise InputError(f"the last row of {path} holds the sums of the others: remove it")
     return x
+
+
+def _recipe_of_outputs(
+    where: str, own: Recipe, table: pd.DataFrame, y: np.ndarray, reading: Reading
+) -> Recipe:
+    """Drops all but a model's outputs. While the kind of targets is open, it drops only text."""
+    if reading.targets == "classes":
+        return score_recipe(where, own, table, y, reading.classes or None)
+    if reading.targets:
+        return prediction_recipe(where, own, table, y, own.labels)
+    text = own.without([*own.ignored, *numeric_columns(table)])
+    return dataclasses.replace(own, categories={}, dropped=(*own.dropped, *text))
 
 
 def _refuse_a_footer(path: Path, inputs: pd.DataFrame, numbers: np.ndarray, y: np.ndarray) -> None:
