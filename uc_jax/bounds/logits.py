@@ -29,6 +29,7 @@ from uc_jax.data.sampled_columns import TableSample
 from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
 from uc_jax.data.targets import as_targets
 from uc_jax.data.units import as_groups
+from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.measures import Context
 from uc_jax.measures.context import PointScores
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
@@ -134,8 +135,6 @@ def report_logits(
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(first))}")
     kind = losses.declared_targets(loss) or ("classes" if classes is not None else None)
     kind = kind or losses.kind_of_targets(loss, targets, math.prod(np.shape(first)[1:]))
-    if isinstance(loss, losses.Loss):
-        loss = dataclasses.replace(loss, targets=kind)
     if isinstance(groups, str) and groups_test is None and logits_test is not None:
         groups, groups_test = None if logits is None else groups, groups
     train = _read("logits", logits, y, groups, kind, classes, [], ())
@@ -148,6 +147,10 @@ def report_logits(
     if test and test.sample:
         _require_new_groups(test.sample, train and train.sample)
     given: Any = train or test
+    if kind == "classes" and any(are_probabilities(part.x) for part in (train, test) if part):
+        refuse_probabilities(loss)
+    if isinstance(loss, losses.Loss):
+        loss = dataclasses.replace(loss, targets=kind)
     points = as_points(given.x, given.y, given.groups, targets=kind)
     held_out = as_test_points(
         points, *(test[:3] if test else [None]), natural_repeats=natural_repeats or not train

@@ -58,6 +58,15 @@ def kind_of_targets(loss: Loss | str | None, y: Any, outputs: int | None = None)
     )
 
 
+def refuse_probabilities(loss: Loss | str | None) -> None:
+    """For outputs that are probabilities. A loss must then declare that it takes their logits."""
+    if not declared_targets(loss):
+        raise InputError(
+            f"the outputs are probabilities, and the loss {named(loss).name} would get their "
+            'logits: write it for logits, and say so with Loss(..., targets="classes") or "labels"'
+        )
+
+
 def _tells_logits_apart(loss: Loss, classes: int) -> bool:
     """A regression's loss reads only the first output, or treats all outputs alike."""
     rising = np.linspace(-2, 2, classes, dtype=np.float32)

@@ -24,6 +24,7 @@ from uc_jax.graph.reading import read_graph
 from uc_jax.graph.structure import Graph
 from uc_jax.losses import Loss, zero_one
 from uc_jax.losses.loss import Targets
+from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.measures import operators
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sample
@@ -117,6 +118,8 @@ class Context(OutputContext):
             progress=progress,
         )
         self.targets = kind or self._inferred_targets()
+        if not kind and getattr(self.classifier, "ends_in_probabilities", False):
+            refuse_probabilities(self._loss)
         if classes is not None and not self.has_classes:
             raise InputError(f"the {self._loss.words} has no classes: leave out --classes")
 

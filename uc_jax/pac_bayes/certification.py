@@ -16,6 +16,7 @@ from uc_jax._tracing import host_only
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
 from uc_jax.losses.loss import Targets
+from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.assembly import assemble, draw_network
@@ -186,13 +187,12 @@ def certify(
         keep_columns=keep_columns,
         natural_repeats=settings.natural_repeats,
     )
-    loss = dataclasses.replace(loss, targets=cast(Targets, data.train.targets))
     designs, settings = resolve_defaults(
         seeds,
         data.train.x,
         data.train.units,
         settings,
-        regression=loss.targets == "values",
+        regression=data.train.targets == "values",
         default_cap=default_cap,
         built_in=apply_fn is None,
         hidden=hidden,
@@ -216,12 +216,14 @@ def certify(
         settings,
         split or data.split(seeds.key_for("split"), settings),
         model,
-        loss=loss,
+        loss=dataclasses.replace(loss, targets=cast(Targets, data.train.targets)),
         features=features,
         classes=classes,
         # Beside a trained network, a guess at which label is which logit could be wrong.
         indices_first=own_network is None or init_params is not None,
     )
+    if getattr(problem.network.classifier, "ends_in_probabilities", False):
+        refuse_probabilities(loss)
     notes = [DISCARDED] * (init_params is None and has_weights(apply_fn))
     notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
     problem = problem._replace(notes=[*notes, *problem.notes])
