@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
-from uc_jax import InputError, experiments, losses, pac_bayes, theory
+from uc_jax import InputError, bounds, experiments, losses, pac_bayes, theory
 from uc_jax.bounds.table import rounded_up
 from uc_jax.data import Dataset
 from uc_jax.pac_bayes.folder import read_fields
@@ -105,6 +105,42 @@ def test_a_regression_is_stored_without_its_targets_and_verified(regression, tmp
     targets = stored.design.targets._replace(shift=(VALUES.mean(),))
     moved = dataclasses.replace(stored, design=dataclasses.replace(stored.design, targets=targets))
     assert "centre and scale" in faults(moved, VALUES, {}, groups=GROUPS)
+
+
+@pytest.mark.slow
+def test_targets_that_were_rounded_on_their_way_through_text_still_verify(regression):
+    assert not regression.verify(KEY, X, np.nextafter(VALUES, 0), groups=GROUPS).faults
+
+
+@pytest.mark.slow
+def test_no_stored_setting_lets_a_groups_rows_count_as_independent(regression):
+    found, rows = regression.certificate, len(regression.split.bound)
+    draws = found.draws // found.n * rows
+    counted = round(found.errors / found.draws * draws), draws
+    by_rows = pac_bayes.finish_certificate(*counted, found.kl, rows, DELTA, found.charges)
+    changed = dataclasses.replace(
+        regression,
+        design=dataclasses.replace(regression.design, guarded=False),
+        certificate=found._replace(
+            certificate=8.0001 * by_rows.certificate, n=rows, errors=counted[0], draws=draws
+        ),
+    )
+    assert "n, δ or the draws" in faults(changed, VALUES, {}, groups=GROUPS)
+
+
+def test_a_loss_that_may_expect_probabilities_never_gets_their_logits_unasked():
+    def model(w, x):
+        return jax.nn.softmax(x @ w)
+
+    loss = losses.Loss(lambda p, y: jnp.minimum(1 - p[y], 1), 1, "doubt")
+    w, y = np.eye(3, dtype=np.float32), X.argmax(axis=1)
+    for call in (
+        lambda: pac_bayes.certify(KEY, model, 0 * w, X, y, loss=loss),
+        lambda: bounds.report(model, w, X, y, loss=loss),
+        lambda: bounds.report_logits(logits_test=special.softmax(X, 1), y_test=y, loss=loss),
+    ):
+        with pytest.raises(InputError, match="would get their logits"):
+            call()
 
 
 def test_monte_carlo_adds_other_losses_in_float64():

@@ -141,6 +141,4 @@ def find_threshold(
             size = math.exp(_LOG_SIZES[level - 1] + share * step)
             return Threshold(size, error, draws, goal.words)
         draws = min(math.ceil(draws * min(1.2 * (error / PRECISION) ** 2, 4)), effort.most)
-    raise NotApplicable(
-        f"no {symbol} from 1e-6 to 1000 raises {goal.words}, and no more"
-    )
+    raise NotApplicable(f"no {symbol} from 1e-6 to 1000 raises {goal.words}, and no more")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from uc_jax.bounds.holdout import drawn_limit, hold_out, worst_case
-from uc_jax.losses import Loss, baseline_of, mean_loss
+from uc_jax.losses import Loss, baseline_of, describe, mean_loss
 from uc_jax.pac_bayes import scales
 from uc_jax.pac_bayes.certificate import ROUND_UP, Certificate, finish_certificate, sentences
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
@@ -137,11 +137,9 @@ def about_the_data(problem: Problem) -> dict[str, Any]:
     outputs = problem.network.classifier.outputs
     repeated = repeats.note("points", "a point that the prior saw", worst_case(loss))
     words = loss.words
-    if words == loss.name:
-        # A user's bare name says neither that it is a loss, nor where it is capped.
-        words += (
-            f"{' loss' * ('loss' not in words.lower())}, with an upper limit of {loss.upper:.12g}"
-        )
+    if not describe(loss)["built_in"] and not loss.is_zero_one:
+        # The limit is part of the claim, and a user's name for a loss does not give it.
+        words += f", with an upper limit of {loss.upper:.12g}"
     return {
         "notes": (*problem.notes, *sentences([repeated])),
         "baseline": baseline_of(np.asarray(problem.points.y), loss, repeats.groups, outputs),

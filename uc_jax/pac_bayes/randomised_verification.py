@@ -52,7 +52,7 @@ def check_randomised(
     fresh, repeats, n = found.certificate, problem.findings.bound, len(found.errors)
     # With no guards a few natural repeats counted as independent, and they may still.
     if not stored.design.guarded and np.sum(repeats.twins | repeats.copies) <= max(5, n / 100):
-        repeats = Repeats(np.zeros(n, bool), np.zeros(n, bool))
+        repeats = Repeats(np.zeros(n, bool), np.zeros(n, bool), repeats.groups)
     if progress:
         progress("explicit draws", 0, 1)
     rows, wrong = _explicit_draws(for_explicit, problem, posterior, fresh.draws)

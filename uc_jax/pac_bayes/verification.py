@@ -30,6 +30,7 @@ from uc_jax.pac_bayes.randomised_verification import check_randomised
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split, split_by
 from uc_jax.pac_bayes.stored_model import require_fitting, stored_function
+from uc_jax.pac_bayes.targets import TargetTransform
 
 if TYPE_CHECKING:
     from uc_jax.pac_bayes.result import Certified
@@ -183,11 +184,24 @@ def _prior_checks(
         "the inputs' scaling is not the one that the data gives": is_scaled_alike,
         "the loss's cap or limit is not the one that the data gives": problem.design.loss
         == stored.design.loss,
-        "the target's centre and scale are not those that the data gives": problem.design.targets
-        == stored.design.targets,
+        "the target's centre and scale are not those that the data gives": _are_alike(
+            problem.design.targets, stored.design.targets
+        ),
         "the prior's mean is not the one that its seed gives": learnt
         or same(problem.initial, prior.mean),
         "the posterior moves weights that the prior fixes": all(
             same({x: weights[x]}, {x: mean[x]}) and not std[x].any() for x in fixed
         ),
     }
+
+
+def _are_alike(fresh: TargetTransform, stored: TargetTransform) -> bool:
+    """A trip through text moves a float32 target, and so the centre, by a rounding error."""
+    if (
+        fresh.shift is None
+        or fresh.scale is None
+        or np.shape(stored.shift) != np.shape(fresh.shift)
+    ):
+        return fresh == stored
+    moved = abs(np.subtract(fresh.shift, np.array(stored.shift))) / fresh.scale
+    return fresh._replace(shift=stored.shift) == stored and bool((moved <= 1e-4).all())
