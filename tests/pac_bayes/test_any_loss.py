@@ -128,6 +128,29 @@ def test_no_stored_setting_lets_a_groups_rows_count_as_independent(regression):
     assert "n, δ or the draws" in faults(changed, VALUES, {}, groups=GROUPS)
 
 
+@pytest.mark.slow
+def test_invented_side_figures_are_rejected(regression):
+    limit = regression.certificate._replace(prior_holdout_certificate=0.01)
+    changed = dataclasses.replace(regression, certificate=limit)
+    assert regression.drawn.at_upper > 0.01
+    found = faults(changed, VALUES, {"at_upper": 0.0}, groups=GROUPS)
+    assert "has no hold-out bound" in found
+    assert "reach the upper limit" in found
+
+
+@pytest.mark.slow
+def test_a_folder_with_no_number_in_a_numbers_place_is_refused(regression, tmp_path):
+    path = regression.save(tmp_path) / "certificate.json"
+    stored = json.loads(path.read_text())
+    for part, change in [
+        ("drawn", {"certificate": None}),
+        ("design", {"targets": ["values", [], ["low"], [1]]}),
+    ]:
+        path.write_text(json.dumps(stored | {part: stored[part] | change}))
+        with pytest.raises(InputError, match="damaged"):
+            experiments.load_certificate(tmp_path)
+
+
 def test_a_loss_that_may_expect_probabilities_never_gets_their_logits_unasked():
     def model(w, x):
         return jax.nn.softmax(x @ w)

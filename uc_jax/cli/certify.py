@@ -137,6 +137,9 @@ def _verify(
     print(f"Recomputed:\n{summarise(found.fresh, found.drawn, found.own_network).details()}\n")
     if stored.own_network and not config.unlabelled:
         print("The disagreements were not recounted: give your own network and --unlabelled again.")
+    kinds = filter(None, (stored.certificate, stored.drawn, stored.own_network))
+    if not stored.design.test_fraction and any(x.holdout_certificate is not None for x in kinds):
+        print("The stored hold-out bounds were not checked: no folder identifies its test points.")
     if stored.design.given_prior:
         print("The prior's weights or split were given in Python, and are taken on trust.")
     verdict = f"rejected: {'; '.join(found.faults)}" if found.faults else "confirmed"

@@ -170,6 +170,8 @@ def _part_checks(
         and all(math.isclose(x, fresh.charges[name]) for name, x in stored.charges.items()),
         "the classes' counts are not those of the data": stored.class_counts is None
         or same("class_counts"),
+        "more rows reach the upper limit than the stored share": stored.at_upper is None
+        or stored.at_upper >= (fresh.at_upper or 0) - _SMOOTH - 1 / fresh.n,
         "the baseline is not the best constant's loss": stored.baseline is None
         or math.isclose(stored.baseline, fresh.baseline or 0, rel_tol=1e-3),
     }

@@ -259,7 +259,7 @@ def _tree(arrays: dict[str, Any], layout: Any, prefix: str = "") -> Params:
 def _parsed(kind: Any, fields: dict[str, Any]) -> Any:
     # A field that a folder lacks takes its default, which stands for the earlier behaviour.
     found = kind(**{name: fields[name] for name in kind._fields if name in fields})
-    return found._replace(notes=tuple(found.notes))
+    return found._replace(certificate=float(found.certificate), notes=tuple(found.notes))
 
 
 def _drawn(fields: dict[str, Any], classes: list[Any] | None) -> DrawnCertificate:

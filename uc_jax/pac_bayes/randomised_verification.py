@@ -72,6 +72,8 @@ def check_randomised(
             claimed.errors, claimed.draws
         )
     limit = claimed.prior_holdout_certificate
+    if limit is not None and found.prior_losses is None:
+        checks["a data-free prior has no hold-out bound"] = False
     if stored.design.guarded and limit is not None and found.prior_losses is not None:
         # A folder that compared no networks may hold this limit without its charges.
         paid = sum(problem.charges.values()) if stored.drawn and stored.drawn.compared else 0

@@ -35,7 +35,9 @@ class TargetTransform(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[Any]) -> "TargetTransform":
         """From its fields as JSON gives them back, with lists for tuples."""
-        return cls._make(tuple(x) if isinstance(x, list) else x for x in values)
+        kind, shape, *numbers = values
+        shift, scale = (x and tuple(map(float, x)) for x in numbers)
+        return cls(kind, tuple(shape), shift, scale)
 
     def restored(self, outputs: Any) -> Any:
         """Outputs of shape (points, outputs) in the target's units, as precise as they are."""
