@@ -61,6 +61,14 @@ def test_a_regression_on_groups_with_missing_cells(capsys):
     assert verify() == 0
 
 
+def test_verification_says_that_a_test_files_bound_goes_unchecked(capsys):
+    patients(0, 400).to_csv("data.csv", index=False)
+    patients(1, 100).to_csv("test.csv", index=False)
+    certify("--loss=absolute", "--loss_cap=10", "--group_column=patient", "--test_data=test.csv")
+    assert verify() == 0
+    assert "hold-out bounds were not checked" in capsys.readouterr().out
+
+
 def test_the_balanced_error_replaces_a_folders_figures():
     table = patients(0, 400).drop_duplicates("patient").drop(columns="patient")
     table.assign(label=np.where(table["label"] > 104, "<rare>", "usual")).to_csv(

@@ -137,7 +137,7 @@ def _verify(
     print(f"Recomputed:\n{summarise(found.fresh, found.drawn, found.own_network).details()}\n")
     if stored.own_network and not config.unlabelled:
         print("The disagreements were not recounted: give your own network and --unlabelled again.")
-    kinds = filter(None, (stored.certificate, stored.drawn, stored.own_network))
+    kinds: list[Any] = [x for x in (stored.certificate, stored.drawn, stored.own_network) if x]
     if not stored.design.test_fraction and any(x.holdout_certificate is not None for x in kinds):
         print("The stored hold-out bounds were not checked: no folder identifies its test points.")
     if stored.design.given_prior:

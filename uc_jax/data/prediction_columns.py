@@ -66,8 +66,8 @@ def prediction_recipe(
             raise InputError(f"{name!r} in {where} repeats the target, and is no prediction")
     if left := [x for x in table if x not in names]:
         _LOG.warning("Left out %s of %s, as no prediction.", ", ".join(map(repr, left[:30])), where)
-    order, dropped = (*names, *recipe.without(names)), (*recipe.dropped, *left)
-    return dataclasses.replace(recipe, names=order, categories={}, dropped=dropped)
+    ordered, dropped = (*names, *recipe.without(names)), (*recipe.dropped, *left)
+    return dataclasses.replace(recipe, names=ordered, categories={}, dropped=dropped)
 
 
 def numeric_columns(table: pd.DataFrame) -> list[str]:

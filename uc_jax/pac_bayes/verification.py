@@ -197,11 +197,7 @@ def _prior_checks(
 
 def _are_alike(fresh: TargetTransform, stored: TargetTransform) -> bool:
     """A trip through text moves a float32 target, and so the centre, by a rounding error."""
-    if (
-        fresh.shift is None
-        or fresh.scale is None
-        or np.shape(stored.shift) != np.shape(fresh.shift)
-    ):
+    if not (fresh.shift and stored.shift and len(fresh.shift) == len(stored.shift)):
         return fresh == stored
-    moved = abs(np.subtract(fresh.shift, np.array(stored.shift))) / fresh.scale
+    moved = abs(np.subtract(fresh.shift, stored.shift)) / np.array(fresh.scale)
     return fresh._replace(shift=stored.shift) == stored and bool((moved <= 1e-4).all())
