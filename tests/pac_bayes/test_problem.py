@@ -11,7 +11,7 @@ import pytest
 
 from uc_jax import losses, pac_bayes
 from uc_jax._checks import InputError
-from uc_jax.pac_bayes import Settings, certification
+from uc_jax.pac_bayes import Settings, built_in, certification
 from uc_jax.pac_bayes.guards import ZERO_MEAN_CHARGE
 
 KEY, N = jax.random.key(0), 256
@@ -216,3 +216,10 @@ def test_several_labels_are_predicted_as_rows_of_zeros_and_ones():
     wrong = (result.predict(X) != y)[result.split.bound].mean()
     assert result.drawn.train_error == pytest.approx(wrong, rel=1e-9)
     assert wrong < 0.15
+
+
+def test_units_on_few_columns_keep_the_variance_of_dense_ones():
+    kernel, order = np.random.default_rng(0).normal(size=(2, 6, 8000))
+    found = built_in._on_few_columns(kernel, order)
+    assert np.bincount((found != 0).sum(axis=0)).tolist() == [0, 4000, 2000, 0, 0, 0, 2000]
+    np.testing.assert_allclose(np.mean(found**2, axis=1), 1, atol=0.15)

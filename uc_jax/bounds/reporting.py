@@ -119,6 +119,7 @@ def report(
             NaN or passes its limit.
 
     Examples:
+        >>> import numpy as np
         >>> x, y, w = np.float32([[1, 0], [0, 2], [3, 0]]), [0, 1, 1], np.eye(2, dtype=np.float32)
         >>> mean = Measure("mean_margin", lambda context: context.margins.mean())
         >>> table = report(lambda w, x: x @ w, w, x, y, measures=["train_error", mean])

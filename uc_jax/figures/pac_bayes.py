@@ -90,7 +90,7 @@ def predictions(result: Certified) -> Figure:
     assert result.loss
     by_output = [rows for _, rows in result.predictions.groupby("output")]
     found, true = (np.transpose([x[name] for x in by_output]) for name in ("prediction", "target"))
-    return predictions_figure(found, true, result.loss, "of the n points")
+    return predictions_figure(found, true, result.loss, "counted points")
 
 
 def _class_rows(result: Certified) -> list[list[str]]:

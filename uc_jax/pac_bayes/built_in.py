@@ -16,6 +16,8 @@ from uc_jax.networks.mlp import Params, from_layers, to_layers
 from uc_jax.pac_bayes.design import Design, FeatureMap
 
 MAX_WEIGHTS = 10**8
+# Up to so many inputs are taken for a table's columns, each with a meaning of its own.
+_MOST_COLUMNS = 256
 
 
 def relu_network(params: Params, x: jax.Array) -> jax.Array:
@@ -29,7 +31,7 @@ def initial_params(design: Design, inputs: int, outputs: int, *, biased: bool) -
     """Normal hidden kernels that keep an input's length, and a last layer of zeros.
 
     If `biased`, hidden biases are drawn as their kernels are, so that the units do not all bend at
-    the inputs' centre. Otherwise they are 0.
+    the inputs' centre, and most of a table's first units read few columns. Otherwise they are 0.
     """
     *shapes, last = itertools.pairwise([inputs, *(design.hidden or ()), outputs])
     _checks.at_most("the number of weights", sum(map(math.prod, [*shapes, last])), MAX_WEIGHTS)
@@ -37,9 +39,25 @@ def initial_params(design: Design, inputs: int, outputs: int, *, biased: bool) -
     for index, (rows, units) in enumerate(shapes):
         noise = _normal(design.seeds.key_for(f"layer {index}"), (rows + biased, units))
         drawn = np.float32(math.sqrt(2 / units)) * np.asarray(noise)
-        layers.append((drawn[:rows], drawn[rows] if biased else np.zeros_like(drawn[0])))
+        kernel = drawn[:rows]
+        if biased and not index and design.features == "none" and rows <= _MOST_COLUMNS:
+            order = _normal(design.seeds.key_for("columns of units"), drawn.shape)
+            kernel = _on_few_columns(kernel, np.asarray(order)[:rows])
+        layers.append((kernel, drawn[rows] if biased else np.zeros_like(drawn[0])))
     layers.append((np.zeros(last, np.float32), np.zeros(outputs, np.float32)))
     return from_layers(layers)
+
+
+def _on_few_columns(kernel: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Half the units read one input, a quarter two, and the rest all, with the same variance.
+
+    A table's target is often near a sum of functions of one or two columns, which then cost few
+    nats. Each unit keeps the inputs that are least in its column of `order`.
+    """
+    rows, units = kernel.shape
+    counts = np.resize([1, 1, min(2, rows), rows], units)
+    is_kept = order.argsort(axis=0, kind="stable").argsort(axis=0) < counts
+    return np.where(is_kept, kernel * np.sqrt(rows / counts), 0).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
