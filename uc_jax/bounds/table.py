@@ -138,7 +138,7 @@ class Report:
             return f"This report has no {kind}, so it sets no limit on the network's {what}."
         what += "," * ("," in what) + " on a new group" * (self.unit == "groups")
         best, delta = min(rows, key=lambda row: row.value), math.fsum(row.delta for row in rows)
-        if not best.vacuous and delta < 1:
+        if best.value < self.loss.upper and delta < 1:
             among = f", the least of {len(rows)}" * (len(rows) > 1)
             # The note may say that the test points are not distributed as the training points are.
             note = best.note.removeprefix(f"the {self.loss.words}").lstrip(", ")
@@ -147,7 +147,7 @@ class Report:
                 f"The network's {what} is at most {rounded_up(best.value)}, except with "
                 f"probability δ = {delta:g} ({best.name}{among}{note}).{self._context(best.value)}"
             )
-        if not all(x.vacuous for x in known):
+        if any(x.value < self.loss.upper for x in known):
             return "Some certificates are below 1. The table gives each with its own δ."
         advice = "" if held_out else " Test points would give a hold-out certificate."
         limit = f"{what} to less than {self.loss.upper:g}"
