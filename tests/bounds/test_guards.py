@@ -148,8 +148,7 @@ def test_random_weights_are_not_taken_for_trained_ones_on_easy_data():
         for _ in range(150)
     )
     assert (
-        sum(reference._predicts(classifier.replacing(w), as_inputs("x", x), Y) for w in draws)
-        <= 1
+        sum(reference._predicts(classifier.replacing(w), as_inputs("x", x), Y) for w in draws) <= 1
     )
 
 
