@@ -82,7 +82,7 @@ def report(
             `train_error` and `test_error` are then in its units. The certificates from the
             training points are for the 0-1 loss alone. With classes and test points, each class's
             error and the balanced error get a limit under any loss.
-        loss_cap: for "absolute" and "squared", the cap on |y - f(x)|. By default it is taken from
+        loss_cap: for "absolute" and "squared", the cap on the error. By default it is taken from
             the training targets.
         smoothing: for "log", the weight of the uniform distribution. By default 0.01.
         groups: each training point's group, such as its patient. Groups, and not points, must then
