@@ -164,7 +164,7 @@ def test_scaling_and_rotation_keep_the_priors_function_and_the_scaling_is_paid_f
     found = pac_bayes.certify(
         KEY, apply_fn, w.T if transposed else w, x, y, pac_bayes.Settings(**SMALL), **options
     )
-    _, shift, scale, rotation = found.transform
+    shift, scale, rotation = found.transform[1:4]
     scaled = (x.reshape(N, -1) - shift) / scale
     np.testing.assert_allclose(
         apply_fn(found.prior.mean, found.transform(x)), scaled @ w, atol=1e-4

@@ -196,7 +196,8 @@ def test_a_regression_predicts_what_was_counted_in_any_units(offset, size):
     predicted = result.predict(frame.assign(y=y, patient="A").iloc[:, ::-1])
     capped = np.minimum((predicted - y) ** 2, result.design.loss["upper"])[result.split.bound]
     assert result.drawn.train_error == pytest.approx(capped.mean(), rel=1e-9, abs=0)
-    assert capped.mean() < np.var(y) / 4
+    # A network that had lost the targets to rounding would be no better than a constant.
+    assert capped.mean() < 0.75 * result.drawn.baseline
 
 
 @pytest.mark.slow
