@@ -80,8 +80,7 @@ def test_a_relu_network_nears_its_best_single_unit_and_stays_below_the_frobenius
 @pytest.mark.usefixtures("numpy_semantics")
 @pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "torch"])
 def test_a_module_of_any_framework_is_a_class(signs, framework):
-    import equinox
-    import torch
+    equinox, torch = map(pytest.importorskip, ("equinox", "torch"))
     from flax import linen, nnx
 
     model, params = {

@@ -6,6 +6,7 @@ nothing that it reads, held-out points included, can change the weights of a lat
 
 import dataclasses
 import functools
+import threading
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -15,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import KeyedJaxpr, keyed, map_equations, trace_afresh
+from uc_jax._jax import KeyedJaxpr, keyed, map_equations, trace_afresh, trace_context
 from uc_jax.networks.mlp import Params
 from uc_jax.training.stopping import BUILT_IN, Decision, Progress, StoppingRule, held_out
 
@@ -56,7 +57,7 @@ class RuleProgram:
 
 
 # Equal programs are one object, so that no epoch spends time on comparing them.
-_program = functools.cache(RuleProgram)
+_program, _PROGRAM_LOCK = functools.cache(RuleProgram), threading.Lock()
 
 
 class TracedRule(NamedTuple):
@@ -85,13 +86,16 @@ def trace_rule(
         rows: the rows to which its sample is padded, if it is.
     """
     if type(rule) in BUILT_IN:
-        return _built_in(cast(Any, rule), size, max_epochs, rows, jax.sharding.get_abstract_mesh())
+        return _built_in(cast(Any, rule), size, max_epochs, rows, trace_context())
     return _split(*_trace(rule, variables, size, max_epochs, rows), variables)
 
 
 @functools.lru_cache(1024)
-def _built_in(rule: StoppingRule, size: int, max_epochs: int, rows: int, mesh: Any) -> TracedRule:
-    """These read no weights and close over nothing, so the runs of a grid can share a trace."""
+def _built_in(rule: StoppingRule, size: int, max_epochs: int, rows: int, _: Any) -> TracedRule:
+    """These read no weights and close over nothing, so the runs of a grid can share a trace.
+
+    The last argument is JAX's settings. A trace records them, and would not equal a later one.
+    """
     return _split(*_trace(rule, None, size, max_epochs, rows), None)
 
 
@@ -117,7 +121,10 @@ def _split(closed: ClosedJaxpr, out_of: float, variables: Params) -> TracedRule:
     read = {i: x for i, x in enumerate(jaxpr.invars[len(initial) :]) if x in used}
     inputs = [*numbers, *read.values()]
     jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, outvars=outputs)
-    return TracedRule(_program(keyed(jaxpr, "rule"), tuple(read)), [*numbers.values()], out_of)
+    # Two devices' threads that both missed the cache would each make their own.
+    with _PROGRAM_LOCK:
+        program = _program(keyed(jaxpr, "rule"), tuple(read))
+    return TracedRule(program, [*numbers.values()], out_of)
 
 
 def rule_jaxpr(rule: StoppingRule, variables: Params, size: int, max_epochs: int) -> ClosedJaxpr:
