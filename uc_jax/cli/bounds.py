@@ -74,10 +74,7 @@ def run(values: FlagValues) -> None:
     elif not (given.params or given.model):
         raise InputError("name the weights with --params")
     loss = import_loss(given.loss)
-    # A wrong name, cap or smoothing is refused before the files are read.
-    losses.named(
-        loss, 1 if losses.needs_cap(loss, given.loss_cap) else given.loss_cap, given.smoothing
-    )
+    given.check_loss(loss)
     folder = flags.destination(values, "bounds report").folder()
     flags.build(Devices, values).start()
     found = _of_logits(given, loss) if from_logits else _of_network(given, loss)

@@ -8,7 +8,7 @@ from typing import Any
 from uc_jax._checks import InputError
 from uc_jax._options import option
 from uc_jax.losses import built_in
-from uc_jax.losses.loss import Loss
+from uc_jax.losses.loss import Loss, Targets
 
 _FIXED = {
     loss.name: loss
@@ -35,6 +35,19 @@ class LossOptions:
         "With --loss=log, the weight of the uniform distribution that is mixed into the "
         f"predicted probabilities. By default {built_in.SMOOTHING}.",
     )
+
+    def check_loss(self, loss: Loss | str) -> Targets | None:
+        """Refuses a wrong name, cap or smoothing, which needs no data.
+
+        Args:
+            loss: the value of `--loss`, or the `Loss` that was imported for it.
+
+        Returns:
+            The kind of targets that the loss declares, or None if the data must tell.
+        """
+        # Any cap stands in for the default one, which is taken from the data.
+        cap = 1 if needs_cap(loss, self.loss_cap) else self.loss_cap
+        return named(loss, cap, self.smoothing).targets
 
 
 def named(
