@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,15 +20,6 @@ from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
 Run = Callable[[Params, Sequence[jax.Array]], jax.Array]
-
-
-def require(package: str) -> Any:
-    """Imports an optional dependency."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        wanted = "onnx onnxruntime" if package.startswith("onnx") else package
-        raise InputError(f"this model needs {package}: pip install {wanted}") from error
 
 
 def as_numpy(x: Any) -> Any:

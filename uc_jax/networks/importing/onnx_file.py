@@ -10,6 +10,7 @@ import numpy as np
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._extras import require
 from uc_jax._tracing import host_only
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
@@ -69,7 +70,7 @@ def from_onnx(path: str | os.PathLike[str], example: Any = None) -> tuple[ApplyF
             batch, the file is in training mode or has 16-bit weights, or it is not clear what the
             logits are.
     """
-    onnx, runtime = checking.require("onnx"), checking.require("onnxruntime")
+    onnx, runtime = require("onnx", "this model"), require("onnxruntime", "this model")
     model = _load(onnx, path)
     program, params, fixed, facts = _translated(onnx, model)
     given = _random(program.inputs) if example is None else checking.as_numpy(example)
@@ -136,7 +137,7 @@ def _load(onnx: Any, path: Any) -> Any:
     if not model.graph.input or not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph with inputs and outputs")
     if model.functions:
-        model = checking.require("onnx.inliner").inline_local_functions(model)
+        model = require("onnx.inliner", "this model").inline_local_functions(model)
     if 0 < (opset := _opset(model)) < _OLDEST_OPSET:
         try:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)

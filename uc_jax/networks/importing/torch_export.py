@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
+from uc_jax._extras import require
 from uc_jax._tracing import host_only
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing import checking
@@ -60,7 +61,7 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
             the batch, dropout or a buffer's update stays on in eval mode, or it is not clear what
             the logits are.
     """
-    torch = checking.require("torch")
+    torch = require("torch", "this model")
     example = checking.as_numpy(example)
     own = copied(module)
     is_double = any(x.dtype == torch.float64 for x in (*own.parameters(), *own.buffers()))
