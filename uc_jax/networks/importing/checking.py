@@ -19,6 +19,8 @@ from uc_jax.networks.importing.torch_module import from_tensor
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
+# Past this many outputs for a point, as a language model has, points are compared one by one.
+_MANY_OUTPUTS = 2**15
 Run = Callable[[Params, Sequence[jax.Array]], jax.Array]
 
 
@@ -83,6 +85,7 @@ def checked(
         for collection, arrays in params.items()
         if arrays or collection == "params"
     }
+    is_large = expected[0].size > _MANY_OUTPUTS
     failures, program = [], with_exact_remainders(program)
     for run in _candidates(program, fixed):
         apply_fn = _as_apply_fn(program, run)
@@ -101,8 +104,9 @@ def checked(
                 listed=lambda x: in_order(program.inputs, x),
                 function=functools.partial(apply_fn, own),
                 compiled=functools.partial(
-                    in_batches, functools.partial(compiled, own), len(rows[0])
+                    in_batches, functools.partial(compiled, own), 1 if is_large else len(rows[0])
                 ),
+                batch=1 if is_large else source.batch,
             )
             return apply_fn, params
     # Of the two candidates, report on the one that runs the program as it was written.

@@ -82,6 +82,7 @@ class Translation(NamedTuple):
         nodes: the operations, in an order in which they can run.
         output: the name of the logits.
         learnt: the constants that are single numbers, and may have been learnt.
+        check: refuses arrays of shapes for which the operations do not hold.
     """
 
     inputs: list[Input]
@@ -90,9 +91,11 @@ class Translation(NamedTuple):
     nodes: list[Call]
     output: str
     learnt: frozenset[str] = frozenset()
+    check: Callable[[Sequence[jax.Array]], None] = lambda arrays: None
 
     def run(self, params: Params, arrays: Sequence[jax.Array]) -> jax.Array:
         """The output, for an array for each of `inputs`."""
+        self.check(arrays)
         values: dict[str, Any] = dict(self.constants)
         # JAX would take a NumPy scalar for a number in the code, and not for an array from outside.
         values |= {x: jnp.asarray(values[x].ravel()).reshape(values[x].shape) for x in self.learnt}

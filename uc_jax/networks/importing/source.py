@@ -11,8 +11,6 @@ from uc_jax._checks import InputError, first_line
 
 # Relative to a point's outputs, or to a typical point's if those are larger.
 _TOLERANCE = 1e-3
-# The source is given at most this many points at a time.
-_BATCH = 32
 REMEDY = (
     "JAX computes in float32 and int32. Centre and scale the inputs, set JAX_ENABLE_X64=1 for "
     "64-bit integers, or give the model's own logits to report_logits or --logits"
@@ -37,6 +35,7 @@ class Source:
         listed: turns a batch, in the form that the function takes, into those arrays.
         function: the imported function of a tuple of those, with the source's weights.
         compiled: its outputs, for any number of points.
+        batch: how many points to compare at a time.
     """
 
     run: Callable[[Sequence[np.ndarray]], np.ndarray]
@@ -51,6 +50,7 @@ class Source:
     listed: Callable[[Any], list[np.ndarray]] = list
     function: Callable[[Any], Any] = np.asarray
     compiled: Callable[[Sequence[np.ndarray]], np.ndarray] = np.asarray
+    batch: int = 32
 
     def require_same(self, stored: Any, read: Any, places: Sequence[str]) -> None:
         """Refuses an import whose outputs on some points are not the source's.
@@ -62,28 +62,35 @@ class Source:
         """
         if not places:
             return
-        arrays, starts = self.listed(stored), range(0, len(places), _BATCH)
+        arrays, given = self.listed(stored), self.listed(read)
         if self.is_double:
             arrays = [_unrounded(x) if x.dtype == np.float32 else x for x in arrays]
-        expected = np.concatenate([self.run([x[i : i + _BATCH] for x in arrays]) for i in starts])
-        expected = expected.astype(float).reshape(len(places), -1)
-        found = self.compiled(self.listed(read)).astype(float).reshape(expected.shape)
+        parts = (slice(i, i + self.batch) for i in range(0, len(places), self.batch))
+        sizes, gaps = np.hstack([self._compared(arrays, given, part) for part in parts])
         # Such points are refused for what they are, when the function runs on them.
-        is_finite = np.isfinite(expected).all(axis=1)
+        is_finite = np.isfinite(sizes)
         if not is_finite.any():
             return
-        if self.is_double and expected.shape[1] > 1:
-            # Float32 may lose the differences between large logits, which alone decide the class.
-            found, expected = (z - z[:, :1] for z in (found, expected))
-        sizes = abs(expected).max(axis=1)
         scales = np.maximum(sizes, max(np.quantile(sizes[is_finite], 0.75), _TOLERANCE))
         with np.errstate(invalid="ignore"):
-            errors = np.where(is_finite, abs(found - expected).max(axis=1) / scales, 0)
+            errors = np.where(is_finite, gaps / scales, 0)
         if not errors.max() <= _TOLERANCE:
             raise InputError(
                 f"the imported model's outputs differ from the source's by {errors.max():.1e}, "
                 f"relative, at {places[int(errors.argmax())]}: {REMEDY}"
             )
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _compared(self, arrays: Sequence[Any], given: Sequence[Any], rows: slice) -> np.ndarray:
+        """For each of these points: the source's largest output, and the largest difference."""
+        expected = self.run([x[rows] for x in arrays])
+        expected = expected.reshape(len(expected), -1)
+        expected = expected.astype(np.promote_types(expected.dtype, np.float32), copy=False)
+        found = self.compiled([x[rows] for x in given]).reshape(expected.shape)
+        if self.is_double and expected.shape[1] > 1:
+            # Float32 may lose the differences between large logits, which alone decide the class.
+            found, expected = (z - z[:, :1].astype(float) for z in (found, expected))
+        return np.array([abs(expected).max(axis=1), abs(found - expected).max(axis=1)], float)
 
 
 @contextlib.contextmanager

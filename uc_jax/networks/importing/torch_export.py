@@ -19,6 +19,7 @@ from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Call, Input, Translation, Variable, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
 from uc_jax.networks.importing.source import Source, failing_as
+from uc_jax.networks.importing.torch_lengths import length_check, with_tokens
 from uc_jax.networks.importing.torch_module import copied, from_tensor, logits_of
 from uc_jax.networks.importing.torch_operations import OPERATIONS
 from uc_jax.networks.mlp import Params
@@ -27,6 +28,7 @@ from uc_jax.networks.mlp import Params
 _STORAGE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 # The user's module is the wrapper's attribute of this name.
 _PREFIX = "wrapped."
+_PROBE_TOKENS = 32
 
 
 @host_only("the function that it returns")
@@ -48,7 +50,9 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
         module: a `torch.nn.Module`, which is left as it is. Its logits are the tensor that it
             returns, the entry `logits`, the only float tensor, or a tuple's only matrix.
         example: a batch of inputs, of any size. For several inputs, a dict of `forward`'s keyword
-            arguments or a tuple of its positional ones. It fixes every axis but the first.
+            arguments or a tuple of its positional ones. It fixes every axis but the first,
+            except that `input_ids`, and other inputs of its shape, may have any number of tokens
+            for which the module takes the same path.
 
     Returns:
         `(apply_fn, params)`. `apply_fn(params, x)` gives the logits for an `x` like `example`,
@@ -64,23 +68,47 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     torch = require("torch", "this model")
     example = checking.as_numpy(example)
     own = copied(module)
-    is_double = any(x.dtype == torch.float64 for x in (*own.parameters(), *own.buffers()))
-    model = _wrapped(torch, copied(own).float() if is_double else own, example).eval()
+    for layer in own.modules():
+        # A cache of keys and values serves only generation.
+        if getattr(getattr(layer, "config", None), "use_cache", False) is True:
+            layer.config.use_cache = False
     parts = example if isinstance(example, tuple) else (example,)
     named = example if isinstance(example, dict) else {str(i): x for i, x in enumerate(parts)}
-    rows = [checking.probe(_in_torch_dtype(x)) for x in named.values()]
+    named = {name: _in_torch_dtype(x[:4]) for name, x in named.items()}
+    if free := with_tokens(own, named):
+        with contextlib.suppress(InputError):  # It may still work at the example's length.
+            return _imported(torch, own, example, named, free)
+    return _imported(torch, own, example, named, [])
+
+
+def _imported(
+    torch: Any, own: Any, example: Any, named: dict[str, np.ndarray], free: Sequence[str]
+) -> tuple[ApplyFn, Params]:
+    """Imports our `own` copy of a module. The inputs named in `free` may have any length."""
+    is_double = any(x.dtype == torch.float64 for x in (*own.parameters(), *own.buffers()))
+    model = _wrapped(torch, copied(own).float() if is_double else own, example).eval()
+    tensors = tuple(torch.tensor(checking.probe(x)[:2]) for x in named.values())
+    if free:
+        # Another length than the traced one tests the free axis. A short one keeps logits small.
+        columns = np.arange(min(named[free[0]].shape[1] - 1, _PROBE_TOKENS))
+        named = named | {name: named[name][:, columns] for name in free}
+    rows = [checking.probe(x) for x in named.values()]
     with _exporting(torch, f"the module fails on {len(rows[0])} examples like those given"):
         expected = from_tensor(model(*map(torch.tensor, rows)))
     with _exporting(torch, "torch.export cannot trace the module"):
-        exported = _export(torch, model, tuple(torch.tensor(x[:2]) for x in rows))
+        exported = _export(torch, model, tensors, [1 + (name in free) for name in named])
     values = exported.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in exported.graph.nodes if node.name in values]
     inputs = [
-        Input(n, v, x.dtype, x.shape[1:]) for n, v, x in zip(named, values, rows, strict=True)
+        Input(name, value, x.dtype, (None,) if name in free else x.shape[1:])
+        for name, value, x in zip(named, values, rows, strict=True)
     ]
     program, params = _translate(exported, model, inputs)
+    if free:
+        lengths = {i: shapes[i][1] for i, name in enumerate(named) if name in free}
+        program = program._replace(check=length_check(lengths))
     # Code such as `len(x)` writes the traced batch size into the graph.
-    sizes = [node.meta["val"].shape[0] for node in exported.graph.nodes if node.name in values]
-    fixed = 2 if any(str(size) == "2" for size in sizes) else None
+    fixed = 2 if any(str(shape[0]) == "2" for shape in shapes) else None
     learnt = learnt_scalars(program, _held_scalars(exported))
     as_given = _wrapped(torch, own, example).eval()
     source = Source(
@@ -105,9 +133,10 @@ def _outputs(
     stored = [x if x.dtype.itemsize == 8 else z for x, z in zip(arrays, cast, strict=True)]
     with _exporting(torch, "the module fails on the points"):
         try:
-            return model(*map(torch.tensor, stored)).double().numpy()
+            output = model(*map(torch.tensor, stored))
         except Exception:
-            return model(*map(torch.tensor, cast)).double().numpy()
+            output = model(*map(torch.tensor, cast))
+    return output.numpy() if output.dtype == torch.float64 else from_tensor(output)
 
 
 def _held_scalars(exported: Any) -> dict[str, str]:
@@ -163,10 +192,10 @@ def _exporting(torch: Any, failure: str) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
-def _export(torch: Any, model: Any, tensors: tuple[Any, ...]) -> Any:
-    """A graph with a symbolic batch size and no in-place operation."""
-    batch = (tuple({0: torch.export.Dim.AUTO} for _ in tensors),)
-    exported = torch.export.export(model, tensors, dynamic_shapes=batch, strict=False)
+def _export(torch: Any, model: Any, tensors: tuple[Any, ...], axes: Sequence[int]) -> Any:
+    """A graph with no in-place operation, and symbolic sizes for each input's first `axes`."""
+    free = (tuple(dict.fromkeys(range(count), torch.export.Dim.AUTO) for count in axes),)
+    exported = torch.export.export(model, tensors, dynamic_shapes=free, strict=False)
     table = torch.export.default_decompositions()
     for operation in [each for each in table if _lookup(each)]:
         del table[operation]

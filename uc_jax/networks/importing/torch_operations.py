@@ -16,6 +16,7 @@ import numpy as np
 from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax.networks.importing import operations as ops
+from uc_jax.networks.importing.onnx_resize import resize
 from uc_jax.networks.importing.operations import Array, Sizes, Window, ints
 
 
@@ -81,6 +82,18 @@ def _resize(x: Array, sizes: Any, corners: bool | None, scales: Any) -> Array:
         taps, share = np.array([np.floor(places), np.ceil(places)]), places % 1
         x = ops.interpolate(x, 2 + i, taps, np.array([1 - share, share]))
     return x
+
+
+def _bicubic(x: Array, sizes: Any, corners: bool, scales: Any, **options: Any) -> Array:
+    mapping = "align_corners" if corners else "half_pixel"
+    options |= {"axes": (2, 3), "mode": "cubic", "coordinate_transformation_mode": mapping}
+    return resize(x, None, scales and np.float32(scales), sizes, **options)
+
+
+def _embedding(table: Array, ids: Array, *_: Any) -> Array:
+    if isinstance(ids, np.ndarray) and ids.max(initial=0) >= len(table):
+        raise InputError(f"it has {len(table)} positions, not {ids.max() + 1}: cut the texts")
+    return jnp.take(table, ids, axis=0)
 
 
 def _instance_norm(
@@ -188,12 +201,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "bmm": xp.matmul,
     "addmm": lambda c, a, b, beta=1, alpha=1: _scaled(xp.matmul(a, b), alpha) + _scaled(c, beta),
     "einsum": lambda equation, arrays, path=None: jnp.einsum(equation, *arrays),
-    "embedding": lambda table, ids, *_: jnp.take(table, ids, axis=0),
+    "embedding": _embedding,
     "scaled_dot_product_attention": _attention,
     "native_dropout": lambda *args: [_dropout(*args)],
     "convolution": _convolution,
     **{name: function for rank in (1, 2, 3) for name, function in _of_rank(rank).items()},
     **{f"upsample_{name}.vec": _resize for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    "upsample_bicubic2d.vec": _bicubic,
+    "_upsample_bicubic2d_aa.vec": functools.partial(
+        _bicubic, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5
+    ),
     "pad": _pad,
     "constant_pad_nd": lambda x, sizes, value=0: _pad(x, sizes, value=value),
     "_native_batch_norm_legit_no_training": lambda x, w, b, mean, var, _, eps: [
