@@ -92,7 +92,7 @@ def test_certify_says_first_that_trained_weights_are_discarded(
     def stop(*arguments, **options):
         raise InputError("the work would start here")
 
-    monkeypatch.setattr(certify, "read_files", stop)
+    monkeypatch.setattr(certify, "certify_files", stop)
     Path("net.onnx").touch()
     Path("net.py").write_text(
         "from flax import linen, nnx\n"

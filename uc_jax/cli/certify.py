@@ -16,7 +16,7 @@ from uc_jax.cli.devices import Devices
 from uc_jax.data.points import as_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.curve import curve_folder
-from uc_jax.experiments.certify.run import certify_files, read_files, save_and_tidy, targets_of
+from uc_jax.experiments.certify.run import certify_files, save_and_tidy
 from uc_jax.experiments.certify.stored import CHANGEABLE, read_for_verification
 from uc_jax.pac_bayes import Certified
 from uc_jax.pac_bayes.folder import OUTPUTS
@@ -78,8 +78,8 @@ def run(values: FlagValues) -> int:
             "unseen inputs as --unlabelled, or use uc-jax bounds --test_data."
         )
     with terminal.Bar(_stages(config)) as progress:
-        files = read_files(config, targets_of(config, loss), missing=model is None)
-        result = certify_files(config, files, loss, model, _trained(given, files), out, progress)
+        trained = functools.partial(_trained, given)
+        result = certify_files(config, loss, model, trained, out, progress)
     # It is printed first, so that a full disk does not lose the figure.
     print(result.summary())
     folder = save_and_tidy(result, out, functools.partial(figures.write_certify_report, result))

@@ -145,7 +145,8 @@ def training(stored: Certified) -> Figure:
     errors, divergence = grid.flat
     history, found = stored.history.set_index("step"), stored.certificate
     errors.plot(history["bound"], color=ORANGE, label="bound, estimated")
-    noun = noun_for(stored.drawn or found)
+    shown: Any = stored.drawn or found
+    noun = shown.loss_words if noun_for(shown) == "error" else "loss"
     errors.plot(history["error"], color=BLUE, label=f"{noun} on the batches")
     if found:
         label = f"certificate, {rounded_up(found.certificate)}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -73,7 +73,7 @@ def certify(
     own_network: Any = None,
     unlabelled: Any = None,
     progress: StageProgress | None = None,
-    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoints: str | os.PathLike[str] | Callable[[str], Path] | None = None,
 ) -> Certified:
     r"""Trains a network, and bounds its true error, or another loss, with no point held out.
 
@@ -142,7 +142,7 @@ def certify(
         unlabelled: further i.i.d. inputs for that, which neither network has seen.
         progress: is called with a stage's name, its steps that are done, and their total.
         checkpoints: a folder in which a long training saves its state, and from which the same
-            call resumes. The files stay there.
+            call resumes. The files stay there. A function gives the folder for the points' hash.
 
     Returns:
         The certificates, with the network. `summary().certificate` is the figure to quote.
@@ -187,6 +187,7 @@ def certify(
         keep_columns=keep_columns,
         natural_repeats=settings.natural_repeats,
     )
+    checkpoints = checkpoints(data.digest) if callable(checkpoints) else checkpoints
     designs, settings = resolve_defaults(
         seeds,
         data.train.x,
@@ -233,6 +234,11 @@ def certify(
 
 def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
     """Refuses what no bound covers for this loss."""
+    if str(loss.targets) == "tokens":
+        raise InputError(
+            f"certify trains no language model: for the {loss.name} loss of one as it is, give "
+            "documents that it has not seen to uc-jax bounds --test_data"
+        )
     if own_network is not None and loss != zero_one:
         raise InputError(
             "your own network is certified by how often its class differs from a drawn one's, "

@@ -62,7 +62,7 @@ class Design:
     Attributes:
         seeds: the source of the random keys.
         hidden: the widths of the built-in network's hidden layers. None is the caller's model.
-        features: `none`, `scattering`, or `own` for a function of the caller's.
+        features: `none`, `scattering`, `own` for a function of the caller's, or `backbone`.
         scale_inputs: whether the columns are brought to one size.
         rotate: whether the posterior is diagonal in the inputs' principal axes.
         test_fraction: the share of the points that was held out as a test set.
@@ -74,6 +74,11 @@ class Design:
         default_cap: whether the loss's cap was taken from the prior's split.
         targets: what the network's outputs stand for.
         grouped: whether the independent units are groups of rows.
+        encoder: the description of what turns raw images or text into numbers, with any pin.
+        hub_model: the pin of a Hugging Face model that is the network itself.
+        trainable: the patterns of the weights that get a posterior, if the model's own are kept.
+        frozen_digest: a hash of the weights that are kept, and not stored.
+        vouched_by: who says that kept weights never saw the points: `user`, `hub`, or nobody.
     """
 
     seeds: Seeds
@@ -92,9 +97,15 @@ class Design:
     default_cap: bool = False
     targets: TargetTransform = dataclasses.field(default_factory=TargetTransform)
     grouped: bool = False
+    encoder: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    hub_model: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    trainable: tuple[str, ...] = ()
+    frozen_digest: str = ""
+    vouched_by: str = ""
 
     def __post_init__(self) -> None:
-        _checks.assign(self, targets=TargetTransform.of(self.targets))
+        targets = TargetTransform.of(self.targets)
+        _checks.assign(self, targets=targets, trainable=tuple(self.trainable))
 
     @property
     def fills_missing(self) -> bool:
@@ -122,10 +133,12 @@ def resolve_defaults(
     features: FeatureMap | str | None,
     scale_inputs: bool | None,
     rotate: bool | None,
+    backbone: bool = False,
 ) -> tuple[list[Design], Settings]:
     """Fills in all that the caller of `certify` left as None.
 
-    It looks only at the form of the inputs `x`, and at the number of independent `units`.
+    It looks only at the form of the inputs `x`, which may be a `backbone`'s features, and at the
+    number of independent `units`.
 
     Returns:
         The designs to train, which differ only in `hidden`, and the settings with their number of
@@ -133,6 +146,7 @@ def resolve_defaults(
     """
     shape, learnt = x.shape[1:], settings.prior == "learnt"
     name = _name_of(features, default="scattering" if built_in and is_image(shape) else "none")
+    name = "backbone" if backbone else name
     if name == "own" and not settings.pretrained:
         require_untrained_features(features)
     if packing := packing_of(x):
@@ -166,7 +180,8 @@ def resolve_defaults(
     if hidden is not None:
         choices = [checked_widths(hidden)]
     elif built_in:
-        choices = [(), (WIDTH,)] if is_table else [default_widths(name, learnt=learnt)]
+        is_open = is_table and not backbone
+        choices = [(), (WIDTH,)] if is_open else [default_widths(name, learnt=learnt)]
     design = Design(
         seeds=seeds,
         hidden=None,
@@ -184,7 +199,7 @@ def resolve_defaults(
 def default_widths(features: str, *, learnt: bool) -> tuple[int, ...]:
     if features == "scattering":
         return (SCATTERING_WIDTH,) if learnt else ()
-    return (WIDTH,)
+    return () if features == "backbone" else (WIDTH,)
 
 
 def checked_widths(hidden: int | Sequence[int]) -> tuple[int, ...]:
@@ -198,7 +213,9 @@ def checked_widths(hidden: int | Sequence[int]) -> tuple[int, ...]:
 
 def feature_map(name: str, own: Any) -> FeatureMap:
     """The function that a design's `features` names. `own` is the caller's, if it is theirs."""
-    return {"none": np.asarray, "scattering": scattering_features, "own": own}[name]
+    # A backbone's features are computed from the raw inputs, before any feature map.
+    maps = {"none": np.asarray, "backbone": np.asarray, "scattering": scattering_features}
+    return own if name == "own" else maps[name]
 
 
 def _name_of(features: FeatureMap | str | None, default: str) -> str:

@@ -52,8 +52,10 @@ _DRAWN = ("drawn.npz", "head_posterior.npz")
 _SAMPLE = ("input_dim", "m", "seed", "root_seed")
 # The fields of a design that are stored among the settings as they are.
 _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architectures", "guarded")
-# Those that format 1 has no place for. They are stored under "design", unless at their defaults.
-_LATER_DESIGN = ("loss", "default_cap", "targets", "grouped")
+# The format that each other one needs. They are stored under "design", unless at their defaults.
+_LATER_DESIGN = dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2) | dict.fromkeys(
+    ("encoder", "hub_model", "trainable", "frozen_digest", "vouched_by"), 3
+)
 _BY_LABEL = ("per_class", "class_errors", "class_counts")
 
 
@@ -109,14 +111,12 @@ def _write(result: "Certified", folder: Path) -> None:
     plain = Design(seeds=Seeds(0), hidden=None, features="none", scale_inputs=False, rotate=False)
     later = {x: getattr(result.design, x) for x in _LATER_DESIGN}
     later = {name: x for name, x in later.items() if x != getattr(plain, name)}
-    is_later = (
-        later or "indicated" in files["transform"] or (result.drawn and result.drawn.compared)
-    )
+    is_later = "indicated" in files["transform"] or (result.drawn and result.drawn.compared)
     summary = (
         result.certificate._asdict() if result.certificate else dict.fromkeys(Certificate._fields)
     )
     summary |= {
-        "format_version": NEWEST_CERTIFICATE_FORMAT if is_later else FORMAT_VERSION,
+        "format_version": max([2 if is_later else FORMAT_VERSION, *map(_LATER_DESIGN.get, later)]),
         "settings": settings_of(result),
         "classes": result.classes,
         "data_digest": result.data_digest,

@@ -6,8 +6,8 @@ from uc_jax._checks import InputError
 from uc_jax.storage.destination import PathLike
 
 FORMAT_VERSION = 1
-# A certificate takes this one if it holds what a reader of format 1 would pass over.
-NEWEST_CERTIFICATE_FORMAT = 2
+# A certificate takes the lowest format whose readers pass over nothing that it holds.
+NEWEST_CERTIFICATE_FORMAT = 3
 
 
 def require_readable(path: PathLike, version: Any, newest: int = FORMAT_VERSION) -> None:

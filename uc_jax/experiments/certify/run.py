@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,18 +59,9 @@ def run_certify(
     if loss is not None:
         config = dataclasses.replace(config, loss=loss.name)
     chosen = loss or import_loss(config.loss)
-    files = read_files(config, targets_of(config, chosen), missing=model is None)
-    result = certify_files(config, files, chosen, model, own_network, destination, progress)
+    result = certify_files(config, chosen, model, lambda _: own_network, destination, progress)
     save_and_tidy(result, destination)
     return result
-
-
-def targets_of(config: CertifyConfig, loss: losses.Loss | str) -> str | None:
-    """Checks the loss's options. Returns its kind of targets, or None if the data must tell."""
-    cap = 1 if losses.needs_cap(loss, config.loss_cap) else config.loss_cap
-    return losses.named(loss, cap, config.smoothing).targets or (
-        "classes" if config.classes else None
-    )
 
 
 def read_files(config: CertifyConfig, targets: str | None, *, missing: bool) -> dict[str, Any]:
@@ -99,28 +91,29 @@ def has_natural_repeats(config: CertifyConfig) -> bool:
 
 def certify_files(
     config: CertifyConfig,
-    files: dict[str, Any],
     loss: losses.Loss | str,
     model: Any,
-    own_network: Any,
+    own_network: Callable[[dict[str, Any]], Any],
     out: Destination,
     progress: StageProgress | None,
 ) -> Certified:
-    """Certifies the `files` of `read_files` if `out` has room. It writes only checkpoints."""
+    """Reads the config's files, and certifies them if `out` has room. It writes only checkpoints.
+
+    `own_network` gives any trained network of the user's, for the arguments from `read_files`.
+    """
     if model is not None and config.features == "scattering":
         raise InputError("features is for the built-in network, not a model")
+    targets = config.check_loss(loss) or ("classes" if config.classes else None)
+    files = read_files(config, targets, missing=model is None)
     settings = dataclasses.replace(config, natural_repeats=has_natural_repeats(config))
     hidden = None if config.hidden == (-1,) else config.hidden
-    # It is hashed here too, so that a folder for other data is refused before any training.
-    train = DataFile(files["x"], files["y"], groups=files.get("groups"))
-    digest = "" if config.data == SPHERES else train.digest()
-    if config.data == SPHERES:
+    if is_spheres := config.data == SPHERES:
         # They are no table: they get the paper's network, and have no columns in unlike units.
         settings = dataclasses.replace(settings, scaling_points=max(config.scaling_points, 0))
         hidden = hidden or (default_widths("none", learnt=False) if model is None else None)
 
-    def check(folder: Path) -> None:
-        require_room(folder, dataclasses.asdict(config), digest)
+    def check(digest: str, folder: Path) -> None:
+        require_room(folder, dataclasses.asdict(config), "" if is_spheres else digest)
         if (folder / _CHECKPOINTS).exists():
             output_folder(folder / _CHECKPOINTS)
 
@@ -136,9 +129,9 @@ def certify_files(
         hidden=hidden,
         features=config.features,
         rotate=None if config.rotate else False,
-        own_network=own_network,
+        own_network=own_network(files),
         progress=progress,
-        checkpoints=out.folder(check) / _CHECKPOINTS,
+        checkpoints=lambda digest: out.folder(functools.partial(check, digest)) / _CHECKPOINTS,
         **files,
     )
     design = result.design
@@ -148,7 +141,9 @@ def certify_files(
         hidden=config.hidden if design.hidden is None else design.hidden,
         scaling_points=result.config.scaling_points or 0,
     )
-    return dataclasses.replace(result, config=config, data_digest=digest and result.data_digest)
+    return dataclasses.replace(
+        result, config=config, data_digest="" if is_spheres else result.data_digest
+    )
 
 
 def save_and_tidy(
