@@ -78,7 +78,8 @@ class Design:
         hub_model: the pin of a Hugging Face model that is the network itself.
         trainable: the patterns of the weights that get a posterior, if the model's own are kept.
         frozen_digest: a hash of the weights that are kept, and not stored.
-        vouched_by: who says that kept weights never saw the points: `user`, `hub`, or nobody.
+        vouched_by: who says that kept weights never saw the points: `user`, or the hub's name.
+        pretrained_candidate: whether the network with the model's own weights shares δ.
     """
 
     seeds: Seeds
@@ -102,6 +103,7 @@ class Design:
     trainable: tuple[str, ...] = ()
     frozen_digest: str = ""
     vouched_by: str = ""
+    pretrained_candidate: bool = False
 
     def __post_init__(self) -> None:
         targets = TargetTransform.of(self.targets)

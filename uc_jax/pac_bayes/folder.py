@@ -54,7 +54,7 @@ _SAMPLE = ("input_dim", "m", "seed", "root_seed")
 _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architectures", "guarded")
 # The format that each other one needs. They are stored under "design", unless at their defaults.
 _LATER_DESIGN = dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2) | dict.fromkeys(
-    ("encoder", "hub_model", "trainable", "frozen_digest", "vouched_by"), 3
+    ("encoder", "hub_model", "trainable", "frozen_digest", "vouched_by", "pretrained_candidate"), 3
 )
 _BY_LABEL = ("per_class", "class_errors", "class_counts")
 
