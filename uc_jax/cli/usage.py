@@ -47,7 +47,7 @@ _CHANCE = {"Confidence and random seed": "delta root_seed"}
 # The other flags of each command, by heading. A main flag is not shown again.
 GROUPS = {
     "bounds": {
-        "What is certified": "loss loss_cap smoothing group_column",
+        "What is certified": "loss loss_cap smoothing group_column text_column",
         "What is computed": "measures delta margin margin_quantile flatness root_seed",
         "Loading the network": f"{_WEIGHTS} statistics",
         "From logits, with no network": "logits test_logits",
@@ -56,7 +56,7 @@ GROUPS = {
         "Devices": "batch_size cores compile_cache",
     },
     "certify": {
-        "What is certified": "loss_cap smoothing group_column",
+        "What is certified": "loss_cap smoothing group_column text_column",
         "The network": "drawn_model features hidden",
         "The prior": "prior prior_fraction prior_steps prior_learning_rate scaling_points rotate",
         "Training the posterior": "steps batch_size learning_rate root_seed",

@@ -17,6 +17,8 @@ from uc_jax.data.formats.arrays import read_npy, read_npz
 _LOG = logging.getLogger(__name__)
 INPUTS = ("x", "x_test")
 ARRAYS = (*INPUTS, "y", "y_test")
+# Where a file's groups stand among its arrays, whose own names are in lower case.
+GROUPS = "GROUPS"
 _NAMES_FOR_LOGITS = {
     "logits": "x",
     "logits_test": "x_test",
@@ -56,8 +58,8 @@ def read_arrays(
     """
     if not path.is_dir() and path.suffix.lower() != ".npz":
         raise InputError(
-            f"{path} is none of the data formats: .npz, .csv, .parquet, "
-            "or a folder of npy or IDX files"
+            f"{path} is none of the data formats: .npz, .csv, .parquet, .jsonl, "
+            "or a folder of images, npy or IDX files"
         )
     aliases = _NAMES_FOR_LOGITS if logits else {}
 

@@ -1,4 +1,4 @@
-"""Loads a user's data from an npz file, a folder of npy or IDX files, or a table."""
+"""Loads a user's data from an npz file, a folder of images or of arrays, or a table."""
 
 import dataclasses
 import functools
@@ -14,23 +14,24 @@ import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.data import array_files, labels
-from uc_jax.data.array_files import ARRAYS, INPUTS, array_name, is_idx_folder, read_arrays
+from uc_jax.data.array_files import ARRAYS, GROUPS, INPUTS, array_name, is_idx_folder, read_arrays
 from uc_jax.data.column_guards import training_sample
 from uc_jax.data.formats import idx
 from uc_jax.data.formats.arrays import existing, outline_of
+from uc_jax.data.formats.folders import TEST, TRAIN
 from uc_jax.data.formats.tables import is_table
 from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, require_finite
 from uc_jax.data.options import DataOptions, Reading
 from uc_jax.data.order import require_no_order_column
+from uc_jax.data.raw import Raw, require_same_kind
+from uc_jax.data.raw_files import read_raw
 from uc_jax.data.recipe import Origin, Recipe, TableArray, origin_of, recipe_of
 from uc_jax.data.table_files import read_labelled_table, read_unlabelled_table
 from uc_jax.data.targets import as_targets, describe_targets
 from uc_jax.data.units import as_groups, describe_groups
 
 _LOG = logging.getLogger(__name__)
-# Where a file's groups stand among its arrays, whose own names are in lower case.
-_GROUPS = "GROUPS"
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +40,7 @@ class DataFile:
     """The contents of a data file, as `load_data` returns them. It unpacks as its first four.
 
     Attributes:
-        x: inputs, of shape (points, ...), or a dict of several by their names.
+        x: inputs, of shape (points, ...), a dict of several by their names, `Images` or `Texts`.
         y: labels as stored, integers or text, of shape (points,). They need not be class indices.
             Numeric targets are float64, of shape (points,) or (points, k).
         x_test: test inputs, of shape (test points, ...), or None.
@@ -74,13 +75,17 @@ class DataFile:
     def digest(self) -> str:
         """Hashes the inputs and any fractional targets as float32, the labels, and their order.
 
-        Of groups it covers which rows are together, and not what they are called.
+        Of images it covers the pixels. Of groups it covers which rows are together, and not what
+        they are called.
 
         Returns:
             A SHA-256 hex digest, which does not depend on the file's name or format.
         """
         found = hashlib.sha256()
         for x, y in (self.x, self.y), (self.x_test, self.y_test):
+            if isinstance(x, Raw):
+                found.update(repr((x.digest(), _as_hashed(y))).encode())
+                continue
             for part in jax.tree.leaves(x):
                 found.update(repr((len(part), part[0].size, _as_hashed(y))).encode())
                 rows = np.ascontiguousarray(part, "<f4")
@@ -113,6 +118,7 @@ def load_data(
     drop_columns: Sequence[str | int] = (),
     keep_columns: Sequence[str | int] = (),
     group_column: str | int | None = None,
+    text_column: str | int | None = None,
     targets: str | None = "classes",
     missing: bool = False,
 ) -> DataFile:
@@ -123,7 +129,10 @@ def load_data(
 
     Args:
         path: an npz file with `x` and `y`, a folder with `x.npy` and `y.npy` or with IDX files,
-            or a text or Parquet table. An npz file names several inputs `x/<name>`.
+            a text table, JSON lines, a Parquet table, a folder with a subfolder of images for each
+            class, or a folder of Hugging Face's Parquet files. An npz file names several inputs
+            `x/<name>`. A folder may have the splits train and test. A validation split is left
+            out, unless it is named as `test_path`.
         test_path: a second file, whose points replace any test points in the first.
         label_column: the labels' column in a table, or several for a vector of targets, as a list
             or as "a,b". Names match in any letter case.
@@ -136,9 +145,12 @@ def load_data(
         keep_columns: columns that are real inputs or ordinary categories, though they seem to
             number, sort or group the rows.
         group_column: the column, or the array beside `x` and `y`, that names each row's group. It
-            is no input. The test points' array has the same name, with `_test` added.
+            is no input. The test points' array has the same name, with `_test` added. In a folder
+            of images, "subfolder" is the folder below the class's.
+        text_column: the column that holds texts. No other column is then an input.
         targets: "classes", "values" for real numbers, or "labels" for a 0 or 1 in each of several
-            columns. With None, text is classes and numbers stay as they are.
+            columns. With None, text is classes and numbers stay as they are. With "none", texts
+            and images need no labels, and `y` is zeros.
         missing: whether an empty cell, or one such as `NA` or `?`, becomes a NaN input, and an
             empty category is one of its own. Only the built-in network of `certify` takes a NaN.
 
@@ -146,7 +158,8 @@ def load_data(
         A `DataFile`. A table's inputs are float32, and tell `bounds.report` and
         `pac_bayes.certify` of its columns. IDX images get the shape (height, width, 1), and are
         divided by 255. An npz file's inputs keep their values, and tell of any further array
-        that may group them.
+        that may group them. Image files give `Images`, each of which has been decoded once to check
+        it, and a `text_column` gives `Texts`.
 
     Raises:
         InputError: with the cause, if the file cannot be read or is ambiguous.
@@ -158,16 +171,17 @@ def load_data(
         "drop_columns": drop_columns,
         "keep_columns": keep_columns,
         "group_column": group_column,
+        "text_column": text_column,
     }
     options = Reading(encoding=encoding, header=header, targets=targets, missing=missing, **given)
-    arrays = _read(existing(path), options)
+    arrays = _read(existing(path), options, split=TRAIN if test_path else None)
     # `keep_columns` may also name an array beside the inputs and the labels.
     beside = {name for name in arrays if name not in ARRAYS and "/" not in name}
-    beside -= {_GROUPS, f"{_GROUPS}_test"}
+    beside -= {GROUPS, f"{GROUPS}_test"}
     unvouched = beside - set(map(array_name, options.keep_columns))
     kept = tuple(name for name in options.keep_columns if array_name(name) not in beside)
     file = _checked_file(path, arrays, dataclasses.replace(options, keep_columns=kept), test_path)
-    if isinstance(file.x, dict):
+    if isinstance(file.x, dict | Raw):
         return file
     if sample := training_sample(str(path), file.x, file.y, file.groups):
         require_no_order_column(sample)
@@ -203,6 +217,7 @@ def load_unlabelled(
     drop_columns: Sequence[str | int] = (),
     keep_columns: Sequence[str | int] = (),
     group_column: str | int | None = None,
+    text_column: str | int | None = None,
     targets: str | None = "classes",
     missing: bool = False,
 ) -> Any:
@@ -220,6 +235,7 @@ def load_unlabelled(
       `like` itself. An IDX folder's `train` and `t10k` images follow the same rule.
     - If `like` is an IDX folder, images of whole numbers are divided by 255, and images of floats
       must lie in [0, 1].
+    - A folder's images need no subfolders. They come sorted by path, as `Images.names` lists them.
 
     Args:
         path: a file in any format of `load_data`, or an npy file.
@@ -232,12 +248,13 @@ def load_unlabelled(
         drop_columns: columns to leave out of the inputs, which `path` may lack.
         keep_columns: columns that are real inputs, though they seem to number the rows.
         group_column: the groups' column, which is left out, and which `path` may lack.
+        text_column: the column that holds texts.
         targets: the kind of the training file's targets.
         missing: whether an empty cell becomes a NaN.
 
     Returns:
-        Inputs in the form of `load_data(like).x`: an array of shape (points, ...), or a dict of
-        several.
+        Inputs in the form of `load_data(like).x`: an array of shape (points, ...), a dict of
+        several, `Images` or `Texts`.
 
     Raises:
         InputError: with the cause, if the file cannot be read, is ambiguous or empty, holds a NaN,
@@ -249,6 +266,7 @@ def load_unlabelled(
         "keep_columns": keep_columns,
         "label_column": label_column,
         "group_column": group_column,
+        "text_column": text_column,
     }
     options = Reading(encoding=encoding, header=header, targets=targets, missing=missing, **given)
     return read_unlabelled(path, options, like)
@@ -262,10 +280,20 @@ def read_unlabelled(
 ) -> Any:
     """`load_unlabelled` with its options in one value. `file` saves reading `like` again."""
     path, like, options = existing(path), existing(like) if like else None, Reading.of(options)
+    unlabelled = dataclasses.replace(options, targets="none", classes=(), group_column="")
+    split = TEST if like and path.samefile(like) else TRAIN
+    if raw := read_raw(path, unlabelled, split):
+        if like:
+            training = file.x if file else (read_raw(like, unlabelled, TRAIN) or {}).get("x")
+            require_same_kind(str(path), raw["x"], training)
+        _LOG.info("Read %s from %s.", _described(_surveyed(raw["x"]), "unlabelled rows"), path)
+        return raw["x"]
     if like:
         # Only the training file is searched for row numbers.
         options = dataclasses.replace(options, keep_columns=())
     file = (file or _read_training_file(like, options)) if like else None
+    if file:
+        require_same_kind(str(path), None, file.x)
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is empty")
     if is_table(path):
@@ -283,16 +311,26 @@ def read_unlabelled(
 
 
 def _read(
-    path: Path, options: Reading, like: Recipe | None = None, *, logits: bool = False
+    path: Path,
+    options: Reading,
+    like: Recipe | None = None,
+    *,
+    logits: bool = False,
+    split: str | None = None,
 ) -> dict[str, Any]:
-    """A labelled file's arrays by their names. `like` is the training file's recipe."""
+    """A labelled file's arrays by their names. `like` is the training file's recipe.
+
+    Of a folder of images or texts, only the `split` is read, if one is given.
+    """
+    if not logits and (raw := read_raw(path, options, split)):
+        return raw
     if is_table(path):
         x, y, groups = read_labelled_table(path, options, like, logits=logits)
-        return {"x": x, "y": y} | ({} if groups is None else {_GROUPS: groups})
+        return {"x": x, "y": y} | ({} if groups is None else {GROUPS: groups})
     arrays = idx.read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, logits=logits)
     if options.group_column:
         for ending, groups in array_files.read_groups(path, arrays, options.group_column).items():
-            arrays[_GROUPS + ending] = groups
+            arrays[GROUPS + ending] = groups
     return arrays
 
 
@@ -305,17 +343,19 @@ def _checked_file(
     """The points in a file's `arrays`, with the test points of `test_path` if that is given."""
     if not (train := _checked_part(path, arrays, "", options)):
         raise InputError(f"{path} needs arrays x and y, and has {', '.join(arrays) or 'none'}")
-    if not isinstance(x := train.x, dict):
+    if not isinstance(x := train.x, dict | Raw):
         require_no_row_numbers(str(path), x, origin_of(x), train.groups)
     like = recipe_of(x)
     test = _checked_part(path, arrays, "_test", options, like)
     if test_path:
-        others = _read(existing(test_path), options, like)
+        others = _read(existing(test_path), options, like, split=TEST)
         ending = "_test" if others.keys() & {"x_test", "y_test"} else ""
         if not (test := _checked_part(test_path, others, ending, options, like)):
             raise InputError(f"{test_path} needs arrays x and y")
     if test:
-        _require_same_shape("a test point", test.x, x)
+        require_same_kind(str(test_path or path), test.x, x)
+        if not isinstance(x, Raw):
+            _require_same_shape("a test point", test.x, x)
         _require_same_shape("a test target", test.y, train.y, "target")
     for where, rows, part in (path, "rows", train), (test_path or path, "test rows", test):
         if part:
@@ -342,21 +382,32 @@ def _checked_part(
     y = as_targets(f"{names[1]} in {path}", arrays[names[1]], kind)
     if options.classes:
         labels.encode_labels(y, labels.find_classes([], None, options.classes))
-    else:
+    elif not (isinstance(arrays[names[0]], Raw) and arrays[names[0]].classes):
         labels.require_real_classes(str(path), y)
-    x = _with_column_options(path, arrays[names[0]], options, like)
-    if (points := _count_points(names[0], path, x)) != len(y):
-        raise InputError(f"{names[0]} in {path} has {points:,} points for its {len(y):,} labels")
-    _require_finite(names[0], path, x, options)
+    if isinstance(x := arrays[names[0]], Raw):
+        points = len(_surveyed(x))
+    else:
+        x = _with_column_options(path, x, options, like)
+        if (points := _count_points(names[0], path, x)) != len(y):
+            raise InputError(
+                f"{names[0]} in {path} has {points:,} points for its {len(y):,} labels"
+            )
+        _require_finite(names[0], path, x, options)
     if not options.group_column:
         return DataFile(x, y)
-    wanted, groups = options.group_column + ending, arrays.get(_GROUPS + ending)
+    wanted, groups = options.group_column + ending, arrays.get(GROUPS + ending)
     if groups is None and (origin := origin_of(x)) and origin.cells is not None:
         groups = origin.cells.get(origin.recipe.group)
     if groups is None:
         listed = ", ".join(name for name in arrays if name.islower())
         raise InputError(f"{path} has no array {wanted!r} for --group_column: it has {listed}")
     return DataFile(x, y, groups=as_groups(f"{wanted!r} in {path}", groups, points))
+
+
+def _surveyed(x: Raw) -> Raw:
+    """Reads every point once, so that a broken image is named before any long work."""
+    x.facts()
+    return x
 
 
 def _is_position(name: str) -> bool:
@@ -389,6 +440,8 @@ def _with_column_options(
 
 def _read_training_file(path: Path, options: Reading) -> DataFile:
     """As much of it as a second file must match. Of plain arrays, that is their shape and dtype."""
+    if raw := read_raw(path, dataclasses.replace(options, targets="none", classes=()), TRAIN):
+        return DataFile(raw["x"], raw["y"])
     if is_table(path):
         return DataFile(*read_labelled_table(path, options, quiet=True)[:2])
     if is_idx_folder(path):
@@ -463,6 +516,8 @@ def _require_same_shape(what: str, x: Any, training: Any, kind: str = "point") -
 
 
 def _described(x: Any, rows: str) -> str:
+    if isinstance(x, Raw):
+        return f"{len(x):,} {rows.replace('rows', x.kind)}"
     is_matrix = getattr(x, "ndim", 0) == 2
     form = f"{x.shape[1]:,} input columns" if is_matrix else f"shape {_point_shape(x)}"
     return f"{len(jax.tree.leaves(x)[0]):,} {rows} of {form}"

@@ -33,8 +33,8 @@ def read_by_position(
 ) -> tuple[pd.DataFrame, Recipe]:
     """The table under the column names of `like`, and the recipe of its own columns."""
     layout = None
-    if tables.is_parquet(path):
-        table = tables.read_parquet(path, options)
+    if tables.has_types(path):
+        table = tables.read_typed(path, options)
         filled = width = table.shape[1]
     else:
         # A row that holds just a category looks like a title.

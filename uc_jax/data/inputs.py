@@ -93,6 +93,8 @@ def as_inputs(name: str, x: Any, *, missing: bool = False) -> Inputs:
     """
     if isinstance(x, Inputs):
         return dataclasses.replace(x, missing=True) if missing and not x.missing else x
+    if hasattr(x, "classes_for"):
+        raise InputError(f"{name} holds {x.kind}, and must be numbers here: encode them first")
     given = getattr(x, "dtype", None)
     if sparse.issparse(x):
         x = x.tocsr()

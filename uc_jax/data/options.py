@@ -9,8 +9,9 @@ from uc_jax import _checks
 from uc_jax._options import names_option, option, text_option
 
 DATA_HELP = (
-    "Labelled data: an .npz with x and y, a folder of npy or IDX files, a .csv or a .parquet."
+    "Labelled data: an .npz with x and y, a folder of npy or IDX files, a .csv, .jsonl or .parquet."
 )
+RAW_DATA_HELP = f"{DATA_HELP} Or a folder of images, with a subfolder for each class."
 TEST_DATA_HELP = "A second file, of test points that had no part in training."
 TEST_FRACTION_HELP = (
     "The fraction of points to hold out at random as a test set, if the data has none."
@@ -68,7 +69,7 @@ class DataOptions:
 
     def require_a_file(self) -> None:
         """Refuses file options for synthetic data, where they would be ignored."""
-        for name in (*_LISTS, "group_column"):
+        for name in (*_LISTS, "group_column", "text_column"):
             if getattr(self, name, ""):
                 raise _checks.InputError(f"{name} needs data")
 
@@ -79,17 +80,22 @@ class DataOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupedDataOptions(DataOptions):
-    """`DataOptions` for the commands whose certificates can count groups of rows."""
+    """`DataOptions` for the commands whose certificates can count groups of rows, or texts."""
 
     group_column: str = text_option(
         "The column, or the array of an .npz, that names each row's group, such as its patient. "
         "It is no input. A group is then one point, in n and in every split.",
         grid=True,
     )
+    text_column: str = text_option(
+        "The column of a table or of JSON lines that holds texts. No other column is an input.",
+        grid=True,
+    )
 
     def reading(self) -> dict[str, Any]:
         """Returns these options as keyword arguments of `load_data`."""
-        return super().reading() | {"group_column": self.group_column}
+        text = {"text_column": self.text_column} if self.text_column else {}
+        return super().reading() | {"group_column": self.group_column} | text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,8 +107,8 @@ class Reading(GroupedDataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        group = self.group_column
-        _checks.assign(self, group_column="" if group is None else str(group))
+        given = {name: getattr(self, name) for name in ("group_column", "text_column")}
+        _checks.assign(self, **{k: "" if x is None else str(x) for k, x in given.items()})
         if self.classes and self.targets not in ("classes", None):
             raise _checks.InputError("--classes is for a loss on classes, and this one has none")
 

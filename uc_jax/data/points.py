@@ -15,9 +15,10 @@ from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, as_inputs, require_finite
 from uc_jax.data.loaders import is_loader, read_loader, read_unlabelled_loader
 from uc_jax.data.options import listed_names
+from uc_jax.data.raw import Encoder, Raw, as_raw, require_same_kind
 from uc_jax.data.recipe import Origin, Recipe, as_pandas, origin_of, recipe_of, with_named_columns
 from uc_jax.data.repeats import LIFT
-from uc_jax.data.several import Packed, is_several, packing_of, take_rows
+from uc_jax.data.several import Packed, as_given, is_several, packing_of, take_rows
 from uc_jax.data.targets import as_targets
 from uc_jax.data.units import as_groups, count_units, split_units
 
@@ -31,12 +32,15 @@ class Points:
         y: the targets, as `targets.as_targets` gives them. Labels need not be class indices.
         groups: each point's group, of shape (points,), or None if the points are independent.
         targets: the kind of `y`: "classes", "values", "labels", or None if it is still open.
+        raw: the images or texts, if the points are those. `x` then holds small stand-ins, which
+            are for the guards alone, and a model takes the `encoded` points.
     """
 
     x: Inputs
     y: np.ndarray
     groups: np.ndarray | None = None
     targets: str | None = "classes"
+    raw: Raw | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -54,7 +58,22 @@ class Points:
     def take(self, rows: slice | np.ndarray) -> "Points":
         """The points in these rows, in that order. An index array makes a copy."""
         groups = None if self.groups is None else self.groups[rows]
-        return Points(take_rows(self.x, rows), self.y[rows], groups, self.targets)
+        raw = None if self.raw is None else self.raw.take(rows)
+        return Points(take_rows(self.x, rows), self.y[rows], groups, self.targets, raw)
+
+    @property
+    def given(self) -> Any:
+        """The inputs as an encoder takes them: images, texts, an array or a dict of arrays."""
+        if self.raw is not None:
+            return self.raw
+        is_plain = self.x.scale == 1 and not packing_of(self.x)
+        return self.x.source if is_plain else as_given(self.x, self.x[:])
+
+    def encoded(self, encoder: Encoder) -> "Points":
+        """The same points, with the model's inputs as `x`, and no `raw`."""
+        x = encoder(self.given)
+        x = as_inputs("x", Packed("x", x) if isinstance(x, Mapping) else x)
+        return dataclasses.replace(self, x=x, raw=None)
 
     def with_targets(self, kind: str | None, name: str = "y") -> "Points":
         """The same points, with their targets read as this kind."""
@@ -76,13 +95,15 @@ def as_points(
     """Checks inputs, targets and groups against each other, and refuses a column of row numbers.
 
     Args:
-        x: an array or a frame, or a dict or tuple of arrays. With no `y`, a loader of batches, or
-            `Points`, which are not checked again and keep their kind of targets.
+        x: an array or a frame, a dict or tuple of arrays, or what `raw.as_raw` takes. With no `y`,
+            a loader of batches, or `Points`, which are not checked again and keep their kind of
+            targets.
         y: a label or a target for each point.
         groups: an id of any type for each point, or the name of the column, the level of the
             frame's index or the dict's entry that holds them. That column is then no input. Nor
             is the one that has a Series' name, unless it is in `keep_columns`.
-        targets: the kind of `y`, as `targets.as_targets` takes it.
+        targets: the kind of `y`, as `targets.as_targets` takes it. With "none", images and texts
+            need no `y`.
         missing: whether an input may be a NaN, which stands for a missing cell.
         keep_columns: the names of columns that no guard is to refuse, or else their positions.
         names: what error messages call `x`, `y` and `groups`.
@@ -95,6 +116,7 @@ def as_points(
     points = _checked_points(x, y, groups, names, targets, missing)
     # Inputs that have an origin were checked when they got it.
     is_checked = (isinstance(x, Points) or points.x.origin is not None) and groups is None
+    is_checked |= points.raw is not None
     origin = _origin_for(names[0], x, points.x, keep)
     if origin and column:
         origin = origin._replace(recipe=dataclasses.replace(origin.recipe, group=column))
@@ -109,7 +131,9 @@ def _with_groups_apart(
     x: Any, y: Any, groups: Any, names: tuple[str, ...], keep: Sequence[str] = ()
 ) -> tuple[Any, Any, Any, str | None]:
     """Reads a loader, and takes the groups out of `x`. Last comes the name that they had there."""
-    if y is None and is_loader(x):
+    if (raw := as_raw(x, names[0])) is not None:
+        x = raw
+    elif y is None and is_loader(x):
         # PyTorch's loaders tell their order by their sampler.
         sampler = type(getattr(x, "sampler", None)).__name__
         if np.ndim(groups) and not (isinstance(x, list | tuple) or sampler == "SequentialSampler"):
@@ -128,7 +152,7 @@ def _with_groups_apart(
     if isinstance(x, Mapping) and groups in x:
         rest = {key: part for key, part in x.items() if key != groups}
         return next(iter(rest.values())) if len(rest) == 1 else rest, y, x[groups], None
-    origin = origin_of(x)
+    origin = origin_of(x) if raw is None else _stand_ins(raw).origin
     beside = origin.cells if origin and origin.cells is not None else pd.DataFrame()
     beside = beside.drop(columns=origin.recipe.inputs if origin else [], errors="ignore")
     if hasattr(x, "columns"):
@@ -153,22 +177,37 @@ def _checked_points(
         if y is not None:
             raise InputError(f"{name} holds its own labels: leave out {label_name}")
     else:
+        raw = x if isinstance(x, Raw) else None
+        if raw is not None and y is None:
+            if targets != "none":
+                raise InputError(f"{name} holds {raw.kind}: give their labels as {label_name}")
+            y = np.zeros(len(raw), int)
         y = as_targets(label_name, y, targets)
         x = _as_inputs(name, Packed(name, x) if is_several(x, len(y)) else x, missing)
         if len(y) != len(x):
             raise InputError(f"{name} has {len(x):,} points, but {label_name} has {len(y):,}")
-        points = Points(x, y, None, targets)
+        points = Points(x, y, None, targets, raw)
     if groups is None:
         return points
     return dataclasses.replace(points, groups=as_groups(group_name, groups, len(points)))
 
 
 def _as_inputs(name: str, x: Any, missing: bool) -> Inputs:
-    """`as_inputs`, with the origin of an array from `load_data`."""
+    """`as_inputs`, with the origin of an array from `load_data`, or stand-ins for raw inputs."""
+    if isinstance(x, Raw):
+        return _stand_ins(x)
     x = as_inputs(name, x, missing=missing)
     if origin := origin_of(x.source):
         return dataclasses.replace(x, source=np.asarray(x.source), origin=origin)
     return x
+
+
+def _stand_ins(raw: Raw) -> Inputs:
+    x = as_inputs(raw.where, raw.facts()["stand_in"])
+    if raw.cells is None or raw.cells.empty:
+        return x
+    recipe = Recipe.of(raw.where, math.prod(x.shape[1:]))
+    return dataclasses.replace(x, origin=Origin(raw.where, recipe, raw.cells))
 
 
 def _origin_for(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
@@ -250,7 +289,9 @@ def checked_inputs(name: str, x: Any, like: Inputs, *, missing: bool = False) ->
         InputError: if a point has another shape or other columns, an infinity or a stray NaN.
     """
     like = as_inputs("x", like, missing=missing)
-    if is_loader(x) and not isinstance(x, list | tuple):
+    if (raw := as_raw(x, name)) is not None:
+        x = raw
+    elif is_loader(x) and not isinstance(x, list | tuple):
         x = read_unlabelled_loader(name, x, packing_of(like))
     if isinstance(x, Mapping) or (packing_of(like) and is_several(x)):
         x = Packed(name, x)
@@ -313,6 +354,7 @@ def as_test_points(
         x_test = _by_recipe("x_test", x_test, x)
     test = _checked_points(x_test, y_test, groups_test, names, train.targets, x.missing)
     test = test.with_targets(train.targets, "y_test")
+    require_same_kind("x_test", test.raw, train.raw)
     _require_same_form("x_test", test.x, x)
     if (own := train.y.shape[1:]) != (other := test.y.shape[1:]):
         raise InputError(f"a target in y has shape {own}, but in y_test {other}")

@@ -14,6 +14,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax.data.inputs import Inputs, as_inputs, parts, to_numpy
+from uc_jax.data.raw import Raw
 
 Function = Callable[[Any, Any], Any]
 # Whole numbers up to this are exact in float32.
@@ -130,7 +131,10 @@ def as_stored(x: Inputs, rows: np.ndarray) -> Any:
 
 def take_rows(x: Inputs, rows: slice | np.ndarray) -> Inputs:
     """These rows of `x`, with what is known of their columns. An index array makes a copy."""
-    source = Packed("x", as_stored(x, np.arange(len(x))[rows])) if packing_of(x) else x.source[rows]
+    if packing_of(x):
+        source = Packed("x", as_stored(x, np.arange(len(x))[rows]))
+    else:
+        source = getattr(x.source, "view_of", x.source.__getitem__)(rows)
     if (origin := x.origin) and origin.cells is not None:
         origin = origin._replace(cells=origin.cells.iloc[rows])
     return dataclasses.replace(x, source=source, origin=origin)
@@ -144,6 +148,10 @@ def first_two(x: Inputs) -> Any:
 def require_one_array(source: Any, x: Any) -> None:
     if isinstance(x, Mapping):
         raise InputError(f"{source} has several inputs ({', '.join(x)}), which need your own model")
+    if isinstance(x, Raw):
+        raise InputError(
+            f"{source} holds {x.kind}, which only certify and bounds take: give arrays"
+        )
 
 
 def for_one_example(apply_fn: Function, example: Any) -> tuple[Function, jax.ShapeDtypeStruct]:

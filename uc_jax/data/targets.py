@@ -20,12 +20,15 @@ def as_targets(name: str, y: Any, kind: str | None, *, from_table: bool = False)
         y: of shape (points,) or (points, k).
         kind: "classes", "values" (real numbers), "labels" (a 0 or 1 for each of k labels), or None
             if the loss has yet to tell. Text is then taken for classes, and numbers stay numbers.
+            With "none", the loss needs no target, and all are 0.
         from_table: whether messages count data rows from 1, and not points from 0.
 
     Returns:
         Classes as integers or text, of shape (points,). Values as float64, of shape (points,), or
         (points, k) for k > 1. Labels as float64, of shape (points, k). With no kind, integers stay.
     """
+    if kind == "none":
+        return np.zeros(len(y), int)
     if kind is not None and _checks.one_of("targets", kind, KINDS) == "classes":
         return labels.flat_labels(name, y)
     array = to_numpy(y)
@@ -65,6 +68,8 @@ def are_classes(y: np.ndarray) -> bool:
 
 
 def describe_targets(y: np.ndarray, kind: str | None) -> str:
+    if kind == "none":
+        return "No labels were read"
     if kind == "classes" or y.dtype.kind == "U":
         return f"Classes: {labels.describe_counts(y)}"
     if kind == "labels":

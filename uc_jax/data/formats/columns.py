@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,6 +60,7 @@ def label_names(given: str, names: Sequence[str] = ()) -> list[str]:
 
 def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd.DataFrame:
     """The table with any text or objects as numbers. With `missing`, a gap such as NA is a NaN."""
+    given = table
     table, words, gaps = table.copy(deep=False), dict[str, str](), dict[str, str]()
     for name in [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]:
         cells = table[name].to_numpy(object)
@@ -70,6 +72,8 @@ def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd
                 found[name] = f"{str(cells[rows[0]])[:100]!r} in data row {rows[0] + 1}, {name!r}"
     if words:
         more = f". The columns with text are {','.join(list(words)[:50])}" * (len(words) > 1)
+        if prose := next((name for name in words if _is_prose(given[name])), None):
+            more += f". To give a model the texts, use --text_column={shlex.quote(prose)}"
         raise InputError(
             f"{path} has {next(iter(words.values()))}: not a number. Mend it, or list the column "
             f"in --categorical or --drop_columns{more}"
@@ -79,6 +83,13 @@ def as_numbers(path: Where, table: pd.DataFrame, *, missing: bool = False) -> pd
     if not missing:
         require_full(path, table)
     return table
+
+
+def _is_prose(column: pd.Series) -> bool:
+    """Whether the cells are mostly different, and of several words or many letters."""
+    cells = column.dropna().astype(str)[:1000]
+    is_long = (cells.str.count(r"\s+") >= 2) | (cells.str.len() > 50)
+    return bool(is_long.mean() > 0.5 and 2 * cells.nunique() > len(cells))
 
 
 def require_distinct_names(path: Where, table: pd.DataFrame) -> None:

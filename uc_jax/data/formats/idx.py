@@ -18,7 +18,10 @@ def read_idx_folder(folder: Path) -> dict[str, np.ndarray]:
     """`x`, `y` and any test pair. Images get a channel axis, and lie in [0, 1]."""
     paths = find_idx_files(folder)
     if not {"x", "y"} <= paths.keys():
-        raise InputError(f"{folder} needs train-images-idx3-ubyte and train-labels-idx1-ubyte")
+        raise InputError(
+            f"{folder} needs train-images-idx3-ubyte and train-labels-idx1-ubyte, or x.npy and "
+            "y.npy, or a subfolder of images for each class, or Parquet files of images or text"
+        )
     arrays = {key: read_idx(path) for key, path in paths.items()}
     return {key: as_images(array) if key[0] == "x" else array for key, array in arrays.items()}
 

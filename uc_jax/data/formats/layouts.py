@@ -1,5 +1,6 @@
 """Finds a text table's separator, header and first row of data, from its first lines."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -67,6 +68,29 @@ def with_columns(path: Path, lines: list[str], wanted: Sequence[str]) -> Layout:
     if headers := [header for header in _headers(lines) if keys.intersection(header[2])]:
         return _below(path, lines, max(headers, key=lambda x: len(keys.intersection(x[2]))))
     raise _no_header(path, lines, f"with the column {wanted[0]!r}: give it a row of names")
+
+
+def header_naming(path: Path, lines: list[str], column: str) -> tuple[int, str]:
+    """The index and the separator of the first line that names this column, alone or not."""
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        for separator in "\t,;|":
+            if column_key(column) in map(column_key, _rows([line.strip("\r\n")], separator)[0]):
+                return index, separator
+    raise _no_header(path, lines, f"with the column {column!r}: mend --text_column")
+
+
+@contextlib.contextmanager
+def decoding(path: Path, encoding: str) -> Iterator[None]:
+    """Names the remedy if a file cannot be unpacked or decoded."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} text: name its encoding, such as "
+            "--encoding=cp1252 or --encoding=utf-16 for a file from Excel"
+        ) from error
+    except ImportError as error:
+        raise InputError(f"cannot unpack {path}: {error}") from error
 
 
 def with_any_header(path: Path, lines: list[str], likely: Sequence[str]) -> Layout:

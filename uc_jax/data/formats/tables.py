@@ -1,4 +1,4 @@
-"""Reads a text or Parquet table into a frame."""
+"""Reads a text table, JSON lines or a Parquet table into a frame."""
 
 import csv
 import dataclasses
@@ -18,7 +18,8 @@ from uc_jax._checks import InputError
 from uc_jax.data.formats import arrays
 from uc_jax.data.formats.arrays import check_bytes, reading
 from uc_jax.data.formats.columns import column_key, is_saved_index, label_names
-from uc_jax.data.formats.layouts import Layout
+from uc_jax.data.formats.layouts import Layout, decoding
+from uc_jax.data.formats.text_tables import is_json_name, read_json
 from uc_jax.data.inputs import marks_a_gap
 from uc_jax.data.options import DataOptions, Reading
 
@@ -38,7 +39,29 @@ def is_table(path: Path) -> bool:
 
 
 def is_table_name(path: Path) -> bool:
-    return path.suffix.lower() in _PARQUET or bool(_TEXT_NAME.search(path.name))
+    is_text = bool(_TEXT_NAME.search(path.name))
+    return is_text or path.suffix.lower() in _PARQUET or is_json_name(path)
+
+
+def has_types(path: Path) -> bool:
+    """Whether the table's format tells its columns and their types, so that it needs no layout."""
+    return is_parquet(path) or is_json_name(path)
+
+
+def read_typed(path: Path, options: DataOptions, *, index: bool = False) -> pd.DataFrame:
+    """Reads JSON lines or a Parquet file. `index` is as for `read_parquet`."""
+    if is_parquet(path):
+        return read_parquet(path, options, index=index)
+    table = read_json(path, options.encoding)
+    # As text, a list or an object can be dropped, or refused by its row, like any other word.
+    table = table.map(lambda cell: str(cell) if isinstance(cell, list | dict) else cell)
+    return named(table.infer_objects(), options)
+
+
+def named(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
+    """The table under its names as `column_key` spells them, or with no header its positions."""
+    names = table.columns if options.header else range(table.shape[1])
+    return table.set_axis([column_key(name) for name in names], axis=1)
 
 
 def read_table(
@@ -61,8 +84,8 @@ def read_table(
     Returns:
         A frame whose columns are named as `column_key` spells them.
     """
-    if is_parquet(path):
-        return read_parquet(path, options, index=options.header)
+    if has_types(path):
+        return read_typed(path, options, index=options.header)
     layout = find_layout(path, options, find)
     text = set(layout.names) - set(numeric(layout.names))
     return read_rows(path, options, layout, text, ragged=ragged)
@@ -77,10 +100,9 @@ def read_parquet(path: Path, options: DataOptions, *, index: bool = False) -> pd
         stored = parquet.read_metadata(file)
         check_bytes(path, 4 * stored.num_rows * stored.num_columns)
         table = pd.read_parquet(file)
-    names = table.columns if options.header else range(table.shape[1])
     levels = map(table.index.get_level_values, range(table.index.nlevels) if index else ())
     found = {column_key(x.name or "index"): x for x in levels if x.name or not x.is_unique}
-    table = table.reset_index(drop=True).set_axis([column_key(name) for name in names], axis=1)
+    table = named(table.reset_index(drop=True), options)
     more = {k: x.to_numpy() for k, x in found.items() if k not in table and not is_saved_index(k)}
     table = pd.concat([table, pd.DataFrame(more)], axis=1) if more else table
     table.attrs = {"index": tuple(more)}
@@ -156,17 +178,10 @@ def _reading_text(path: Path) -> AbstractContextManager[None]:
 
 
 def _parse(path: Path, options: DataOptions, **how: Any) -> pd.DataFrame:
-    try:
+    with decoding(path, options.encoding):
         return pd.read_csv(
             path, encoding=options.encoding, header=None, keep_default_na=False, **how
         )
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {options.encoding} text: name its encoding, such as "
-            "--encoding=cp1252 or --encoding=utf-16 for a file from Excel"
-        ) from error
-    except ImportError as error:
-        raise InputError(f"cannot unpack {path}: {error}") from error
 
 
 def _with_its_decimal_sign(

@@ -1,0 +1,139 @@
+"""Reads JSON lines, and text tables whose cells must stay exactly as they were written."""
+
+import contextlib
+import csv
+import itertools
+import json
+import lzma
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+from pandas.io.common import get_handle
+
+from uc_jax._checks import InputError
+from uc_jax.data.formats import layouts
+from uc_jax.data.formats.arrays import check_bytes, reading
+from uc_jax.data.formats.columns import column_key
+
+_JSON_NAME = re.compile(r"\.(jsonl|ndjson|json|jsonlines)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+_FIRST_LINES = 200
+
+
+def is_json_name(path: Path) -> bool:
+    return bool(_JSON_NAME.search(path.name))
+
+
+def read_json(path: Path, encoding: str) -> pd.DataFrame:
+    """A frame of Python objects, from a record on each line, or from one array of records."""
+    lines = _lines(path, encoding)
+    try:
+        # One array may span many lines, or lie on a single one.
+        start = next(filter(None, map(str.strip, lines)), "")
+        records = json.loads("".join(lines)) if re.match(r"\[\s*(\{|$)", start) else None
+    except json.JSONDecodeError as error:
+        raise _bad_line(path, error.lineno, error.msg) from error
+    places = range(1, len(records or ()) + 1)
+    if records is None:
+        places, records = [], []  # type: ignore[assignment]
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    records.append(json.loads(line.lstrip("\ufeff"), strict=False))
+                    places.append(number)  # type: ignore[attr-defined]
+            except json.JSONDecodeError as error:
+                raise _bad_line(path, number, error.msg) from error
+    if not records:
+        raise InputError(f"{path} has no rows of data")
+    for place, record in zip(places, records, strict=True):
+        if not isinstance(record, dict | list) or type(record) is not type(records[0]):
+            raise _bad_line(path, place, f"it holds {record!r:.50}")
+    return pd.DataFrame(records, dtype=object)
+
+
+def _bad_line(path: Path, number: int, problem: str) -> InputError:
+    return InputError(
+        f"line {number} of {path} is no JSON record ({problem}): write one object on each line"
+    )
+
+
+def read_cells(path: Path, encoding: str, column: str, *, header: bool) -> pd.DataFrame:
+    """A text table with every cell as a string, or None if it is empty. `column` is the texts'."""
+    lines = _lines(path, encoding)
+    skip, separator = 0, _separator(lines[:_FIRST_LINES])
+    if header:
+        skip, separator = layouts.header_naming(path, lines[:_FIRST_LINES], column)
+    # A space after each separator is padding only if the header has it too.
+    padded = header and f"{separator} " in lines[skip]
+    fault = None
+    try:
+        rows = _rows(lines, skip, delimiter=separator, skipinitialspace=padded)
+    except InputError as error:
+        rows, fault = [], error
+    filled = [line for line in lines[skip:] if line.strip("\r\n")]
+    # Many a file of tab-separated text has no quoting, and a quote in it is part of the text.
+    is_even = separator == "\t" and len({line.count("\t") for line in filled}) == 1
+    if is_even and len(rows) < sum(bool(line.strip()) for line in filled) and "\t" in filled[0]:
+        rows = _rows(lines, skip, delimiter=separator, quoting=csv.QUOTE_NONE)
+    elif fault:
+        raise InputError(f"{path} is no table: {fault}")
+    if len(rows) <= header:
+        raise InputError(f"{path} has no rows of data")
+    names = rows[0][1] if header else list(map(str, range(len(rows[0][1]))))
+    least = max(index for index, name in enumerate(names) if name.strip()) + 1
+    for number, row in rows:
+        if len(row) < least or any(row[len(names) :]):
+            raise InputError(
+                f"line {number} of {path} has {len(row)} cells for {len(names)} columns: put a "
+                "text in double quotes if it holds the separator or a line break"
+            )
+    cells = [[cell or None for cell in row[:least]] for _, row in rows[header:]]
+    return pd.DataFrame(cells, columns=list(map(column_key, names[:least])), dtype=object)
+
+
+def _rows(lines: list[str], skip: int = 0, **dialect: Any) -> list[tuple[int, list[str]]]:
+    """The rows that have a filled cell, each after the number of the line that it starts on."""
+    reader, found, start = csv.reader(lines[skip:], strict=True, **dialect), [], skip + 1
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        for row in reader:
+            if any(map(str.strip, row)):
+                found.append((start, row))
+            start = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"the row at line {start} has a stray quote ({error})") from error
+    finally:
+        csv.field_size_limit(limit)
+    return found
+
+
+def _separator(lines: Iterable[str]) -> str:
+    """With no header, the first separator that cuts the first rows into equally many cells."""
+    for separator in "\t,;|":
+        with contextlib.suppress(csv.Error):
+            rows = itertools.islice(filter(None, csv.reader(lines, delimiter=separator)), 20)
+            if len(widths := set(map(len, rows))) == 1 and widths != {1}:
+                return separator
+    return "\t"
+
+
+def _lines(path: Path, encoding: str) -> list[str]:
+    """The file's lines with their endings, unpacked, and without a byte-order mark."""
+
+    def counted(file: IO[str]) -> Iterator[str]:
+        size = 0
+        for line in file:
+            check_bytes(path, size := size + len(line))
+            yield line
+
+    check_bytes(path, path.stat().st_size)
+    with (
+        reading(path, "text", lzma.LZMAError, zipfile.BadZipFile),
+        layouts.decoding(path, encoding),
+        get_handle(path, "r", encoding=encoding, compression="infer") as file,
+    ):
+        lines = list(counted(file.handle))
+    return [lines[0].removeprefix("\ufeff"), *lines[1:]] if lines else [""]
