@@ -41,7 +41,7 @@ def assemble(
     draw: Draw | None,
     model: OwnModel | None,
 ) -> Certified:
-    """Certifies the better of the drawn network and a learnt prior's, and makes the result."""
+    """Certifies the best of the candidate networks, and makes the result."""
     (prior, posterior, history), has_own_features = trained, problem.design.features == "own"
     result = Certified(
         certificate=certificate,
@@ -64,9 +64,7 @@ def assemble(
         return result
     candidates = deterministic.candidates_of(problem, prior, posterior)
     drawn_weights, log_ratio = candidates.network(draw)
-    weights = {"drawn": drawn_weights}
-    if problem.settings.prior == "learnt":
-        weights["prior"] = prior.mean
+    weights = {"drawn": drawn_weights} | deterministic.undrawn_networks(problem, prior)
     scored = deterministic.score_networks(problem, candidates, weights, log_ratio, result.form)
     drawn, own_network = deterministic.certify_networks(problem, scored)
     network = scored[drawn.network].network

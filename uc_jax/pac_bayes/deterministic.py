@@ -73,10 +73,17 @@ def candidates_of(problem: Problem, prior: Gaussian, posterior: Gaussian) -> Can
     return Candidates(seed, problem, prior, posterior, settings.prior == "learnt")
 
 
+def undrawn_networks(problem: Problem, prior: Gaussian) -> dict[str, Weights]:
+    """The candidates that never saw the n points, by name. Each has a hold-out bound on them."""
+    found = {"prior": prior.mean} if problem.settings.prior == "learnt" else {}
+    return found | ({"pretrained": problem.initial} if problem.design.pretrained_candidate else {})
+
+
 def shared_charges(problem: Problem, networks: int | None = None) -> dict[str, float]:
     """What every fixed network pays beyond its prior. So many `networks` share δ equally."""
     attempt = problem.settings.attempt
-    networks = networks or 1 + (problem.settings.prior == "learnt")
+    others = (problem.settings.prior == "learnt") + problem.design.pretrained_candidate
+    networks = networks or 1 + others
     nats = math.log(attempt * (attempt + 1)) if attempt else 0.0
     return {"attempt": nats, "choice of network": math.log(networks)}
 

@@ -19,22 +19,31 @@ from uc_jax.pac_bayes.certificate import (
 )
 
 # The candidates for the network that a result keeps, by the names that `network` may have.
-NETWORKS = {"drawn": "the drawn network", "prior": "the prior's own network"}
+NETWORKS = {
+    "drawn": "the drawn network",
+    "prior": "the prior's own network",
+    "pretrained": "the pretrained network",
+}
+_SOURCES = {
+    "drawn": "one network drawn from the posterior",
+    "prior": "the learnt prior's mean",
+    "pretrained": "the pretrained network itself",
+}
 _LISTED_CLASSES, _LABEL_LENGTH = 10, 30
 
 
 class DrawnCertificate(NamedTuple):
     """An upper limit on one fixed network's true loss, false with probability at most `delta`.
 
-    The network is drawn from the posterior, or is a learnt prior's mean if that has the lower
-    limit. Every figure but those of the classes is in the units of `loss`. `certificate`,
-    `per_class` and `balanced` each hold alone at `delta`.
+    The network is drawn from the posterior, or is a learnt prior's mean or the pretrained network
+    if that has a lower limit. Every figure but those of the classes is in the units of `loss`.
+    `certificate`, `per_class` and `balanced` each hold alone at `delta`.
 
     Attributes:
         certificate: the limit.
         train_error: its mean loss on the `n` points, with the upper limit wherever a guard says so.
         log_ratio: ln(dQ/dP) at its weights: the posterior's density over the prior's, in nats. It
-            is 0 for the prior's own network, whose limit is a hold-out bound.
+            is 0 for the prior's or the pretrained network, whose limit is a hold-out bound.
         candidates: how many draws it is the best of. They cost their logarithm in nats.
         delta: the probability, over the points and the draws, that the limit is false.
         errors: `train_error` times `n`. For the 0-1 loss on points, that is a whole number.
@@ -54,7 +63,7 @@ class DrawnCertificate(NamedTuple):
         balanced: a limit on the mean of the classes' true errors.
         class_errors: each class's error on the `n` points, or None if it has none of them.
         class_counts: how many of those points or groups hold each class.
-        network: which network it is: "drawn" or "prior".
+        network: which network it is: "drawn", "prior" or "pretrained".
         compared: each candidate's limit by that name, if there were several. They share `delta`
             equally, through the charge for the "choice of network".
     """
@@ -93,11 +102,10 @@ class DrawnCertificate(NamedTuple):
     def lines(self) -> list[tuple[str, str]]:
         """Returns a name and a text for each printed line, with every limit rounded up."""
         is_drawn = self.network == "drawn"
-        source = "one network drawn from the posterior" if is_drawn else "the learnt prior's mean"
         measured = f"{rounded(self.train_error)} on n = {self.n:,} {self.unit}"
         lines = [
             ("certificate", claim_of(self)),
-            ("predictor", f"{source}, with fixed weights"),
+            ("predictor", f"{_SOURCES[self.network]}, with fixed weights"),
             ("δ", f"{self.delta:g}"),
             (f"{'training' if is_drawn else 'held-out'} {noun_for(self)}", measured),
         ]

@@ -14,6 +14,7 @@ from uc_jax.pac_bayes.deterministic import (
     certificate_of,
     certify_networks,
     score_networks,
+    undrawn_networks,
 )
 from uc_jax.pac_bayes.disagreement import (
     DRAWN_SHARE,
@@ -50,8 +51,8 @@ def check_drawn(
     redrawn, log_ratio = candidates.network(stored.draw)
     weights, kept = {"drawn": redrawn}, claimed.network
     # Where a folder compared no networks, its drawn one has the whole of δ.
-    if problem.settings.prior == "learnt" and (claimed.compared or kept != "drawn"):
-        weights["prior"] = prior.mean
+    if claimed.compared or kept != "drawn" or problem.design.trainable:
+        weights |= undrawn_networks(problem, prior)
     if not {kept, *(claimed.compared or ())} <= weights.keys():
         raise InputError("the stored network is none of the candidates that were paid for")
     given = weight_leaves(stored.drawn_params)
@@ -63,7 +64,8 @@ def check_drawn(
         np.allclose(given[name], x, rtol=0, atol=1e-6 * np.max(np.abs(x), initial=0))
         for name, x in expected.items()
     )
-    source = "the draw that the posterior and the seed give" if kept == "drawn" else "the prior's"
+    sources = {"prior": "the prior's", "pretrained": "the pretrained ones"}
+    source = sources.get(kept, "the draw that the posterior and the seed give")
     checks = {f"the drawn weights are not {source}": is_same}
     untested = certificate_of(problem, scored[kept], drawn.delta)
     # It may also decide a near tie the other way, if it counted otherwise than this one.

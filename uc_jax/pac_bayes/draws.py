@@ -34,6 +34,8 @@ _BODIES, _LEAST_HEADS = 8, 16
 _MOST_CANDIDATES, _MOST_FOR_VALUES, _MOST_OTHERWISE = 4096, 16, 64
 # The multiplications that scoring the heads may take by default.
 _SCORING_BUDGET = 2**36
+# Those that scoring the bodies may take, where they are the trainable part of a larger model.
+_BODY_BUDGET = 2**41
 
 
 class Draw(NamedTuple):
@@ -103,13 +105,17 @@ class Candidates:
 
     def counts(self, candidates: int) -> tuple[int, int]:
         """How many bodies are drawn, and how many heads for one. They depend on no point."""
+        problem, bodies = self._problem, _BODIES
+        if problem.design.trainable:
+            each = len(problem.points.y) * max(problem.network.cost, 1)
+            bodies = min(max(_BODY_BUDGET // each, 1), bodies)
         if not self.head:
-            return (_BODIES if candidates < 0 else candidates), 1
+            return (bodies if candidates < 0 else candidates), 1
         if candidates < 0:
-            bodies = _BODIES if self._body else 1
-            each = self._problem.units * math.prod(self.head_shape)
+            bodies = bodies if self._body else 1
+            each = problem.units * math.prod(self.head_shape)
             heads = max(2 ** (max(_SCORING_BUDGET // each, 1).bit_length() - 1), _LEAST_HEADS)
-            loss = self._problem.loss
+            loss = problem.loss
             most = _MOST_FOR_VALUES if loss.targets == "values" else _MOST_OTHERWISE
             return bodies, min(heads, (_MOST_CANDIDATES if loss.is_zero_one else most) // bodies)
         bodies = math.gcd(candidates, _BODIES) if self._body else 1

@@ -17,6 +17,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import unfused
+from uc_jax.graph.cuts import cost
 from uc_jax.graph.dense import DenseLayer, dense_layers, first_kernel, widest_activation
 from uc_jax.graph.program import Operation, flatten
 from uc_jax.networks.function import MODEL_FOR, ApplyFn, filled
@@ -59,6 +60,7 @@ class RandomisedNetwork:
         drawn: the names of the weights that are sampled explicitly, for each example.
         last: the names of the last layer's weights, if it is dense.
         widest: the size of one example's largest activation.
+        cost: an estimate of one example's time, in multiplications.
         batch_size: how many examples to draw for at once.
     """
 
@@ -77,6 +79,7 @@ class RandomisedNetwork:
             raise InputError("the model must have weights, in float32")
         self._names, self._program = list(weights), flatten(self.classifier.trace(probe[:1]))
         self.widest = max(probe[0].size, widest_activation(self._program, len(weights)))
+        self.cost = cost(self._program.operations)
         values = (x.aval.size for op in self._program.operations for x in op.equation.outvars)
         self._entries = probe[0].size + max(values, default=0)
         free = {index for index, name in enumerate(weights) if name in trained}

@@ -21,6 +21,12 @@ _ASSUMED = (
     "at them, in scaling or selecting the inputs or in designing the network. It also assumes "
     "whatever an option vouches for."
 )
+_KEPT = (
+    "The pretrained weights cost no nats, so the certificate is false if they were trained, tuned "
+    "or picked on these {unit}, which no test can show. If you tried up to 2^bits backbones, "
+    "models or patterns of trainable weights on them, give --design_bits=bits."
+)
+_VOUCHED = "It assumes that the pretrained weights never saw these {unit}, as {who}."
 _SEVERAL = (
     "Each certificate below holds alone at its δ. The least of them holds only at the sum, so the "
     "one above was chosen beforehand."
@@ -84,6 +90,7 @@ def summarise(
     own: OwnNetworkCertificate | None,
     *,
     default_cap: bool = False,
+    vouched_by: str = "",
 ) -> Summary:
     kept = NETWORKS[drawn.network if drawn else "drawn"]
     kinds: list[tuple[str, Any, str]] = [
@@ -112,6 +119,14 @@ def summarise(
     error = None if own else drawn.train_error if drawn else first.empirical_error
     headline += _beside_the_baseline(first, error)
     caution = [_ASSUMED.format(unit=unit, hidden="larger" if unit == "groups" else "hidden")]
+    if vouched_by:
+        who = (
+            "you vouched with --pretrained"
+            if vouched_by == "user"
+            else f"naming {vouched_by} on the hub implies"
+        )
+        headline.append(_VOUCHED.format(unit=unit, who=who))
+        caution.append(_KEPT.format(unit=unit))
     caution += [_SEVERAL] * (len(present) > 1) + [_CLASSES] * bool(drawn and drawn.per_class)
     return Summary(first.certificate, " ".join(headline), " ".join(caution), sections)
 
