@@ -1,4 +1,4 @@
-"""Loads a parameter tree from a weights file or a checkpoint. Nothing is unpickled."""
+"""Loads a parameter tree from a weights file or a checkpoint. None of its code runs."""
 
 import json
 import math
@@ -15,14 +15,14 @@ from flax import serialization, traverse_util
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats.arrays import check_bytes, existing, read_npz, reading
+from uc_jax.networks.importing.torch_files import is_torch_file, read_checkpoint
 from uc_jax.networks.mlp import Params
-from uc_jax.networks.weight_files import safetensors_shards
+from uc_jax.networks.weight_files import shards_of
 from uc_jax.runs.checkpoints import linen_variables, without_optimizer
 from uc_jax.runs.folder import PathLike, read_run_file
 
 # A run of a user's model keeps all its variables under this name. An `MLP`'s has only its params.
 OWN_MODEL = "variables"
-_PICKLES = (".bin", ".joblib", ".pickle", ".pkl", ".pt", ".pth")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # Formats that are not read, by their names' endings and by their first bytes.
 _OTHER_FORMATS = {
@@ -30,7 +30,11 @@ _OTHER_FORMATS = {
     "arrays without names, as Equinox and np.save write": ((".eqx",), (b"\x93NUMPY",)),
     "an HDF5 or Keras file": ((".keras",), (b"\x89HDF",)),
     "a GGUF file": ((), (b"GGUF",)),
-    "a zip archive, as torch.save writes, or an npz file by another name": ((), (b"PK\x03\x04",)),
+    "a zip archive, or an npz file by another name": ((), (b"PK\x03\x04",)),
+    "a pickle, which could run code": (
+        (".joblib", ".pickle", ".pkl"),
+        tuple(bytes([0x80, protocol]) for protocol in range(2, 6)),
+    ),
 }
 _SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
@@ -44,23 +48,25 @@ _SAFETENSORS_TYPES = {
 
 
 def load_weights(path: PathLike, subtree: str = "") -> Params:
-    """Loads a parameter tree from a weights file or a checkpoint. Nothing is unpickled.
+    """Loads a parameter tree from a weights file or a checkpoint. None of its code runs.
 
     Optimizer state, as in a `TrainState`, is left out unless `subtree` leads into it.
 
     Args:
         path: a folder with one Orbax checkpoint; an `.npz` or a `.safetensors` file, where `/` and
             `.` in an array's name separate the levels of the tree; a run file of the sweep, which
-            gives its trained weights; or, with any other ending, a Flax msgpack file. Sharded
-            safetensors are named by their folder, their index or any shard.
+            gives its trained weights; a file of `torch.save`, which PyTorch's `weights_only` loader
+            reads, and which gives the `state_dict` in it; or else a Flax msgpack file. Shards are
+            named by their folder, their index or any one of them.
         subtree: the path of the part to return, such as `state/params`. By default, everything.
+            `/` gives all of a PyTorch file.
 
     Returns:
-        Nested dicts of NumPy arrays. Float8 arrays in a safetensors file become float32.
+        Nested dicts of NumPy arrays. Float8 arrays from PyTorch or safetensors become float32.
 
     Raises:
         InputError: if the file is missing, damaged, a pickle or in another unsupported format, or
-            if it has no such subtree or no arrays.
+            if it has no such subtree, no arrays, or several `state_dict`s.
 
     Examples:
         >>> import tempfile
@@ -84,7 +90,11 @@ def load_variables(path: PathLike, subtree: str = "") -> Params:
 
 def _follow(path: PathLike, subtree: str) -> list[Any]:
     """The file's whole tree, and each part of it on the way to `subtree`."""
-    trail = [_read(existing(Path(path)))]
+    if is_torch_file(found := existing(Path(path))):
+        tensors = read_checkpoint(found, subtree).only_state()
+        check_bytes(found, sum(x.nbytes for x in tensors.values()))
+        return [_nested(found, {name: _copied(x) for name, x in tensors.items()})]
+    trail = [_read(found)]
     for key in filter(None, subtree.split("/")):
         tree = dict(enumerate(trail[-1])) if isinstance(trail[-1], list) else trail[-1]
         parts = {str(name): x for name, x in tree.items()} if isinstance(tree, Mapping) else {}
@@ -92,6 +102,14 @@ def _follow(path: PathLike, subtree: str) -> list[Any]:
             raise InputError(f"{path} has no {key!r} where it has {', '.join(parts) or 'no names'}")
         trail.append(parts[key])
     return trail
+
+
+def _copied(tensor: Any) -> np.ndarray:
+    """An array that stays as it is when training writes the file again."""
+    kind = str(tensor.dtype).removeprefix("torch.")
+    wide = tensor.float() if kind.startswith(("bfloat", "float8")) else tensor
+    array = wide.numpy(force=True)
+    return array.astype(jnp.bfloat16) if kind == "bfloat16" else array.copy()
 
 
 def _weights(path: PathLike, tree: Any) -> Params:
@@ -129,7 +147,7 @@ def run_weights(arrays: Mapping[str, Any]) -> tuple[Params, Params]:
 
 
 def _read(path: Path) -> Any:
-    if shards := safetensors_shards(path):
+    if shards := shards_of(path):
         check_bytes(path, sum(shard.stat().st_size for shard in shards))
         return _nested(
             path, {k: x for shard in shards for k, x in _read_safetensors(shard).items()}
@@ -138,8 +156,6 @@ def _read(path: Path) -> Any:
         return _read_orbax(path)
     check_bytes(path, path.stat().st_size)
     suffix = path.suffix.lower()
-    if suffix in _PICKLES:
-        raise InputError(f"{path} is a pickle, which could run code: save it as safetensors or npz")
     if suffix == ".npz":
         if _is_run(_names(path)):
             return run_weights(read_run_file(path)[1].arrays)[0]
@@ -148,7 +164,10 @@ def _read(path: Path) -> Any:
     for kind, (suffixes, starts) in _OTHER_FORMATS.items():
         if suffix in suffixes or content.startswith(starts):
             raise InputError(f"{path} is {kind}: save the weights by name, as safetensors or npz")
-    with reading(path, "Flax's msgpack", KeyError, TypeError):
+    is_named = suffix in (".bin", ".ckpt", ".pt", ".pth")
+    with reading(
+        path, "a file of torch.save or " * is_named + "Flax's msgpack", KeyError, TypeError
+    ):
         return serialization.msgpack_restore(content)
 
 

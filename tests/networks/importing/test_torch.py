@@ -330,16 +330,6 @@ def test_load_state_names_what_does_not_fit(tmp_path, changes, message):
         importing.load_state(tied(), tmp_path / "weights.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("a.pt", "is a pickle"), ("a.bin", "is a pickle"), ("a.safetensors", "cannot be read")],
-)
-def test_load_state_unpickles_nothing(tmp_path, name, message):
-    torch.save(stored(tied()), tmp_path / name)
-    with pytest.raises(InputError, match=message):
-        importing.load_state(tied(), tmp_path / name)
-
-
 def test_a_missing_package_says_how_to_install_it(monkeypatch):
     assert importing.is_torch_module(nn.ReLU())
     assert not importing.is_torch_module(nn.ReLU)

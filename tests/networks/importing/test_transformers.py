@@ -6,6 +6,7 @@ import pytest
 
 from uc_jax import InputError, networks
 from uc_jax._jax import jit
+from uc_jax.networks.importing.torch_state import state_dict_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -81,6 +82,11 @@ def test_one_import_serves_every_padded_length(kind, task, adapted):
             jax.eval_shape(apply_fn, params, texts([3], LIMIT + 3))
     with pytest.raises(InputError, match="pad them alike"):
         apply_fn(params, full | {"attention_mask": full["attention_mask"][:, :7]})
+    trainable = [name for name, x in module.named_parameters() if x.requires_grad]
+    moved = {name: 1.1 * params["params"][name] for name in trainable}
+    module.load_state_dict(state_dict_of(module, {"params": moved}))
+    found = jit()(apply_fn)(params | {"params": params["params"] | moved}, full)
+    assert_close(found, logits(module, full))
 
 
 @pytest.mark.parametrize(("kind", "size"), [("dinov2", 8), ("dinov2", 28), ("vit", 16)])

@@ -29,7 +29,7 @@ from uc_jax.experiments.sweep.config import MAX_RUNS
 from uc_jax.experiments.sweep.stored import load_run, redrawn
 from uc_jax.measures import Context
 from uc_jax.networks.frameworks import holds_weights
-from uc_jax.networks.weight_files import safetensors_shards
+from uc_jax.networks.weight_files import shards_of
 from uc_jax.runs import models, planning
 from uc_jax.runs.folder import Record, RunFile, Store
 from uc_jax.runs.measuring import BATCH_SIZE, Wanted, outcomes
@@ -281,7 +281,7 @@ def _files_in(path: str) -> list[Path]:
         return sorted(root.parent.glob(f"{glob.escape(root.name)}*"))
     if root.is_dir():
         return sorted(x for x in root.rglob("*") if x.is_file())
-    return safetensors_shards(root) or [root]
+    return shards_of(root) or [root]
 
 
 def _file_bytes(path: str) -> int:

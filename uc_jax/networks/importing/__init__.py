@@ -6,6 +6,7 @@ that with the source's own outputs. Neither framework is imported until it is ne
 
 from uc_jax.networks.importing.onnx_file import from_onnx
 from uc_jax.networks.importing.torch_export import from_torch
-from uc_jax.networks.importing.torch_module import is_torch_module, load_state
+from uc_jax.networks.importing.torch_module import is_torch_module
+from uc_jax.networks.importing.torch_state import load_state
 
 __all__ = ["from_onnx", "from_torch", "is_torch_module", "load_state"]

@@ -1,22 +1,13 @@
-"""Copies a user's PyTorch module, loads its weights, and finds the logits in its output."""
+"""Copies a user's PyTorch module, and finds the logits in its output."""
 
 import copy
-import errno
-import importlib
-import os
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
-
-import safetensors
 
 from uc_jax._checks import InputError
 from uc_jax.networks.importing.source import failing_as
-from uc_jax.networks.statistics import describe_statistics as _some
-from uc_jax.networks.weight_files import renamed, safetensors_shards, unpruned
-
-_PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+from uc_jax.networks.weight_files import renamed
 
 
 def is_torch_module(candidate: Any) -> bool:
@@ -28,46 +19,6 @@ def is_torch_module(candidate: Any) -> bool:
 def from_tensor(tensor: Any) -> Any:
     """A tensor as a NumPy array, with floats in float32. It may share the tensor's memory."""
     return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()
-
-
-def load_state(module: Any, path: str | os.PathLike[str]) -> Any:
-    """Copies a PyTorch module, with the weights of a safetensors file.
-
-    Args:
-        module: a `torch.nn.Module`. It is left as it is.
-        path: a file with the names and shapes of `module.state_dict()`, the index of its shards,
-            or a folder from `save_pretrained`. It may leave out `num_batches_tracked`, and all but
-            one name of a tied weight. The prefixes of `torch.compile` and `DataParallel` are
-            ignored.
-
-    Returns:
-        The copy, on the CPU. Floats narrower than float32 are widened to that.
-    """
-    loaded, stored = copied(module), _read(Path(path))
-    state = loaded.state_dict(keep_vars=True)
-    stored = renamed(stored, state)
-    stored = unpruned(stored, state, sys.modules["torch"].ones_like)
-    if stored.keys() - state.keys():
-        stored = _from_saved_names(loaded, stored)
-    first_name = {id(state[name]): name for name in reversed(stored) if name in state}
-    absent = [name for name, tensor in state.items() if id(tensor) not in first_name]
-    missing = [name for name in absent if not name.endswith("num_batches_tracked")]
-    extra = [name for name in stored if name not in state]
-    if missing or extra:
-        raise InputError(
-            f"{path} does not fit the module. Missing from the file: {_some(missing)}. "
-            f"Not in the module: {_some(extra)}"
-        )
-    for name, tensor in stored.items():
-        if tensor.shape != state[name].shape:
-            raise InputError(
-                f"{name!r} has shape {tuple(tensor.shape)} in {path}, "
-                f"but {tuple(state[name].shape)} in the module"
-            )
-        if (twin := first_name[id(state[name])]) != name and not tensor.equal(stored[twin]):
-            raise InputError(f"the module ties {name!r} to {twin!r}, but they differ in {path}")
-    loaded.load_state_dict(stored, strict=False)
-    return loaded
 
 
 def with_arrays(module: Any, arrays: Mapping[str, Any]) -> Any:
@@ -83,8 +34,8 @@ def with_arrays(module: Any, arrays: Mapping[str, Any]) -> Any:
     return loaded
 
 
-def copied(module: Any) -> Any:
-    """A deep copy on the CPU. Floats narrower than float32 are widened to that."""
+def unwrapped(module: Any) -> Any:
+    """The module inside any `DataParallel` or `torch.compile`."""
     if not is_torch_module(module):
         raise InputError(f"the model must be a torch.nn.Module, not a {type(module).__name__}")
     torch = sys.modules["torch"]
@@ -94,6 +45,12 @@ def copied(module: Any) -> Any:
     parallel = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
     while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
         (module,) = module.children()
+    return module
+
+
+def copied(module: Any) -> Any:
+    """A deep copy on the CPU. Floats narrower than float32 are widened to that."""
+    module, torch = unwrapped(module), sys.modules["torch"]
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise InputError("the module has lazy layers with no weights yet: call it once first")
 
@@ -115,37 +72,6 @@ def _tensors_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(part)
-
-
-def _from_saved_names(module: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    """Undoes the renaming of `save_pretrained`, by the library's own loader.
-
-    What that cannot place is returned as it is, for the caller to refuse.
-    """
-    peft, transformers = map(sys.modules.get, ("peft", "transformers"))
-    count = len(list(module.parameters()))
-    # A wrapper that only picks the logits has no weights of its own.
-    holders = [x for x in module.modules() if len(list(x.parameters())) == count]
-    for holder in holders:
-        if peft and isinstance(holder, peft.PeftModel):
-            # An adapter's file leaves the base model's weights as they are.
-            if peft.get_peft_model_state_dict(holder).keys() == stored.keys():
-                peft.set_peft_model_state_dict(holder, stored)
-                return module.state_dict()
-            break
-        if transformers and isinstance(holder, transformers.PreTrainedModel):
-            built, report = type(holder).from_pretrained(
-                None,
-                config=copy.deepcopy(holder.config),
-                state_dict=dict(stored),
-                dtype=holder.dtype,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-            if not any(report.values()):
-                holder.load_state_dict(built.state_dict())
-                return module.state_dict()
-    return stored
 
 
 def logits_of(output: Any) -> Any:
@@ -171,19 +97,3 @@ def logits_of(output: Any) -> Any:
             "it is not clear what the logits are: wrap it in a module that returns only those"
         )
     return fitting[0]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() in _PICKLES:
-        raise InputError(
-            f"{path} is a pickle, which could run code: save the weights with "
-            "safetensors.torch.save_model(model, 'weights.safetensors')"
-        )
-    load = importlib.import_module("safetensors.torch").load_file
-    try:
-        shards = safetensors_shards(path) or [path]
-        return {name: x for shard in shards for name, x in load(shard).items()}
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        if os.strerror(errno.ENOMEM) in str(error):
-            raise MemoryError(f"no memory for {path}") from error
-        raise InputError(f"{path} cannot be read as a safetensors file: {error}") from error
