@@ -34,7 +34,7 @@ from uc_jax.pac_bayes.monte_carlo import StageProgress
 _KEPT_ENTRIES = 2**29
 # A CPU does about so many multiplications while a program for one more length compiles, and an
 # accelerator so many times more.
-_COMPILATION, _ACCELERATED = 2**37, 64
+_COMPILATION, _ACCELERATED = 2**36, 64
 _MASK = "attention_mask"
 
 
