@@ -330,6 +330,41 @@ def test_load_state_names_what_does_not_fit(tmp_path, changes, message):
         importing.load_state(tied(), tmp_path / "weights.safetensors")
 
 
+@pytest.mark.whole
+def test_a_length_that_takes_another_path_is_refused():
+    def forward(self, input_ids):
+        return self.table(input_ids).mean(1) * (2 if input_ids.shape[1] > 40 else 1)
+
+    ids, module = np.arange(150).reshape(3, 50) % 7, Net(forward, table=nn.Embedding(7, 2))
+    apply_fn, params = networks.from_torch(module, {"input_ids": ids[:, :8]})
+    expected = module(torch.tensor(ids[:, :40]))
+    assert_close(apply_fn(params, {"input_ids": ids[:, :40]}), expected)
+    with pytest.raises(InputError, match="tokens <= 40, and not for 50"):
+        apply_fn(params, {"input_ids": ids})
+    # The short probe takes the other path, so this import keeps the example's length.
+    apply_fn, params = networks.from_torch(module, {"input_ids": ids})
+    assert_close(apply_fn(params, {"input_ids": ids}), module(torch.tensor(ids)))
+    with pytest.raises(InputError, match=re.escape("(batch, 50)")):
+        apply_fn(params, {"input_ids": ids[:, :8]})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": (3, 11)},
+        {"size": (4, 9), "align_corners": True},
+        {"scale_factor": (1.3, 0.7)},
+        {"size": (3, 11), "antialias": True},
+    ],
+)
+def test_bicubic_resizing(options):
+    x, name = normal(1, 2, 7, 6), "upsample_bicubic2d.vec"
+    name = "_upsample_bicubic2d_aa.vec" if "antialias" in options else name
+    settings = map(options.get, ("size", "align_corners", "scale_factor"))
+    expected = F.interpolate(torch.tensor(x), mode="bicubic", **options)
+    assert_close(torch_operations.OPERATIONS[name](x, *settings), expected)
+
+
 def test_a_missing_package_says_how_to_install_it(monkeypatch):
     assert importing.is_torch_module(nn.ReLU())
     assert not importing.is_torch_module(nn.ReLU)

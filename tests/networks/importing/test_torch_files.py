@@ -136,6 +136,19 @@ def test_a_file_from_a_gpu_that_was_compressed_again(tmp_path, monkeypatch):
     assert_read(tmp_path / "b.pt")
 
 
+def test_tied_weights_in_a_file_without_checksums(tmp_path):
+    def tied():
+        module = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+        module[1].weight = module[0].weight
+        return module
+
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save({"model": (source := tied()).state_dict()}, tmp_path / "a.pt")
+    loaded = load_state(tied(), tmp_path / "a.pt")
+    torch.testing.assert_close(loaded.state_dict(), source.state_dict())
+    assert loaded[0].weight is loaded[1].weight
+
+
 def test_shards_and_folders(tmp_path):
     state = prefixed("")
     files = {name: f"pytorch_model-0000{1 + (name > '1')}-of-00002.bin" for name in state}
@@ -192,9 +205,11 @@ def test_an_old_pytorch_and_a_damaged_file_are_refused(tmp_path, monkeypatch):
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"]["torch"] == ["torch>={}.{}".format(*torch_files.OLDEST)]
     torch.save(prefixed(""), path := tmp_path / "a.pt")
-    path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(InputError, match="cut short"):
-        runs.load_weights(path)
+    content, bias = path.read_bytes(), prefixed("")["0.bias"].numpy().tobytes()
+    for damaged in content[:-200], content.replace(bias, bias[::-1]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="cut short, damaged"):
+            runs.load_weights(path)
     monkeypatch.setattr(torch, "__version__", "2.5.1+cu121")
     with pytest.raises(InputError, match="too old"):
         runs.load_weights(path)

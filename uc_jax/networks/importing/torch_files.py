@@ -181,6 +181,11 @@ def _loaded(path: Path, module: Any) -> Any:
         entries = _entries(path)
         if any(entry.filename.endswith("/constants.pkl") for entry in entries):
             raise _needs_code(path, "TorchScript", module)
+        # PyTorch reads past a wrong checksum. It writes zeros if it was told to compute none.
+        if any(entry.CRC for entry in entries):
+            with zipfile.ZipFile(path) as archive:
+                if damaged := archive.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
         # A mapping would take compressed bytes for the weights.
         mmap = {entry.compress_type for entry in entries} == {zipfile.ZIP_STORED}
         with warnings.catch_warnings(action="ignore"):
