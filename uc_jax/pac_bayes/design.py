@@ -175,7 +175,9 @@ def resolve_defaults(
         )
     if taken is None or taken < 0:
         wanted = regression or (scale_inputs and (is_table if built_in else taken is not None))
-        taken = min(max(math.isqrt(units), 16), units // 4) if wanted and not learnt else 0
+        # m rows cost a share m/n of the sample, and the error of what they estimate falls as 1/m.
+        enough = math.isqrt(9 * units if backbone and scale_inputs else units)
+        taken = min(max(enough, 16), units // 4) if wanted and not learnt else 0
     _checks.at_most("scaling_points", taken, units - 1, ": some must be left to certify on")
 
     choices: list[tuple[int, ...] | None] = [None]

@@ -24,7 +24,7 @@ from uc_jax.measures.imported import require_same_as_source
 from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes import built_in, transforms
+from uc_jax.pac_bayes import built_in, feature_prior, transforms
 from uc_jax.pac_bayes.design import Design, FeatureMap, feature_map
 from uc_jax.pac_bayes.disagreement import Comparison, compare, own_classifier
 from uc_jax.pac_bayes.given_data import GivenData
@@ -299,7 +299,10 @@ def _transformed(
         inputs = [scattering_on_device(x) for x in inputs]
     elif transform.features or design.scale_inputs or design.rotate:
         inputs = [transform(x) for x in inputs]
-    if design.scale_inputs:
+    is_shaped = design.features == "backbone" and not learnt and len(split.prior)
+    if design.scale_inputs and is_shaped and inputs[0][0].size <= transforms.MAX_ROTATED:
+        transform = feature_prior.shaped_to(transform, inputs[0][split.prior])
+    elif design.scale_inputs:
         shift, scale, charges["input scaling"] = transforms.fit_scaling(inputs[0], split, learnt)
         transform = transform._replace(shift=shift, scale=scale)
     if design.fills_missing:

@@ -32,9 +32,9 @@ _AXES_POINTS = 20_000
 class InputTransform(NamedTuple):
     """The map from inputs as they are given to those that a certified network takes.
 
-    It is `((features(x) - shift) / scale) @ rotation`, on each point's entries as one vector. A
-    step that is None is left out. A missing cell, which is a NaN, is filled with its column's
-    `shift`, or else with 0. Any indicators are appended before the rotation.
+    It is `((features(x) - shift) / scale) @ mixing @ rotation`, on each point's entries as one
+    vector. A step that is None is left out. A missing cell, which is a NaN, is filled with its
+    column's `shift`, or else with 0. Any indicators are appended before the rotation.
 
     Attributes:
         features: a fixed function of a batch.
@@ -42,6 +42,7 @@ class InputTransform(NamedTuple):
         scale: of shape (inputs,).
         rotation: an orthogonal matrix, with a row for each input and each indicator.
         indicated: the positions of the inputs that get an indicator of their missing cells.
+        mixing: a square matrix that shapes the prior on a backbone's features. It needs a `scale`.
     """
 
     features: Callable[[np.ndarray], np.ndarray] | None = None
@@ -49,6 +50,7 @@ class InputTransform(NamedTuple):
     scale: np.ndarray | None = None
     rotation: np.ndarray | None = None
     indicated: np.ndarray | None = None
+    mixing: np.ndarray | None = None
 
     @host_only()
     def __call__(self, x: Any) -> np.ndarray:
@@ -90,7 +92,7 @@ class InputTransform(NamedTuple):
             added = 0, 0 if self.indicated is None else len(self.indicated)
             scale = np.pad(self.scale, added, constant_values=math.sqrt(len(self.scale)) / 4)
             with float64():
-                batches = _scale(batches, np.pad(self.shift, added), scale)
+                batches = _scale(batches, np.pad(self.shift, added), scale, self.mixing)
         if self.rotation is not None:
             batches = _rotate(batches, np.float32(self.rotation))
         return jax.device_put(batches)
@@ -221,15 +223,21 @@ def _with_means(x: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
 
 
 @jit()
-def _scale(batches: Any, shift: Any, scale: Any) -> Any:
+def _scale(batches: Any, shift: Any, scale: Any, mixing: Any) -> Any:
     """Computes in float64, and rounds once. A missing cell counts as its column's shift."""
 
     def scaled(x: jax.Array) -> jax.Array:
         rows = x.reshape(len(x), -1).astype("float64")
         rows = jnp.where(jnp.isnan(rows), 0.0, rows - shift[None])
-        return (rows / scale[None]).astype("float32").reshape(x.shape)
+        rows /= scale[None]
+        rows = rows if mixing is None else jnp.matmul(rows, mixing, precision="highest")
+        return rows.astype("float32").reshape(x.shape)
 
-    return jax.tree.map(scaled, batches)
+    def in_parts(x: jax.Array) -> jax.Array:
+        # A product is not fused, so all rows at once would be held in float64, twice.
+        return jax.lax.map(lambda row: scaled(row[None])[0], x, batch_size=min(len(x), _ROWS))
+
+    return jax.tree.map(scaled if mixing is None else in_parts, batches)
 
 
 @jit()
