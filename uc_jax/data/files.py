@@ -24,8 +24,8 @@ from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, require_finite
 from uc_jax.data.options import DataOptions, Reading
 from uc_jax.data.order import require_no_order_column
-from uc_jax.data.raw import Raw, require_same_kind
-from uc_jax.data.raw_files import read_raw
+from uc_jax.data.raw import Raw, kind_of, require_same_kind
+from uc_jax.data.raw_files import kind_at, read_raw
 from uc_jax.data.recipe import Origin, Recipe, TableArray, origin_of, recipe_of
 from uc_jax.data.table_files import read_labelled_table, read_unlabelled_table
 from uc_jax.data.targets import as_targets, describe_targets
@@ -149,8 +149,8 @@ def load_data(
             of images, "subfolder" is the folder below the class's.
         text_column: the column that holds texts. No other column is then an input.
         targets: "classes", "values" for real numbers, or "labels" for a 0 or 1 in each of several
-            columns. With None, text is classes and numbers stay as they are. With "none", texts
-            and images need no labels, and `y` is zeros.
+            columns. With None, text is classes and numbers stay as they are. With "none", texts,
+            images and arrays need no labels, and `y` is zeros.
         missing: whether an empty cell, or one such as `NA` or `?`, becomes a NaN input, and an
             empty category is one of its own. Only the built-in network of `certify` takes a NaN.
 
@@ -280,22 +280,19 @@ def read_unlabelled(
 ) -> Any:
     """`load_unlabelled` with its options in one value. `file` saves reading `like` again."""
     path, like, options = existing(path), existing(like) if like else None, Reading.of(options)
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty")
+    if like:
+        training = kind_of(file.x) if file else kind_at(like, options)
+        require_same_kind(str(path), kind_at(path, options), training)
     unlabelled = dataclasses.replace(options, targets="none", classes=(), group_column="")
-    split = TEST if like and path.samefile(like) else TRAIN
-    if raw := read_raw(path, unlabelled, split):
-        if like:
-            training = file.x if file else (read_raw(like, unlabelled, TRAIN) or {}).get("x")
-            require_same_kind(str(path), raw["x"], training)
+    if raw := read_raw(path, unlabelled, TEST if like and path.samefile(like) else TRAIN):
         _LOG.info("Read %s from %s.", _described(_surveyed(raw["x"]), "unlabelled rows"), path)
         return raw["x"]
     if like:
         # Only the training file is searched for row numbers.
         options = dataclasses.replace(options, keep_columns=())
     file = (file or _read_training_file(like, options)) if like else None
-    if file:
-        require_same_kind(str(path), None, file.x)
-    if path.is_file() and not path.stat().st_size:
-        raise InputError(f"{path} is empty")
     if is_table(path):
         column = functools.partial(_column, file) if file and like and is_table(like) else None
         x = read_unlabelled_table(path, options, recipe_of(file.x) if file else None, column)
@@ -353,7 +350,7 @@ def _checked_file(
         if not (test := _checked_part(test_path, others, ending, options, like)):
             raise InputError(f"{test_path} needs arrays x and y")
     if test:
-        require_same_kind(str(test_path or path), test.x, x)
+        require_same_kind(str(test_path or path), kind_of(test.x), kind_of(x))
         if not isinstance(x, Raw):
             _require_same_shape("a test point", test.x, x)
         _require_same_shape("a test target", test.y, train.y, "target")
@@ -374,6 +371,8 @@ def _checked_part(
 ) -> DataFile | None:
     """The checked arrays `x{ending}` and `y{ending}` with any groups, or None if absent."""
     names = f"x{ending}", f"y{ending}"
+    if options.targets == "none" and names[0] in arrays:
+        arrays = arrays | {names[1]: np.zeros(len(jax.tree.leaves(arrays[names[0]])[0]))}
     if not (present := arrays.keys() & names):
         return None
     if len(present) < 2:
@@ -440,8 +439,6 @@ def _with_column_options(
 
 def _read_training_file(path: Path, options: Reading) -> DataFile:
     """As much of it as a second file must match. Of plain arrays, that is their shape and dtype."""
-    if raw := read_raw(path, dataclasses.replace(options, targets="none", classes=()), TRAIN):
-        return DataFile(raw["x"], raw["y"])
     if is_table(path):
         return DataFile(*read_labelled_table(path, options, quiet=True)[:2])
     if is_idx_folder(path):

@@ -15,7 +15,7 @@ from uc_jax.data.identifiers import require_no_row_numbers
 from uc_jax.data.inputs import Inputs, as_inputs, require_finite
 from uc_jax.data.loaders import is_loader, read_loader, read_unlabelled_loader
 from uc_jax.data.options import listed_names
-from uc_jax.data.raw import Encoder, Raw, as_raw, require_same_kind
+from uc_jax.data.raw import Encoder, Raw, as_raw, kind_of, require_same_kind
 from uc_jax.data.recipe import Origin, Recipe, as_pandas, origin_of, recipe_of, with_named_columns
 from uc_jax.data.repeats import LIFT
 from uc_jax.data.several import Packed, as_given, is_several, packing_of, take_rows
@@ -102,8 +102,7 @@ def as_points(
         groups: an id of any type for each point, or the name of the column, the level of the
             frame's index or the dict's entry that holds them. That column is then no input. Nor
             is the one that has a Series' name, unless it is in `keep_columns`.
-        targets: the kind of `y`, as `targets.as_targets` takes it. With "none", images and texts
-            need no `y`.
+        targets: the kind of `y`, as `targets.as_targets` takes it. With "none", `y` may be None.
         missing: whether an input may be a NaN, which stands for a missing cell.
         keep_columns: the names of columns that no guard is to refuse, or else their positions.
         names: what error messages call `x`, `y` and `groups`.
@@ -114,9 +113,10 @@ def as_points(
     names, keep = (*names, "groups")[:3], listed_names(keep_columns)
     x, y, groups, column = _with_groups_apart(x, y, groups, names, keep)
     points = _checked_points(x, y, groups, names, targets, missing)
+    if points.raw is not None:
+        return dataclasses.replace(points, x=_stand_ins(points.raw, keep)) if keep else points
     # Inputs that have an origin were checked when they got it.
     is_checked = (isinstance(x, Points) or points.x.origin is not None) and groups is None
-    is_checked |= points.raw is not None
     origin = _origin_for(names[0], x, points.x, keep)
     if origin and column:
         origin = origin._replace(recipe=dataclasses.replace(origin.recipe, group=column))
@@ -178,10 +178,10 @@ def _checked_points(
             raise InputError(f"{name} holds its own labels: leave out {label_name}")
     else:
         raw = x if isinstance(x, Raw) else None
-        if raw is not None and y is None:
-            if targets != "none":
-                raise InputError(f"{name} holds {raw.kind}: give their labels as {label_name}")
-            y = np.zeros(len(raw), int)
+        if y is None and targets == "none":
+            y = np.zeros(len(next(iter(x.values())) if isinstance(x, Mapping) else x))
+        elif y is None and raw is not None:
+            raise InputError(f"{name} holds {raw.kind}: give their labels as {label_name}")
         y = as_targets(label_name, y, targets)
         x = _as_inputs(name, Packed(name, x) if is_several(x, len(y)) else x, missing)
         if len(y) != len(x):
@@ -202,12 +202,14 @@ def _as_inputs(name: str, x: Any, missing: bool) -> Inputs:
     return x
 
 
-def _stand_ins(raw: Raw) -> Inputs:
+def _stand_ins(raw: Raw, keep: Sequence[str] = ()) -> Inputs:
+    """The stand-ins, with the file's other columns beside them, but for those in `keep`."""
     x = as_inputs(raw.where, raw.facts()["stand_in"])
     if raw.cells is None or raw.cells.empty:
         return x
     recipe = Recipe.of(raw.where, math.prod(x.shape[1:]))
-    return dataclasses.replace(x, origin=Origin(raw.where, recipe, raw.cells))
+    cells = raw.cells.drop(columns=list(map(column_key, keep)), errors="ignore")
+    return dataclasses.replace(x, origin=Origin(raw.where, recipe, cells))
 
 
 def _origin_for(name: str, given: Any, x: Inputs, keep: tuple[str, ...]) -> Origin | None:
@@ -341,7 +343,8 @@ def as_test_points(
         if groups_test is not None:
             raise InputError("groups_test needs x_test and y_test")
         return None
-    if x_test is None or (y_test is None and not (isinstance(x_test, Points) or is_loader(x_test))):
+    has_labels = y_test is not None or isinstance(x_test, Points) or is_loader(x_test)
+    if x_test is None or not (has_labels or train.targets == "none"):
         raise InputError("x_test and y_test must be given together")
     x, recipe, names = train.x, train.recipe, ("x_test", "y_test", "groups_test")
     is_frame, column = hasattr(x_test, "columns"), recipe and recipe.group
@@ -354,7 +357,7 @@ def as_test_points(
         x_test = _by_recipe("x_test", x_test, x)
     test = _checked_points(x_test, y_test, groups_test, names, train.targets, x.missing)
     test = test.with_targets(train.targets, "y_test")
-    require_same_kind("x_test", test.raw, train.raw)
+    require_same_kind("x_test", kind_of(test.raw), kind_of(train.raw))
     _require_same_form("x_test", test.x, x)
     if (own := train.y.shape[1:]) != (other := test.y.shape[1:]):
         raise InputError(f"a target in y has shape {own}, but in y_test {other}")

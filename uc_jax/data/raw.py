@@ -19,6 +19,7 @@ from uc_jax.data import stand_ins
 from uc_jax.data.formats.pictures import decoded, is_image_name, pillow
 from uc_jax.data.inputs import to_numpy
 
+NUMBERS = "numbers"
 _THREADS, _IMAGES_A_TASK, _TEXTS_A_BATCH = 8, 8, 1024
 
 
@@ -44,8 +45,8 @@ class Raw:
     kind: ClassVar[str]
     classes: tuple[str, ...] = ()
     cells: pd.DataFrame | None = None
-    # Whether the file states the order of `classes`, or they were only sorted as text.
-    states_order = True
+    # If `classes` are the names of folders, those that hold no image.
+    empty_folders: frozenset[str] | None = None
 
     def __init__(self, items: Iterable[Any], where: str = "x") -> None:
         self._items, self.where = np.fromiter(items, object), where
@@ -103,16 +104,22 @@ class Raw:
         Raises:
             InputError: if the classes are numbers that sort otherwise as text.
         """
-        if len(self.classes) != max(outputs, 2):
-            return None
-        are_numbers = not self.states_order and all(map(str.isdecimal, self.classes))
-        if are_numbers and (by_size := tuple(sorted(self.classes, key=int))) != self.classes:
-            raise InputError(
-                f"the class folders of {self.where} may be in either of two orders: give "
-                f"--classes={','.join(self.classes)} for a model that ImageFolder or Keras fed, "
-                f"which sort them as text, or --classes={','.join(by_size)}"
-            )
-        return self.classes
+        count, names = max(outputs, 2), self.classes
+        if self.empty_folders is None:
+            return names if len(names) == count else None
+        if len(names) != count:
+            names = tuple(name for name in names if name not in self.empty_folders)
+        if all(map(str.isdecimal, names)):
+            # If some classes are absent, the model's are taken to count from 0.
+            is_padded = len({*map(len, names)}) == 1 and min(names)[0] == "0" != min(names)
+            every = names if len(names) == count or is_padded else sorted(map(str, range(count)))
+            if (by_size := sorted(every, key=int)) != list(every):
+                raise InputError(
+                    f"the class folders of {self.where} may be in either of two orders: give "
+                    f"--classes={_listed(every)} for a model that ImageFolder or Keras fed, which "
+                    f"sort them as text, or --classes={_listed(by_size)}"
+                )
+        return names if len(names) == count else None
 
     def _item(self, row: Any) -> Any:
         return self._items[row]
@@ -245,6 +252,10 @@ class Images(Raw):
             return np.fromiter(self._on_threads(_facts_of), [("hash", "V32"), *form], len(self))
 
 
+def _listed(classes: Sequence[str]) -> str:
+    return ",".join(classes if len(classes) <= 200 else [*classes[:20], "…"])
+
+
 def _in_colour(image: Any) -> Any:
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -279,11 +290,14 @@ def as_raw(x: Any, where: str = "x") -> Raw | None:
     return Images(x, where) if is_pil or isinstance(first, os.PathLike) else None
 
 
-def require_same_kind(name: str, x: Any, training: Any) -> None:
+def kind_of(x: Any) -> str:
+    return x.kind if isinstance(x, Raw) else NUMBERS
+
+
+def require_same_kind(name: str, own: str, training: str) -> None:
     """Refuses images, texts or numbers beside training inputs of another of the three kinds."""
-    own, wanted = (z.kind if isinstance(z, Raw) else "numbers" for z in (x, training))
-    if own != wanted:
-        raise InputError(f"the training inputs are {wanted}, but {name} holds {own}")
+    if own != training:
+        raise InputError(f"the training inputs are {training}, but {name} holds {own}")
 
 
 def _is_missing(item: Any) -> bool:

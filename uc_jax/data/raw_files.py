@@ -1,10 +1,12 @@
 """Reads images from a folder or from Parquet files, and texts from a table."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,7 @@ from uc_jax.data.formats.columns import column_key
 from uc_jax.data.formats.folders import TEST, TRAIN, VALIDATION, Parts
 from uc_jax.data.formats.pictures import is_image_name
 from uc_jax.data.options import Reading
-from uc_jax.data.raw import Images, Raw, StoredImage, Texts
+from uc_jax.data.raw import NUMBERS, Images, Raw, StoredImage, Texts
 from uc_jax.data.spool import Spool
 from uc_jax.data.targets import as_targets
 
@@ -34,61 +36,82 @@ class _Unlabelled(InputError):
     """A split has no labels, as a competition's test set has none."""
 
 
+class _Split(NamedTuple):
+    place: Path
+    read: Callable[[], Arrays]
+
+
 def read_raw(path: Path, options: Reading, wanted: str | None = None) -> Arrays | None:
     """The images or texts at `path`, or None if it holds numbers.
 
     Args:
         path: a folder, a table or an image.
         options: how it is read.
-        wanted: the one split to read as `x`, if it is there. By default, the training and the test
-            points. Validation points are read only if they are all that there is.
+        wanted: the one split to read as `x`, if it is there. Validation points stand in for a
+            wanted test split that has no labels. By default, the training and the test points.
     """
     if not (splits := _splits(path, options)):
         if options.text_column:
             raise InputError(f"--text_column is for a table or JSON lines, and {path} is neither")
         return None
-    first = next(x for x in (wanted, TRAIN, TEST, VALIDATION) if x in splits)
-    if wanted == TEST and TEST not in splits and len(splits) > 1:
-        raise InputError(f"{path} has no test split: name the one that holds the test points")
-    place, read = splits[first]
-    if wanted and len(splits) > 1 and first != TRAIN:
-        _LOG.info("Took %s.", place)
-    arrays = read()
-    if not wanted and first == TRAIN and TEST in splits:
-        try:
-            arrays |= {f"{name}_test": x for name, x in splits[TEST][1]().items()}
-        except _Unlabelled:
-            _LOG.warning("Left out %s, which has no labels.", splits[TEST][0])
-    if not wanted and first != VALIDATION and VALIDATION in splits:
+    order = (TEST, VALIDATION, TRAIN) if wanted == TEST else (TRAIN, TEST, VALIDATION)
+    first, *others = (name for name in order if name in splits)
+    has_fallback = first == TEST and VALIDATION in others
+    if not (arrays := _if_labelled(splits[first]) if has_fallback else splits[first].read()):
+        first, arrays = VALIDATION, splits[VALIDATION].read()
+    if others and (wanted or first != TRAIN):
+        _LOG.info("Took the %s split of %s.", first, path)
+    if wanted or first == VALIDATION:
+        return arrays
+    if TEST in others:
+        arrays |= {f"{name}_test": x for name, x in _if_labelled(splits[TEST]).items()}
+    if VALIDATION in others:
+        place = splits[VALIDATION].place
+        advice = f" If they did not, give --test_data={place if place.is_dir() else path}."
         _LOG.warning(
-            "Left out %s, since validation points often helped to choose the model. If they did "
-            "not, give them as --test_data.",
-            splits[VALIDATION][0],
+            "Left out %s, since validation points often helped to choose the model.%s",
+            place,
+            "" if "x_test" in arrays or first == TEST else advice,
         )
     return arrays
 
 
-def _splits(path: Path, options: Reading) -> dict[str, tuple[Path, Callable[[], Arrays]]]:
-    """Where each split of images or texts is, and a function that reads it."""
+def kind_at(path: Path, options: Reading) -> str:
+    """Whether `path` holds "images", "texts" or "numbers". None of them is read."""
+    if not _splits(path, options):
+        return NUMBERS
+    return Texts.kind if options.text_column else Images.kind
+
+
+def _if_labelled(split: _Split) -> Arrays:
+    try:
+        return split.read()
+    except _Unlabelled:
+        _LOG.warning("Left out %s, which has no labels.", split.place)
+        return {}
+
+
+def _splits(path: Path, options: Reading) -> dict[str, _Split]:
+    """The splits of images or texts that are at `path`."""
+
+    def suits(table: Path) -> bool:
+        is_parquet = tables.is_parquet(table)
+        return bool(options.text_column or (is_parquet and _image_column(table, options)))
+
     shards: Mapping[str, list[Path]] = {TRAIN: [path]} if tables.is_table(path) else {}
+    images: Mapping[str, tuple[Path, list[Parts]]] = {}
     if is_idx_folder(path, INPUTS) and not idx.find_idx_files(path):
         files = folders.files_in(path)
         stored = [x for x in files if tables.is_parquet(path.joinpath(*x))]
         # A data set's card may bring a picture, and a folder of images a table.
-        if options.text_column or len(stored) * 10 > sum(is_image_name(x[-1]) for x in files):
-            shards = folders.shard_splits(path, stored)
-        elif images := folders.images_among(path, files):
-            return {
-                split: (x[0], lambda x=x: _image_folder(*x, options))  # type: ignore[misc]
-                for split, x in folders.image_splits(path, images).items()
-            }
+        shards = folders.shard_splits(path, [x for x in stored if suits(path.joinpath(*x))])
+        if not (shards or options.text_column) and (found := folders.images_among(path, files)):
+            images = folders.image_splits(path, found)
     elif is_image_name(path) and path.is_file() and not options.text_column:
-        return {TRAIN: (path, lambda: _image_folder(path.parent, [(path.name,)], options))}
-    return {
-        split: (x[0], lambda x=x: _table(x, options))  # type: ignore[misc]
-        for split, x in shards.items()
-        if options.text_column or (tables.is_parquet(x[0]) and _image_column(x[0], options))
-    }
+        images = {TRAIN: (path.parent, [(path.name,)])}
+    if images:
+        return {k: _Split(x[0], partial(_image_folder, *x, options)) for k, x in images.items()}
+    return {k: _Split(x[0], partial(_table, x, options)) for k, x in shards.items() if suits(x[0])}
 
 
 def _image_folder(folder: Path, images: list[Parts], options: Reading) -> Arrays:
@@ -105,7 +128,7 @@ def _image_folder(folder: Path, images: list[Parts], options: Reading) -> Arrays
     y, names = np.array([parts[0] for parts in images]), folders.subfolders(folder)
     if empty := sorted(set(names) - set(y.tolist())):
         _LOG.warning("These subfolders of %s hold no image: %s.", folder, ", ".join(empty))
-    x.classes, x.states_order = tuple(names), False
+    x.classes, x.empty_folders = tuple(names), frozenset(empty)
     # A class's subfolders are often its patients, or the videos that the frames came from.
     beside = pd.DataFrame({_SUBFOLDER: [parts[1] if len(parts) > 2 else None for parts in images]})
     return _with_groups({"x": x, "y": y}, beside, options)
@@ -113,7 +136,7 @@ def _image_folder(folder: Path, images: list[Parts], options: Reading) -> Arrays
 
 def _table(paths: list[Path], options: Reading) -> Arrays:
     """One split, from a text table, JSON lines or Parquet files."""
-    path, names = paths[0], None
+    path, names = paths[0], dict[str, list[str]]()
     if options.categorical:
         raise InputError("--categorical has no meaning for texts or images, the only input")
     if tables.is_parquet(path):
@@ -136,11 +159,13 @@ def _table(paths: list[Path], options: Reading) -> Arrays:
         wanted = columns.label_names(options.label_column, list(table))
         if own in (labels := _found(path, table, "label_column", wanted, options)):
             raise InputError(f"{own!r} in {path} cannot hold both the inputs and the labels")
-        y, x.classes = _labels(path, table[labels], names or {}, options)
-    beside = table.drop(columns=[own, *labels])
+        y, x.classes = _labels(path, table[labels], names, options)
+    beside = text_tables.flattened(table.drop(columns=[own, *labels]))
     if options.group_column and not options.header:
         (group,) = _found(path, table, "group_column", [options.group_column], options)
         beside = beside.rename(columns={group: options.group_column})
+    # A column that the file declares to hold classes is a category, and shows no groups.
+    options = dataclasses.replace(options, keep_columns=(*options.keep_columns, *names))
     return _with_groups({"x": x, "y": y}, beside, options)
 
 
@@ -172,6 +197,11 @@ def _labels(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """The targets, and the classes in order if the file names them."""
     known, cells = names.get(table.columns[0], []), table.iloc[:, 0]
+    if rows := [row for row, x in enumerate(cells) if isinstance(x, list | dict | np.ndarray)]:
+        raise InputError(
+            f"{path} has {cells.iloc[rows[0]]!r:.50} for a label in data row {rows[0] + 1}: give "
+            "each target a column of its own"
+        )
     if cells.isna().all() or (known and (cells == -1).all()):
         raise _Unlabelled(f"{path} has no labels in its column {table.columns[0]!r}")
     columns.require_full(path, table.mask(table == -1) if known else table, are_inputs=False)
@@ -228,9 +258,10 @@ def _parquet(paths: list[Path], options: Reading) -> tuple[pd.DataFrame, dict[st
             form = schema.names, _class_names(schema.metadata or {})
             if form != (first := first or form):
                 raise InputError(f"{path} has other columns or classes than {paths[0]}")
-            plain = [x.name for x in schema if not types.is_nested(x.type)]
+            used = {column_key(options.text_column), column_key(options.label_column)} - {images}
+            plain = [x for x in schema if not types.is_nested(x.type) or column_key(x.name) in used]
             check_bytes(path, size := size + (0 if images else path.stat().st_size))
-            frames.append(file.read(plain).to_pandas(ignore_metadata=True))
+            frames.append(file.read([x.name for x in plain]).to_pandas(ignore_metadata=True))
             if images:
                 batches = file.iter_batches(_ROWS_A_BATCH, columns=[images], use_threads=False)
                 cells = (cell for batch in batches for cell in batch[0].to_pylist())

@@ -35,7 +35,7 @@ def is_image_file(path: Path) -> bool:
     try:
         with _opened(path):
             return True
-    except (OSError, ValueError, InputError):
+    except Exception:
         return False
 
 

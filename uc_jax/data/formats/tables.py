@@ -19,7 +19,7 @@ from uc_jax.data.formats import arrays
 from uc_jax.data.formats.arrays import check_bytes, reading
 from uc_jax.data.formats.columns import column_key, is_saved_index, label_names
 from uc_jax.data.formats.layouts import Layout, decoding
-from uc_jax.data.formats.text_tables import is_json_name, read_json
+from uc_jax.data.formats.text_tables import flattened, is_json_name, read_json
 from uc_jax.data.inputs import marks_a_gap
 from uc_jax.data.options import DataOptions, Reading
 
@@ -52,10 +52,7 @@ def read_typed(path: Path, options: DataOptions, *, index: bool = False) -> pd.D
     """Reads JSON lines or a Parquet file. `index` is as for `read_parquet`."""
     if is_parquet(path):
         return read_parquet(path, options, index=index)
-    table = read_json(path, options.encoding)
-    # As text, a list or an object can be dropped, or refused by its row, like any other word.
-    table = table.map(lambda cell: str(cell) if isinstance(cell, list | dict) else cell)
-    return named(table.infer_objects(), options)
+    return named(flattened(read_json(path, options.encoding)).infer_objects(), options)
 
 
 def named(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
@@ -30,28 +31,30 @@ def is_json_name(path: Path) -> bool:
 def read_json(path: Path, encoding: str) -> pd.DataFrame:
     """A frame of Python objects, from a record on each line, or from one array of records."""
     lines = _lines(path, encoding)
-    try:
-        # One array may span many lines, or lie on a single one.
-        start = next(filter(None, map(str.strip, lines)), "")
-        records = json.loads("".join(lines)) if re.match(r"\[\s*(\{|$)", start) else None
-    except json.JSONDecodeError as error:
-        raise _bad_line(path, error.lineno, error.msg) from error
-    places = range(1, len(records or ()) + 1)
-    if records is None:
-        places, records = [], []  # type: ignore[assignment]
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    records.append(json.loads(line.lstrip("\ufeff"), strict=False))
-                    places.append(number)  # type: ignore[attr-defined]
-            except json.JSONDecodeError as error:
-                raise _bad_line(path, number, error.msg) from error
+    pieces = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    # An array of records may span many lines, or lie on a single one.
+    if is_array := bool(pieces and re.match(r"\s*\[\s*(\{|$)", pieces[0][1])):
+        pieces = [(1, "".join(lines))]
+    records: list[Any] = []
+    for number, piece in pieces:
+        try:
+            # Files that were joined bring a byte-order mark each.
+            value = json.loads(piece.lstrip("\ufeff").rstrip(), strict=False)
+        except json.JSONDecodeError as error:
+            raise _bad_line(path, number + error.lineno - 1, error.msg) from error
+        for record in value if is_array else [value]:
+            records.append(record)
+            if not isinstance(record, dict | list) or type(record) is not type(records[0]):
+                raise _bad_line(path, number, f"it holds {record!r:.50}")
     if not records:
         raise InputError(f"{path} has no rows of data")
-    for place, record in zip(places, records, strict=True):
-        if not isinstance(record, dict | list) or type(record) is not type(records[0]):
-            raise _bad_line(path, place, f"it holds {record!r:.50}")
     return pd.DataFrame(records, dtype=object)
+
+
+def flattened(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with each list or object as text, which is dropped or refused like any word."""
+    spell = np.frompyfunc(lambda x: str(x) if isinstance(x, list | dict) else x, 1, 1)
+    return pd.DataFrame(spell(table.to_numpy(object)), columns=table.columns, dtype=object)
 
 
 def _bad_line(path: Path, number: int, problem: str) -> InputError:
