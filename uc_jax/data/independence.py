@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uc_jax.data import stand_ins
 from uc_jax.data.exchangeable import other_law, too_near
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.interpolated_rows import is_interpolated
@@ -66,7 +67,7 @@ class Examination:
     @functools.cached_property
     def dependence(self) -> str:
         """Why the training points are not independent, or "" if nothing shows that."""
-        return _dependence("training points", [self._distinct], [self._train.y], self._vouched)
+        return _dependence("training points", [self._distinct], [self._train], self._vouched)
 
     def against(self, name: str) -> Evidence:
         """The evidence against the further set of this name. There is none if it was not given."""
@@ -80,13 +81,14 @@ class Examination:
             first, second = _sketches([self._train, rows], standardise_each=True)
             near = too_near(first, second, twins)
         fresh = own.without(rows.repeats.copies | twins)
-        y = [rows.y, self._train.y]
-        dependent = _dependence(name, [fresh, self._distinct], y, self._vouched)
+        dependent = _dependence(name, [fresh, self._distinct], [rows, self._train], self._vouched)
         if near and not dependent:
             dependent = (
                 f"the {name} lie nearer to the training points than those lie to each other, as "
                 "noisy copies do: give points that were drawn on their own"
             )
+        if law.startswith("column") and rows.x.shape[1:] in stand_ins.SHAPES:
+            law = "content"
         differs = f"the {name} have another law than the training points (they differ in {law})"
         return Evidence(dependent, differs if law else "")
 
@@ -110,20 +112,21 @@ class Examination:
 
 def _sketches(sets: list[Rows], *, standardise_each: bool = False) -> list[Sketch]:
     groups = [rows.repeats.groups for rows in sets]
-    return sketch([rows.x for rows in sets], groups, standardise_each=standardise_each)
+    inputs = [stand_ins.for_distances(rows.x) for rows in sets]
+    return sketch(inputs, groups, standardise_each=standardise_each)
 
 
-def _dependence(
-    name: str, sets: list[Sketch], y: list[np.ndarray | None], natural_repeats: bool
-) -> str:
+def _dependence(name: str, sets: list[Sketch], rows: list[Rows], natural_repeats: bool) -> str:
     """Judges the first of the `sets`, whose rows may have been made from those of any."""
-    own, *others = sets
+    own, *others = (
+        x._replace(x=stand_ins.for_values(z.x)) for x, z in zip(sets, rows, strict=True)
+    )
     if not natural_repeats and shares_values(own, others):
         return (
             f"many {name} hold other points' values in another place, as flips, shifts and windows "
             f"do, {_REMEDY}. If the values recur in independent draws, give --natural_repeats"
         )
-    if is_interpolated(own, others, y):
+    if is_interpolated(sets[0], sets[1:], [x.y for x in rows]):
         return f"many {name} lie on the line between two other points, as SMOTE's do, {_REMEDY}"
     return ""
 

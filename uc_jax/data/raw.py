@@ -290,6 +290,13 @@ def as_raw(x: Any, where: str = "x") -> Raw | None:
     return Images(x, where) if is_pil or isinstance(first, os.PathLike) else None
 
 
+def require_numbers(source: Any, x: Any) -> None:
+    if isinstance(x, Raw):
+        raise InputError(
+            f"{source} holds {x.kind}, which only certify and bounds take: give arrays"
+        )
+
+
 def kind_of(x: Any) -> str:
     return x.kind if isinstance(x, Raw) else NUMBERS
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax.data.inputs import Inputs, as_inputs, parts, to_numpy
-from uc_jax.data.raw import Raw
+from uc_jax.data.raw import require_numbers
 
 Function = Callable[[Any, Any], Any]
 # Whole numbers up to this are exact in float32.
@@ -148,10 +148,7 @@ def first_two(x: Inputs) -> Any:
 def require_one_array(source: Any, x: Any) -> None:
     if isinstance(x, Mapping):
         raise InputError(f"{source} has several inputs ({', '.join(x)}), which need your own model")
-    if isinstance(x, Raw):
-        raise InputError(
-            f"{source} holds {x.kind}, which only certify and bounds take: give arrays"
-        )
+    require_numbers(source, x)
 
 
 def for_one_example(apply_fn: Function, example: Any) -> tuple[Function, jax.ShapeDtypeStruct]:

@@ -12,28 +12,39 @@ from typing import Any
 import numpy as np
 
 from uc_jax.data.formats.pictures import pillow
+from uc_jax.data.inputs import Inputs
 
-_SIDE, _THUMBNAIL = 32, 16
-IMAGE_SHAPE = 2, _SIDE, _SIDE
+_SIDE, _THUMBNAIL, _MIDDLE = 32, 16, 32 * 32
 _GRAM, _BUCKETS, _DIRECTIONS = 5, 1024, 64
-# The leading axis tells the guards that these are no columns of a table.
-TEXT_SHAPE = 1, _DIRECTIONS
+# The guards know stand-ins by these shapes, which are no table's and no image's.
+IMAGE_SHAPE, TEXT_SHAPE = SHAPES = (1, 1, 1, _MIDDLE + 3 * _THUMBNAIL**2), (1, 1, 1, _DIRECTIONS)
 
 
 def of_image(image: Any) -> np.ndarray:
-    """Two planes of bytes: the middle of the image, and a thumbnail's three channels.
+    """The bytes of the image's middle, in grey, and then those of a thumbnail.
 
     The middle keeps its pixels, so a flipped or shifted copy shares runs of values with its
-    source. The thumbnail tells apart images whose middles are blank, and survives a resizing.
+    source. The thumbnail of a resized or compressed copy lies near its source's.
     """
-    found, side = np.zeros(IMAGE_SHAPE, np.uint8), _THUMBNAIL
     left, top = ((x - _SIDE) // 2 for x in image.size)
-    found[0] = image.crop((left, top, left + _SIDE, top + _SIDE)).convert("L")
-    small = image.resize((side, side), pillow().Resampling.BOX).convert("RGB").convert("YCbCr")
-    found[1, :side, :side], found[1, :side, side:], found[1, side:, :side] = np.moveaxis(
-        np.asarray(small), 2, 0
-    )
-    return found
+    middle = image.crop((left, top, left + _SIDE, top + _SIDE)).convert("L")
+    small = image.resize((_THUMBNAIL,) * 2, pillow().Resampling.BILINEAR, reducing_gap=3)
+    both = middle.tobytes() + small.convert("RGB").tobytes()
+    return np.frombuffer(both, np.uint8).reshape(IMAGE_SHAPE)
+
+
+def for_distances(x: Inputs) -> Inputs:
+    """The thumbnails, if `x` stands for images. Any other inputs stay as they are."""
+    if x.shape[1:] != IMAGE_SHAPE:
+        return x
+    return Inputs(np.asarray(x.source)[..., _MIDDLE:], x.dtype)
+
+
+def for_values(x: Inputs) -> Inputs:
+    """The middles, if `x` stands for images. Any other inputs stay as they are."""
+    if x.shape[1:] != IMAGE_SHAPE:
+        return x
+    return Inputs(np.asarray(x.source)[..., :_MIDDLE].reshape(-1, _SIDE, _SIDE), x.dtype)
 
 
 def of_texts(texts: Sequence[str]) -> np.ndarray:

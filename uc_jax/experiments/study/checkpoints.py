@@ -21,6 +21,7 @@ from uc_jax.data.formats.arrays import existing
 from uc_jax.data.formats.columns import column_key
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.points import as_points
+from uc_jax.data.raw import require_numbers
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.study.config import StudyConfig
@@ -221,6 +222,7 @@ class Checkpoints:
             _, training, test = redrawn(load_run(run), source, test_data, options)
             return DataFile(*training, *test)
         file = load_data(data, test_path=test_data, **self.config.reading())
+        require_numbers(data, file.x)
         if file.y_test is None:
             raise InputError(f"{data} has no test points, which the gap needs: give test_data")
         x, x_test = map(self._reading.prepared, (file.x, file.x_test))

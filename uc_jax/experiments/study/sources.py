@@ -10,6 +10,7 @@ from uc_jax._keys import identity_key
 from uc_jax.data import Dataset, load_data
 from uc_jax.data.labels import find_classes
 from uc_jax.data.points import refuse_a_second_test_set
+from uc_jax.data.raw import require_numbers
 from uc_jax.data.spheres import check_size
 from uc_jax.experiments.certify.config import SPHERES
 from uc_jax.experiments.study.config import USUAL_SIZE, StudyConfig
@@ -55,6 +56,7 @@ def open_source(config: StudyConfig, *, standardise: bool) -> StudySource:
         test = PointDraw(spheres, config.test_size, for_test).on_host()
         return StudySource(config, spheres, Pool(test, 2), ["0", "1"], "")
     file = load_data(config.data, test_path=config.test_data, **config.reading())
+    require_numbers(config.data, file.x)
     if isinstance(file.x, dict):
         raise InputError(f"{config.data} has several inputs: train on it, and give checkpoints")
     if config.test_fraction != StudyConfig.test_fraction:
