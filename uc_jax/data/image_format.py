@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -107,11 +107,16 @@ class ImageFormat:
 
 
 class Pixels:
-    """Images in a format, as an array whose rows are read from disk and normalised on request."""
+    """Images in a format, as an array whose rows are read from disk and normalised on request.
+
+    `prepare` is applied to each PIL image first, as a model's own way to resize and crop it.
+    """
 
     dtype, ndim = np.dtype(np.float32), 4
 
-    def __init__(self, images: Images, form: ImageFormat) -> None:
+    def __init__(
+        self, images: Images, form: ImageFormat, prepare: Callable[[Any], Any] | None = None
+    ) -> None:
         self._form, self._stored = form, (*form.size, 1 if form.grey else 3)
         self._rows, self._spool = np.arange(len(images)), Spool("the resized images")
         size, advice = len(images) * math.prod(self._stored), ": give a smaller --image_size"
@@ -119,6 +124,7 @@ class Pixels:
         bilinear = pillow().Resampling.BILINEAR
 
         def resized(image: Any) -> bytes:
+            image = prepare(image) if prepare else image
             image = image.convert("L") if form.grey else image
             return image.resize(form.size[::-1], bilinear).tobytes()
 
