@@ -20,7 +20,7 @@ ROWS = [
     ["_options", "_sharding", "study"],
     ["losses", "storage"],
     ["data", "networks", "flax"],
-    ["theory"],
+    ["pretrained", "theory"],
     ["graph", "surrogate", "training"],
     ["measures"],
     ["bounds"],

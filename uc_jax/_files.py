@@ -31,6 +31,11 @@ def atomic_write(
         partial.unlink(missing_ok=True)
 
 
+def default_cache() -> Path:
+    """Where compiled programs and features are kept, unless JAX is configured with a folder."""
+    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "uc_jax").expanduser()
+
+
 def digest_of(values: Iterable[Any]) -> str:
     """The SHA-256 hex digest of texts, numbers and arrays."""
     digest = hashlib.sha256()

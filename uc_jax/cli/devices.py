@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 
 from uc_jax import InputError, _checks
+from uc_jax._files import default_cache
 from uc_jax._options import option, text_option
 from uc_jax.storage.environment import usable_cores
 
@@ -24,8 +25,8 @@ class Devices:
         0, "How many runs to compute in parallel on a CPU. 0 means one per usable core."
     )
     compile_cache: str = text_option(
-        "The folder of JAX's persistent compilation cache, or none to turn it off. By default, the "
-        "one that JAX is configured with, or else ~/.cache/uc_jax."
+        "The folder that keeps compiled programs and a backbone's features, or none to keep "
+        "neither. By default, JAX's own compilation cache, or else ~/.cache/uc_jax."
     )
 
     def start(self, connect: Callable[[], None] = lambda: None) -> None:
@@ -49,10 +50,9 @@ def use_cache(given: str) -> None:
     if given == "none":
         jax.config.update("jax_enable_compilation_cache", False)
     elif given or not jax.config.values["jax_compilation_cache_dir"]:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "uc_jax"
         # A batch job's home may be read-only, and the job needs no cache.
         with contextlib.suppress(*() if given else (OSError, RuntimeError)):
-            folder = Path(given or default).expanduser()
+            folder = Path(given or default_cache()).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
             jax.config.update("jax_compilation_cache_dir", str(folder))

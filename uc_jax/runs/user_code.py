@@ -19,13 +19,17 @@ from uc_jax.data.formats.arrays import existing
 from uc_jax.losses import Loss
 from uc_jax.measures import Measure
 from uc_jax.networks.frameworks import holds_weights
+from uc_jax.pretrained.source import is_hub_name
 
 
 def import_model(name: str) -> Any:
     """Imports a function or a module of any framework. An ONNX file gives its `Path`.
 
-    A class or function that needs no argument is called, and must give a module.
+    A class or function that needs no argument is called, and must give a module. `hf:NAME` is
+    returned as it is, since the loss decides which head it is loaded with.
     """
+    if is_hub_name(name):
+        return name
     if name.lower().endswith(".onnx"):
         return existing(name)
     found = import_named(name)
@@ -97,7 +101,9 @@ def import_named(name: str) -> Any:
     """Imports the object at `module:name` or `file.py:name`."""
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
-        raise InputError(f"model must be module:function, file.py:name or file.onnx, not {name!r}")
+        raise InputError(
+            f"model must be module:function, file.py:name, file.onnx or hf:NAME, not {name!r}"
+        )
     path = Path(source).expanduser()
     # An installed command, unlike `python -m`, does not look in the working folder.
     sys.path.insert(0, str(path.resolve().parent if path.suffix == ".py" else Path.cwd()))
