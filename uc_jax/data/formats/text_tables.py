@@ -86,15 +86,20 @@ def read_cells(path: Path, encoding: str, column: str, *, header: bool) -> pd.Da
     if len(rows) <= header:
         raise InputError(f"{path} has no rows of data")
     names = rows[0][1] if header else list(map(str, range(len(rows[0][1]))))
-    least = max(index for index, name in enumerate(names) if name.strip()) + 1
-    for number, row in rows:
-        if len(row) < least or any(row[len(names) :]):
+    width = max(index for index, name in enumerate(names) if name.strip()) + 1
+    # Empty cells at a row's end may be left off, but a row that ends before the text is broken.
+    keys = list(map(column_key, names[:width]))
+    least = max(keys.index(column_key(column)) + 1, min(width, 2)) if header else width
+    for number, row in rows[header:]:
+        if header and row == names:
+            raise InputError(f"line {number} of {path} repeats the header: remove it")
+        if len(row) < least or any(row[width:]):
             raise InputError(
-                f"line {number} of {path} has {len(row)} cells for {len(names)} columns: put a "
+                f"line {number} of {path} has {len(row)} cells for {width} columns: put a "
                 "text in double quotes if it holds the separator or a line break"
             )
-    cells = [[cell or None for cell in row[:least]] for _, row in rows[header:]]
-    return pd.DataFrame(cells, columns=list(map(column_key, names[:least])), dtype=object)
+    cells = [[x or None for x in row[:width]] + [None] * (width - len(row)) for _, row in rows]
+    return pd.DataFrame(cells[header:], columns=keys, dtype=object)
 
 
 def _rows(lines: list[str], skip: int = 0, **dialect: Any) -> list[tuple[int, list[str]]]:
