@@ -22,10 +22,12 @@ class Cut(NamedTuple):
     Attributes:
         values: the shape and dtype of each, by its variable.
         tail: the operations that compute the output from those values and from the weights.
+        is_forced: whether a later cut would save much work, but is too wide to keep.
     """
 
     values: dict[int, Any]
     tail: list[Operation]
+    is_forced: bool
 
     @property
     def width(self) -> int:
@@ -66,7 +68,8 @@ def find_cut(
     count = len(frozen) if widths[-1] <= _NARROW else int(good[widths[good].argmin()])
     values = {x: avals[x] for x, span in spans.items() if span.start <= count < span.stop}
     in_tail |= set(map(id, frozen[count:]))
-    return Cut(values, [x for x in program.operations if id(x) in in_tail])
+    tail = [x for x in program.operations if id(x) in in_tail]
+    return Cut(values, tail, bool(costs[count] > _SLACK**2 * costs[-1]))
 
 
 def downstream(operations: Iterable[Operation], variables: Iterable[int]) -> list[Operation]:

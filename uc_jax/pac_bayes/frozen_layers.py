@@ -54,7 +54,7 @@ class FrozenLayers:
     Attributes:
         params: the trainable weights that the output depends on: a tree for `tail`.
         read: the paths of all the weights that it depends on.
-        width: the number of features that the prefix gives.
+        cut: the values that the prefix gives, and the operations that follow.
         cost: an estimate of the tail's time for a point, in multiplications.
         entries: how many numbers the tail computes for a point.
         tokens: the padded length, if the inputs are tokens with an attention mask, and else 0.
@@ -78,7 +78,7 @@ class FrozenLayers:
         self.tokens = shapes[0][0] if is_text else 0
         self._traced = functools.cache(self._trace)
         self._compiled = functools.cache(self._compile)
-        self._program, self._cut = program, cut = self._traced(self.tokens)
+        self._program, self.cut = program, cut = self._traced(self.tokens)
 
         given, made = self._given(program), {x for op in cut.tail for x in op.outputs}
         read = {x for op in cut.tail for x in op.inputs} - made - cut.values.keys()
@@ -92,7 +92,7 @@ class FrozenLayers:
         self._fixed = given | dict(zip(derived, found, strict=True))
         inputs = {x for op in program.operations for x in op.inputs}
         self.read = [path for number, path in enumerate(self._weights) if number in inputs]
-        self.width, self.cost = cut.width, max(cuts.cost(cut.tail), 1)
+        self.cost = max(cuts.cost(cut.tail), 1)
         self.entries = 1 + sum(x.result.size for x in cut.tail if not x.keeps_order())
 
     @separate_sums()
@@ -102,13 +102,13 @@ class FrozenLayers:
 
         def one(row: jax.Array) -> jax.Array:
             values, start = self._fixed | weights, 0
-            for variable, aval in self._cut.values.items():
+            for variable, aval in self.cut.values.items():
                 part = jax.lax.slice_in_dim(row, start, start + aval.size, axis=-1)
                 is_whole, start = aval.size == row.size, start + aval.size
                 values[variable] = (
                     (row if is_whole else part).reshape(aval.shape).astype(aval.dtype)
                 )
-            return cuts.evaluate(self._cut.tail, values, [self._program.output])[0]
+            return cuts.evaluate(self.cut.tail, values, [self._program.output])[0]
 
         # Unmapped, it is the model's own program, in which dense layers can be found.
         if len(features := jnp.asarray(features)) == 1:
@@ -126,7 +126,7 @@ class FrozenLayers:
             digests += [hashlib.sha256(row.tobytes()).hexdigest() for row in batch]
             used.append(self._tokens_used(batch))
         _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
-        rows, found = np.sort(first), np.empty((len(x), self.width), np.float32)
+        rows, found = np.sort(first), np.empty((len(x), self.cut.width), np.float32)
         lengths, done = self._padded_lengths(x, rows, np.concatenate(used)[rows]), 0
         for length in np.unique(lengths).tolist():
             for part, values in self._batches(x, rows[lengths == length], length):
@@ -184,7 +184,7 @@ class FrozenLayers:
             shapes = {(*self._traced(n)[1].values.values(),) for n in {*lengths.tolist()}}
         except InputError:
             return whole
-        if shapes != {(*self._cut.values.values(),)}:
+        if shapes != {(*self.cut.values.values(),)}:
             return whole
         # A model may ignore its mask, as when it takes the mean over all positions.
         few, least = rows[lengths == lengths.min()], int(lengths.min())

@@ -87,7 +87,7 @@ class Frozen:
     @property
     def rotates(self) -> bool:
         """Whether the features go only into one trainable dense layer, which can be rotated."""
-        row, count = np.zeros((1, self.layers.width), np.float32), len(self.params)
+        row, count = np.zeros((1, self.layers.cut.width), np.float32), len(self.params)
         if row.size > MAX_ROTATED:
             return False
         program = flatten(jax.make_jaxpr(self.apply_fn)(self.params, row))
@@ -198,6 +198,9 @@ def freeze(
         "Of the model's {:,} weights, {:,} get a posterior: ".format(*sizes[::-1])
         + f"{describe_statistics(list(layers.params))}."
     ]
+    if layers.cut.is_forced:
+        advice = ": a lower --max_tokens is much faster" * bool(layers.tokens)
+        notes.append(f"Frozen layers whose values were too large to keep ran in each step{advice}.")
     if is_adapted:
         notes.append("The adapter was drawn afresh, with B = 0: what it held was not used.")
     if random:
