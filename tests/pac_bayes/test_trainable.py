@@ -137,7 +137,7 @@ def test_a_model_that_mixes_its_batch_is_refused():
 
 
 def test_a_cut_that_is_too_large_to_keep_moves_toward_the_input():
-    params = layers(5, 300, 6000, 3)
+    params = layers(5, 800, 6000, 3)
     assert frozen(network, "classifier/*", params).layers.cut.width == 6000
     found = frozen(network, "classifier/*", params, points=10**6)
     assert found.layers.cut.width == 5

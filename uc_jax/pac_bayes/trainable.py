@@ -37,6 +37,7 @@ from uc_jax.pac_bayes.fresh import has_weights
 from uc_jax.pac_bayes.frozen_layers import FrozenLayers
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.transforms import MAX_ROTATED
+from uc_jax.pretrained import HubModel
 
 AUTO = "auto"
 # The multiplications, in forward passes of the tail, that training and the Monte Carlo count may
@@ -133,7 +134,7 @@ def refusal(what: str) -> InputError:
 
 def require_vouched(model: Any, pretrained: bool) -> None:
     """Refuses kept weights that nobody can vouch for. `freeze` may still refuse an adapter's."""
-    if not (pretrained or getattr(model, "is_from_hub", False) or getattr(model, "base_name", "")):
+    if not (pretrained or (isinstance(model, HubModel) and (model.base_name or model.is_from_hub))):
         raise refusal("with trainable, the model's own weights")
 
 
@@ -161,9 +162,10 @@ def freeze(
         pretrained: whether the user vouches that its weights never saw them.
         statistics: the running statistics, which are always frozen.
     """
-    hub = model if hasattr(model, "is_from_hub") else None
-    model = hub.module if hub else model
-    require_vouched(hub if init_params is None else None, pretrained)
+    # Weights that are given beside a hub model are not the hub's.
+    hub = model if isinstance(model, HubModel) and init_params is None else None
+    require_vouched(hub, pretrained)
+    model = model.module if isinstance(model, HubModel) else model
     apply_fn, params = _function_of(model, init_params, x)
     leaves = weight_leaves(params)
     # A module's arrays are in collections, which are no part of their names.
@@ -172,14 +174,16 @@ def freeze(
     fixed = {*find_statistics(params, leaves, statistics), *filter(is_optimizer_state, leaves)}
     chosen = _chosen([names[x] for x in leaves if x not in fixed], patterns, model, apply_fn)
 
-    generator = host_generator(key)
-    untrained = sorted(weights.keys() & set(hub.untrained if hub and init_params is None else ()))
-    fresh = {name: _random(generator, name, weights[name].shape) for name in untrained}
-    if is_adapted := any(map(adapters.is_factor, chosen)):
+    generator, is_adapted = host_generator(key), any(map(adapters.is_factor, chosen))
+    untrained = () if not hub else hub.lacking if is_adapted else hub.untrained
+    fresh = {x: _random(generator, x, weights[x].shape) for x in sorted(weights.keys() & untrained)}
+    if is_adapted:
         fresh |= adapters.fresh_adapter(generator, model, weights | fresh)
-    source = "" if not hub else hub.name if hub.is_from_hub else hub.base_name * is_adapted
-    if not (vouched_by := (init_params is None and source) or "user" * pretrained):
-        raise refusal("unless its LoRA factors are trainable, the adapter's weights")
+    vouched_by = "user"
+    if hub and set(hub.local_weights) <= fresh.keys():
+        vouched_by = hub.base_name or hub.name
+    elif not pretrained:
+        raise refusal("the adapter's weights that are not drawn afresh")
     digest = digest_of(part for x in sorted(weights.keys() - fresh) for part in (x, weights[x]))
     weights |= {name: np.asarray(x, weights[name].dtype) for name, x in fresh.items()}
     params = with_weights(params, {path: weights[name] for path, name in names.items()})
