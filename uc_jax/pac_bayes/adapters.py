@@ -60,27 +60,27 @@ def fresh_adapter(
 
 def _base(weights: dict[str, Any], name: str, needed_for: str) -> np.ndarray:
     if name not in weights:
-        raise _refusal(f"{needed_for!r} has no base weight {name!r} to start from")
+        raise cannot_reset(f"{needed_for!r} has no base weight {name!r} to start from")
     return np.asarray(weights[name])
 
 
 def _require_base_unchanged(layers: dict[str, Any], weights: dict[str, Any], trained: bool) -> None:
     """Refuses an adapter that has changed a weight which cannot be restored."""
     if any(getattr(layer, "merged_adapters", None) for layer in layers.values()):
-        raise _refusal("it is merged into the base weights")
+        raise cannot_reset("it is merged into the base weights")
     for config in (
         x for layer in layers.values() for x in getattr(layer, "peft_config", {}).values()
     ):
         if (start := getattr(config, "init_lora_weights", True)) not in _PLAIN:
-            raise _refusal(f"init_lora_weights={start!r} changes the base weights")
+            raise cannot_reset(f"init_lora_weights={start!r} changes the base weights")
         if trained and getattr(config, "bias", "none") != "none":
-            raise _refusal(f"with bias={config.bias!r}, its training changed the base's biases")
+            raise cannot_reset(f"with bias={config.bias!r}, its training changed the base's biases")
     for name in weights:
         if trained and "trainable_tokens" in name:
-            raise _refusal(f"its training changed {name!r}")
+            raise cannot_reset(f"its training changed {name!r}")
 
 
-def _refusal(why: str) -> InputError:
+def cannot_reset(why: str) -> InputError:
     return InputError(
         f"the adapter may have seen the points, and cannot be drawn afresh: {why}. Give the base "
         "model with a new adapter, from get_peft_model with the default init_lora_weights"

@@ -180,8 +180,10 @@ def freeze(
     if is_adapted:
         fresh |= adapters.fresh_adapter(generator, model, weights | fresh)
     vouched_by = "user"
-    if hub and set(hub.local_weights) <= fresh.keys():
+    if hub and not (local := sorted(set(hub.local_weights) - fresh.keys())):
         vouched_by = hub.base_name or hub.name
+    elif hub and hub.base_name and is_adapted:
+        raise adapters.cannot_reset(f"it replaces the base's {describe_statistics(local)}")
     elif not pretrained:
         raise refusal("the adapter's weights that are not drawn afresh")
     digest = digest_of(part for x in sorted(weights.keys() - fresh) for part in (x, weights[x]))
