@@ -15,8 +15,10 @@ from pyarrow import parquet
 from uc_jax import InputError
 from uc_jax.data import ImageFormat, Images, load_data, load_unlabelled
 from uc_jax.data.column_guards import guard_columns
+from uc_jax.data.files import load_test_points
 from uc_jax.data.image_format import ImageOptions
 from uc_jax.data.independence import Examination, Rows
+from uc_jax.data.options import DataOptions
 from uc_jax.data.points import as_points, as_test_points
 from uc_jax.data.raw import as_raw
 from uc_jax.data.repeats import find_repeats, row_ids
@@ -89,6 +91,8 @@ def test_validation_images_are_test_points_once_they_are_named(tmp_path, caplog)
     write(tmp_path, "train/a/1.png train/b/1.png val/b/1.png")
     for named in tmp_path / "val", tmp_path:
         np.testing.assert_array_equal(load_data(tmp_path, test_path=named).x_test[0], pixels(2))
+        alone = load_test_points(named, DataOptions(), "classes")
+        np.testing.assert_array_equal(list(alone.x_test), [pixels(2)])
     assert not caplog.text
 
 

@@ -92,6 +92,8 @@ def test_texts_as_other_programs_write_them(tmp_path, name, text, texts):
         ("a.jsonl", '{"text":["a"],"label":1}\n', "no text"),
         ("a.jsonl", '{"text":"a","label":[1,2]}\n', "a column of its own"),
         ("a.jsonl", "\n", "no rows"),
+        ("a.json", '[{"text":"a","label":1},]', r"line 1 of .* column 2\d"),
+        ("a.csv", "text,label\n,1\n ,0\n", "no text in any row"),
     ],
 )
 def test_a_fault_is_named_with_its_place(tmp_path, name, text, message):
@@ -130,6 +132,13 @@ def test_json_lines_of_numbers_are_a_table_like_any_other(tmp_path):
     np.testing.assert_array_equal(load_unlabelled(path, tmp_path / "a.csv", **options), file.x)
     with pytest.raises(InputError, match="'tags': not a number"):
         load_data(path, **options)
+
+
+def test_json_keys_go_by_name_and_keep_the_first_records_order(tmp_path):
+    path = written(tmp_path, "a.jsonl", '{"b":1,"a":2,"label":0}\n{"label":1,"a":4,"b":3}\n')
+    assert load_data(path).x.tolist() == [[1, 2], [3, 4]]
+    path = written(tmp_path, "b.jsonl", '{"a":6,"b":5,"label":0}\n')
+    assert load_data(tmp_path / "a.jsonl", test_path=path).x_test.tolist() == [[5, 6]]
 
 
 def test_only_a_sequence_of_strings_is_texts():

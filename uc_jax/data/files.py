@@ -193,6 +193,18 @@ def load_data(
     return file._replace(x=TableArray.of(file.x, origin._replace(cells=cells)))
 
 
+def load_test_points(path: str | Path, options: DataOptions, targets: str | None) -> DataFile:
+    """Test points alone, chosen as for `load_data`'s `test_path`. `x` and `y` are None."""
+    options = Reading.of(options, targets=targets)
+    if arrays := read_raw(existing(path), options, TEST):
+        file = _checked_file(path, arrays, options)
+    else:
+        file = load_data(path, **dataclasses.asdict(options))
+    if file.y_test is None:
+        file = file._replace(x_test=file.x, y_test=file.y, groups_test=file.groups)
+    return file._replace(x=None, y=None, groups=None)
+
+
 def load_logits(
     path: str | Path, options: DataOptions, targets: str | None = "classes"
 ) -> DataFile:

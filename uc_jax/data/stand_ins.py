@@ -62,7 +62,7 @@ def _hashed_runs(text: str) -> np.ndarray:
     words = unicodedata.normalize("NFC", text).casefold().split()
     spelt = f" {' '.join(words)} ".encode(errors="replace").ljust(_GRAM)
     codes = np.frombuffer(spelt, np.uint8).astype(np.uint32)
-    runs = np.zeros(len(codes) - _GRAM + 1, np.uint32)
+    runs: np.ndarray = np.zeros(len(codes) - _GRAM + 1, np.uint32)
     for start in range(_GRAM):
         runs = (runs ^ codes[start : start + len(runs)]) * np.uint32(0x9E3779B1)
     # The whole text counts as one more run, since two texts may have the same runs.

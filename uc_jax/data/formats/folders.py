@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from uc_jax._checks import InputError
@@ -58,7 +58,7 @@ def images_among(folder: Path, files: list[Parts]) -> list[Parts]:
     return found
 
 
-def _report(why: str, folder: Path, files: list[Parts], level: int = logging.WARNING) -> None:
+def _report(why: str, folder: Path, files: Sequence[Parts], level: int = logging.WARNING) -> None:
     if files:
         example = "/".join(files[0])
         _LOG.log(

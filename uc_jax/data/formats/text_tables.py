@@ -29,7 +29,10 @@ def is_json_name(path: Path) -> bool:
 
 
 def read_json(path: Path, encoding: str) -> pd.DataFrame:
-    """A frame of Python objects, from a record on each line, or from one array of records."""
+    """A frame of Python objects, from a record on each line, or from one array of records.
+
+    The columns come in the order in which their keys first appear.
+    """
     lines = _lines(path, encoding)
     pieces = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     # An array of records may span many lines, or lie on a single one.
@@ -41,7 +44,9 @@ def read_json(path: Path, encoding: str) -> pd.DataFrame:
             # Files that were joined bring a byte-order mark each.
             value = json.loads(piece.lstrip("\ufeff").rstrip(), strict=False)
         except json.JSONDecodeError as error:
-            raise _bad_line(path, number + error.lineno - 1, error.msg) from error
+            raise _bad_line(
+                path, number + error.lineno - 1, f"{error.msg}, at column {error.colno}"
+            ) from error
         for record in value if is_array else [value]:
             records.append(record)
             if not isinstance(record, dict | list) or type(record) is not type(records[0]):
