@@ -3,40 +3,49 @@
 import dataclasses
 import functools
 import secrets
+from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
 
-from uc_jax import experiments, figures
+from uc_jax import InputError, experiments, figures, pretrained
 from uc_jax._keys import identity_key
 from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
+from uc_jax.data.formats.arrays import existing
 from uc_jax.data.points import as_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.curve import curve_folder
 from uc_jax.experiments.certify.run import certify_files, save_and_tidy
 from uc_jax.experiments.certify.stored import CHANGEABLE, read_for_verification
-from uc_jax.pac_bayes import Certified
+from uc_jax.networks.importing import is_torch_module, load_state
+from uc_jax.pac_bayes import Certified, export
 from uc_jax.pac_bayes.folder import OUTPUTS
 from uc_jax.pac_bayes.fresh import has_weights
 from uc_jax.pac_bayes.summary import summarise
+from uc_jax.runs.checkpoints import without_extras
 from uc_jax.runs.trained import NetworkFlags, load_own_network
-from uc_jax.runs.user_code import import_loss, import_model
+from uc_jax.runs.user_code import import_loss, import_model, is_linen
+from uc_jax.runs.weights import load_variables, load_weights
 from uc_jax.storage.destination import Destination
 
 # The flags that describe a trained network of the user's, besides --model.
 _TRAINED = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"}
 _WITH_VERIFY = {"verify", "data", "test_data", "model", "drawn_model", "unlabelled", "loss"}
+_WITH_VERIFY |= {"backbone"}
+_WEIGHTS = {"params", "subtree"}
+_NEEDS_UNLABELLED = "without --unlabelled, which certifying your own network needs"
+_NEEDS_A_USE = f"{_NEEDS_UNLABELLED}, or --trainable, which keeps weights that never saw the points"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Flags(NetworkFlags):
     model: str = text_option(
-        "Your model: file.onnx, or file.py:name of a linen, nnx, Equinox or PyTorch module. With "
-        "--params or --unlabelled, it is the trained network to certify, as in bounds. Alone, it "
-        "is short for --drawn_model."
+        "Your model: hf:NAME, file.onnx, or file.py:name of a linen, nnx, Equinox or PyTorch "
+        "module. With --trainable, its weights or those in --params are kept. With --unlabelled, "
+        "it is the trained network to certify, as in bounds. Alone, it is short for --drawn_model."
     )
     drawn_model: str = text_option(
         "The architecture of the network that is trained from fresh weights and drawn, as "
@@ -57,25 +66,34 @@ def run(values: FlagValues) -> int:
     _refuse_unused(typed, given, config, is_curve=is_curve)
     outputs = ("curve", "curve figure") if is_curve else (*OUTPUTS, "certify report")
     out = None if given.verify else flags.destination(values, *outputs)
+    if config.backbone or given.verify:
+        pretrained.leave_gpu_memory()
     flags.build(Devices, values).start()
     if config.unlabelled:
         given.check()
     architecture = given.drawn_model or ("" if config.unlabelled else given.model)
     model = import_model(architecture) if architecture else None
+    if given.params and not config.unlabelled:
+        model = _with_weights(model, given)
     loss = import_loss(config.loss)
     if out is None:
         # The file that a folder names is never imported.
         own_loss = loss if "loss" in typed else None
-        stored = experiments.load_certificate(given.verify, model, own_loss)
+        stored = experiments.load_certificate(
+            given.verify, model, own_loss, backbone=config.backbone or None
+        )
+        if not (stored.design.trainable or config.unlabelled):
+            flags.refuse(typed & _WEIGHTS, _NEEDS_A_USE)
         return _verify(stored, config, given, typed & CHANGEABLE)
     if is_curve:
         _curve(config, given, out)
         return 0
-    if has_weights(model):
+    if has_weights(model) and not (config.trainable or config.backbone):
         print(
             f"Any trained weights in {architecture} are discarded: only its architecture is used, "
-            "and a new network is trained. To certify the trained one, give it as --model with "
-            "unseen inputs as --unlabelled, or use uc-jax bounds --test_data."
+            "and a new network is trained. To keep weights that never saw these points, give "
+            "--trainable. To certify the trained one, give it as --model with unseen inputs as "
+            "--unlabelled, or use uc-jax bounds --test_data."
         )
     with terminal.Bar(_stages(config)) as progress:
         trained = functools.partial(_trained, given)
@@ -83,6 +101,12 @@ def run(values: FlagValues) -> int:
     # It is printed first, so that a full disk does not lose the figure.
     print(result.summary())
     folder = save_and_tidy(result, out, functools.partial(figures.write_certify_report, result))
+    if (exported := folder / export.FILE).exists():
+        part = ", with strict=False: it has only the weights that changed" * bool(config.trainable)
+        what = (
+            "The head, which takes the backbone's features," if config.backbone else "The network"
+        )
+        print(f"\n{what} is in {exported}, for PyTorch's load_state_dict{part}.")
     print(f"\nThe report is {folder / 'report.html'}")
     return 0
 
@@ -100,9 +124,29 @@ def _refuse_unused(
     else:
         flags.refuse(typed & {"seeds"}, "without --sizes")
     if not config.unlabelled:
-        reason = "without --unlabelled, which certifying your own network needs"
-        flags.refuse(typed & {*_TRAINED, *["model"] * bool(given.drawn_model)}, reason)
+        if not (config.trainable or given.verify):
+            flags.refuse(typed & _WEIGHTS, _NEEDS_A_USE)
+        flags.refuse(
+            typed & {*(_TRAINED - _WEIGHTS), *["model"] * bool(given.drawn_model)},
+            _NEEDS_UNLABELLED,
+        )
     flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
+
+
+def _with_weights(model: Any, given: _Flags) -> Any:
+    """A PyTorch module with the weights of `--params`, or any other model paired with them."""
+    if model is None or isinstance(model, Path):
+        raise InputError("--params needs its architecture, as --model=file.py:name or hf:NAME")
+    if pretrained.is_hub_name(model):
+        hub = pretrained.load(model)
+        module = load_state(hub.module, existing(given.params), given.subtree)
+        return dataclasses.replace(pretrained.of(module), inputs=hub.inputs)
+    if is_torch_module(model):
+        return load_state(model, existing(given.params), given.subtree)
+    if is_linen(model):
+        return model, load_variables(given.params, given.subtree)
+    tree = load_weights(given.params, given.subtree)
+    return model, without_extras(tree) if has_weights(model) else tree
 
 
 def _trained(given: _Flags, files: dict[str, Any]) -> Any:
@@ -115,6 +159,8 @@ def _trained(given: _Flags, files: dict[str, Any]) -> Any:
 def _stages(config: experiments.CertifyConfig) -> dict[str, float]:
     shares = {
         "inputs": 1,
+        "features": 20 * bool(config.backbone),
+        "frozen layers": 20 * bool(config.trainable),
         "prior": 8 * (config.prior == "learnt"),
         "posterior": 10,
         "Monte Carlo": 3,
@@ -140,6 +186,8 @@ def _verify(
     kinds: list[Any] = [x for x in (stored.certificate, stored.drawn, stored.own_network) if x]
     if not stored.design.test_fraction and any(x.holdout_certificate is not None for x in kinds):
         print("The stored hold-out bounds were not checked: no folder identifies its test points.")
+    if stored.design.vouched_by:
+        print("That the pretrained weights never saw these points is taken on trust.")
     if stored.design.given_prior:
         print("The prior's weights or split were given in Python, and are taken on trust.")
     verdict = f"rejected: {'; '.join(found.faults)}" if found.faults else "confirmed"

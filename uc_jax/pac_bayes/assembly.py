@@ -53,7 +53,7 @@ def assemble(
         classes=None if problem.classes is None else problem.classes.tolist(),
         config=problem.settings,
         design=problem.design,
-        form=InputForm.of(data.train, problem.points.x.shape[1:] if has_own_features else None),
+        form=InputForm.of(data.sample, problem.points.x.shape[1:] if has_own_features else None),
         data_digest=data.digest,
         environment=describe_environment(),
         model=model and (model.apply_fn, problem.params),

@@ -9,10 +9,12 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from uc_jax import _checks, losses
+from uc_jax import _checks, losses, pretrained
 from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
+from uc_jax.data.image_format import ImageFormat
+from uc_jax.data.inputs import as_inputs
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss, zero_one
 from uc_jax.losses.loss import Targets
@@ -27,6 +29,7 @@ from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
 from uc_jax.pac_bayes.given_data import check_data
+from uc_jax.pac_bayes.given_model import choose_encoder, column_of, refuse_conflicts
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import TrainedPosterior, train_posterior
 from uc_jax.pac_bayes.prior_training import train_prior
@@ -34,6 +37,7 @@ from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem, features_
 from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
+from uc_jax.pac_bayes.trainable import freeze, patterns_of, require_vouched
 from uc_jax.pac_bayes.transforms import InputTransform
 
 # Of one layer's activations in a training step: 8 GB, and its gradient as much again.
@@ -63,6 +67,11 @@ def certify(
     loss: Loss | str = zero_one,
     loss_cap: float | None = None,
     smoothing: float | None = None,
+    backbone: Any = None,
+    trainable: str | Sequence[str] | None = None,
+    max_tokens: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    image_format: ImageFormat | None = None,
     hidden: int | Sequence[int] | None = None,
     features: FeatureMap | str | None = None,
     scale_inputs: bool | None = None,
@@ -96,17 +105,19 @@ def certify(
     The points, or their `groups`, must be i.i.d. The model, `init_params` and the loss must not
     depend on them. Where the data shows otherwise, the certificate rises to a figure that is still
     safe, or is refused. An array that the model or `features` holds, and that gets no posterior,
-    needs `settings.pretrained` (docs/guards.md).
+    needs `settings.pretrained` (docs/guards.md). So do the weights that `backbone` or `trainable`
+    keeps, unless they are named on the Hugging Face hub. The result states that assumption.
 
     Args:
         key: the random key of the split, the initial weights, the training and the draws.
         apply_fn: the model. `apply_fn(params, batch)` gives logits, or a regression's predictions
-            in the target's units, in inference mode. Or a module as for `bounds.report`, or an ONNX
-            file's path. None is the built-in ReLU network.
+            in the target's units, in inference mode. Or a module as for `bounds.report`, an ONNX
+            file's path, or "hf:NAME". None is the built-in ReLU network.
         init_params: the initial weights: a data-free prior's mean, or where a learnt one starts.
-            None draws a module's afresh, since its own may be trained.
+            None draws a module's afresh, since its own may be trained, unless `trainable` is given.
         x: the inputs, of shape (points, ...), or in another form that `bounds.report` takes.
-            The built-in network takes NaNs for missing cells, unless it has `features`.
+            The built-in network takes NaNs for missing cells, unless it has `features`. Raw
+            inputs are a list or a Series of texts, paths or PIL images, or `load_data`'s.
         y: their targets: labels as for `bounds.report`, real values of shape (points,) or
             (points, outputs), or for `losses.hamming` rows of 0s and 1s.
         settings: the kind of prior, δ, and how to train.
@@ -123,6 +134,15 @@ def certify(
         loss_cap: for "absolute" and "squared", the cap on :math:`|y - f(x)|`. By default it is
             taken from the points that the prior sets aside.
         smoothing: for "log", as in `losses.log_loss`.
+        backbone: a Hugging Face model, whose frozen features the network takes in place of the
+            images or texts: a name on the hub, NAME@revision, a folder, or a module. They are kept
+            on disk for the next run. The built-in network is then linear by default.
+        trainable: globs of the names of the weights that get a posterior, or "auto" for those with
+            `requires_grad`. The model's other weights stay as they are, and cost no nats.
+        max_tokens: how many of a text's first tokens are read.
+        image_size: the side, or the height and the width, that images are resized to. By default
+            it is a Hugging Face model's own, or 32 for image files and the built-in network.
+        image_format: how images become the inputs of a model that brings no processor.
         hidden: the widths of the built-in network's hidden layers, or 0 for none. By default a
             table tries none and 1000, for one bit. docs/certify.md has the other defaults.
         features: `"none"`, `"scattering"`, or a function that maps each point of a batch on its
@@ -170,6 +190,19 @@ def certify(
         raise InputError("trained weights may have seen any row: give x_test, not test_fraction")
     if scale_inputs and trained is not None:
         raise InputError("trained weights expect the inputs as they are: leave out scale_inputs")
+    patterns, has_features = patterns_of(trainable), features not in (None, "auto", "none")
+    refuse_conflicts(
+        apply_fn,
+        backbone=backbone,
+        trainable=patterns,
+        features=has_features,
+        unlabelled=own_network is not None,
+        scale_inputs=scale_inputs,
+        trained=trained is not None,
+        statistics=statistics,
+    )
+    if backbone is not None or pretrained.is_hub_name(apply_fn):
+        x, x_test = column_of("x", x), column_of("x_test", x_test)
     tell("inputs", 0, 1)
     data = check_data(
         seeds,
@@ -188,11 +221,33 @@ def certify(
         natural_repeats=settings.natural_repeats,
     )
     checkpoints = checkpoints(data.digest) if callable(checkpoints) else checkpoints
+    sizes: dict[str, Any] = {"max_tokens": max_tokens, "image_format": image_format}
+    given = choose_encoder(
+        apply_fn, init_params, data.train, backbone=backbone, size=image_size, **sizes
+    )
+    given, classes = given.for_targets([*data.parts.values()], classes, kept=bool(patterns))
+    given.require_vouched(settings.pretrained)
+    if patterns:
+        require_vouched(given.model, settings.pretrained)
+    data = data.with_encoder(given.encoder)
+    inputs, frozen = data.sample.x, None
+    if patterns:
+        frozen = freeze(
+            seeds.key_for("weights"),
+            given.model,
+            init_params,
+            inputs,
+            patterns,
+            points=len(data.train),
+            pretrained=settings.pretrained,
+        )
+        given, inputs = given._replace(frozen=frozen), as_inputs("x", frozen.features(inputs[:2]))
+        rotate = frozen.rotates and settings.prior != "learnt" if rotate is None else rotate
     designs, settings = resolve_defaults(
         seeds,
-        data.train.x,
+        inputs,
         data.train.units,
-        settings,
+        settings.with_sizes(frozen.limits if frozen else dict),
         regression=data.train.targets == "values",
         default_cap=default_cap,
         built_in=apply_fn is None,
@@ -200,16 +255,22 @@ def certify(
         features=features,
         scale_inputs=scale_inputs,
         rotate=rotate,
+        backbone=backbone is not None,
     )
     check_step(settings.batch_size, max(designs[-1].hidden or [0]))
-    given_prior = init_params is not None or trained is not None or bool(split)
-    design = dataclasses.replace(designs[0], test_fraction=test_fraction, given_prior=given_prior)
-    model = None
-    if apply_fn is not None:
-        example = first_two(data.train.x)
-        if design.features != "none":
-            example = InputTransform(features_of(design, features))(example)
-        model = _model_of(apply_fn, init_params, trained, example, design, settings)
+    design = dataclasses.replace(
+        designs[0],
+        test_fraction=test_fraction,
+        given_prior=(init_params is not None and not frozen) or trained is not None or bool(split),
+        trainable=patterns,
+        **given.described(),
+    )
+    model = OwnModel.tail_of(frozen) if frozen else None
+    if apply_fn is not None and not frozen:
+        example = first_two(inputs)
+        if feature_map := features_of(design, features):
+            example = InputTransform(feature_map)(example)
+        model = _model_of(given.module, init_params, trained, example, design, settings)
         model = model._replace(statistics=statistics)
     problem = build_problem(
         data,
@@ -222,14 +283,19 @@ def certify(
         classes=classes,
         # Beside a trained network, a guess at which label is which logit could be wrong.
         indices_first=own_network is None or init_params is not None,
+        progress=tell,
     )
     if getattr(problem.network.classifier, "ends_in_probabilities", False):
         refuse_probabilities(loss)
-    notes = [DISCARDED] * (init_params is None and has_weights(apply_fn))
-    notes += [_TAKEN_FOR_IMAGES] * (features in (None, "auto") and design.features != "none")
+    notes = [DISCARDED] * (init_params is None and not frozen and has_weights(given.module))
+    is_guessed = features in (None, "auto") and not given.encoder
+    notes += [_TAKEN_FOR_IMAGES] * (is_guessed and design.features != "none")
     problem = problem._replace(notes=[*notes, *problem.notes])
     problems = [problem, *(problem.with_built_in(other.hidden) for other in designs[1:])]
-    return assemble(data, *_train_the_best(problems, tell, checkpoints), model)
+    result = assemble(data, *_train_the_best(problems, tell, checkpoints), model)
+    column = getattr(x, "name", "") if given.encoder else ""
+    form = result.form._replace(column=column if isinstance(column, str) else "")
+    return dataclasses.replace(result, given_model=given, form=form)
 
 
 def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import pandas as pd
+import safetensors.numpy
 from flax import traverse_util
 
 from uc_jax._checks import InputError
@@ -20,6 +21,7 @@ from uc_jax.data.recipe import Recipe
 from uc_jax.losses import Loss, rebuild
 from uc_jax.networks.function import weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes import export
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.design import Design, Seeds, default_widths
@@ -47,7 +49,7 @@ OUTPUTS = ("certificate", "drawn network")
 _KIND = "a certificate's folder"
 _FIGURES = ("certificate", "training", "classes", "predictions")
 _REPORT = ("report.html", *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")))
-_DRAWN = ("drawn.npz", "head_posterior.npz")
+_DRAWN = ("drawn.npz", "head_posterior.npz", export.FILE)
 # The settings that pick a sample on the spheres, which has no digest.
 _SAMPLE = ("input_dim", "m", "seed", "root_seed")
 # The fields of a design that are stored among the settings as they are.
@@ -56,6 +58,7 @@ _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architec
 _LATER_DESIGN = dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2) | dict.fromkeys(
     ("encoder", "hub_model", "trainable", "frozen_digest", "vouched_by", "pretrained_candidate"), 3
 )
+_FOR_FORMAT_3 = ("backbone", "trainable", "text_column", "max_tokens", "image_")
 _BY_LABEL = ("per_class", "class_errors", "class_counts")
 
 
@@ -98,6 +101,9 @@ def settings_of(result: "Certified") -> dict[str, Any]:
     design = result.design
     hidden = (-1,) if design.hidden is None else design.hidden or (0,)
     found = dataclasses.asdict(result.config) | design.seeds._asdict() | {"hidden": hidden}
+    if not (design.encoder or design.trainable):
+        # A release that does not know these would refuse a folder that it can read.
+        found = {name: x for name, x in found.items() if not name.startswith(_FOR_FORMAT_3)}
     return found | {name: getattr(design, name) for name in _DESIGN}
 
 
@@ -142,7 +148,11 @@ def _write(result: "Certified", folder: Path) -> None:
             "recipe": recipe and dataclasses.asdict(recipe),
             "features_shape": result.form.features_shape,
             "fingerprint": result.fingerprint,
-        }
+        } | ({"column": result.form.column} if result.form.column else {})
+        if exported := export.stored_arrays(result):
+            with atomic_write(folder / export.FILE) as file:
+                # transformers asks for the format.
+                file.write(safetensors.numpy.save(exported, {"format": "pt"}))
     if result.own_network:
         summary["own_network"] = result.own_network._asdict()
     for name, arrays in files.items():
@@ -211,7 +221,9 @@ def read_fields(
                     int(draw["head"]),
                     CorrelatedGaussian(**head) if head else None,
                 ),
-                "form": InputForm(draw["point"], recipe, draw.get("features_shape")),
+                "form": InputForm(
+                    draw["point"], recipe, draw.get("features_shape"), draw.get("column", "")
+                ),
                 "fingerprint": draw.get("fingerprint"),
                 "comparison_digest": draw["comparison_digest"],
             }

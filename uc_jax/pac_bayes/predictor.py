@@ -119,9 +119,13 @@ class DrawnNetwork:
 
     def mapped(self, read: Callable[[CheckedModel, Any], np.ndarray], x: Inputs) -> np.ndarray:
         """:meta private:"""
-        rows = 32 * self.classifier.batch_size
+        rows, transform = 32 * self.classifier.batch_size, self.transform
+        if self.design.trainable and transform.features:
+            # Frozen layers read their inputs in batches that fit in memory.
+            frozen_layers: Any = transform.features
+            x, transform = frozen_layers(x), transform._replace(features=None)
         parts = (x[start : start + rows] for start in range(0, len(x), rows))
-        inputs = (part if is_identity(self.transform) else self.transform(part) for part in parts)
+        inputs = (part if is_identity(transform) else transform(part) for part in parts)
         return np.concatenate([read(self.classifier, part) for part in inputs])
 
 

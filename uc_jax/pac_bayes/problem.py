@@ -29,10 +29,12 @@ from uc_jax.pac_bayes.design import Design, FeatureMap, feature_map
 from uc_jax.pac_bayes.disagreement import Comparison, compare, own_classifier
 from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.guards import SECOND_PRIOR_NATS, Findings, guard_points, trusted_prior
+from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
 from uc_jax.pac_bayes.targets import TargetTransform, centre_and_scale
+from uc_jax.pac_bayes.trainable import Frozen
 from uc_jax.pac_bayes.transforms import InputTransform
 
 _CONSTANT_HEAD = (
@@ -42,12 +44,20 @@ _CONSTANT_HEAD = (
 
 
 class OwnModel(NamedTuple):
-    """The caller's architecture, with the arguments of `certify` of these names."""
+    """The caller's architecture, with the arguments of `certify` of these names.
+
+    With `frozen`, it is that model's trainable tail.
+    """
 
     apply_fn: ApplyFn
     init_params: Params
     trained: Params | None = None
     statistics: Sequence[str] | None = None
+    frozen: Frozen | None = None
+
+    @classmethod
+    def tail_of(cls, frozen: Frozen) -> "OwnModel":
+        return cls(frozen.apply_fn, frozen.params, None, (), frozen)
 
 
 class Problem(NamedTuple):
@@ -153,6 +163,7 @@ def build_problem(
     classes: Sequence[Any] | None = None,
     indices_first: bool = True,
     rotation: np.ndarray | None = None,
+    progress: StageProgress | None = None,
 ) -> Problem:
     """Applies the guards, transforms the inputs, and builds the prior's mean.
 
@@ -167,6 +178,7 @@ def build_problem(
         classes: the label of each logit, where the labels do not tell.
         indices_first: as for `find_classes`.
         rotation: a stored one, in place of the points' principal axes.
+        progress: is told of the work of an encoder or of frozen layers.
     """
     learnt, groups = settings.prior == "learnt", data.train.groups
     targets = TargetTransform(loss.targets or "classes", data.train.y.shape[1:])
@@ -174,8 +186,7 @@ def build_problem(
     split.require_fitting(len(data.train), groups)
     if classes is not None and loss.targets != "classes":
         raise InputError(f"classes is for a loss on classes, and the loss is the {loss.name} one")
-    _require_same_as_sources(data, design, model)
-    parts = {"x": data.train} | ({"x_test": data.test} if data.test else {})
+    parts, frozen = data.parts, model.frozen if model else None
     given = [Dataset(in_memory(name, part.x), part.y) for name, part in parts.items()]
     if data.train.x.missing and not design.fills_missing:
         for name, part in zip(parts, given, strict=True):
@@ -187,7 +198,19 @@ def build_problem(
     # Scaling and rotation round, so equal rows are sought before them.
     findings = guard_points(data, given, split, loss, settings.natural_repeats)
     loss, centre, scale, notes = _fitted_to_targets(loss, data, design, split)
+    if frozen or (data.encoder and not model):
+        # Labels that do not fit are refused before the long work on the inputs.
+        classes = _fitting_classes(data, frozen, loss, classes)
+    encoder, data = data.encoder, data.encoded(progress)
+    notes += getattr(encoder, "notes", [])
+    _require_same_as_sources(data, design, model)
+    if frozen:
+        given = [Dataset(frozen.features(x.x, progress), x.y) for x in data.parts.values()]
+    elif encoder:
+        given = [Dataset(in_memory(name, x.x), x.y) for name, x in data.parts.items()]
     transform, inputs, paid = _transformed(given, design, split, learnt, features, rotation)
+    if frozen:
+        transform, notes = transform._replace(features=frozen.features), notes + frozen.notes
     charges = paid | design.charges() | {"design": settings.design_bits * math.log(2)}
     notes += _notes_on_missing_cells(given[0].x, transform) if design.fills_missing else []
     example = np.asarray(inputs[0][:8])
@@ -219,9 +242,12 @@ def build_problem(
 
     start = None
     if model:
-        network, start, said, paid = _guard_weights(network, model, points, settings, loss)
-        notes, charges = notes + said, charges | paid
-        is_kept = (learnt and start is not None) or (design.given_prior and settings.pretrained)
+        if frozen:
+            is_kept = frozen.is_pretrained
+        else:
+            network, start, said, paid = _guard_weights(network, model, points, settings, loss)
+            notes, charges = notes + said, charges | paid
+            is_kept = (learnt and start is not None) or (design.given_prior and settings.pretrained)
         if centre is not None and not is_kept and (constant := _constant_head(network, centre)):
             network, notes = network.replacing(constant), [*notes, _CONSTANT_HEAD]
     comparison = None
@@ -255,6 +281,23 @@ def build_problem(
         float(scale.max()),
         None if groups is None else pd.factorize(groups[split.prior])[0],
     )
+
+
+def _fitting_classes(
+    data: GivenData, frozen: Frozen | None, loss: Loss, classes: Sequence[Any] | None
+) -> Any:
+    """Each logit's label, if the targets are classes. Refuses targets that the outputs miss."""
+    labels, outputs, raw = [part.y for part in data.parts.values()], None, data.train.raw
+    if frozen:
+        rows = frozen.features(data.sample.x[:2])
+        outputs = math.prod(jax.eval_shape(frozen.apply_fn, frozen.params, rows).shape[1:])
+    if loss.targets == "classes":
+        if classes is None and raw is not None and outputs and frozen and frozen.is_pretrained:
+            classes = raw.classes_for(outputs)
+        classes = find_classes(labels, outputs, classes, indices_first=True)
+        labels, outputs = [encode_labels(y, classes) for y in labels], outputs or len(classes)
+    losses.for_model(loss, outputs or math.prod(labels[0].shape[1:]), labels[0])
+    return classes
 
 
 def _fitted_to_targets(
@@ -328,13 +371,15 @@ def features_of(design: Design, own: Any) -> FeatureMap | None:
     """The first step of a design's `InputTransform`. `own` is the caller's feature map, if any."""
     if design.hidden is not None:
         return built_in.Flattened(feature_map(design.features, own))
-    return None if design.features == "none" else feature_map(design.features, own)
+    return None if design.features in ("none", "backbone") else feature_map(design.features, own)
 
 
 def _require_same_as_sources(data: GivenData, design: Design, model: OwnModel | None) -> None:
     """Refuses an imported model that differs from its source on these points."""
     inputs = {"x": data.train.x, "x_test": data.test.x if data.test else None}
-    if model and design.features == "none":
+    if model and model.frozen:
+        model.frozen.require_same_as_source(**inputs)
+    elif model and not features_of(design, np.asarray):
         require_same_as_source(model.apply_fn, **inputs)
     if data.own_network:
         require_same_as_source(data.own_network[0], **inputs, unlabelled=data.unlabelled)
@@ -368,9 +413,9 @@ def _own_model(
     params: Params,
     example: np.ndarray,
 ) -> RandomisedNetwork:
-    apply_fn = for_rows(model.apply_fn, data.train.x)
+    apply_fn = model.apply_fn if model.frozen else for_rows(model.apply_fn, data.train.x)
     network = RandomisedNetwork(apply_fn, params, example, model.statistics, design.targets.kind)
-    if not settings.pretrained:
+    if not (settings.pretrained or model.frozen):
         found, source = network.classifier, source_of(model.apply_fn)
         require_untrained_model(found.trace(example[:1]), found.weights, found.statistics, source)
     if design.rotate:

@@ -15,12 +15,13 @@ from uc_jax._jax import separate_sums
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.data.inputs import as_inputs
+from uc_jax.data.points import checked_inputs
 from uc_jax.data.recipe import Recipe
 from uc_jax.data.several import first_two, for_rows
 from uc_jax.losses import Loss, rebuild
 from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes import folder, verification
+from uc_jax.pac_bayes import export, folder, verification
 from uc_jax.pac_bayes.built_in import relu_network
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.design import Design
@@ -29,13 +30,14 @@ from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.given_data import check_data
+from uc_jax.pac_bayes.given_model import GivenModel, column_of, describe_sources, new_inputs
 from uc_jax.pac_bayes.input_form import Fingerprint, InputForm, has_fingerprint
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.predictor import DrawnNetwork, fixed_network, is_identity
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
-from uc_jax.pac_bayes.stored_model import require_fitting, stored_function
+from uc_jax.pac_bayes.stored_model import find_model, require_fitting, stored_function
 from uc_jax.pac_bayes.summary import Summary, summarise
 from uc_jax.pac_bayes.transforms import InputTransform
 from uc_jax.storage.destination import Destination, PathLike
@@ -73,6 +75,8 @@ class Certified:
         comparison_digest: a hash of the weights of `own_network` and of the unlabelled inputs.
         environment: the versions and the device.
         model: your own model, if the certificate is for one and it is known. It is never stored.
+        backbone: the backbone, if it was given again to `experiments.load_certificate`.
+        given_model: the model and the encoder as `certify` had them. They are not stored.
         counted_network: the drawn network as `certify` counted its errors. A model that closes
             over an array may have changed since. It is not stored either.
         find_recipe: reads the columns from the data file, for a folder that does not name them.
@@ -100,13 +104,20 @@ class Certified:
     comparison_digest: str = ""
     environment: dict[str, str]
     model: Any = None
+    backbone: Any = None
+    given_model: GivenModel | None = None
     counted_network: DrawnNetwork | None = None
     find_recipe: Callable[[], Recipe | None] | None = None
 
     def summary(self) -> Summary:
         """Returns all the certificates, led by the one to quote. It prints as text."""
         found = self.certificate, self.drawn, self.own_network
-        return summarise(*found, default_cap=self.design.default_cap)
+        summary = summarise(
+            *found, default_cap=self.design.default_cap, vouched_by=self.design.vouched_by
+        )
+        if lines := describe_sources(self.design):
+            summary.sections["The inputs and the model"] = lines
+        return summary
 
     def __repr__(self) -> str:
         return self.summary().brief()
@@ -120,7 +131,8 @@ class Certified:
             x: inputs in the form of the training inputs, before any features or scaling. If those
                 came from a table, a frame goes by its columns' names, in any order and letter
                 case. Its categories are encoded as that table's, and other columns are ignored.
-            model: your own model, for a certificate that was loaded without it.
+                Texts and images are given raw, as to `certify`. A single one counts as a list.
+            model: your own model or backbone, for a certificate that was loaded without it.
 
         Returns:
             For each point, a target of the form that was trained on: one of `classes`, a row of 0s
@@ -146,12 +158,43 @@ class Certified:
         """
         return self._network_of(model).predict_proba(x)
 
+    @host_only()
+    @on_one_device
+    def state_dict(self, model: Any = None) -> dict[str, Any]:
+        """Gives the weights of the network that `predict` runs, for PyTorch's `load_state_dict`.
+
+        For a module they are its whole state, and it then predicts the same in eval mode. For the
+        built-in network they fit a `torch.nn.Linear`, or a `Sequential` of those with a `ReLU`
+        between each two. That takes the features from `encoder`, or any others, with no scaling.
+
+        Args:
+            model: as for `predict`.
+
+        Returns:
+            Tensors on the CPU, by name. Logit i stands for `classes[i]`.
+        """
+        result = self._with_model(model)
+        if self.design.hidden is None or not self.drawn:
+            result._network_of(None)
+        return export.state_dict(
+            result, GivenModel() if self.design.hidden is not None else result._given
+        )
+
+    @property
+    def encoder(self) -> Any:
+        """The function from raw images or texts to the model's inputs or features, or None."""
+        return self._given.encoder if self.design.encoder else None
+
+    def _with_model(self, model: Any) -> "Certified":
+        given: dict[str, Any] = {"model": model, "counted_network": None, "given_model": None}
+        if self.given_model and self.given_model.backbone and self.design.hidden is None:
+            given["backbone"] = self.given_model.backbone
+        return self if model is None else dataclasses.replace(self, **given)
+
     def _network_of(self, model: Any) -> DrawnNetwork:
-        given: dict[str, Any] = {"model": model, "counted_network": None}
-        result = self if model is None else dataclasses.replace(self, **given)
-        if not result.drawn_network:
+        if not (network := self._with_model(model).drawn_network):
             raise InputError("this certificate has no drawn network: certify with candidates")
-        return result.drawn_network
+        return network
 
     @functools.cached_property
     @on_one_device
@@ -164,8 +207,12 @@ class Certified:
         (apply_fn, params), probes = self._function, self.form.probes()
         require_fitting(weights := weight_leaves(self.drawn_params), weight_leaves(params))
         params, transform = with_weights(params, weights), self.transform._replace(rotation=None)
+        if frozen := self._given.frozen:
+            transform = transform._replace(features=frozen.features)
+        else:
+            apply_fn = for_rows(apply_fn, probes)
         example, kind = self.form.example(transform)[:2], self.design.targets.kind
-        model = RandomisedNetwork(for_rows(apply_fn, probes), params, example, targets=kind)
+        model = RandomisedNetwork(apply_fn, params, example, targets=kind)
         classes = np.array(self.classes) if kind == "classes" else None
         network = DrawnNetwork(
             params, transform, classes, fixed_network(model, {}), probes, self.design, self._by_name
@@ -190,6 +237,10 @@ class Certified:
         """
         x = self._by_name(x)
         transform = self.transform._replace(rotation=None) if drawn else self.transform
+        if self.design.trainable and (frozen := self._given.frozen):
+            x = frozen.features(checked_inputs("the new data", x, self.form.probes()))
+            transform = transform._replace(features=None)
+        x = x[:] if self.design.encoder and not isinstance(x, dict) else x
         return x if is_identity(transform) else transform(x)
 
     @separate_sums()
@@ -280,6 +331,8 @@ class Certified:
             self.design.loss, loss or (None if self.design.loss["built_in"] else self.loss)
         )
         settings = verification.vouched(self, natural_repeats, pretrained)
+        if self.design.encoder:
+            x, x_test = (column_of("x", part, self._column) for part in (x, x_test))
         data = check_data(
             self.design.seeds,
             x,
@@ -296,22 +349,30 @@ class Certified:
             keep_columns=keep_columns,
             natural_repeats=settings.natural_repeats,
         )
-        return verification.verify(key, self, data, settings, loss, progress)
+        return verification.verify(key, self, self._given, data, settings, loss, progress)
+
+    @property
+    def _column(self) -> str:
+        return getattr(self.config, "text_column", "") or self.form.column
+
+    @functools.cached_property
+    @on_one_device
+    def _given(self) -> GivenModel:
+        return self.given_model or find_model(self)
 
     @functools.cached_property
     @on_one_device
     def _function(self) -> tuple[ApplyFn, Params]:
-        transform = self.transform._replace(rotation=None)
-        example = (
-            first_two(self.form.example(transform))
-            if self.model is not None and self.form.point
-            else None
-        )
-        found = stored_function(self, example, pretrained=True)
+        given, example = self._given, None
+        if given.model is not None and self.form.point and not given.frozen:
+            example = first_two(self.form.example(self.transform._replace(rotation=None)))
+        found = stored_function(self, given, example, pretrained=True)
         return found or (relu_network, self.prior.mean)
 
     def _by_name(self, x: Any) -> Any:
-        """A frame as an array of inputs, by the training table's recipe. An array is unchanged."""
+        """Raw inputs as the model's, or a frame as an array, by the training table's recipe."""
+        if self.design.encoder:
+            return new_inputs(self.encoder, x, self._column)
         if not hasattr(x, "columns"):
             return x
         recipe = self.form.recipe

@@ -1,6 +1,8 @@
 """How a posterior is trained and certified."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from uc_jax import _checks
 from uc_jax._options import option
@@ -13,11 +15,23 @@ _DESIGN_BITS_HELP = (
 )
 SCALING_POINTS_HELP = (
     "How many random points, or groups, a data-free prior sets aside to standardise the columns "
-    "and a numeric target. They do not count in n. -1 takes about √n for a table or a regression. "
-    "0 scales the columns on all the points, and adds a charge to the KL."
+    "and a numeric target. They do not count in n. -1 takes about √n for a table or a regression, "
+    "and 3√n for a backbone. 0 scales the columns on all the points, and adds a charge to the KL."
 )
 PRIORS = ("data_free", "learnt")
 MAX_STEPS, MAX_DRAWS, MAX_CANDIDATES = 10**8, 10**10, 2**20
+# The default and the limit of each size. A costly trainable part has lower defaults.
+_SIZES = {
+    "steps": (5000, MAX_STEPS),
+    "batch_size": (256, 2**16),
+    "draws": (1_000_000, MAX_DRAWS),
+    "prior_steps": (6000, MAX_STEPS),
+}
+
+
+def _size_option(name: str, help: str) -> Any:
+    default = f"By default {_SIZES[name][0]:,}, or fewer for a costly --trainable part."
+    return option(None, f"{help} {default}", before=_SIZES[name][0])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,17 +39,20 @@ class Settings:
     """The options of `certify`. docs/pac_bayes.md says which of them may be tuned for free.
 
     Where `scaling_points` is None, it is -1 for the built-in network or a regression, and else 0.
+    `steps`, `batch_size`, `draws` and `prior_steps` are None until `certify` resolves them.
     """
 
     prior: str = option("data_free", "data_free, or learnt: trained on a split of the points.")
     delta: float = option(0.035, "The probability with which the certificate may be false.")
     design_bits: float = option(0.0, _DESIGN_BITS_HELP)
-    steps: int = option(5000, "Training steps of the posterior.")
-    batch_size: int = option(256, "Examples in a step.")
+    steps: int = _size_option("steps", "Training steps of the posterior.")
+    batch_size: int = _size_option("batch_size", "Examples in a step.")
     learning_rate: float = option(0.03, "Adam's peak rate, in units of the prior's deviation.")
-    draws: int = option(1_000_000, "Monte Carlo draws, rounded up to whole passes over the points.")
+    draws: int = _size_option(
+        "draws", "Monte Carlo draws, rounded up to whole passes over the points."
+    )
     prior_fraction: float = option(5 / 6, "The share of the points that a learnt prior takes.")
-    prior_steps: int = option(6000, "Training steps of a learnt prior.")
+    prior_steps: int = _size_option("prior_steps", "Training steps of a learnt prior.")
     prior_learning_rate: float = option(0.001, "AdamW's peak rate for a learnt prior.")
     natural_repeats: bool = option(False, NATURAL_REPEATS_HELP, before=True)
     pretrained: bool = option(False, PRETRAINED_HELP, before=True)
@@ -58,19 +75,27 @@ class Settings:
             prior=_checks.one_of("prior", self.prior, PRIORS),
             delta=_checks.real("delta", self.delta, 1e-100, 1),
             design_bits=_checks.real("design_bits", self.design_bits, 0, 1e9, allow_low=True),
-            steps=_checks.whole("steps", self.steps, 1, MAX_STEPS),
-            batch_size=_checks.whole("batch_size", self.batch_size, 1, 2**16),
             learning_rate=_checks.real("learning_rate", self.learning_rate, 0),
-            draws=_checks.whole("draws", self.draws, 1, MAX_DRAWS),
             prior_fraction=_checks.real("prior_fraction", self.prior_fraction, 0, 1),
-            prior_steps=_checks.whole("prior_steps", self.prior_steps, 1, MAX_STEPS),
             prior_learning_rate=_checks.real("prior_learning_rate", self.prior_learning_rate, 0),
             candidates=_checks.whole("candidates", self.candidates, -1, MAX_CANDIDATES),
             attempt=_checks.whole("attempt", self.attempt, 0, 2**30),
         )
+        for name, (_, most) in _SIZES.items():
+            if (size := getattr(self, name)) is not None:
+                _checks.assign(self, **{name: _checks.whole(name, size, 1, most)})
         if self.scaling_points is not None:
             count = _checks.whole("scaling_points", self.scaling_points, -1, 2**31)
             _checks.assign(self, scaling_points=count)
+
+    def with_sizes(self, adapt: Callable[[dict[str, int]], Mapping[str, int]] = dict) -> Self:
+        """Fills in the sizes that are None, with what `adapt` makes of the usual ones.
+
+        :meta private:
+        """
+        defaults = adapt({name: usual for name, (usual, _) in _SIZES.items()})
+        sizes: dict[str, Any] = {name: getattr(self, name) or defaults[name] for name in _SIZES}
+        return dataclasses.replace(self, **sizes)
 
     def prior_share(self, points: int) -> float:
         """The share of the points that a learnt prior, or a resolved `scaling_points`, takes.

@@ -20,6 +20,7 @@ from uc_jax.pac_bayes.disintegrated import DrawnCertificate
 from uc_jax.pac_bayes.drawn_verification import check_drawn
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.given_data import GivenData
+from uc_jax.pac_bayes.given_model import GivenModel
 from uc_jax.pac_bayes.guards import ZERO_MEAN_CHARGE
 from uc_jax.pac_bayes.loss_fingerprint import require_same_loss
 from uc_jax.pac_bayes.monte_carlo import StageProgress
@@ -67,6 +68,7 @@ def vouched(stored: "Certified", natural_repeats: bool | None, pretrained: bool 
 def verify(
     key: jax.Array,
     stored: "Certified",
+    given: GivenModel,
     data: GivenData,
     settings: Settings,
     loss: Loss,
@@ -76,12 +78,17 @@ def verify(
     # The spheres follow from their seed, and have no digest.
     if stored.data_digest and data.digest != stored.data_digest:
         raise InputError("these are other points than the certificate was made on")
-    problem = _rebuilt(stored, data, settings, loss)
+    given.require_vouched(settings.pretrained)
+    # Features from an earlier run are compared with the model's, on a random sample.
+    backbone = given.backbone and given.backbone.using_store(check=True)
+    data = data.with_encoder(backbone or given.encoder)
+    problem = _rebuilt(stored, given, data, settings, loss, progress)
     require_same_loss(stored.loss_fingerprint, problem)
     prior, posterior = (_trained_part(x, problem) for x in (stored.prior, stored.posterior))
     drawn, own_network, checks = None, None, dict[str, bool]()
     if stored.drawn:
         drawn, own_network, checks = check_drawn(stored, problem, prior, posterior)
+    checks |= _source_checks(stored, given)
     problem = problem.rotated()
     checks |= _prior_checks(stored, problem, prior, data.in_given_rows(problem.split))
 
@@ -90,7 +97,28 @@ def verify(
     return Verification(stored.certificate, fresh, faults, drawn, own_network)
 
 
-def _rebuilt(stored: "Certified", data: GivenData, settings: Settings, loss: Loss) -> Problem:
+def _source_checks(stored: "Certified", given: GivenModel) -> dict[str, bool]:
+    """Checks what the folder says of kept weights."""
+    design, found = stored.design, given.described()
+    # Whoever verifies may vouch for a local copy of a model that the folder has from the hub.
+    is_named = design.vouched_by in ("user", voucher := found.get("vouched_by", ""))
+    is_named |= voucher == "user" and not stored.config.pretrained
+    return {
+        "the folder misstates who vouches for its kept weights": is_named
+        and bool(design.vouched_by) == bool(voucher),
+        "the pretrained network's share of δ is not the model's": design.pretrained_candidate
+        == found.get("pretrained_candidate", False),
+    }
+
+
+def _rebuilt(
+    stored: "Certified",
+    given: GivenModel,
+    data: GivenData,
+    settings: Settings,
+    loss: Loss,
+    progress: StageProgress | None,
+) -> Problem:
     """The problem that the seeds and the data give, with the stored rotation."""
     design, rotation = stored.design, stored.transform.rotation
     if rotation is not None and not transforms.is_orthonormal(rotation, rotation.shape[-1]):
@@ -99,9 +127,11 @@ def _rebuilt(stored: "Certified", data: GivenData, settings: Settings, loss: Los
     features = features.features if isinstance(features, Flattened) else features
     if design.features == "own" and not settings.pretrained:
         require_untrained_features(features)
-    model, split = _own_model(stored, data, settings), _split_of(stored, data, settings)
-    given: dict[str, Any] = {"features": features, "classes": stored.classes, "rotation": rotation}
-    problem = build_problem(data, design, settings, split, model, loss=loss, **given)
+    model, split = _own_model(stored, given, data, settings), _split_of(stored, data, settings)
+    more: dict[str, Any] = {"features": features, "classes": stored.classes, "rotation": rotation}
+    problem = build_problem(
+        data, design, settings, split, model, loss=loss, progress=progress, **more
+    )
     is_first_release = stored.environment.get("uc_jax") == "0.1.0"
     if is_first_release and getattr(problem.network.classifier, "ends_in_probabilities", False):
         # That version saw no last layer behind a softmax, and its charges and draws follow that.
@@ -114,10 +144,14 @@ def _rebuilt(stored: "Certified", data: GivenData, settings: Settings, loss: Los
     return problem
 
 
-def _own_model(stored: "Certified", data: GivenData, settings: Settings) -> OwnModel | None:
-    example, transform = first_two(data.train.x), stored.transform
+def _own_model(
+    stored: "Certified", given: GivenModel, data: GivenData, settings: Settings
+) -> OwnModel | None:
+    if given.frozen:
+        return OwnModel.tail_of(given.frozen)
+    example, transform = first_two(data.sample.x), stored.transform
     example = example if is_identity(transform) else transform(example)
-    function = stored_function(stored, example, pretrained=settings.pretrained)
+    function = stored_function(stored, given, example, pretrained=settings.pretrained)
     if not function:
         return None
     apply_fn, params = function

@@ -148,7 +148,10 @@ OUTPUTS = {
         },
         _certificate(b"settings"),
     ),
-    "drawn network": Output({"(drawn|head_posterior).npz": b"PK"}, _certificate(b"draw")),
+    "drawn network": Output(
+        {"(drawn|head_posterior).npz": b"PK", "drawn.safetensors": rb'.{8}\{"__metadata__"'},
+        _certificate(b"draw"),
+    ),
     "certify report": Output(
         _figures("certificate", "training", "predictions", "classes") | _page("certify"),
         _page("certify") | _certificate(b"settings"),

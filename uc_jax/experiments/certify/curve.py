@@ -109,6 +109,8 @@ def _configs(
     """The certificates' config, and that of the paper's training on the same samples."""
     if config.data != SPHERES:
         raise InputError("sizes are for the spheres: a file is used whole")
+    if config.trainable:
+        raise InputError("sizes are for the built-in network: leave out trainable")
     if config.loss != CertifyConfig.loss:
         raise InputError("sizes compare with the paper's error: leave out the loss")
     # The curve is the randomised predictor's, so by default no network is drawn.
@@ -116,7 +118,7 @@ def _configs(
         x: max(getattr(config, x), 0) for x in ("candidates", "scaling_points")
     }
     hidden = (WIDTH,) if config.hidden == (-1,) else config.hidden
-    config = dataclasses.replace(config, features="none", hidden=hidden, **chosen)
+    config = dataclasses.replace(config.with_sizes(), features="none", hidden=hidden, **chosen)
     paper = SweepConfig(
         input_dims=(config.input_dim,),
         sizes=tuple(sizes),

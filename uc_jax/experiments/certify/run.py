@@ -16,9 +16,11 @@ from uc_jax.data.formats.arrays import existing
 from uc_jax.data.options import Reading
 from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.sources import sphere_points
+from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pac_bayes import Certified, checkpoints
 from uc_jax.pac_bayes.design import Seeds, default_widths
 from uc_jax.pac_bayes.folder import OUTPUTS, require_room, save_certificate
+from uc_jax.pac_bayes.given_model import refuse_conflicts
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.runs.user_code import import_loss
 from uc_jax.storage.destination import Destination, PathLike, output_folder
@@ -43,8 +45,9 @@ def run_certify(
         out: the folder to write to. A certificate in it is replaced if it is for the same data,
             and refused if not. A long training keeps checkpoints there, from which the same call
             resumes.
-        model: a module of linen, nnx, Equinox or PyTorch, or an ONNX file's path, in place of the
-            built-in ReLU network. Only its architecture is taken: the weights start afresh.
+        model: a module of linen, nnx, Equinox or PyTorch, an ONNX file's path, or "hf:NAME", in
+            place of the built-in ReLU network. Its weights start afresh, unless `config.trainable`
+            keeps them. With that it may also be `(apply_fn, params)`.
         progress: is called with a stage's name, its steps that are done, and their total.
         own_network: a trained network to certify as it is, on the inputs in `config.unlabelled`:
             `(apply_fn, params)`, or a module that holds its weights.
@@ -103,6 +106,16 @@ def certify_files(
     """
     if model is not None and config.features == "scattering":
         raise InputError("features is for the built-in network, not a model")
+    backbone = config.backbone or None
+    refuse_conflicts(
+        model,
+        backbone=backbone,
+        trainable=config.trainable,
+        features=config.features == "scattering",
+        unlabelled=config.unlabelled,
+    )
+    is_pair = config.trainable and isinstance(model, tuple) and not holds_weights(model)
+    model, params = model if is_pair else (model, None)
     targets = config.check_loss(loss) or ("classes" if config.classes else None)
     files = read_files(config, targets, missing=model is None)
     settings = dataclasses.replace(config, natural_repeats=has_natural_repeats(config))
@@ -120,14 +133,19 @@ def certify_files(
     result = pac_bayes.certify(
         Seeds(config.root_seed, config.seed).as_key(),
         model,
+        params,
         settings=settings,
         test_fraction=config.test_fraction,
         classes=config.classes or None,
         loss=loss,
         loss_cap=config.loss_cap,
         smoothing=config.smoothing,
+        backbone=backbone,
+        trainable=config.trainable or None,
+        max_tokens=config.max_tokens,
+        image_format=config.image_format(),
         hidden=hidden,
-        features=config.features,
+        features=None if backbone else config.features,
         rotate=None if config.rotate else False,
         own_network=own_network(files),
         progress=progress,
@@ -136,7 +154,7 @@ def certify_files(
     )
     design = result.design
     config = dataclasses.replace(
-        config,
+        config.with_sizes(lambda _: dataclasses.asdict(result.config)),
         features=design.features,
         hidden=config.hidden if design.hidden is None else design.hidden,
         scaling_points=result.config.scaling_points or 0,

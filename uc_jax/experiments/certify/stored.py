@@ -35,11 +35,17 @@ CHANGEABLE = {*_VOUCHING, *(x.name for x in dataclasses.fields(GroupedDataOption
 
 @host_only()
 def load_certificate(
-    path: PathLike, model: Any = None, loss: Loss | str | None = None, *, features: Any = None
+    path: PathLike,
+    model: Any = None,
+    loss: Loss | str | None = None,
+    *,
+    features: Any = None,
+    backbone: Any = None,
 ) -> Certified:
     """Reads the folder that `uc-jax certify` or `Certified.save` wrote. It needs no data.
 
-    Functions are never stored, so `predict` and `verify` need yours again.
+    Functions and frozen weights are never stored, so `predict` and `verify` need yours again. A
+    Hugging Face model is fetched by its pinned revision, or read from the folder that it was in.
 
     Args:
         path: the folder.
@@ -47,6 +53,8 @@ def load_certificate(
             took it. If its weights are not in plain dicts and lists, give `(apply_fn, params)`.
         loss: your own loss, if the certificate is for one. Only `verify` needs it.
         features: your own feature map, if the certificate is for one.
+        backbone: the backbone, if it was a module or its folder has moved. Under the built-in
+            network it may be given as `model`. Other weights than the pinned ones are refused.
 
     Returns:
         The result that was saved.
@@ -57,7 +65,7 @@ def load_certificate(
     if from_files:
         find = functools.partial(_recipe_from_data, fields["config"], fields["data_digest"])
         fields["find_recipe"] = functools.cache(find)
-    return Certified(**fields, model=model)
+    return Certified(**fields, model=model, backbone=backbone)
 
 
 @host_only()
@@ -73,6 +81,7 @@ def verify_certificate(
     own_network: Any = None,
     unlabelled: PathLike = "",
     loss: Loss | None = None,
+    backbone: Any = None,
 ) -> Verification:
     """Calls `Certified.verify` on a certificate's folder and a data file.
 
@@ -89,11 +98,12 @@ def verify_certificate(
             disagreements is taken on trust.
         unlabelled: the file of inputs on which that count was made.
         loss: your own loss, if the certificate is for one.
+        backbone: as for `load_certificate`.
 
     Returns:
         Fresh certificates, and any faults of the stored ones.
     """
-    stored = load_certificate(folder, model, loss)
+    stored = load_certificate(folder, model, loss, backbone=backbone)
     arguments = read_for_verification(stored, data, test_data, unlabelled, changes or {})
     return stored.verify(key, **arguments, own_network=own_network, progress=progress)
 
@@ -117,6 +127,8 @@ def read_for_verification(
     options: dict[str, Any] = {**paths, **classes, "natural_repeats": False, **changes}
     if stored.design.grouped and not (is_from_files or changes.get("group_column")):
         raise InputError("this certificate is for groups of rows: give their --group_column")
+    if stored.form.column and not is_from_files and is_table_name(Path(data)):
+        options = {"text_column": stored.form.column} | options
     reading = dataclasses.replace(config if is_from_files else CertifyConfig(), **options)
     assert isinstance(reading, CertifyConfig)
     vouched = {name: changes.get(name) for name in _VOUCHING}

@@ -1,0 +1,234 @@
+"""`certify` on raw images and text, with a backbone or a model's own weights, and its folder."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from uc_jax import InputError, cli, data, experiments, pac_bayes, pretrained
+
+torch, Image = pytest.importorskip("torch"), pytest.importorskip("PIL.Image")
+load_file = pytest.importorskip("safetensors.torch").load_file
+pytestmark = [pytest.mark.whole, pytest.mark.usefixtures("in_a_folder")]
+
+SMALL = pac_bayes.Settings(steps=100, batch_size=32, draws=2000, candidates=8, pretrained=True)
+FLAGS = "--steps=100 --batch_size=32 --draws=2000 --candidates=8 --out=out"
+TEXT = "--data=reviews.csv --text_column=review"
+KEY = jax.random.key(0)
+NET = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
+        self.fc = nn.Linear(36, 2)
+
+    def forward(self, x):
+        return self.fc(self.body(x))
+"""
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def reviews(tiny_models):
+    generator = np.random.default_rng(0)
+    labels = generator.choice(["negative", "positive"], 200)
+    words = [generator.choice(tiny_models.words, generator.integers(6, 20)) for _ in labels]
+    mood = np.where(labels == "positive", "great good", "awful bad")
+    texts = [" ".join([first, *rest]) for first, rest in zip(mood, words, strict=True)]
+    table = pd.DataFrame({"review": texts, "label": labels})
+    table.to_csv("reviews.csv", index=False)
+    return table
+
+
+@pytest.fixture
+def paths():
+    generator, found = np.random.default_rng(0), []
+    for index in range(120):
+        found.append(Path("images", ["cat", "dog"][index % 2], f"{index}.png"))
+        found[-1].parent.mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(0, 200, (12 + index % 5, 14, 3))
+        pixels[..., 0] += 50 * (index % 2)
+        Image.fromarray(pixels.astype(np.uint8)).save(found[-1])
+    return found
+
+
+def run(line):
+    return cli.main(["certify", *line.split()])
+
+
+def refusal(line, capsys):
+    capsys.readouterr()
+    assert run(line) == 2
+    return capsys.readouterr().err
+
+
+def edit(change):
+    stored = json.loads((path := Path("out/certificate.json")).read_text())
+    change(stored)
+    path.write_text(json.dumps(stored))
+
+
+def probabilities(module, *inputs, **named):
+    with torch.no_grad():
+        outputs = module.eval()(*map(torch.tensor, inputs), **named)
+    return getattr(outputs, "logits", outputs).softmax(1).numpy()
+
+
+def test_a_backbone_is_pinned_and_its_head_predicts_alike_in_pytorch(tiny_models, reviews, capsys):
+    shutil.copytree(tiny_models("text_encoder"), "encoder")
+    assert "--pretrained" in refusal(f"{TEXT} {FLAGS} --backbone=encoder", capsys)
+    assert run(f"{TEXT} {FLAGS} --backbone=encoder --pretrained --max_tokens=12") == 0
+    printed, page = capsys.readouterr().out, Path("out/report.html").read_text()
+    for words in "never saw these points", "up to 12 tokens", "texts were cut":
+        assert words in printed
+        assert words in page
+    assert json.loads(Path("out/certificate.json").read_text())["format_version"] == 3
+    assert not any(reviews.review[0].encode() in x.read_bytes() for x in Path("out").glob("*.*"))
+
+    stored = experiments.load_certificate("out")
+    predicted = stored.predict(reviews)
+    assert stored.design.hidden == ()
+    errors = (predicted != reviews.label)[stored.split.bound]
+    assert errors.mean() == pytest.approx(stored.drawn.train_error)
+    assert stored.predict(reviews.review[3]).tolist() == [predicted[3]]
+    head = torch.nn.Linear(16, 2)
+    head.load_state_dict(load_file("out/drawn.safetensors"))
+    features = pretrained.Backbone("encoder", max_tokens=12)(list(reviews.review))
+    expected = stored.predict_proba(reviews.review)
+    np.testing.assert_allclose(probabilities(head, features), expected, atol=1e-3)
+
+    verify = "--verify=out --data=reviews.csv"
+    assert run(verify) == 0
+    assert "--pretrained" in refusal(f"{verify} --nopretrained", capsys)
+    Path("encoder").rename("moved")
+    assert "encoder" in refusal(verify, capsys)
+    assert (experiments.load_certificate("out", "moved").predict(reviews) == predicted).all()
+    assert "other weights" in refusal(f"{verify} --backbone={tiny_models('classifier')}", capsys)
+    edit(lambda x: x["design"].update(vouched_by="owner/public-model"))
+    assert run(f"{verify} --backbone=moved") == 1
+    edit(lambda x: x["design"]["encoder"]["pin"].update(weights="0" * 64))
+    assert "other weights" in refusal(f"{verify} --backbone=moved", capsys)
+
+
+def test_a_regression_on_groups_of_images_exports_its_hidden_layer(tiny_models, paths):
+    y = 1000 + 10 * (np.arange(120) % 2) + np.random.default_rng(0).normal(size=120)
+    groups, backbone = np.arange(120) // 2, tiny_models("image_encoder")
+    options = {"loss": "absolute", "hidden": 8, "test_fraction": 0.25, "backbone": backbone}
+    result = pac_bayes.certify(KEY, x=paths, y=y, settings=SMALL, groups=groups, **options)
+    head = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    head.load_state_dict(result.state_dict())
+    found = head(torch.tensor(result.encoder(paths))).detach().numpy().ravel()
+    np.testing.assert_allclose(found, result.predict(list(map(Image.open, paths))), atol=1e-2)
+    assert result.drawn.unit == "groups"
+    assert not result.verify(KEY, paths, y, groups=groups).faults
+    with pytest.raises(InputError, match="other points"):
+        result.verify(KEY, paths[::-1], y, groups=groups)
+
+
+def test_a_hub_models_head_is_stored_alone_and_loads_into_it(tiny_models, reviews, capsys):
+    hf, folder = pytest.importorskip("transformers"), tiny_models("classifier")
+    line = f"{FLAGS} --text_column=review --model=hf:{folder} --trainable=classifier.* --pretrained"
+    reviews.replace({"negative": "b", "positive": "a"}).to_csv("renamed.csv", index=False)
+    assert "--classes" in refusal(f"{line} --data=renamed.csv", capsys)
+    assert run(f"{line} --data=renamed.csv --classes=b,a") == 0
+    assert run("--verify=out --data=renamed.csv") == 0
+    stored = experiments.load_certificate("out")
+    names = {"classifier.weight", "classifier.bias"}
+    assert stored.classes == ["b", "a"]
+    assert set(np.load("out/drawn.npz")) == set(load_file("out/drawn.safetensors")) == names
+
+    # The second text is longer than any that was trained on.
+    texts = [reviews.review[0], " ".join(tiny_models.words[:29])]
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    tokens = {name: tokens[name] for name in ("input_ids", "attention_mask")}
+    for state, strict in (stored.state_dict(), True), (load_file("out/drawn.safetensors"), False):
+        module = hf.AutoModelForSequenceClassification.from_pretrained(folder)
+        module.load_state_dict(state, strict=strict)
+        found = probabilities(module, **tokens)
+        np.testing.assert_allclose(found, stored.predict_proba(texts), atol=1e-4)
+
+
+def test_a_checkpoints_weights_are_kept_and_others_are_refused(paths, capsys):
+    Path("net.py").write_text(NET)
+    exec(NET, names := {})
+    for name in "epoch_12.pt", "other.pt":
+        torch.save({"epoch": 12, "model": names["Net"]().state_dict()}, name)
+    model = "--data=images --model=net.py:Net"
+    line = f"{model} {FLAGS} --image_size=8 --image_mean=0.5 --params=epoch_12.pt"
+    assert "--trainable" in refusal(line, capsys)
+    assert "--pretrained" in refusal(f"{line} --trainable=fc.*", capsys)
+    assert run(f"{line} --trainable=fc.* --pretrained") == 0
+    assert run(f"--verify=out {model} --params=epoch_12.pt") == 0
+    assert "other weights" in refusal(f"--verify=out {model} --params=other.pt", capsys)
+    assert "name it" in refusal("--verify=out --data=images", capsys)
+
+    module, kept = names["Net"](), torch.load("epoch_12.pt")["model"]
+    module.load_state_dict(kept)
+    stored = experiments.load_certificate("out", module)
+    (blank := names["Net"]()).load_state_dict(state := stored.state_dict())
+    assert state["body.0.weight"].equal(kept["body.0.weight"])
+    images = [Image.open(x).resize((8, 8), Image.Resampling.BILINEAR) for x in paths]
+    pixels = np.float32(images).transpose(0, 3, 1, 2) / 255 - 0.5
+    np.testing.assert_allclose(probabilities(blank, pixels), stored.predict_proba(paths), atol=1e-4)
+
+
+def test_a_module_that_is_trained_afresh_is_exported_whole():
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+
+    x = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    result = pac_bayes.certify(KEY, build(), x=x, y=x[:, 0] > 0, settings=SMALL, rotate=True)
+    stored = experiments.load_certificate(result.save("out"), build())
+    for state in result.state_dict(), stored.state_dict(), load_file("out/drawn.safetensors"):
+        (module := build()).load_state_dict(state)
+        np.testing.assert_allclose(probabilities(module, x), result.predict_proba(x), atol=1e-5)
+    scaling = result.transform._replace(shift=np.ones(3), scale=np.ones(3))
+    with pytest.raises(InputError, match="scaled inputs"):
+        dataclasses.replace(result, transform=scaling).state_dict()
+
+
+def test_the_built_in_network_takes_a_folder_of_images(paths):
+    small = "--image_channels=1 --prior=learnt --prior_steps=20 --hidden=4"
+    assert run(f"--data=images {FLAGS} {small}") == 0
+    stored, file = experiments.load_certificate("out"), data.load_data("images")
+    assert (stored.design.features, stored.encoder.size) == ("scattering", (32, 32))
+    errors = (stored.predict(file.x) != file.y)[stored.split.bound]
+    assert errors.mean() == pytest.approx(stored.drawn.train_error)
+    assert stored.predict(paths[0]).shape == (1,)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "add --backbone"),
+        ("--backbone=ENCODER --features=scattering", "features does not go with backbone"),
+        ("--backbone=ENCODER --trainable=auto", "frozen whole"),
+        ("--backbone=ENCODER --unlabelled=reviews.csv --model=hf:x", "unlabelled does not go"),
+        ("--backbone=ENCODER --sizes=100", "for the spheres"),
+        ("--backbone=ENCODER --image_mean=0.5", "give only --image_size"),
+        ("--backbone=ENCODER --loss=top_5", "top"),
+        ("--backbone=ENCODER --scaling_points=500", "scaling_points"),
+        ("--trainable=auto", "give that as --model"),
+    ],
+)
+def test_what_does_not_combine_is_refused_before_the_features(
+    flags, words, tiny_models, reviews, capsys, monkeypatch
+):
+    def few(self, x, progress=None):
+        assert len(x) < len(reviews)
+        return np.ones((len(x), 16), np.float32)
+
+    monkeypatch.setattr(pretrained.Backbone, "__call__", few)
+    flags = flags.replace("ENCODER", str(tiny_models("text_encoder")))
+    assert words in refusal(f"{TEXT} --pretrained {flags}", capsys)

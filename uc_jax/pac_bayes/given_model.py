@@ -1,0 +1,230 @@
+"""The model that `certify` is given, and what turns raw images or text into its inputs."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from uc_jax import pretrained
+from uc_jax._checks import InputError
+from uc_jax.data.formats.columns import column_key
+from uc_jax.data.image_format import FIRST, LAST, ImageFormat, image_size
+from uc_jax.data.labels import find_classes
+from uc_jax.data.points import Points
+from uc_jax.data.raw import Images, Texts, as_raw
+from uc_jax.networks.frameworks import as_function
+from uc_jax.networks.importing import is_torch_module
+from uc_jax.networks.importing.source import source_of
+from uc_jax.networks.importing.torch_module import copied
+from uc_jax.networks.mlp import Params
+from uc_jax.pac_bayes.design import Design
+from uc_jax.pac_bayes.fresh import untrained
+from uc_jax.pac_bayes.trainable import Frozen, refusal, require_vouched
+
+# The side to which the built-in network's images are resized, unless a size is given.
+SIDE = 32
+
+
+class FullWidth(pretrained.Preprocessor):
+    """Pads every text to `max_tokens`, so that the network does not depend on the longest one."""
+
+    def padded(self, tokens: list[np.ndarray], width: int = 1) -> dict[str, np.ndarray]:
+        return super().padded(tokens, self.max_tokens)
+
+
+class GivenModel(NamedTuple):
+    """What a certificate takes from outside its points. A folder pins it, and never holds it.
+
+    Attributes:
+        model: as it was given, or a `HubModel`. None is the built-in network.
+        encoder: what turns raw inputs into the model's, if anything. It may be a `Backbone`.
+        frozen: the model as a frozen prefix and a trainable tail, if its own weights are kept.
+    """
+
+    model: Any = None
+    encoder: Any = None
+    frozen: Frozen | None = None
+
+    @property
+    def hub(self) -> pretrained.HubModel | None:
+        return self.model if isinstance(self.model, pretrained.HubModel) else None
+
+    @property
+    def module(self) -> Any:
+        return self.hub.module if self.hub else self.model
+
+    @property
+    def backbone(self) -> pretrained.Backbone | None:
+        return self.encoder if isinstance(self.encoder, pretrained.Backbone) else None
+
+    def require_vouched(self, by_user: bool) -> None:
+        """Refuses kept weights that may have seen the points."""
+        if self.frozen:
+            require_vouched(self.model, by_user)
+        if self.backbone and not (by_user or self.backbone.is_from_hub):
+            raise refusal(f"the weights of the backbone {self.backbone.name}")
+
+    def described(self) -> dict[str, Any]:
+        """The fields of a `Design` that pin these parts."""
+        found = {"encoder": self.encoder and self.encoder.describe()}
+        found["hub_model"] = self.hub and self.hub.pin
+        if backbone := self.backbone:
+            found["vouched_by"] = backbone.pin["name"] if backbone.is_from_hub else "user"
+        if frozen := self.frozen:
+            found |= {"frozen_digest": frozen.digest, "vouched_by": frozen.vouched_by}
+            found["pretrained_candidate"] = frozen.is_pretrained
+        return found
+
+    def for_targets(
+        self, parts: Sequence[Points], classes: Sequence[Any] | None, *, kept: bool
+    ) -> tuple["GivenModel", Any]:
+        """A hub model with a head that fits the targets, and any label of each of its logits.
+
+        The names of its classes count only if its weights are `kept`.
+        """
+        if not (hub := self.hub):
+            return self, classes
+        if parts[0].targets == "classes" and (kept or hub.source):
+            labels = [part.y for part in parts]
+            if kept:
+                found = hub.classes_for(np.concatenate(labels), classes, new_head=True)
+            else:
+                found = find_classes(labels, None, classes)
+            return self._replace(model=hub.with_outputs(len(found))), found
+        outputs = math.prod(parts[0].y.shape[1:])
+        if hub.source and outputs != len(hub.labels):
+            hub = hub.with_outputs(outputs)
+        return self._replace(model=hub), classes
+
+
+def refuse_conflicts(model: Any, *, backbone: Any, trainable: Any, **others: Any) -> None:
+    """Refuses what does not go with a backbone or `trainable`. `others` say which are given."""
+    if backbone is not None and (trainable or pretrained.is_hub_model(model)):
+        raise InputError(
+            "a backbone is frozen whole, under a new head: to train a part of that model, give it "
+            "as --model=hf:NAME with --trainable, and no --backbone"
+        )
+    if trainable and model is None:
+        raise InputError("trainable names weights of your model: give that as --model")
+    reasons = {
+        "features": "the frozen weights give the features",
+        "unlabelled": "your own network is certified only beside a network trained afresh",
+    }
+    if trainable:
+        reasons |= dict.fromkeys(("scale_inputs", "trained"), "the model's own weights are kept")
+        reasons["statistics"] = "all weights that it does not name are fixed"
+    for name, reason in reasons.items():
+        if others.get(name) and (trainable or backbone is not None):
+            which = "trainable" if trainable else "backbone"
+            raise InputError(f"{name} does not go with {which}, since {reason}: leave one out")
+
+
+def choose_encoder(
+    model: Any,
+    params: Params,
+    points: Points,
+    *,
+    backbone: Any,
+    max_tokens: int | None,
+    size: Any,
+    image_format: ImageFormat | None,
+) -> GivenModel:
+    """The model with its encoder, for these arguments of `certify`. Nothing is encoded yet."""
+    form = image_format or ImageFormat()
+    if size := image_size(size):
+        if form.size not in (None, size):
+            raise InputError(f"image_size is {size}, but image_format has the size {form.size}")
+        form = dataclasses.replace(form, size=size)
+    is_raw = points.raw is not None or form != ImageFormat()
+    # A module in memory takes numbers as they are, like any other.
+    is_hub = pretrained.is_hub_model(model) and (is_raw or not is_torch_module(model))
+    hub = pretrained.load(model) if is_hub else None
+    if backbone is not None or (hub and (is_raw or len(points.x.shape) > 2)):
+        if form != ImageFormat(form.size):
+            raise InputError(
+                "a Hugging Face model's processor sets the layout, the channels, the mean and the "
+                "deviation: give only --image_size"
+            )
+        if hub:
+            encoder: Any = FullWidth(hub.inputs, max_tokens, form.size)
+        else:
+            encoder = pretrained.Backbone(backbone, max_tokens=max_tokens, image_size=form.size)
+        return GivenModel(hub or model, encoder)
+    if isinstance(points.raw, Texts):
+        raise InputError(
+            "text needs a model that brings a tokenizer: add --backbone=NAME, such as "
+            "sentence-transformers/all-MiniLM-L6-v2, or --model=hf:NAME"
+        )
+    if max_tokens:
+        raise InputError("max_tokens is for text: give --text_column, and a --backbone")
+    return GivenModel(hub or model, _format_for(model, params, points, form) if is_raw else None)
+
+
+def _format_for(model: Any, params: Params, points: Points, form: ImageFormat) -> ImageFormat:
+    """`form`, with what it leaves open chosen to suit the images and the model."""
+    if model is None:
+        return dataclasses.replace(form, size=form.size or SIDE).fitted(points.given)
+    is_first = is_torch_module(model) or isinstance(model, str | os.PathLike) or source_of(model)
+    first, *others = form.choices(points.given, FIRST if is_first else LAST)
+    images = points.take(slice(2)).given
+    fitting = (x for x in (first, *others) if others and _takes(model, params, x(images)[:]))
+    return next(fitting, first)
+
+
+def _takes(model: Any, params: Params, batch: np.ndarray) -> bool:
+    with contextlib.suppress(Exception):
+        if is_torch_module(model):
+            copied(model).float().eval()(sys.modules["torch"].tensor(batch))
+        elif params is None:
+            jax.eval_shape(*untrained(jax.random.key(0), model, batch, pretrained=True), batch)
+        else:
+            jax.eval_shape(*as_function(model, params, None, batch)[:2], batch)
+        return True
+    return False
+
+
+def column_of(name: str, x: Any, column: str = "") -> Any:
+    """A frame's column of texts or of images' paths. Anything else stays as it is."""
+    if not hasattr(x, "columns"):
+        return x
+    names = [own for own in x.columns if column and column_key(own) == column_key(column)]
+    if len(names := names or list(x.columns)) != 1:
+        lacks = f", and none is {column!r}" if column else ""
+        raise InputError(
+            f"{name} has {len(names)} columns{lacks}: give the one of texts or images, as "
+            "frame['name'], or --text_column"
+        )
+    return x[names[0]]
+
+
+def new_inputs(encoder: Any, x: Any, column: str) -> Any:
+    """The model's inputs for new raw ones, of which there may be a single one."""
+    name = "the new data"
+    if isinstance(x, str | os.PathLike) or hasattr(x, "getpixel"):
+        x = [x]
+    raw = as_raw(x := column_of(name, x, column), name)
+    # The encoder tells a text from a path better than the string's ending does.
+    if raw is not None and raw is not x and isinstance(next(iter(x)), str):
+        raw = (Texts if getattr(encoder, "takes", "") == "text" else Images)(x, name)
+    if isinstance(encoder, pretrained.Backbone):
+        encoder = encoder.using_store(keep=False)
+    return encoder(x if raw is None else raw)
+
+
+def describe_sources(design: Design) -> list[tuple[str, str]]:
+    """A summary's lines on the preprocessing, and on what pins the kept weights."""
+    lines = [("inputs", pretrained.describe_encoder(design.encoder))] if design.encoder else []
+    if pin := design.hub_model:
+        revision = f" at revision {pin['revision']}" if pin["revision"] else ""
+        weights = f", with weights of SHA-256 {pin['weights'][:16]}" * bool(design.trainable)
+        lines.append(("model", f"{pin['name']}{revision}{weights}"))
+    if design.trainable:
+        kept = f"the others are frozen, with SHA-256 {design.frozen_digest[:16]}"
+        lines.append(("trainable", f"{', '.join(design.trainable)}; {kept}"))
+    return lines
