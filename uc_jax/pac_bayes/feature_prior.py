@@ -28,7 +28,9 @@ def shaped_to(transform: InputTransform, x: np.ndarray) -> InputTransform:
     shift = rows.mean(axis=0)
     scale = _typical_length(rows - shift)
     rows = (rows - shift) / scale
-    whitening = _power(_between_neighbours(rows), -1 / 2, _WITHIN_RIDGE / len(rows))
+    # Even a few rows show W's leading directions, which a larger ridge would hide.
+    ridge = _WITHIN_RIDGE / max(len(rows), len(shift) / 2)
+    whitening = _power(_between_neighbours(rows), -1 / 2, ridge)
     whitened = rows @ whitening
     mixing = whitening @ _power(whitened.T @ whitened, 1 / 2, _TOTAL_RIDGE / len(rows))
     mixing /= _typical_length(rows @ mixing)
