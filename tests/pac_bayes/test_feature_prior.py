@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from uc_jax import pac_bayes
+from uc_jax import experiments, pac_bayes
 from uc_jax.pac_bayes import Settings, certification, design
 from uc_jax.pac_bayes.feature_prior import shaped_to
 from uc_jax.pac_bayes.transforms import InputTransform
@@ -88,7 +88,7 @@ def test_other_priors_scale_each_column(problem_of, settings):
 def test_a_stored_prior_is_verified_against_the_rows(tmp_path):
     settings = Settings(steps=300, draws=2000, candidates=16)
     pac_bayes.certify(KEY, x=X, y=Y, settings=settings).save(tmp_path)
-    stored = pac_bayes.Certified.load(tmp_path)
+    stored = experiments.load_certificate(tmp_path)
     errors = stored.predict(X) != Y
     assert errors[stored.split.bound].sum() == stored.drawn.errors
     assert not stored.verify(KEY, x=X, y=Y).faults
