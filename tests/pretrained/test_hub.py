@@ -159,6 +159,7 @@ def test_unusable_models_and_inputs_are_refused(tiny_models, copy_of):
     for message, call in {
         "neither a folder": lambda: pretrained.load("hf:./absent"),
         "lacks config.json": lambda: pretrained.load(bare.parent),
+        "timm model": lambda: pretrained.load(copy_of("vit", pretrained_cfg={})),
         "no tokenizer": lambda: pretrained.load(bare),
         "lack 16 weights": lambda: pretrained.load(deeper).module,
         "next token": lambda: pretrained.load(tiny_models("text_encoder"), "causal_lm").module,
@@ -441,26 +442,31 @@ def test_a_description_pins_the_weights_and_the_preprocessing(copy_of, tmp_path)
     module = pretrained.load(moved).module
     in_memory = pretrained.Backbone(module).describe()
     assert pretrained.encoder_from(in_memory, module).pin == in_memory["pin"]
+    assert pretrained.encoder_from(in_memory, moved).pin == in_memory["pin"]
+    pinned_earlier = pretrained.Backbone(moved)
     (moved / "added_tokens.json").write_text("{}")
     with pytest.raises(InputError, match="other tokenizer"):
         pretrained.encoder_from(stored, moved)
     module.embeddings.LayerNorm.bias.data += 1
     module.save_pretrained(moved)
+    with pytest.raises(InputError, match="has changed"):
+        pinned_earlier(TEXTS)
     for description, model in (stored, moved), (in_memory, module):
         with pytest.raises(InputError, match="other weights"):
             pretrained.encoder_from(description, model)
 
 
 @pytest.mark.whole
-def test_a_second_run_imports_neither_pytorch_nor_transformers(tiny_models, tmp_path):
-    folder = tiny_models("text_encoder")
-    total = pretrained.Backbone(folder)(TEXTS).sum()
+def test_a_second_run_needs_no_network_pytorch_or_transformers(on_hub, tmp_path):
+    name = f"owner/tiny@{COMMIT}"
+    total = pretrained.Backbone(name)(TEXTS).sum()
     script = f"""if True:
         import sys
         from uc_jax import pretrained
-        total = pretrained.Backbone({str(folder)!r})({TEXTS}).sum()
+        total = pretrained.Backbone({name!r})({TEXTS}).sum()
         print(total, {{"torch", "transformers"}} & sys.modules.keys())"""
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    environment |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     found = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert found == f"{total!s} set()\n"
 

@@ -54,17 +54,15 @@ class Backbone:
     Attributes:
         pin: as for `HubModel`.
         is_from_hub: likewise.
-        takes: "text" or "images".
+        takes: "text", "images", or "images or text".
         notes: a sentence for each call that cut some texts.
     """
-
-    _keeps, _checks = True, False
 
     def __init__(self, model: Any, max_tokens: int | None = None, image_size: Any = None) -> None:
         leave_gpu_memory()
         found = load(model)
         self.name, self.is_from_hub = found.name, found.is_from_hub
-        if not self.is_from_hub and (found.source is None or "_loaded" in vars(found)):
+        if not self.is_from_hub and found.is_loaded:
             # Its weights may have changed since they were read, and may change again.
             found = HubModel(None, found.inputs, found.task, given=copy.deepcopy(found.module))
         elif found.source:
@@ -72,8 +70,10 @@ class Backbone:
             outputs = found.outputs if found.source.base else None
             found = HubModel(found.source, found.inputs, task, outputs)
         self._model, self.pin = found, found.pin
+        # No hash covers all that a module in memory does, such as its hooks.
+        self._keeps, self._checks = True, found.source is None
         self._inputs = Preprocessor(found.inputs, max_tokens, image_size)
-        self.takes, self.notes = self._inputs.takes, self._inputs.notes
+        self.takes, self.notes = " or ".join(found.inputs.kinds), self._inputs.notes
 
     def __call__(self, x: Any, progress: Callable[[int, int], None] | None = None) -> np.ndarray:
         """The features of `x`. Each distinct point is run once, or read from the store.
@@ -129,7 +129,7 @@ class Backbone:
                 file that fails is deleted and computed again.
         """
         other = copy.copy(self)
-        other._keeps, other._checks = keep, check
+        other._keeps, other._checks = keep, check or self._checks
         return other
 
     def describe(self) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Rebuilds an encoder from its stored description, and puts one into words."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from uc_jax._checks import InputError
 from uc_jax.data.image_format import ImageFormat
 from uc_jax.pretrained.backbone import Backbone
-from uc_jax.pretrained.model import load, require_findable, require_pin
+from uc_jax.pretrained.model import load, of, require_findable, require_pin
 from uc_jax.pretrained.preprocessing import InputFiles, Preprocessor
 from uc_jax.pretrained.source import locate
 
@@ -27,6 +28,11 @@ def encoder_from(description: Mapping[str, Any], model: Any = None) -> Any:
         raise InputError(f"the encoder {kind!r} is unknown: upgrade uc_jax")
     pin, sizes = description["pin"], (description["max_tokens"], description["image_size"])
     if kind == "backbone":
+        if pin["origin"] == "memory" and isinstance(model, str | Path):
+            # Its tensors were hashed, since it had no files.
+            model = of(load(model).module, model)
+        elif pin["origin"] != "memory" and model is not None and not load(model).source:
+            raise InputError(f"{pin['name']} is pinned by its files: give a folder, not a module")
         backbone = Backbone(pin if model is None else model, *sizes)
         require_pin(backbone.pin, pin)
         return backbone.using_store(keep=False)

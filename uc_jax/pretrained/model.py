@@ -69,6 +69,11 @@ class HubModel:
         return self._loaded.module
 
     @property
+    def is_loaded(self) -> bool:
+        """Whether `module` is in memory, where its weights may have changed."""
+        return self.source is None or "_loaded" in vars(self)
+
+    @property
     def untrained(self) -> tuple[str, ...]:
         """The names of the weights that were drawn from `seed`, such as a new head's."""
         return self._loaded.untrained
@@ -94,7 +99,7 @@ class HubModel:
             self.source and self.source.revision and (self.source.base or self.source).revision
         ):
             return False
-        return not ("_loaded" in vars(self) and self.local_weights)
+        return not (self.is_loaded and self.local_weights)
 
     @property
     def base_name(self) -> str:
@@ -183,8 +188,7 @@ class HubModel:
     def _loaded(self) -> _Loaded:
         if not (source := self.source):
             return _Loaded(self.given, (), (), set())
-        # The hash is taken first, since it refuses an edited copy of a hub model.
-        _ = source.weights_digest
+        source.require_unchanged()
         config, takes = loading.read_config(source), self.inputs.takes
         if self.task == "classifier":
             if (count := self.outputs or len(self.labels) or 2) != config.num_labels:
@@ -233,7 +237,9 @@ def load(
     else:
         found = model if isinstance(model, HubModel) else of(model)
         if task and task != found.task:
-            raise InputError(f"{found.name} was loaded for the task {found.task}, and not {task}")
+            if not found.source or found.is_loaded:
+                raise InputError(f"{found.name} is built as a {found.task} model, and not {task}")
+            found = dataclasses.replace(found, task=_checks.one_of("task", task, _TASKS), seed=seed)
     return found.with_outputs(outputs) if outputs else found
 
 

@@ -160,8 +160,9 @@ class Preprocessor:
         self.max_tokens = files.token_limit(max_tokens, is_lm=is_lm) * ("text" in files.kinds)
 
     def __call__(self, x: Any, progress: Callable[[int, int], None] | None = None) -> Any:
+        """The model's inputs. `progress` is accepted as by `Backbone`, and never called."""
         if isinstance(raw := self.checked(x), Images):
-            return image_format.Pixels(_Prepared(raw, self.prepared), self.image_form)
+            return image_format.Pixels(raw, self.image_form, self.prepared)
         tokens, is_cut = self.tokens(raw)
         self.note_cut(int(is_cut.sum()), len(raw))
         return self.padded(tokens)
@@ -259,14 +260,6 @@ class Preprocessor:
         if (found := _bytes(third, form).tolist()) not in (colour, colour[::-1]):
             raise InputError(f"the processor of {self.files.name} does more than resize and scale")
         return form, found != colour
-
-
-class _Prepared(Images):
-    def __init__(self, images: Images, prepare: Callable[[Any], Any]) -> None:
-        vars(self).update(vars(images), prepare=prepare)
-
-    def _mapped(self, each: Callable[[Any], Any]) -> Any:
-        return super()._mapped(lambda image: each(vars(self)["prepare"](image)))
 
 
 def _bytes(values: np.ndarray, form: image_format.ImageFormat) -> np.ndarray:

@@ -56,6 +56,7 @@ class Source:
     revision: str | None
     folder: Path
     base: "Source | None" = None
+    _hashed_at: dict[Path, int] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def files(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern)})
@@ -92,10 +93,19 @@ class Source:
     def preprocessing_digest(self) -> str:
         return digest_of([json.dumps(self._hashes(self.files(_PREPROCESSING)))])
 
+    def require_unchanged(self) -> None:
+        """Refuses files that were written since they were hashed, as by a training loop."""
+        _ = self.weights_digest
+        for source in filter(None, (self, self.base)):
+            for path, time in source._hashed_at.items():
+                if not path.exists() or path.stat().st_mtime_ns != time:
+                    raise InputError(f"{path} has changed since it was pinned: load it again")
+
     def _hashes(self, paths: list[Path]) -> dict[str, str]:
         hashes = {}
         for path in paths:
             with reading(str(path)), path.open("rb") as file:
+                self._hashed_at[path] = path.stat().st_mtime_ns
                 name = path.relative_to(self.folder).as_posix()
                 hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
         return dict(sorted(hashes.items()))
@@ -131,6 +141,11 @@ def find_model(given: str | Path, revision: str | None = None, base: str | None 
             f"{name} lacks config.json, or weights in model.safetensors or pytorch_model.bin: "
             "give a model that save_pretrained wrote"
         )
+    if "pretrained_cfg" in source.read("config.json"):
+        raise InputError(
+            f"{name} is a timm model: name a transformers one, such as microsoft/resnet-50, or "
+            "build it in a file and give --model=file.py:name"
+        )
     names = [path.name for path in source.weight_files]
     if any(x.startswith("adapter") != bool(adapter) for x in names) or (
         adapter and source.files(["model*.safetensors", "pytorch_model*.bin"])
@@ -150,12 +165,12 @@ def find_model(given: str | Path, revision: str | None = None, base: str | None 
 
 
 def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
-    hub = require("huggingface_hub", f"the model {name}")
+    hub, utils = (require(f"huggingface_hub{x}", f"the model {name}") for x in ("", ".utils"))
     try:
-        with _quiet(), hub.utils.disable_progress_bars():
+        with _quiet(), utils.disable_progress_bars():
             return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
     except Exception as error:
-        cause = error.__cause__ or error
+        cause: Any = error.__cause__ or error
         kinds = {type(error).__name__, type(cause).__name__}
         if "GatedRepoError" in kinds:
             fault = "is gated: accept its terms on huggingface.co, and run hf auth login"
@@ -165,10 +180,11 @@ def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
             getattr(getattr(x, "response", None), "status_code", 0) in (401, 403, 404)
             for x in (error, cause)
         ):
-            fault = "is neither a folder nor a model that the hub gives: check the name, and if "
-            fault += "it is private, run hf auth login"
+            at = f" at {revision}" if revision else ""
+            fault = f"is no folder, and the hub does not give it{at}: check the name, and if it is "
+            fault += "private, run hf auth login"
         else:
-            fault = f"is not cached, and cannot be downloaded ({first_line(cause)}): check the "  # type: ignore[arg-type]
+            fault = f"is not cached, and cannot be downloaded ({first_line(cause)}): check the "
             fault += "network and HF_HUB_OFFLINE, or give a folder"
         raise InputError(f"{name} {fault}") from error
 
