@@ -136,6 +136,7 @@ def test_every_mode_becomes_the_picture_that_a_viewer_shows(tmp_path):
         "float.tiff": (encoded(np.float32(grey / 255), "TIFF"), grey),
         "la.png": (encoded(np.dstack([grey, rgb[..., 0]])), grey),
         "moving.gif": (encoded(palette, "GIF", **animation), palette.convert("RGB")),
+        "odd_exif.png": (encoded(rgb, exif=b"Exif\0\0damaged!"), rgb),
         "p.png": (encoded(palette, transparency=bytes(range(16))), palette.convert("RGB")),
         "rgba.webp": (encoded(np.dstack([rgb, grey | 1]), "WEBP", lossless=True), rgb),
         "turned.png": (encoded(rgb, exif=turned), np.rot90(rgb, -1)),
@@ -143,6 +144,7 @@ def test_every_mode_becomes_the_picture_that_a_viewer_shows(tmp_path):
     }
     x = load_unlabelled(write(tmp_path, {name: case[0] for name, case in cases.items()}))
     assert x.names == [str(tmp_path / name) for name in cases]
+    assert as_raw(list(x)).digest() == x.digest()
     for image, (name, (_, wanted)) in zip(x, cases.items(), strict=True):
         wanted = np.broadcast_to(np.atleast_3d(wanted), np.shape(image))
         np.testing.assert_array_equal(image, wanted, err_msg=name)

@@ -83,10 +83,11 @@ def image_splits(folder: Path, images: list[Parts]) -> dict[str, tuple[Path, lis
     # A folder of images alone that is called train may be the class of trains.
     is_split = any(split_named(name, loosely=True) for name in nested)
     if not (is_split or (below and all(map(split_named, below)))):
-        if len(below) == len(nested) == 1 and min(map(len, below[nested[0]])) > 1:
+        inner = below[nested[0]] if len(below) == len(nested) == 1 else []
+        if 2 * len(inner) > len(images) and min(map(len, inner)) > 1:
             # An archive often unpacks into a folder of its own.
             _report("outside its one subfolder", folder, [x for x in images if len(x) == 1])
-            return image_splits(folder / nested[0], below[nested[0]])
+            return image_splits(folder / nested[0], inner)
         return {TRAIN: (folder, images)}
     names: dict[str, str] = {}
     for name in below:

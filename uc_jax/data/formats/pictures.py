@@ -1,6 +1,8 @@
 """Decodes one image to 8-bit grey or RGB, upright."""
 
+import contextlib
 import io
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,11 @@ def decoded(name: str, source: Any) -> Any:
         if isinstance(source, np.ndarray):
             return _as_8_bits(name, pil.fromarray(_as_pixels(name, source)))
         if isinstance(source, pil.Image):
-            return _as_8_bits(name, pillow("ImageOps").exif_transpose(source))
+            return _as_8_bits(name, _upright(source.copy()))
         with _opened(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
             size, advice = image.width * image.height, ": scale it down"
             _checks.at_most(f"the number of pixels in {name}", size, MAX_PIXELS, advice)
-            pillow("ImageOps").exif_transpose(image, in_place=True)
-            return _as_8_bits(name, image)
+            return _as_8_bits(name, _upright(image))
     except (InputError, MemoryError):
         raise
     except (pil.DecompressionBombError, pil.DecompressionBombWarning) as error:
@@ -74,6 +75,15 @@ def decoded(name: str, source: Any) -> Any:
 def _opened(file: Any) -> Any:
     (pil := pillow()).init()
     return pil.open(file, formats=[x for x in _DECODERS if x in pil.OPEN])
+
+
+def _upright(image: Any) -> Any:
+    image.load()
+    # Damaged EXIF data is common, and leaves the pixels usable.
+    with contextlib.suppress(OSError, SyntaxError, TypeError, ValueError, Warning, struct.error):
+        pillow("ImageOps").exif_transpose(image, in_place=True)
+    image.info.pop("exif", None)
+    return image
 
 
 def _as_8_bits(name: str, image: Any) -> Any:
