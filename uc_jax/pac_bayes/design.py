@@ -218,8 +218,8 @@ def checked_widths(hidden: int | Sequence[int]) -> tuple[int, ...]:
 def feature_map(name: str, own: Any) -> FeatureMap:
     """The function that a design's `features` names. `own` is the caller's, if it is theirs."""
     # A backbone's features are computed from the raw inputs, before any feature map.
-    maps = {"none": np.asarray, "backbone": np.asarray, "scattering": scattering_features}
-    return own if name == "own" else maps[name]
+    maps = {"scattering": scattering_features, "own": own}
+    return np.asarray if name in ("none", "backbone") else maps[name]
 
 
 def _name_of(features: FeatureMap | str | None, default: str) -> str:
