@@ -104,7 +104,7 @@ def test_probabilities_give_the_margins_of_their_logits():
 
 def test_the_baseline_is_stated_and_training_logits_may_be_larger():
     alone = bounds.report_logits(logits_test=LOGITS, y_test=Y)
-    assert alone.facts["baseline"].endswith(f"errs on {11 / 12:.4f} of the points")
+    assert alone.facts["baseline"].endswith(f"errs on {11 / 12:.4f} of the test points")
     both = bounds.report_logits(LOGITS[::-1] + 9 * np.eye(12)[Y], Y, logits_test=LOGITS, y_test=Y)
     assert both["holdout_certificate"] == alone["holdout_certificate"]
 

@@ -179,7 +179,7 @@ def _hold_out_bound(context: Context, assumed: Assumptions) -> HeldOutLimit:
     if held_out.limit is None:
         raise NotApplicable(held_out.note)
     loss, note = context.loss, joined(counted, held_out.note)
-    is_binomial = loss.is_zero_one and context.points.groups is None
+    is_binomial = loss.is_zero_one and context.samples.first.groups is None
     return HeldOutLimit(held_out.limit, loss.upper, note, is_binomial)
 
 
@@ -192,9 +192,13 @@ def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
 
 def examine_test_points(context: Context, assumed: Assumptions) -> tuple[Repeats, Evidence]:
     """What the guards find among the test points."""
-    _, repeats = context.cached(type(context).repeats, assumed.natural_repeats)
-    examination = context.cached(_examination, assumed)
-    return repeats, examination.against(_TEST) if examination else NO_EVIDENCE
+    repeats = context.cached(type(context).repeats, assumed.natural_repeats)[-1]
+    if not (examination := context.cached(_examination, assumed)):
+        return repeats, NO_EVIDENCE
+    if context.samples.train:
+        return repeats, examination.against(_TEST)
+    # With no training points, they were examined in their place.
+    return repeats, Evidence(examination.dependence.replace("training points", _TEST))
 
 
 def _numbers_written_out(context: Context) -> int:
@@ -205,11 +209,11 @@ def _numbers_written_out(context: Context) -> int:
 def _examination(context: Context, assumed: Assumptions) -> Examination | None:
     if not assumed.examine_inputs:
         return None
-    repeats, others = context.cached(type(context).repeats, assumed.natural_repeats), {}
-    if context.test_inputs is not None:
-        others[_TEST] = Rows(context.test_inputs, repeats[1], context.y_test)
-    train = Rows(context.inputs, repeats[0], context.y)
-    return Examination(train, others, natural_repeats=assumed.natural_repeats)
+    repeats = context.cached(type(context).repeats, assumed.natural_repeats)
+    pairs = zip(context.guarded_points(), repeats, strict=True)
+    first, *rest = (Rows(points.x, found, points.y) for points, found in pairs)
+    others = {_TEST: rest[0]} if rest else {}
+    return Examination(first, others, natural_repeats=assumed.natural_repeats)
 
 
 def _from_each_reference(context: Context, pretrained: bool) -> tuple[list[Augmented], str]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from uc_jax.data.image_format import FIRST, ImageFormat
 from uc_jax.data.inputs import Inputs
+from uc_jax.data.raw import Encoder
 from uc_jax.losses import baseline_of
 from uc_jax.networks.function import Classifier
 
@@ -16,6 +18,12 @@ _CAUSES = (
     "the weights may be untrained, as when --params is forgotten, or the classes' order or the "
     "inputs' layout or scale may not be those of training"
 )
+_OF_IMAGES = (
+    ". If the model was trained on normalised images, give --image_mean and --image_std, and check "
+    "--image_size"
+)
+# ImageNet's, the range [-1, 1], and MNIST's.
+_NORMALISATIONS = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), (0.5, 0.5), (0.1307, 0.3081)
 
 
 def diagnose(
@@ -24,6 +32,9 @@ def diagnose(
     y: np.ndarray,
     classes: np.ndarray,
     error: float | None = None,
+    *,
+    encoder: Encoder | None = None,
+    points: str = "TRAINING",
 ) -> str:
     """Looks for a mistake that makes a trained network err on its own training points.
 
@@ -33,12 +44,17 @@ def diagnose(
         y: their class indices.
         classes: the label of each class.
         error: its error on all of them, if that is known.
+        encoder: what made `x` from images or texts, if anything did.
+        points: what the sentence calls them.
 
     Returns:
         A sentence with the likely cause, if the error is at chance or if correcting a mistake
         halves it. Otherwise "".
     """
-    count, baseline = min(len(y), classifier.batch_size, _MOST_POINTS), baseline_of(y)
+    form = encoder if isinstance(encoder, ImageFormat) else None
+    # Large images come few to a batch.
+    count = min(len(y), max(classifier.batch_size, 2 * _LEAST_POINTS * bool(form)), _MOST_POINTS)
+    baseline = baseline_of(y)
     if not baseline or (error is not None and error < min(baseline, 0.1) / 2):
         return ""
     rows = np.random.default_rng(0).choice(len(y), count, replace=False)
@@ -54,14 +70,18 @@ def diagnose(
     cause = ""
     if count >= _LEAST_POINTS:
         cause = _other_order(predicted, labels, classes, target)
-        for mistake, corrected in _corrections(batch) if error > baseline / 2 and not cause else ():
+        tried = _corrections(batch) if error > baseline / 2 and not encoder else iter(())
+        for mistake, corrected in () if cause else _normalised(batch, form) if form else tried:
             if (found := np.mean(classifier.predicted(corrected) != labels)) <= target:
                 cause = f"it would be about {found:.2f} with {mistake}"
                 break
+    start, causes = f"THE {points} ERROR OF {error:.2f}", _CAUSES + _OF_IMAGES * bool(form)
     if at_chance:
-        start = f"THE TRAINING ERROR OF {error:.2f} IS NO BETTER THAN CHANCE"
-        return f"{start}, as a constant's is {baseline:.2f}: {cause or _CAUSES}"
-    return cause and f"THE TRAINING ERROR OF {error:.2f} LOOKS LIKE A SLIP: {cause}"
+        start += " IS NO BETTER THAN CHANCE"
+        return f"{start}, as a constant's is {baseline:.2f}: {cause or causes}"
+    if cause and form and "--image_mean" not in cause:
+        cause += _OF_IMAGES
+    return cause and f"{start} LOOKS LIKE A SLIP: {cause}"
 
 
 def _other_order(predicted: np.ndarray, y: np.ndarray, classes: np.ndarray, target: float) -> str:
@@ -82,6 +102,19 @@ def _other_order(predicted: np.ndarray, y: np.ndarray, classes: np.ndarray, targ
     listed = ",".join(map(str, classes[order].tolist()))
     flag = f", --classes={listed}" if len(classes) <= _LISTED_CLASSES else ""
     return f"it would be about {found:.2f} with the classes in another order{flag}"
+
+
+def _normalised(batch: np.ndarray, form: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
+    """The same for images, with their own mean and deviation, and with the usual ones."""
+    axis = 1 if form.layout == FIRST else -1
+    pixels = np.moveaxis(batch, axis, -1) * np.float32(form.std) + np.float32(form.mean)
+    own = pixels.mean(axis=(0, 1, 2)).round(3), pixels.std(axis=(0, 1, 2)).round(3).clip(0.001)
+    for pair in *_NORMALISATIONS, own:
+        mean, std = (np.ravel(np.float32(x)) for x in pair)
+        if len(mean) <= pixels.shape[-1]:
+            flags = (",".join(f"{x:g}" for x in values) for values in (mean, std))
+            remedy = "normalised images, as by --image_mean={} --image_std={}".format(*flags)
+            yield remedy, np.moveaxis((pixels - mean) / std, -1, axis)
 
 
 def _corrections(batch: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

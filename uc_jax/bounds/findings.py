@@ -1,5 +1,6 @@
 """Puts beside a report's rows what is needed to read them: the loss, a constant's, the classes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from uc_jax.bounds.class_rows import CLASS_CERTIFICATES, limits_by_class
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.table import Predictions, Report, Row
 from uc_jax.data.labels import describe_classes
+from uc_jax.data.raw import Images
 from uc_jax.losses import baseline_of, zero_one
 from uc_jax.measures import Context, NotApplicable, Value
 
@@ -18,6 +20,11 @@ _ASSUMED = (
     "groups or noisy copies; the architecture, the initial weights and any scaling were fixed "
     "without them; no test point helped to train or choose the model{loss}; and whatever an option "
     "vouches for"
+)
+_UNSEEN = "It assumes that the model never saw the test points."
+_PUBLIC = (
+    "It assumes that the model never saw the test points. For a pretrained model nobody can check "
+    "that, and public test sets are often in its training data."
 )
 
 
@@ -30,11 +37,16 @@ def assemble(
     facts: Mapping[str, str],
     *,
     is_default_cap: bool,
+    is_public: bool = False,
 ) -> Report:
-    """The report of what `tabulate` gave. It runs the model on no points that the rows did not."""
-    loss, on_test = context.loss, context.test_points is not None
+    """The report of what `tabulate` gave. It runs the model on no points that the rows did not.
+
+    `is_public` says that others trained the model, on data that the user may not know.
+    """
+    loss, (train, test), first = context.loss, context.samples, context.samples.first
+    on_test = test is not None
     valued = {name for name, result in results.items() if isinstance(result, Value)}
-    fields: dict[str, Any] = {"unit": "points" if context.points.groups is None else "groups"}
+    fields: dict[str, Any] = {"unit": "points" if first.groups is None else "groups"}
     facts = {**facts, **_about_the_loss(context, is_default_cap)}
     if any(row.kind == "certificate" for row in rows):
         facts["assumed"] = _ASSUMED.format(
@@ -42,10 +54,15 @@ def assemble(
         )
     if HOLD_OUT.name in valued:
         fields["n"] = context.cached(examine_test_points, assumed)[0].units
+        if is_public or not train:
+            fields["caveat"] = _PUBLIC if is_public else _UNSEEN
+            facts["assumed"] += f". {fields['caveat']}" * is_public
     if valued & {bound.name for bound in CLASS_CERTIFICATES}:
         fields |= _by_class(context, assumed)
     tested = on_test and context.has_computed("test_losses")
-    has_run = curves or context.has_computed("margins") or context.has_computed("losses")
+    has_run = train and (curves or any(map(context.has_computed, ("margins", "losses"))))
+    if context.targets == "tokens" and tested:
+        fields["test_losses"] = context.test_losses.copy()
     if context.targets == "values" and (tested or has_run):
         outputs, y = context.scores(tested).predictions, context.y_test if tested else context.y
         if outputs.size == y.size:
@@ -58,20 +75,29 @@ def assemble(
             at_upper = (abs(outputs - y) >= loss.cap).any(axis=1)
         fields["at_upper"] = float(at_upper.mean())
     margins = context.margins.copy() if has_run and context.has_classes else np.empty(0)
+    if "test_margin_q50" in valued:
+        margins = context.test_margins.copy()
     fields |= {"loss": loss, "baseline": context.cached(_baseline, on_test)}
     return Report(tuple(rows), facts, margins, curves, results, **fields)
 
 
-def no_better_than_a_constant(context: Context) -> str:
-    """A warning with the likely causes, if the training loss is that high. Otherwise ""."""
-    own, constant = context.mean_loss(False), context.cached(_baseline, False)
-    if own < constant or own == context.loss.lower:
-        return ""
+def no_better_than_a_constant(context: Context, on_test: bool) -> str:
+    """A warning with the likely causes, if the mean loss is that high. Otherwise ""."""
+    own, constant = context.mean_loss(on_test), context.cached(_baseline, on_test)
     other = "the targets' units or scaling" if context.targets == "values" else "the labels' order"
+    other += " or the inputs' layout or scale"
+    if isinstance(context.guarded.first.raw, Images):
+        other += " (--image_mean and --image_std)"
+    if context.targets == "tokens":
+        # On few documents, the tokens' own frequencies are hard to beat.
+        constant = math.log2(context.outputs)
+        other = "its outputs may not be logits for the next token, or the tokens"
+    if own < constant * (1 - 0.01 * (context.targets == "tokens")) or own == context.loss.lower:
+        return ""
     return (
-        f"THE TRAINING LOSS OF {own:.4g} IS NO BETTER THAN A CONSTANT'S, {constant:.4g}: the "
-        f"weights may be untrained, as when --params is forgotten, or {other} or the inputs' "
-        "layout or scale may not be those of training"
+        f"THE {'TEST' if on_test else 'TRAINING'} LOSS OF {own:.4g} IS NO BETTER THAN A "
+        f"CONSTANT'S, {constant:.4g}: the weights may be untrained, as when --params is "
+        f"forgotten, or {other} may not be those of training"
     )
 
 
@@ -90,13 +116,20 @@ def _about_the_loss(context: Context, is_default_cap: bool) -> dict[str, str]:
         if is_default_cap:
             facts["loss"] += "; the cap was taken from the training targets, and --loss_cap sets it"
     opening, style = "always giving the commonest class errs on {:.4f} of", "{:.4f} of"
-    if loss != zero_one or context.points.groups is not None:
+    if loss != zero_one or context.samples.first.groups is not None:
         opening, style = "the best constant has a loss of {:.4g} on", "{:.4g} on"
-    facts["baseline"] = f"{opening.format(context.cached(_baseline, False))} the points"
-    if context.test_points and context.test_inputs is not context.inputs:
-        facts["baseline"] += (
-            f", and {style.format(context.cached(_baseline, True))} the test points"
-        )
+    if context.targets == "tokens":
+        uniform = f"the uniform model takes {math.log2(context.outputs):.4g} bits per token"
+        opening = f"{uniform}, and the best fixed frequencies of the tokens {{:.4g}} on"
+    found = [
+        (context.cached(_baseline, on_test), " the test points" if on_test else " the points")
+        for on_test in (False, True)
+        if context.samples[on_test]
+    ]
+    facts["baseline"] = ", and ".join(
+        words.format(value) + points
+        for words, (value, points) in zip((opening, style), found, strict=False)
+    )
     return facts
 
 

@@ -21,18 +21,16 @@ from uc_jax.data.formats.columns import as_numbers, column_key
 from uc_jax.data.groups import require_no_groups
 from uc_jax.data.inputs import Inputs, as_inputs, in_memory, to_numpy
 from uc_jax.data.options import DataOptions, listed_names
-from uc_jax.data.points import as_points, as_test_points
 from uc_jax.data.prediction_columns import prediction_recipe
 from uc_jax.data.recipe import Origin, Recipe, TableArray, as_pandas, origin_of, with_named_columns
-from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.data.sampled_columns import TableSample
 from uc_jax.data.scores import are_probabilities, require_no_labels, score_recipe
 from uc_jax.data.targets import as_targets
 from uc_jax.data.units import as_groups
 from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.measures import Context
-from uc_jax.measures.context import PointScores
-from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TRAIN_ERROR
+from uc_jax.measures.context import PointScores, as_samples
+from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
 
 
 class _GivenOutputs(Context):
@@ -40,19 +38,11 @@ class _GivenOutputs(Context):
 
     @property
     def outputs(self) -> int:
-        return self.inputs.shape[1]
+        return self.any_inputs.shape[1]
 
     def score(self, name: str, x: Any, y: np.ndarray) -> PointScores:
         name = name.replace("x", "logits")
         return self._score_outputs(name, _outputs(name, x, self.targets), y)
-
-
-class _TestOutputs(_GivenOutputs):
-    """The same with no training points: the test points stand in their place too."""
-
-    def repeats(self, natural_repeats: bool) -> list[Repeats]:
-        (ids,) = row_ids(self.inputs, natural_repeats=natural_repeats)
-        return [find_repeats(ids, self.y, groups=self.points.groups, targets=self.targets)] * 2
 
 
 @host_only("bounds.margins")
@@ -125,11 +115,6 @@ def report_logits(
     # A network's outputs on its training points have another law than on test points.
     delta = _checks.real("delta", delta, 1e-300, 1)
     assumed = Assumptions(delta, natural_repeats, examine_inputs=False)
-    if logits is None and losses.needs_cap(loss, loss_cap):
-        raise InputError(
-            "a cap may not be taken from the test points that are counted: give --loss_cap, or the "
-            "training points' outputs and targets too"
-        )
     first, targets = (logits_test, y_test) if logits is None else (logits, y)
     if np.ndim(first) not in (1, 2):
         raise InputError(f"logits must have shape (points, classes), not {tuple(np.shape(first))}")
@@ -146,27 +131,19 @@ def report_logits(
         raise InputError(f"logits has {own} columns, but logits_test {test.x.shape[1]}")
     if test and test.sample:
         _require_new_groups(test.sample, train and train.sample)
-    given: Any = train or test
     if kind == "classes" and any(are_probabilities(part.x) for part in (train, test) if part):
         refuse_probabilities(loss)
     if isinstance(loss, losses.Loss):
         loss = dataclasses.replace(loss, targets=kind)
-    points = as_points(given.x, given.y, given.groups, targets=kind)
-    held_out = as_test_points(
-        points, *(test[:3] if test else [None]), natural_repeats=natural_repeats or not train
-    )
+    arrays: list[Any] = [*(train or [None] * 3)[:3], *(test or [None] * 3)[:3]]
+    samples = as_samples(*arrays, natural_repeats=natural_repeats, targets=kind)
     options: Any = {"loss": loss, "loss_cap": loss_cap, "smoothing": smoothing, "classes": classes}
-    context = (_GivenOutputs if train else _TestOutputs)(
-        lambda _, x: x, {}, points, None, x_test=held_out, **options
-    )
+    context = _GivenOutputs(lambda _, x: x, {}, samples, **options)
     entries: list[Entry] = [HOLD_OUT, *CLASS_CERTIFICATES, TEST_ERROR] if test else [HOLD_OUT]
-    if train:
-        entries += [TRAIN_ERROR, *[GAP] * bool(test), *QUANTILES]
-    else:
-        context.test_inputs = context.inputs
-        entries += [dataclasses.replace(x, name=f"test_{x.name}") for x in QUANTILES]
+    entries += [TRAIN_ERROR, *[GAP] * bool(test), *QUANTILES] if train else TEST_QUANTILES
     rows, results, curves = tabulate(context, entries, assumed)
-    facts = {"data": f"the outputs on {context.n:,} {'training' if train else 'test'} points"}
+    count = len(samples.first)
+    facts = {"data": f"the outputs on {count:,} {'training' if train else 'test'} points"}
     is_default_cap = losses.needs_cap(loss, loss_cap)
     return assemble(context, assumed, rows, results, curves, facts, is_default_cap=is_default_cap)
 

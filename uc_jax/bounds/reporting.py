@@ -1,36 +1,43 @@
 """One call from a trained network and its data to a table of bounds."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from uc_jax import _checks, losses
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import Assumptions, Bound
 from uc_jax.bounds.chance import diagnose
+from uc_jax.bounds.documents import as_documents
 from uc_jax.bounds.findings import assemble, no_better_than_a_constant
+from uc_jax.bounds.preparation import Prepared, prepare
 from uc_jax.bounds.rows import chosen, default_names, tabulate
 from uc_jax.bounds.table import WARNING, Report
 from uc_jax.data.column_guards import guard_columns
-from uc_jax.data.points import as_points, as_test_points, describe_point
+from uc_jax.data.image_format import ImageFormat
+from uc_jax.data.points import describe_point
 from uc_jax.measures import Context, Measure, NotApplicable
-from uc_jax.measures.context import Progress
+from uc_jax.measures.context import Progress, as_samples
 from uc_jax.measures.flatness import FLATNESS
-from uc_jax.measures.margins import GAP, TEST_ERROR, TRAIN_ERROR
+from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
 from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.networks.function import ApplyFn, Classifier
 from uc_jax.networks.mlp import Params
+
+_COSTLY = "it takes hundreds of passes of 256 points: ask for it with --flatness"
 
 
 @host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
 @on_one_device
 def report(
-    apply_fn: ApplyFn,
-    params: Params,
-    x: Any,
-    y: Any,
+    apply_fn: ApplyFn | str,
+    params: Params = None,
+    x: Any = None,
+    y: Any = None,
     init_params: Params | None = None,
     delta: float = 0.05,
     *,
@@ -44,7 +51,7 @@ def report(
     classes: Sequence[Any] | None = None,
     margin: float | None = None,
     margin_quantile: float = 0.5,
-    flatness: bool = True,
+    flatness: bool | None = None,
     key: jax.Array | None = None,
     batch_size: int | None = None,
     natural_repeats: bool = False,
@@ -53,6 +60,9 @@ def report(
     measures: Iterable[str | Measure] | None = None,
     progress: Progress | None = None,
     keep_columns: Sequence[str | int] = (),
+    max_tokens: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    image_format: ImageFormat | None = None,
 ) -> Report:
     """Computes the measures, terms and certificates of a trained network.
 
@@ -63,16 +73,23 @@ def report(
     otherwise, they rise to a figure that is still safe or have none, and their notes say why
     (docs/guards.md).
 
+    Test points alone are enough for the hold-out certificate, if the model never saw them. A row
+    that needs the training points then says so.
+
     Args:
         apply_fn: `apply_fn(params, batch)` gives logits in inference mode, as a Flax model's
             `apply` does. With one logit, its sign is the class. Or a module of linen, nnx, Equinox
             or PyTorch (docs/frameworks.md). For a regression it gives the predictions, in the
-            target's units, and they are scored as they are.
+            target's units, and they are scored as they are. Or "hf:NAME", a Hugging Face
+            classifier or language model, by its name or its folder.
         params: the trained parameter tree, with any running statistics. None takes a module's own.
         x: the training inputs, of shape (n, ...), or a dict or tuple of several. Only a batch is
-            read at a time, so they may be memory maps. With `y=None`, a loader of batches.
+            read at a time, so they may be memory maps. With `y=None`, a loader of batches. Or a
+            list of texts, of images' paths or of PIL images. For "next_token": texts, or tokens as
+            lists, as an array with negative padding, or as `input_ids` and `attention_mask`.
         y: class indices, -1 and 1, 1 to K, text, or one-hot rows. For a regression, numbers of
             shape (n,) or (n, k), and for `hamming`, 0s and 1s of shape (n, labels).
+            "next_token" needs none.
         init_params: the initial weights, or the module that has them. Without them, distances are
             from zero.
         delta: the probability with which each certificate, on its own, may be false.
@@ -81,10 +98,11 @@ def report(
         loss: a `losses.Loss`, or a built-in one's name, as for `--loss`. `holdout_certificate`,
             `train_error` and `test_error` are then in its units. The certificates from the
             training points are for the 0-1 loss alone. With classes and test points, each class's
-            error and the balanced error get a limit under any loss.
+            error and the balanced error get a limit under any loss. For "next_token" the model
+            gives logits of shape (documents, tokens, vocabulary), and is tested to be causal.
         loss_cap: for "absolute" and "squared", the cap on the error. By default it is taken from
-            the training targets.
-        smoothing: for "log", the weight of the uniform distribution. By default 0.01.
+            the training targets, and with none it must be given.
+        smoothing: for "log" and "next_token", the uniform distribution's weight. By default 0.01.
         groups: each training point's group, such as its patient. Groups, and not points, must then
             be independent. A certificate is about a new group's mean loss, and only test points
             give one.
@@ -93,7 +111,8 @@ def report(
         classes: the label of each logit, where `y` does not tell. Text is taken in sorted order.
         margin: the γ of the terms. By default it is the training margins' `margin_quantile`.
         margin_quantile: a level from 0 to 1.
-        flatness: whether to compute the two flatness measures, which are the slowest.
+        flatness: whether to compute the two flatness measures, which are the slowest. By default
+            they are computed, except for a Hugging Face model on texts or images.
         key: the random key of their noise.
         batch_size: the most points at a time: by default 512 on a CPU and 4096 on an accelerator.
             It changes memory, and no result beyond rounding.
@@ -109,6 +128,11 @@ def report(
         progress: is called with a stage's name, its steps that are done, and their total.
         keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
             to number, sort or group the rows: a frame's names, or a matrix's positions.
+        max_tokens: the most tokens of a text or a document. By default, all that the model takes.
+        image_size: what images are resized to. By default a hub model's own size, or else the
+            images' if the model takes it, or one that it does take. The report says which.
+        image_format: a `data.ImageFormat`, with the mean, deviation and layout of images for a
+            model that brings no processor.
 
     Returns:
         The table. A row that does not apply has no value, and its note says why. A measure of
@@ -126,26 +150,39 @@ def report(
         >>> print(f"{table['train_error'].value:.2f} {table['mean_margin'].value:.2f}")
         0.33 0.00
     """
-    entries = chosen(default_names(with_test=x_test is not None) if measures is None else measures)
+    kind = losses.declared_targets(loss)
+    names = default_names(with_test=x_test is not None, targets=kind)
+    entries = chosen(names if measures is None else measures)
+    if measures is None and x is None and kind == "classes":
+        entries = [x for x in entries if x not in QUANTILES] + [*TEST_QUANTILES]
     assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats, pretrained)
-    points = as_points(
-        x, y, groups=groups, targets=losses.declared_targets(loss), keep_columns=keep_columns
-    )
-    certifies = any(isinstance(entry, Bound) for entry in entries)
-    test = as_test_points(
-        points,
-        x_test,
-        y_test,
-        groups_test=groups_test,
+    certifies, keys = any(isinstance(entry, Bound) for entry in entries), ()
+    if kind == "tokens":
+        keys = tuple(first) if isinstance(first := x_test if x is None else x, Mapping) else ()
+        x, y, x_test, y_test = as_documents(x, y, x_test, y_test)
+    given = as_samples(
+        *(x, y, groups, x_test, y_test, groups_test),
         natural_repeats=natural_repeats or not certifies,
+        targets="none" if kind == "tokens" else kind,
+        keep_columns=keep_columns,
     )
+    if image_size is not None:
+        image_format = dataclasses.replace(image_format or ImageFormat(), size=image_size)
+    # Columns of tokens are no table's.
+    if certifies and (kind != "tokens" or given.first.raw is not None):
+        guard_columns(given.first, given.train and given.test)
+    ready = prepare(
+        apply_fn, params, given, max_tokens=max_tokens, image_format=image_format, keys=keys
+    )
+    if ready.hub and kind == "classes":
+        classes = ready.hub.classes_for(np.concatenate([x.y for x in given if x]), classes)
     context = Context(
-        apply_fn,
+        ready.model,
         params,
-        points,
+        ready.samples,
         None,
         init_params,
-        x_test=test,
+        guarded=ready.guarded,
         loss=loss,
         loss_cap=loss_cap,
         smoothing=smoothing,
@@ -157,34 +194,46 @@ def report(
         statistics=statistics,
         progress=progress,
     )
-    if certifies:
-        guard_columns(context.points, context.test_points)
     # Bad input is refused here, and not in the row of whichever measure meets it first.
-    _ = context.init_classifier, context.y, test is None or context.y_test, context.loss
-    rows, results, curves = tabulate(
-        context, entries, assumed, skipped=() if flatness else FLATNESS, forgiving=True
-    )
+    _ = context.init_classifier, context.guarded_points(), context.loss
+    skipped = {} if flatness or flatness is None else dict.fromkeys(FLATNESS, "not asked for")
+    if flatness is None and measures is None and ready.hub and given.train:
+        skipped = dict.fromkeys(FLATNESS, _COSTLY)
+    rows, results, curves = tabulate(context, entries, assumed, skipped=skipped, forgiving=True)
     if measures is None:
         optional = TEST_ERROR.name, GAP.name, *LAYER_NORMS
         absent = {name for name in optional if isinstance(results.get(name), NotApplicable)}
         rows = [row for row in rows if row.name not in absent]
     facts = {"network": _describe(context)} if context.has_computed("graph") else {}
-    facts["data"] = f"{context.n:,} points of shape {describe_point(context.inputs)}"
-    if any(row.name == TRAIN_ERROR.name for row in rows) and (warning := _warning(context)):
+    if kind != "tokens":
+        count, shape = len(given.first), describe_point(context.any_inputs)
+        facts["data"] = f"{count:,} {'test ' * (not given.train)}points of shape {shape}"
+    measured = TRAIN_ERROR if given.train else TEST_ERROR
+    if measured.name in results and (warning := _warning(context, ready)):
         facts[WARNING] = warning
     results = {row.name: results[row.name] for row in rows}
-    is_default_cap = losses.needs_cap(loss, loss_cap)
-    return assemble(context, assumed, rows, results, curves, facts, is_default_cap=is_default_cap)
+    return assemble(
+        *(context, assumed, rows, results, curves, ready.facts | facts),
+        is_default_cap=losses.needs_cap(loss, loss_cap),
+        is_public=bool(ready.hub),
+    )
 
 
-def _warning(context: Context) -> str:
-    """Says so if the network seems not to have learnt its own training points."""
+def _warning(context: Context, ready: Prepared) -> str:
+    """Says so if the network seems not to have learnt its training points, or else its task."""
+    on_test = not context.samples.train
     # One that is trained for rare classes may err more often than a constant, and rightly so.
     if not context.has_classes or context.loss.is_balanced:
-        return no_better_than_a_constant(context)
-    model, error = context.classifier, context.errors.mean()
+        return no_better_than_a_constant(context, on_test)
+    model, y = context.classifier, context.y_test if on_test else context.y
     assert isinstance(model, Classifier)
-    return diagnose(model, context.inputs, context.y, context.classes, error) if error else ""
+    if not (error := np.mean(context.scores(on_test).margins <= 0)):
+        return ""
+    return diagnose(
+        *(model, context.any_inputs, y, context.classes, error),
+        encoder=ready.encoder,
+        points="TEST" if on_test else "TRAINING",
+    )
 
 
 def _describe(context: Context) -> str:

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from uc_jax import _checks
@@ -13,8 +13,10 @@ from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.table import LAYER_ROW, MEANINGS, Row
 from uc_jax.measures import ALL, DEFAULT, Context, Measure, NotApplicable, Value
+from uc_jax.measures.margins import GAP, TEST_ERROR, TRAIN_ERROR
 from uc_jax.measures.measure import REASONS, joined
 from uc_jax.measures.norms import LAYER_NORMS
+from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
@@ -31,10 +33,12 @@ class _NoValue(NotApplicable):
         return self.reason
 
 
-def default_names(*, with_test: bool) -> list[str]:
+def default_names(*, with_test: bool, targets: str | None = None) -> list[str]:
     """What a report computes unless it is told otherwise."""
     held_out, *others = CERTIFICATES
     entries: list[Entry] = [held_out, *CLASS_CERTIFICATES * with_test, *others, *DEFAULT]
+    if targets == "tokens":
+        entries = [held_out, TEST_ERROR, TRAIN_ERROR, GAP, PARAMETERS[0]]
     return [entry.name for entry in entries]
 
 
@@ -56,12 +60,13 @@ def tabulate(
     entries: Sequence[Entry],
     assumed: Assumptions,
     *,
-    skipped: Sequence[Entry] = (),
+    skipped: Mapping[Any, str] | None = None,
     forgiving: bool = False,
 ) -> tuple[list[Row], dict[str, Value | NotApplicable], dict[str, Curve]]:
     """The rows in the order of a report, each row's result, and the certificates' curves.
 
-    If `forgiving`, an exception in a user's measure becomes the note of its row.
+    `skipped` has the note of each measure that is not to be computed. If `forgiving`, an exception
+    in a user's measure becomes the note of its row.
     """
     rows: dict[Entry, list[Row]] = {entry: [] for entry in entries}
     results: dict[str, Value | NotApplicable] = {}
@@ -74,8 +79,8 @@ def tabulate(
             rows[entry].append(row)
             curves |= {entry.name: curve} if curve and len(curve.margins) > 1 else {}
             continue
-        if entry in skipped:
-            found: dict[str, Value | NotApplicable] = {entry.name: _NoValue("not asked for")}
+        if skipped and entry in skipped:
+            found: dict[str, Value | NotApplicable] = {entry.name: _NoValue(skipped[entry])}
         else:
             found = forgiven(entry, context) if forgiving else entry.rows(context)
         for name, result in found.items():

@@ -93,6 +93,8 @@ class Report:
         balanced: the upper limit on the mean of the classes' true errors, or None.
         predictions: a regression's `outputs` and `targets`, each of shape (points, values), on
             the test points if those were scored, and else on the training points.
+        test_losses: for a language model, each test document's bits per token.
+        caveat: an assumption that the headline repeats, as there is no way to check it.
     """
 
     rows: tuple[Row, ...]
@@ -111,6 +113,8 @@ class Report:
     class_counts: Mapping[Any, int] = dataclasses.field(default_factory=dict)
     balanced: float | None = None
     predictions: Predictions | None = None
+    test_losses: np.ndarray | None = None
+    caveat: str = ""
 
     def __post_init__(self) -> None:
         ordered = sorted(self.facts.items(), key=lambda fact: fact[0] != WARNING)
@@ -136,7 +140,8 @@ class Report:
         if not (rows := held_out or known):
             kind = "overall certificate" if self.per_class else "certificate"
             return f"This report has no {kind}, so it sets no limit on the network's {what}."
-        what += "," * ("," in what) + " on a new group" * (self.unit == "groups")
+        new = "group" if self.unit == "groups" else "document" * (self.loss.targets == "tokens")
+        what += "," * ("," in what) + f" on a new {new}" * bool(new)
         best, delta = min(rows, key=lambda row: row.value), math.fsum(row.delta for row in rows)
         if best.value < self.loss.upper and delta < 1:
             among = f", the least of {len(rows)}" * (len(rows) > 1)
@@ -145,8 +150,9 @@ class Report:
             note = f": {note}" * bool(note)
             return (
                 f"The network's {what} is at most {rounded_up(best.value)}, except with "
-                f"probability δ = {delta:g} ({best.name}{among}{note}).{self._context(best.value)}"
-            )
+                f"probability δ = {delta:g} ({best.name}{among}{note}).{self._context(best.value)} "
+                f"{self.caveat}"
+            ).strip()
         if any(x.value < self.loss.upper for x in known):
             return "Some certificates are below 1. The table gives each with its own δ."
         advice = "" if held_out else " Test points would give a hold-out certificate."
@@ -160,7 +166,13 @@ class Report:
         text = ""
         if self.unit == "groups":
             text += " Each group weighs the same, so this is no claim about a single row."
-        if self.at_upper is not None:
+        if is_language := self.loss.targets == "tokens":
+            text += (
+                " A document's loss is the mean over its tokens after the first, so this is for "
+                "documents of two tokens or more, and is not the corpus's mean over tokens. The "
+                f"uniform model takes {math.log2(dict(self.loss.arguments)['classes']):.4g} bits."
+            )
+        if self.at_upper is not None and (self.at_upper or not is_language):
             limit = "cap" if self.loss.cap else f"loss's upper limit, {self.loss.upper:.4g}"
             text += f" {100 * self.at_upper:.3g}% of the test points reach the {limit}."
         if self.baseline is not None:

@@ -8,17 +8,19 @@ import jax
 import numpy as np
 from absl.flags import FlagValues
 
-from uc_jax import InputError, _checks, bounds, data, experiments, figures, losses
+from uc_jax import InputError, _checks, bounds, data, experiments, figures, losses, pretrained
 from uc_jax._options import names_option, option, text_option
 from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.bounds.rows import chosen, default_names
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.data.files import load_logits
+from uc_jax.data.files import load_logits, load_test_points
+from uc_jax.data.image_format import ImageOptions
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.labels import find_classes
-from uc_jax.data.options import DATA_HELP, TEST_DATA_HELP, GroupedDataOptions
+from uc_jax.data.options import RAW_DATA_HELP, GroupedDataOptions
 from uc_jax.data.points import as_points
+from uc_jax.data.raw import Raw
 from uc_jax.data.recipe import TableArray, origin_of
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
@@ -33,12 +35,17 @@ _WITH_LOGITS |= {field.name for field in dataclasses.fields(losses.LossOptions)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _BoundsFlags(GroupedDataOptions, NetworkFlags, losses.LossOptions):
+class _BoundsFlags(
+    GroupedDataOptions, NetworkFlags, ImageOptions, pretrained.HubOptions, losses.LossOptions
+):
     data: str = text_option(
-        f"The points that the network was trained on. {DATA_HELP} For a run of the sweep, give the "
-        "sweep's own --data, if it had any."
+        f"The points that the network was trained on. {RAW_DATA_HELP} For a run of the sweep, give "
+        "the sweep's own --data, if it had any."
     )
-    test_data: str = text_option(TEST_DATA_HELP)
+    test_data: str = text_option(
+        "Points that had no part in training, in a form that --data takes. They alone give the "
+        "hold-out certificate."
+    )
     logits: str = text_option(
         "A data file of a model's logits or predictions on its training points, with their labels."
     )
@@ -53,13 +60,22 @@ class _BoundsFlags(GroupedDataOptions, NetworkFlags, losses.LossOptions):
     delta: float = option(0.05, "The probability with which each certificate may be false.")
     margin: float = option(0.0, "The margin γ of the terms. 0 takes it from --margin_quantile.")
     margin_quantile: float = option(0.5, "Sets γ to this quantile of the training margins.")
-    flatness: bool = option(True, "Computes the two flatness measures, which need a search.")
+    flatness: bool = option(
+        True,
+        "Computes the two flatness measures, which need a search. For a Hugging Face model, only "
+        "if the flag is given.",
+    )
     batch_size: int | None = option(
         None,
         "How many points to evaluate at once: by default 512 on a CPU, and 4096 on an accelerator. "
         "Lower it to save memory.",
     )
     root_seed: int = option(0, "The random seed, for the measures that draw noise.")
+
+    def __post_init__(self) -> None:
+        GroupedDataOptions.__post_init__(self)
+        ImageOptions.__post_init__(self)
+        pretrained.HubOptions.__post_init__(self)
 
 
 def define_flags() -> FlagValues:
@@ -75,14 +91,19 @@ def run(values: FlagValues) -> None:
         raise InputError("name the weights with --params")
     loss = import_loss(given.loss)
     given.check_loss(loss)
+    if from_logits and losses.declared_targets(loss) == "tokens":
+        raise InputError("next_token needs the model, and not its logits: give --model")
     folder = flags.destination(values, "bounds report").folder()
     flags.build(Devices, values).start()
-    found = _of_logits(given, loss) if from_logits else _of_network(given, loss)
+    flatness = given.flatness if values["flatness"].present else None
+    found = _of_logits(given, loss) if from_logits else _of_network(given, loss, flatness)
     figures.write_bounds_report(found, folder)
     print(f"{found}\n\nThe report is {folder / 'report.html'}")
 
 
-def _of_network(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
+def _of_network(
+    given: _BoundsFlags, loss: losses.Loss | str, flatness: bool | None
+) -> bounds.Report:
     seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
@@ -101,49 +122,65 @@ def _of_network(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
         if wanted:
             raise InputError(f"this run has no {asked[0]}, so leave it out: {withheld[asked[0]]}")
         wanted = [x.name for x in entries if x.name not in withheld]
-    x, x_test = _scaled(points.x, given), _scaled(points.x_test, given)
     statistics = () if given.statistics == ("none",) else given.statistics or None
-    # A run's columns were checked when the sweep read their file.
-    kept = range(x.shape[1]) if withheld else ()
-    inputs = as_points(x, points.y, points.groups, targets=kind, keep_columns=kept).x
-    network = load_network(given, first_two(inputs), statistics, targets=kind or "values")
-    kind = kind or losses.kind_of_targets(loss, points.y, network.outputs)
-    labels = [points.y, points.y_test]
+    has_training = points.x is not None
+    x, y, groups = (points.x, points.y, points.groups) if has_training else _test_points(points)
+    # `report` makes the model's inputs from these, and checks the model on them.
+    is_encoded = isinstance(x, Raw) or given.image_format() or kind == "tokens"
+    if is_encoded or pretrained.is_hub_name(given.model):
+        if given.input_shape != (0,) or given.input_scale != 1:
+            raise InputError(
+                "--input_shape and --input_scale are for a plain array: for images, give "
+                "--image_size, --image_layout, --image_mean and --image_std"
+            )
+        network = load_network(given, None, targets=kind or "values")
+        classes, facts = given.classes or None, {}
+    else:
+        ranges = (
+            f"from {float(z.min()) * given.input_scale:g} to {float(z.max()) * given.input_scale:g}"
+            for z in jax.tree.leaves(x)
+        )
+        facts = {"inputs": ", ".join(ranges)}
+        # A run's columns were checked when the sweep read their file.
+        kept = range(x.shape[1]) if withheld else ()
+        x = as_points(_scaled(x, given), y, groups, targets=kind, keep_columns=kept).x
+        network = load_network(given, first_two(x), statistics, targets=kind or "values")
+        kind = kind or losses.kind_of_targets(loss, y, network.outputs)
+        labels = [points.y, points.y_test]
+        classes = None if on_runs_points else _classes(given, kind, labels, network.outputs)
     with terminal.Bar({"measures": 1}) as progress:
         found = bounds.report(
             network.apply_fn,
             network.params,
-            inputs,
+            x if has_training else None,
             points.y,
             network.init_params,
             given.delta,
-            x_test=x_test,
+            x_test=_scaled(points.x_test, given) if has_training else x,
             y_test=points.y_test,
             loss=loss,
             loss_cap=given.loss_cap,
             smoothing=given.smoothing,
             groups=points.groups,
             groups_test=points.groups_test,
-            classes=None if on_runs_points else _classes(given, kind, labels, network.outputs),
+            classes=classes,
             margin=given.margin or None,
             margin_quantile=given.margin_quantile,
-            flatness=given.flatness,
+            flatness=flatness,
             key=jax.random.key(seed, impl="philox4x32"),
             batch_size=given.batch_size,
             # A run's own points are independent draws from the spheres.
-            natural_repeats=given.natural_repeats or not given.data,
+            natural_repeats=given.natural_repeats or (on_runs_points and not given.data),
             pretrained=given.pretrained,
             statistics=statistics,
             measures=wanted or None,
             progress=progress,
+            max_tokens=given.max_tokens or None,
+            image_format=given.image_format(),
         )
-    ranges = (
-        f"from {float(x.min()) * given.input_scale:g} to {float(x.max()) * given.input_scale:g}"
-        for x in jax.tree.leaves(points.x)
-    )
-    facts = {"weights": given.params or "the model's own", "model": network.description}
-    facts |= {"left out": f"{', '.join(asked)}: {withheld[asked[0]]}"} if asked else {}
-    return dataclasses.replace(found, facts={**facts, **found.facts, "inputs": ", ".join(ranges)})
+    about = {"weights": given.params or "the model's own", "model": network.description}
+    about |= {"left out": f"{', '.join(asked)}: {withheld[asked[0]]}"} if asked else {}
+    return dataclasses.replace(found, facts=about | dict(found.facts) | facts)
 
 
 def _of_logits(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
@@ -157,9 +194,7 @@ def _of_logits(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
         file = load_logits(given.logits, given, kind)
         train, test = (file.x, file.y, file.groups), (file.x_test, file.y_test, file.groups_test)
     if given.test_logits:
-        file = load_logits(given.test_logits, given, kind)
-        test = file.x_test, file.y_test, file.groups_test
-        test = (file.x, file.y, file.groups) if file.x_test is None else test
+        test = _test_points(load_logits(given.test_logits, given, kind))
     columns = math.prod(np.shape(train[0] if given.logits else test[0])[1:])
     return bounds.report_logits(
         train[0],
@@ -190,6 +225,7 @@ def _data(
 ) -> tuple[data.DataFile, dict[str, str]]:
     """The points of `--data` or of a run, and the certificates that they rule out, with why."""
     withheld: dict[str, str] = {}
+    targets = "none" if kind == "tokens" else kind
     if run:
         if run.is_on_a_file and given.input_scale != 1:
             raise InputError("a sweep's run has its own scale: leave out --input_scale")
@@ -200,16 +236,27 @@ def _data(
         points = data.DataFile(*training, *test)
     elif given.data:
         points = data.load_data(
-            given.data, test_path=given.test_data, targets=kind, **given.reading()
+            given.data, test_path=given.test_data, targets=targets, **given.reading()
         )
+    elif given.test_data:
+        points = load_test_points(given.test_data, given, targets)
     else:
-        raise InputError("name the training points with --data")
+        raise InputError("name the training points with --data, or test points with --test_data")
     x, x_test = _reshaped(points.x, given), _reshaped(points.x_test, given)
     return points._replace(x=x, x_test=x_test), withheld
 
 
+def _test_points(file: data.DataFile) -> tuple[Any, Any, Any]:
+    """The inputs, targets and groups of a file's test split if it has one, and else of it all."""
+    if file.x_test is None:
+        return file.x, file.y, file.groups
+    return file.x_test, file.y_test, file.groups_test
+
+
 def _reshaped(x: Any, given: _BoundsFlags) -> Any:
     """Keeps the file's other columns and arrays with the rows, since they may show groups."""
+    if isinstance(x, Raw):
+        return x
     reshaped, origin = given.reshaped(x), origin_of(x)
     return TableArray.of(reshaped, origin) if origin and reshaped is not x else reshaped
 

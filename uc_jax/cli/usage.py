@@ -50,6 +50,8 @@ GROUPS = {
         "What is certified": "loss loss_cap smoothing group_column text_column",
         "What is computed": "measures delta margin margin_quantile flatness root_seed",
         "Loading the network": f"{_WEIGHTS} statistics",
+        "Images and texts": "image_size image_layout image_mean image_std image_channels "
+        "max_tokens",
         "From logits, with no network": "logits test_logits",
         "Assumptions that you vouch for": "natural_repeats pretrained",
         **_READING,

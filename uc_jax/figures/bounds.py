@@ -58,9 +58,9 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     write_text(folder / "bounds.tex", report.to_latex())
     write_json(folder / "bounds.json", _record(report))
     pictures = save_figures(bounds_figures(report), folder)
-    remove_others(pictures, "predictions|classes|margins|certificates|depth")
+    remove_others(pictures, "documents|predictions|classes|margins|certificates|depth")
     table = report.formatted()
-    shown = dict(zip(table["name"], table["value"], strict=True))
+    shown = {x: value for x, value in table[["name", "value"]].to_numpy() if value != "n/a"}
     return write_page(
         folder,
         "bounds",
@@ -105,6 +105,7 @@ def _class_lines(report: Report) -> list[list[str]]:
 
 def bounds_figures(report: Report) -> Figures:
     has_data = {
+        documents: report.test_losses is not None,
         predictions: report.predictions,
         classes: report.per_class,
         margins: len(report.margins),
@@ -112,6 +113,24 @@ def bounds_figures(report: Report) -> Figures:
         depth: layer_norms(report),
     }
     return drawn(report, *(draw for draw, data in has_data.items() if data))
+
+
+def documents(report: Report) -> Figure:
+    assert report.test_losses is not None
+    title = f"The loss of each of {len(report.test_losses):,} test documents"
+    figure, grid = panels(title, 1, 1, height=2, narrow=True)
+    axes, values = grid[0, 0], {row.name: row.value for row in report.rows}
+    axes.hist(report.test_losses.astype(np.float32).astype(float), 50, color=BLUE, alpha=0.6)
+    for value, colour, style, label in [
+        (values.get("test_error"), ink(), "-", "their mean"),
+        (values.get("holdout_certificate"), ORANGE, "-", "the certificate"),
+        (report.baseline, GREY, "--", "the best constant"),
+    ]:
+        if value is not None and not math.isnan(value):
+            axes.axvline(value, color=colour, linestyle=style, label=label)
+    axes.set(xlabel="bits per token", ylabel="documents")
+    shared_legend(figure)
+    return figure
 
 
 def predictions(report: Report) -> Figure:

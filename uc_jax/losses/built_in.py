@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax import _xp as xp
 from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
 from uc_jax.losses.loss import Loss
@@ -95,6 +96,33 @@ def _log_limit(classes: int, smoothing: float) -> float:
     return math.log(classes / smoothing)
 
 
+def next_token_logs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """ln of the softmax at each position but the last, at the token that follows it."""
+    following = jnp.roll(tokens, -1, axis=-1)[..., None]
+    top = logits.max(axis=-1, keepdims=True)
+    own = jnp.take_along_axis(logits, following, axis=-1, fill_value=-math.inf) - top
+    return (own[..., 0] - jnp.log(jnp.exp(logits - top).sum(axis=-1)))[..., :-1]
+
+
+def document_bits(logs: Any, tokens: Any, smoothing: float, classes: int) -> Any:
+    """The smoothed mean over `next_token_logs`, in NumPy or JAX. With no token to score, NaN."""
+    nats = -xp.logaddexp(logs + math.log1p(-smoothing), -_log_limit(classes, smoothing))
+    is_scored = (tokens[..., 1:] >= 0) & (tokens[..., :-1] >= 0)
+    total = xp.where(is_scored, xp.maximum(nats, 0), 0).sum(axis=-1)
+    return total / is_scored.sum(axis=-1).astype(total.dtype) / math.log(2)
+
+
+def _next_token(logits: jax.Array, tokens: jax.Array, smoothing: float) -> jax.Array:
+    if jnp.ndim(logits) != 2 or jnp.shape(tokens) != jnp.shape(logits)[:1]:
+        raise InputError(
+            "next_token needs a document's logits, of shape (tokens, vocabulary), and its tokens, "
+            f"not shapes {jnp.shape(logits)} and {jnp.shape(tokens)}"
+        )
+    logits, tokens = _floats(logits)[0].reshape(jnp.shape(logits)), jnp.asarray(tokens, "int32")
+    bits = document_bits(next_token_logs(logits, tokens), tokens, smoothing, logits.shape[1])
+    return _at_most(bits, math.log2(logits.shape[1] / smoothing))
+
+
 def _wrong_share(logits: jax.Array, labels: jax.Array) -> jax.Array:
     logits, labels = _paired(logits, labels)
     is_right = jnp.where(labels == 1, logits > 0, logits < 0)
@@ -170,6 +198,45 @@ def log_loss(smoothing: float = SMOOTHING, classes: int | None = None) -> Loss:
         "log",
         words=f"log loss in nats, smoothed by {smoothing:.12g}",
         arguments=(("smoothing", smoothing), ("classes", classes)),
+    )
+
+
+@host_only()
+def next_token(smoothing: float = SMOOTHING, classes: int | None = None) -> Loss:
+    r"""A language model's loss on one document, in bits per token.
+
+    .. math::
+        -\frac{1}{T - 1} \sum_{t=2}^T \log_2\Big((1 - \alpha)\, p(x_t \mid x_{<t})
+        + \frac{\alpha}{V}\Big) \le \log_2 \frac{V}{\alpha}
+
+    for a document of :math:`T` tokens from a vocabulary of :math:`V`. It is the smoothed model
+    that is certified. Each document weighs the same, so the mean is not the corpus's over tokens.
+
+    Its outputs are the logits, of shape (T, V), where row t predicts token t + 1. Its target is the
+    tokens themselves, with negative numbers for padding. A document of under two tokens has
+    nothing to score: the function gives it the upper limit, and `bounds.report` leaves it out.
+
+    Args:
+        smoothing: :math:`\alpha`, in (0, 1).
+        classes: :math:`V`. `report` takes it from the model. Until then, `upper` is infinite.
+
+    Returns:
+        The loss.
+
+    Examples:
+        >>> print(f"{next_token()(jnp.zeros((1, 4, 8)), jnp.array([[5, 2, 7, -1]]))[0]:.4f}")
+        3.0000
+    """
+    arguments = log_loss(smoothing, classes).arguments
+    smoothing, classes = (value for _, value in arguments)
+    return Loss(
+        _Partial(_next_token, (smoothing,)),
+        math.log2(classes / smoothing) if classes else math.inf,
+        "next_token",
+        0.0,
+        "tokens",
+        words=f"next-token loss in bits per token, smoothed by {smoothing:.12g}",
+        arguments=arguments,
     )
 
 

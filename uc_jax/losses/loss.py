@@ -15,7 +15,7 @@ from uc_jax._checks import InputError
 from uc_jax._jax import float64, jit_by_jaxpr, separate_sums
 from uc_jax._tracing import host_only
 
-Targets = Literal["classes", "values", "labels"]
+Targets = Literal["classes", "values", "labels", "tokens"]
 
 # A limit such as 0.1 is larger in float32. So much, relative to the limits, counts as rounding.
 _ROUNDING = 2.0**-21
@@ -36,7 +36,8 @@ class Loss:
             certificate needs one.
         targets: what `function` takes as a target. "classes": the class's index, from 0, with a
             logit for each class. "values": a real number or a vector, as given. "labels": a vector
-            of 0s and 1s. If None, it is inferred from the data and the function.
+            of 0s and 1s. If None, it is inferred from the data and the function. "tokens" is for
+            `next_token` alone.
         is_zero_one: declares that its only values are 0 and 1, so that a hold-out gets the exact
             binomial limit.
         is_balanced: whether its mean is taken in each class, and then over the classes.

@@ -1,5 +1,7 @@
 """The mean that a certificate is for, and its value for the best constant predictor."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from uc_jax._jax import float64, jit_by_jaxpr
 from uc_jax.losses.built_in import zero_one
 from uc_jax.losses.loss import Loss
-from uc_jax.losses.naming import describe
+from uc_jax.losses.naming import SMOOTHED, describe
 
 # The search for a user's loss: constants in a round, and rounds.
 _TRIED, _ROUNDS = 64, 6
@@ -59,6 +61,10 @@ def baseline_of(
         return _searched(y, weights / weights.sum(), loss, outputs)
     if loss.targets == "classes":
         return _of_classes(np.sort(np.bincount(y, weights))[::-1] / weights.sum(), loss)
+    if loss.targets == "tokens":
+        counts = (y[:, 1:] >= 0).sum(axis=1)
+        shares = np.bincount(y[:, 1:][y[:, 1:] >= 0], np.repeat(weights / counts, counts))
+        return _of_classes(np.sort(shares)[::-1] / weights.sum(), loss) / math.log(2)
     columns, weights = y.reshape(len(y), -1).T.astype(np.float64), weights / weights.sum()
     if loss.cap is None:
         return float(np.minimum(columns @ weights, (1 - columns) @ weights).mean())
@@ -70,7 +76,7 @@ def _of_classes(shares: np.ndarray, loss: Loss) -> float:
     """`shares` are the classes', from the largest down."""
     if loss.name == "brier":
         return 1 - float(shares @ shares)
-    if loss.name == "log":
+    if loss.name in SMOOTHED:
         # Rare classes get the floor that smoothing leaves, and the others share the rest.
         arguments, shares = dict(loss.arguments), shares[shares > 0]
         floor = arguments["smoothing"] / arguments["classes"]

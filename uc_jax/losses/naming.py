@@ -15,7 +15,10 @@ _FIXED = {
     for loss in (built_in.zero_one, built_in.balanced, built_in.brier, built_in.hamming)
 }
 _CAPPED = {"absolute": built_in.absolute_error, "squared": built_in.squared_error}
-_CHOICES = "zero_one, balanced, top_5 (or any k), brier, log, hamming, absolute, squared"
+SMOOTHED = {"log": built_in.log_loss, "next_token": built_in.next_token}
+_CHOICES = (
+    "zero_one, balanced, top_5 (or any k), brier, log, hamming, absolute, squared, next_token"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,8 +35,8 @@ class LossOptions:
     )
     smoothing: float | None = option(
         None,
-        "With --loss=log, the weight of the uniform distribution that is mixed into the "
-        f"predicted probabilities. By default {built_in.SMOOTHING}.",
+        "With --loss=log or next_token, the weight of the uniform distribution that is mixed into "
+        f"the predicted probabilities. By default {built_in.SMOOTHING}.",
     )
 
     def check_loss(self, loss: Loss | str) -> Targets | None:
@@ -59,7 +62,7 @@ def named(
     found = _by_name("zero_one" if loss is None else loss, cap, smoothing)
     for flag, argument, value, users in [
         ("loss_cap", "cap", cap, "absolute or squared"),
-        ("smoothing", "smoothing", smoothing, "log"),
+        ("smoothing", "smoothing", smoothing, "log or next_token"),
     ]:
         if value is not None and value != dict(found.arguments).get(argument):
             raise InputError(f"--{flag} is for --loss={users}, and the loss is the {found.words}")
@@ -74,8 +77,8 @@ def _by_name(name: Any, cap: Any, smoothing: float | None) -> Loss:
             return _FIXED[name]
         if name in _CAPPED:
             return _CAPPED[name](cap)
-        if name == "log":
-            return built_in.log_loss(built_in.SMOOTHING if smoothing is None else smoothing)
+        if name in SMOOTHED:
+            return SMOOTHED[name](built_in.SMOOTHING if smoothing is None else smoothing)
         if match := re.fullmatch(r"top_(\d{1,9})", name):
             return built_in.top_k(int(match[1]))
     given = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
@@ -125,4 +128,4 @@ def rebuild(description: Mapping[str, Any], given: Loss | str | None = None) -> 
 
 def _built_in(description: Mapping[str, Any]) -> Loss:
     name, arguments = description["name"], description["arguments"]
-    return built_in.log_loss(**arguments) if name == "log" else named(name, arguments.get("cap"))
+    return SMOOTHED[name](**arguments) if name in SMOOTHED else named(name, arguments.get("cap"))

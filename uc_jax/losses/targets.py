@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError, first_line
-from uc_jax.losses.built_in import log_loss
 from uc_jax.losses.loss import Loss, Targets
-from uc_jax.losses.naming import named, needs_cap
+from uc_jax.losses.naming import SMOOTHED, named, needs_cap
 
 # In mean absolute deviations. For a Gaussian target it is 3.2 standard deviations.
 _CAP_WIDTH = 4
@@ -92,7 +91,11 @@ def for_model(loss: Loss, outputs: int, y: np.ndarray) -> Loss:
         y: the targets, as `loss.function` takes them. Only their shape and type are read.
     """
     if "smoothing" in (arguments := dict(loss.arguments)):
-        loss = log_loss(arguments["smoothing"], max(outputs, 2))
+        loss = SMOOTHED[loss.name](arguments["smoothing"], max(outputs, 2))
+        if loss.targets == "tokens":
+            return loss
+    if loss.targets == "tokens":
+        raise InputError('targets="tokens" is for losses.next_token alone')
     target = np.zeros((1, *y.shape[1:]), np.float32 if y.dtype.kind == "f" else np.int32)
     try:
         with jax.numpy_dtype_promotion("standard"):

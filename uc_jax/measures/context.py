@@ -16,7 +16,7 @@ from uc_jax._checks import InputError
 from uc_jax._tracing import host_only
 from uc_jax.data.inputs import parts
 from uc_jax.data.labels import encode_labels, find_classes
-from uc_jax.data.points import as_points, as_test_points
+from uc_jax.data.points import Points, as_points, as_test_points
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import Chain, chain_of, require_two_layers
@@ -28,7 +28,8 @@ from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.measures import operators
 from uc_jax.measures.measure import REASONS, NotApplicable
 from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sample
-from uc_jax.measures.unlabelled_context import OutputContext
+from uc_jax.measures.sequences import Padded, bits_per_token
+from uc_jax.measures.unlabelled_context import NO_TRAINING_POINTS, OutputContext
 from uc_jax.measures.unlabelled_context import Progress as Progress
 from uc_jax.measures.unlabelled_context import once as once
 from uc_jax.networks.function import (
@@ -40,7 +41,8 @@ from uc_jax.networks.mlp import Params
 
 # The most outputs that the host holds at once, for a loss that is taken in float64.
 _OUTPUTS_AT_ONCE = 2**24
-_TARGETS = {"values": "real numbers", "labels": "sets of labels"}
+_TARGETS = {"values": "real numbers", "labels": "sets of labels", "tokens": "the next tokens"}
+_NOT_OF_TOKENS = "it is not computed for a language model"
 
 
 class PointScores(NamedTuple):
@@ -49,6 +51,44 @@ class PointScores(NamedTuple):
     losses: np.ndarray
     margins: Any = None
     predictions: Any = None
+
+
+class Samples(NamedTuple):
+    """The training points and the test points, of which either may be missing."""
+
+    train: Points | None
+    test: Points | None
+
+    @property
+    def first(self) -> Points:
+        """The training points, or else the test points."""
+        return self.train or self.test  # type: ignore[return-value]
+
+
+def as_samples(
+    x: Any,
+    y: Any,
+    groups: Any,
+    x_test: Any,
+    y_test: Any,
+    groups_test: Any,
+    *,
+    natural_repeats: bool = True,
+    **options: Any,
+) -> Samples:
+    """Checks the points that are given. The `options` are those of `as_points`."""
+    if x is not None:
+        train = as_points(x, y, groups, **options).with_targets(options["targets"])
+        test = as_test_points(train, x_test, y_test, groups_test, natural_repeats=natural_repeats)
+        return Samples(train, test)
+    if x_test is None:
+        raise InputError("give the training points x, the test points x_test, or both")
+    if y is not None or np.ndim(groups):
+        raise InputError("y and groups are for x: the test points have y_test and groups_test")
+    # A column's name serves for the test points too.
+    groups, names = groups if groups_test is None else groups_test, ("x_test", "y_test")
+    test = as_points(x_test, y_test, groups, names=(*names, "groups_test"), **options)
+    return Samples(None, test.with_targets(options["targets"], "y_test"))
 
 
 class Context(OutputContext):
@@ -61,9 +101,8 @@ class Context(OutputContext):
         apply_fn: the model's function of `(params, batch)`, with any last softmax.
         params: the trained parameter tree.
         init_params: the initial one, or None.
-        n: the number of training points.
         key: the random key of any measure that needs one.
-        targets: their kind, as in `losses.Loss`: "classes", "values" or "labels".
+        targets: their kind, as in `losses.Loss`: "classes", "values", "labels" or "tokens".
 
     Examples:
         >>> x, y = np.float32([[1, 0], [0, 2]]), [0, 1]
@@ -76,8 +115,8 @@ class Context(OutputContext):
         self,
         apply_fn: ApplyFn,
         params: Params,
-        x: Any,
-        y: Any,
+        x: Any = None,
+        y: Any = None,
         init_params: Params | None = None,
         *,
         x_test: Any = None,
@@ -94,22 +133,29 @@ class Context(OutputContext):
         batch_size: int | None = None,
         statistics: Sequence[str] | None = None,
         progress: Progress | None = None,
+        guarded: Samples | None = None,
     ) -> None:
         self._margin = None if margin is None else _checks.real("margin", margin, 0)
         self._quantile = _checks.real("margin_quantile", margin_quantile, 0, 1, allow_low=True)
         kind = losses.declared_targets(loss)
-        self.points = as_points(x, y, groups, targets=kind).with_targets(kind)
-        self._classes = classes
-        self.test_points = test = as_test_points(
-            self.points, x_test, y_test, groups_test=groups_test, natural_repeats=True
+        given = x, y, groups, x_test, y_test, groups_test
+        train, test = self.samples = (
+            x if isinstance(x, Samples) else as_samples(*given, targets=kind)
         )
+        # The guards judge the points as the user has them, such as text and not its tokens.
+        self.guarded, self._classes = guarded or self.samples, classes
         if losses.needs_cap(loss, loss_cap):
-            loss_cap = losses.default_cap(self.points.y)
+            if not train:
+                raise InputError(
+                    "a cap may not be taken from the test points that are counted: give "
+                    "--loss_cap, or the training points too"
+                )
+            loss_cap = losses.default_cap(train.y)
         self._loss = losses.named(loss, loss_cap, smoothing)
         super().__init__(
             apply_fn,
             params,
-            self.points.x,
+            train.x if train else None,
             init_params,
             test_inputs=test.x if test else None,
             batch_size=batch_size,
@@ -128,10 +174,22 @@ class Context(OutputContext):
         kind: Targets = "classes"
         if self._classes is None:
             outputs = self._built(CheckedModel).outputs
-            kind = losses.kind_of_targets(self._loss, self.points.y, outputs)
-        self.points = self.points.with_targets(kind)
-        self.test_points = self.test_points and self.test_points.with_targets(kind, "y_test")
+            kind = losses.kind_of_targets(self._loss, self.samples.first.y, outputs)
+        named = zip(self.samples, ("y", "y_test"), strict=True)
+        self.samples = Samples(*(x.with_targets(kind, name) if x else None for x, name in named))
         return kind
+
+    @property
+    def points(self) -> Points:
+        """:meta private:"""
+        if not self.samples.train:
+            raise NotApplicable(NO_TRAINING_POINTS)
+        return self.samples.train
+
+    @property
+    def test_points(self) -> Points | None:
+        """:meta private:"""
+        return self.samples.test
 
     @property
     @once
@@ -140,7 +198,7 @@ class Context(OutputContext):
         if self._loss == zero_one:
             return zero_one
         loss = dataclasses.replace(self._loss, targets=self.targets)
-        return losses.for_model(loss, self.outputs, self.y)
+        return losses.for_model(loss, self.outputs, self.samples.first.y)
 
     @property
     def has_classes(self) -> bool:
@@ -154,6 +212,8 @@ class Context(OutputContext):
 
     def require_paired_outputs(self) -> None:
         """:meta private:"""
+        if self.targets == "tokens":
+            raise NotApplicable(_NOT_OF_TOKENS)
         # A user's loss may score a mean and a variance, or several quantiles, against one value.
         if not self.has_classes and self.outputs != self.y[0].size:
             raise NotApplicable("it needs one output for each of the target's values")
@@ -180,12 +240,22 @@ class Context(OutputContext):
         return self.classifier.outputs
 
     @property
+    def logits(self) -> np.ndarray:
+        """The function's outputs on the training points, of shape (n, outputs), as float64."""
+        if self.targets == "tokens":
+            raise NotApplicable(_NOT_OF_TOKENS)
+        return super().logits
+
+    @property
     @once
     def classes(self) -> np.ndarray:
         """The label of each class."""
         self.require_classes()
-        labels = [points.y for points in (self.points, self.test_points) if points]
-        return find_classes(labels, self.outputs, self._classes, indices_first=True)
+        labels = [points.y for points in self.samples if points]
+        classes, raw = self._classes, self.guarded.first.raw
+        if classes is None and raw is not None:
+            classes = raw.classes_for(self.outputs)
+        return find_classes(labels, self.outputs, classes, indices_first=raw is None)
 
     @property
     @once
@@ -208,18 +278,26 @@ class Context(OutputContext):
             natural_repeats: whether the user vouches for them, so that none counts.
 
         Returns:
-            Those among the training points and, if there are any, among the test points.
+            Those among the training points and among the test points, as far as there are any.
         """
-        arrays = [x for x in (self.inputs, self.test_inputs) if x is not None]
-        ids, *test_ids = row_ids(*arrays, natural_repeats=natural_repeats)
-        groups = self.points.groups
-        found = [find_repeats(ids, self.y, groups=groups, targets=self.targets)]
-        if test := self.test_points:
+        sets = self.guarded_points()
+        first, *second = row_ids(*(x.x for x in sets), natural_repeats=natural_repeats)
+        # The same picture or text is a copy under any label.
+        groups, y = sets[0].groups, [x.y if x.raw is None else None for x in sets]
+        found = [find_repeats(first, y[0], groups=groups, targets=self.targets)]
+        if second:
             seen = () if groups is None else groups
-            found.append(
-                find_repeats(test_ids[0], self.y_test, ids, test.groups, seen, self.targets)
-            )
+            found.append(find_repeats(second[0], y[1], first, sets[1].groups, seen, self.targets))
         return found
+
+    def guarded_points(self) -> list[Points]:
+        """:meta private:"""
+        # A document's targets are its own tokens, so it keeps the zeros that it came with.
+        return [
+            x if self.targets == "tokens" else dataclasses.replace(x, y=getattr(self, name))
+            for x, name in zip(self.guarded, ("y", "y_test"), strict=True)
+            if x
+        ]
 
     def score(self, name: str, x: Any, y: np.ndarray) -> PointScores:
         """Runs the function on any labelled points.
@@ -232,6 +310,12 @@ class Context(OutputContext):
         Returns:
             Each point's `losses`, and its `margins` or `predictions` where there are any.
         """
+        if self.targets == "tokens":
+            bits = bits_per_token(self, name, x, y)
+            _require_finite(name, bits)
+            return PointScores(self.loss.checked(bits))
+        if isinstance(x, Padded):
+            return self._score_outputs(name, self._per_point(name, x).astype(float), y)
         if self.loss.function == zero_one.function:
             found = self._per_point(name, x, _margins_and_errors, y)
             margins, errors = (column.astype(float) for column in found)
@@ -370,6 +454,8 @@ class Context(OutputContext):
         Returns:
             Its layers, and the steps between them.
         """
+        if self.targets == "tokens":
+            raise NotApplicable(_NOT_OF_TOKENS)
         self.progress("reading the layers", 0, 1)
         return read_graph(classifier, self._probe(classifier.batch_size))
 

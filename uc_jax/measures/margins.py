@@ -32,9 +32,8 @@ def _mean_loss(context: Context, on_test: bool, counted: str) -> Value:
     loss, mean = context.loss, context.mean_loss(on_test)
     if loss == zero_one and points.groups is None:
         return Value(mean, counted)
-    note = (
-        f"the {loss.words}{',' * (',' in loss.words)} on {len(points):,} {'test ' * on_test}points"
-    )
+    units = "test " * on_test + ("documents" if context.targets == "tokens" else "points")
+    note = f"the {loss.words}{',' * (',' in loss.words)} on {len(points):,} {units}"
     if points.groups is not None:
         note += f" in {len(pd.unique(points.groups)):,} groups of equal weight"
     if context.has_classes:
@@ -46,8 +45,8 @@ def _gap(context: Context) -> float:
     return _test_error(context).value - _train_error(context).value
 
 
-def _quantile(percent: int, context: Context) -> float:
-    return np.quantile(context.margins, percent / 100)
+def _quantile(percent: int, on_test: bool, context: Context) -> float:
+    return np.quantile(context.test_margins if on_test else context.margins, percent / 100)
 
 
 @once
@@ -85,15 +84,19 @@ GAP = Measure(
     cost=_PASS,
     needs="test data",
 )
-QUANTILES = tuple(
-    Measure(
-        f"margin_q{percent:02}",
-        functools.partial(_quantile, percent),
-        formula=f"the {percent}% quantile of the training margins $M$",
-        cost=_PASS,
-        source="Bartlett, Foster and Telgarsky 2017",
+# The latter stand in for the former where there are no training points.
+QUANTILES, TEST_QUANTILES = (
+    tuple(
+        Measure(
+            f"{'test_' * (points == 'test')}margin_q{percent:02}",
+            functools.partial(_quantile, percent, points == "test"),
+            formula=f"the {percent}% quantile of the {points} margins $M$",
+            cost=_PASS,
+            source="Bartlett, Foster and Telgarsky 2017",
+        )
+        for percent in (0, 1, 10, 25, 50, 75, 90)
     )
-    for percent in (0, 1, 10, 25, 50, 75, 90)
+    for points in ("training", "test")
 )
 CROSS_ENTROPY = Measure(
     "cross_entropy",

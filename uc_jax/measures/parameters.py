@@ -49,7 +49,7 @@ def _count(context: Context) -> Value:
 
 @once
 def _parametrisations(context: Context) -> Parametrisations:
-    return find_parametrisations(context.classifier, context.inputs[:1])
+    return find_parametrisations(context.classifier, context.any_inputs[:1])
 
 
 def _length(context: Context, start: Mapping[str, Any] | None = None, note: str = "") -> Value:

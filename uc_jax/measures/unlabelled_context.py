@@ -1,5 +1,6 @@
 """The parts of a `Context` that need no targets: the weights alone, and the outputs on inputs."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from uc_jax.data.inputs import Inputs, batches, in_memory
 from uc_jax.data.several import as_given, first_two, for_rows
 from uc_jax.measures.imported import require_same_as_source
 from uc_jax.measures.measure import REASONS, NotApplicable
+from uc_jax.measures.sequences import Padded, for_any_width, outputs_by_length
 from uc_jax.networks.frameworks import as_function
 from uc_jax.networks.function import (
     ApplyFn,
@@ -21,12 +23,16 @@ from uc_jax.networks.function import (
     batch_entries,
     default_batch_size,
     filled,
+    output_shape,
 )
+from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.mlp import Params
 
 Part = TypeVar("Part")
 AnyModel = TypeVar("AnyModel", bound=Model)
 Progress = Callable[[str, int, int], None]
+NO_TRAINING_POINTS = "it needs the training points"
+_SHORT = 16
 
 
 def once(compute: Callable[[Any], Part]) -> Callable[[Any], Part]:
@@ -138,21 +144,38 @@ class OutputContext(WeightContext):
         self,
         apply_fn: ApplyFn,
         params: Params,
-        inputs: Inputs,
+        inputs: Inputs | None,
         init_params: Params | None = None,
         *,
         test_inputs: Inputs | None = None,
         batch_size: int | None = None,
         **options: Any,
     ) -> None:
-        self.apply_fn, *trees = as_function(apply_fn, params, init_params, first_two(inputs))
+        self._inputs, self.test_inputs = inputs, test_inputs
+        # Any inputs serve to trace the function and to check it.
+        self.any_inputs: Any = inputs or test_inputs
+        self.apply_fn, *trees = _as_function(apply_fn, params, init_params, self.any_inputs)
         super().__init__(*trees, **options)
-        require_same_as_source(self.apply_fn, x=inputs, x_test=test_inputs)
-        self.inputs, self.test_inputs, self.n = inputs, test_inputs, len(inputs)
+        given = {"x": inputs, "x_test": test_inputs}
+        if self.takes_any_width:
+            given = {name: x and x.typical() for name, x in given.items()}  # type: ignore[attr-defined]
+        require_same_as_source(self.apply_fn, **given)
         batch_size = default_batch_size() if batch_size is None else batch_size
-        most = min(self.n, batch_entries() // math.prod(inputs.shape[1:]))
+        most = min(len(self.any_inputs), batch_entries() // math.prod(self.any_inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
         self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
+
+    @property
+    def inputs(self) -> Inputs:
+        """The training inputs, which are read a batch at a time."""
+        if self._inputs is None:
+            raise NotApplicable(NO_TRAINING_POINTS)
+        return self._inputs
+
+    @property
+    def n(self) -> int:
+        """The number of training points."""
+        return len(self.inputs)
 
     @property
     @once
@@ -177,16 +200,42 @@ class OutputContext(WeightContext):
         """The type that the function computes in, if that is coarser than float32."""
         return self.trained_model.rounding
 
+    @functools.cached_property
+    def takes_any_width(self) -> bool:
+        """:meta private:"""
+        if not isinstance(x := self.any_inputs, Padded):
+            return False
+        return bool(output_shape(self.apply_fn, self.params, first_two(x.cut(slice(2), 2))))
+
     def _built(self, kind: type[AnyModel]) -> AnyModel:
-        function = for_rows(self.apply_fn, self.inputs)
-        return kind(function, self.params, self._probe(self.batch_size), self._statistics)
+        if not isinstance(x := self.any_inputs, Padded):
+            function = for_rows(self.apply_fn, x)
+            return kind(function, self.params, self._probe(self.batch_size), self._statistics)
+        # Rows at their full width are dear, so it is checked on few.
+        probe = self._probe(min(self.batch_size, 4))
+        model = kind(for_any_width(self.apply_fn, x), self.params, probe, self._statistics)
+        fitting = max(2, int(batch_entries() // model.point_entries))
+        return model.batched(min(self.batch_size, fitting))
 
     def _per_point(self, name: str, x: Any, *read_and_columns: Any) -> Any:
         model = self.trained_model
+        if isinstance(x, Padded) and not read_and_columns:
+            return outputs_by_length(self, name, x)
         return model.per_point(self._batches(name, x, model.batch_size), *read_and_columns)
 
     def _probe(self, size: int) -> np.ndarray:
-        return filled(next(batches("x", self.inputs, size)), size)
+        name = "x" if self._inputs else "x_test"
+        return filled(next(batches(name, self.any_inputs, size)), size)
 
     def _batches(self, name: str, x: Any, size: int) -> Iterator[np.ndarray]:
         return self.tracked(f"a pass over {name}", batches(name, x, size), -(-len(x) // size))
+
+
+def _as_function(model: Any, params: Params, other: Params, x: Inputs) -> tuple[Any, ...]:
+    """`as_function`. PyTorch runs its example, so it gets short rows if it then takes long ones."""
+    if isinstance(x, Padded) and is_torch_module(model) and x.width > _SHORT:
+        with contextlib.suppress(_checks.InputError):
+            found = as_function(model, params, other, first_two(x.cut(slice(2), _SHORT)))
+            if output_shape(found[0], found[1], first_two(x)):
+                return found
+    return as_function(model, params, other, first_two(x))

@@ -87,6 +87,7 @@ class Model(NamedWeights):
 
     Attributes:
         batch_size: the number of points that run at once.
+        point_entries: a point's share of the entries of the largest value that it computes.
         rounding: the name of the dtype that the model computes in, if coarser than float32.
         tolerance: the relative error that rounding may cause.
     """
@@ -106,6 +107,7 @@ class Model(NamedWeights):
         self._programs: dict[Hashable, Callable[..., Any]] = {}
         values = [x.aval for step in _computations(self.trace(probe).jaxpr) for x in step.outvars]
         widest = max([1, *(value.size for value in values)])
+        self.point_entries = widest / len(probe)
         self.batch_size = min(len(probe), max(2, len(probe) * batch_entries() // widest))
         types = [jnp.finfo(value.dtype) for value in values if is_float(value)]
         coarsest = max([jnp.finfo("float32"), *types], key=lambda found: float(found.eps))
@@ -344,9 +346,35 @@ class MultiLabelClassifier(Classifier):
         self._require_both_signs(probe)
 
 
+class LanguageModel(Model):
+    """A `Model` that gives logits of shape (points, tokens, vocabulary).
+
+    Attributes:
+        outputs: the size of the vocabulary.
+    """
+
+    targets = "tokens"
+
+    def __init__(
+        self,
+        apply_fn: ApplyFn,
+        params: Params,
+        probe: np.ndarray,
+        statistics: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(apply_fn, params, probe, statistics)
+        shapes = [value.shape for value in self.trace(probe).out_avals]
+        if len(shapes) != 1 or len(shapes[0]) != 3 or shapes[0][0] != len(probe):
+            raise InputError(
+                f"for next_token the model must give logits of shape ({len(probe)}, tokens, "
+                f"vocabulary) for {len(probe)} documents, not {', '.join(map(str, shapes))}"
+            )
+        self.outputs = shapes[0][2]
+
+
 #: The class of model for each kind of `Loss.targets`.
-MODEL_FOR: Mapping[str, type[CheckedModel]] = {
-    kind.targets: kind for kind in (Classifier, MultiLabelClassifier, CheckedModel)
+MODEL_FOR: Mapping[str, Any] = {
+    kind.targets: kind for kind in (Classifier, MultiLabelClassifier, CheckedModel, LanguageModel)
 }
 
 
@@ -367,6 +395,15 @@ def trace(apply: Callable[..., Any], weights: Mapping[str, Any], x: Any) -> Clos
     """The jaxpr of a result of `of_weights` up to its logits, on a batch of the shape of `x`."""
     program = _traced(apply, list(weights.values()), x)
     return _retraced(found.function, program) if (found := find_logits(program)) else program
+
+
+def output_shape(apply_fn: ApplyFn, params: Params, x: Any) -> tuple[int, ...] | None:
+    """That of the function's output on a batch like `x`, or None if it fails in any way."""
+    weights = [in_native_order(leaf) for leaf in weight_leaves(params).values()]
+    try:
+        return trace_afresh(of_weights(apply_fn, params), weights, x).out_avals[0].shape
+    except Exception:
+        return None
 
 
 def default_batch_size() -> int:

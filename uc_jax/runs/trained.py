@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from uc_jax import InputError, _checks, networks
+from uc_jax import InputError, _checks, networks, pretrained
 from uc_jax._options import option, text_option
 from uc_jax.data.formats.arrays import existing, reading
 from uc_jax.data.points import as_points
@@ -20,6 +20,7 @@ from uc_jax.networks.function import MODEL_FOR, ApplyFn, is_float
 from uc_jax.networks.importing import is_torch_module, load_state
 from uc_jax.networks.importing.onnx_weights import in_places_of
 from uc_jax.networks.importing.source import after
+from uc_jax.networks.importing.torch_files import is_torch_file
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.plain import ACTIVATIONS
 from uc_jax.runs.checkpoints import without_extras
@@ -33,16 +34,20 @@ class NetworkFlags:
     """Where a trained network's architecture and weights are, and how it takes its inputs."""
 
     params: str = text_option(
-        "The trained weights: msgpack, Orbax, npz, safetensors, .eqx, or a run file of the sweep. "
-        "Not needed for an ONNX file, or a module that holds its weights."
+        "The trained weights: PyTorch's .pt, .pth, .bin or .ckpt, safetensors, msgpack, Orbax, "
+        "npz, .eqx, or a run file of the sweep. Not needed for an ONNX file, a Hugging Face model, "
+        "or a module that holds its weights."
     )
     init_params: str = text_option(
         "The weights at initialisation. Without them, distances are measured from zero."
     )
-    subtree: str = text_option("Where the weights are within those files, such as state/params.")
+    subtree: str = text_option(
+        "Where the weights are within those files, such as state/params or ema."
+    )
     model: str = text_option(
         "The network: file.onnx, file.py:name or module:name. The name is of a function from "
-        "(params, x) to outputs, or of a linen, nnx, Equinox or PyTorch module."
+        "(params, x) to outputs, or of a linen, nnx, Equinox or PyTorch module, its class or its "
+        "builder. Or hf:NAME, for a Hugging Face model by its name or its folder."
     )
     mlp: str = option(
         "", f"Use in place of --model for a plain MLP. Its activation: {', '.join(ACTIVATIONS)}."
@@ -100,7 +105,7 @@ class NetworkFlags:
 class LoadedNetwork(NamedTuple):
     """A loaded network, with its description for reports and its number of outputs."""
 
-    apply_fn: ApplyFn
+    apply_fn: Any
     params: Params
     init_params: Params | None
     description: str
@@ -118,13 +123,22 @@ def load_network(
 
     Args:
         given: the architecture and the weights files.
-        example: two inputs, already reshaped and scaled.
+        example: two inputs, already reshaped and scaled. With None the network is not run: a
+            module stays a module, as `bounds.report` takes it, and `outputs` is 0.
         statistics: the names of the arrays that are running statistics, as in `bounds.report`.
         model: the architecture, if `given.model` is empty.
         targets: what its outputs are scored against, as in `losses.Loss`.
     """
     given.check()
-    model, description = import_model(given.model) if given.model else model, given.model
+    if pretrained.is_hub_name(description := given.model):
+        hub = pretrained.load(given.model, "causal_lm" if targets == "tokens" else None)
+        hub.require_head()
+        if example is None:
+            trees = _with_own_weights(hub.module, given, None)[1:]
+            return LoadedNetwork(hub, *trees, description, 0)
+        model = hub.module
+    elif given.model:
+        model = import_model(given.model)
     if isinstance(model, Path) or holds_weights(model):
         apply_fn, params, initial = _with_own_weights(model, given, example)
     else:
@@ -136,6 +150,8 @@ def load_network(
         else:
             function = model if is_linen(model) else getattr(model, "apply", model)
             apply_fn = as_function(function, params, initial, example)[0]
+    if example is None:
+        return LoadedNetwork(apply_fn, params, initial, description, 0)
     rows = as_points(example, [0, 0]).x
     checked = MODEL_FOR[targets](for_rows(apply_fn, rows), params, rows[:], statistics)
     if is_linen(model):
@@ -184,8 +200,9 @@ def _with_own_weights(
         if path.lower().endswith(".onnx"):
             other = networks.from_onnx(existing(path), example)
             return in_places_of(imported, other) if imported else other[1]
-        if is_torch_module(model) and not (given.subtree or path.lower().endswith(".npz")):
-            return load_state(model, existing(path))
+        is_other = given.subtree or path.lower().endswith(".npz")
+        if is_torch_module(model) and (not is_other or is_torch_file(existing(path))):
+            return load_state(model, existing(path), given.subtree)
         if path.lower().endswith(".eqx") and (equinox := sys.modules.get("equinox")):
             with reading(file := existing(path), "this model's leaves", RuntimeError):
                 return equinox.tree_deserialise_leaves(file, model)
@@ -200,6 +217,8 @@ def _with_own_weights(
         apply_fn, own = imported
         trained, initial = (None if x is None else by_name(own, x) for x in (trained, initial))
         return apply_fn, trained or own, initial
+    if example is None:
+        return model, trained, initial
     # The import is then checked with the weights that are measured.
     if holds_weights(trained):
         model, trained = trained, None
