@@ -36,6 +36,8 @@ _KEPT_ENTRIES = 2**29
 # accelerator so many times more.
 _COMPILATION, _ACCELERATED = 2**36, 64
 _MASK = "attention_mask"
+# The least padded length, and the least that a text is cut to unasked.
+_SHORTEST, _NEVER_CUT = 16, 128
 
 
 class FrozenLayers:
@@ -127,7 +129,7 @@ class FrozenLayers:
             used.append(self._tokens_used(batch))
         _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
         rows, found = np.sort(first), np.empty((len(x), self.cut.width), np.float32)
-        lengths, done = self._padded_lengths(x, rows, np.concatenate(used)[rows]), 0
+        lengths, done = self._bucketed(x, rows, np.concatenate(used)[rows]), 0
         for length in np.unique(lengths).tolist():
             for part, values in self._batches(x, rows[lengths == length], length):
                 found[part], done = values, done + len(part)
@@ -136,6 +138,22 @@ class FrozenLayers:
         copies = np.flatnonzero(first[inverse] != np.arange(len(x)))
         found[copies] = found[first[inverse[copies]]]
         return found
+
+    def padded_lengths(self) -> list[int]:
+        """The lengths to pick from for a tail that works on every token, and else none.
+
+        They are powers of two, up to the model's own length or the longest that leaves room to keep
+        the prefix's values.
+        """
+        powers = range(_SHORTEST.bit_length() - 1, max(self.tokens - 1, 0).bit_length())
+        lengths = [*(2**power for power in powers), self.tokens]
+        try:
+            cut_at = {length: self._traced(length)[1] for length in lengths}
+        except InputError:
+            return []
+        if cuts.cost(cut_at[lengths[0]].tail) == cuts.cost(self.cut.tail):
+            return []
+        return [x for x in lengths if x <= _NEVER_CUT or not cut_at[x].is_forced]
 
     def _batches(self, x: Inputs, rows: np.ndarray, length: int) -> Any:
         """Yields batches of these rows, each with its values when it is padded to this length."""
@@ -165,7 +183,7 @@ class FrozenLayers:
             return np.zeros(len(batch), int)
         return self.tokens - (self._packing.unpacked(batch)[_MASK][:, ::-1] != 0).argmax(axis=1)
 
-    def _padded_lengths(self, x: Inputs, rows: np.ndarray, used: np.ndarray) -> np.ndarray:
+    def _bucketed(self, x: Inputs, rows: np.ndarray, used: np.ndarray) -> np.ndarray:
         """The length at which each of the rows runs: one of a few, if padding changes nothing."""
         whole = np.full(len(rows), self.tokens)
         if not self.tokens:

@@ -57,7 +57,10 @@ def guard_points(
     points, test = given[0], next(iter(given[1:]), None)
     x, others = as_inputs("x", points.x, missing=data.train.x.missing), {}
     groups, unlabelled = data.train.groups, data.unlabelled
-    find = functools.partial(find_repeats, targets=loss.targets)
+    # A picture or a text that is filed under two classes is a copy too.
+    find = functools.partial(
+        find_repeats, targets=loss.targets if data.train.raw is None else "none"
+    )
     x_test = [as_inputs("x_test", part.x, missing=x.missing) for part in given[1:]]
     ids, *test_ids = row_ids(x, *x_test, natural_repeats=natural_repeats)
     if test and data.test:
