@@ -340,6 +340,20 @@ def test_a_sentence_transformers_own_modules_are_run(copy_of):
         pretrained.Backbone(folder)(TEXTS)
 
 
+def test_the_encoder_of_a_sharded_t5_gives_the_features(copy_of):
+    folder = copy_of("text_encoder")
+    (folder / "model.safetensors").unlink()
+    config = hf.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    (module := hf.T5EncoderModel(config).eval()).save_pretrained(folder, max_shard_size=2500)
+    with torch.no_grad():
+        expected = module(torch.tensor([[2, 5, 3]])).last_hidden_state.mean(1)
+    found = pretrained.Backbone(folder)(["good", "a long film"])
+    np.testing.assert_allclose(found[:1], expected, atol=1e-4)
+    min(folder.glob("model-*")).unlink()
+    with pytest.raises(InputError, match="lacks the shard model-00001"):
+        pretrained.load(folder)
+
+
 def test_a_model_that_sees_its_padding_gets_none(tiny_models):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8}
     module = hf.FNetModel(hf.FNetConfig(vocab_size=64, pad_token_id=0, **sizes))
@@ -377,7 +391,7 @@ def test_image_features_follow_the_architecture(tiny_models):
 
 def test_batches_halve_when_memory_runs_out(tiny_models, monkeypatch):
     encoder, run = pretrained.Backbone(tiny_models("image_encoder")), pooling.of_images
-    expected = encoder.computed(GREY)
+    expected = encoder.using_store(keep=False)(GREY)
 
     def scarce(base, x):
         if len(x) > 3:

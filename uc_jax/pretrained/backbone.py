@@ -54,7 +54,6 @@ class Backbone:
     Attributes:
         pin: as for `HubModel`.
         is_from_hub: likewise.
-        takes: "text", "images", or "images or text".
         notes: a sentence for each call that cut some texts.
     """
 
@@ -73,7 +72,7 @@ class Backbone:
         # No hash covers all that a module in memory does, such as its hooks.
         self._keeps, self._checks = True, found.source is None
         self._inputs = Preprocessor(found.inputs, max_tokens, image_size)
-        self.takes, self.notes = " or ".join(found.inputs.kinds), self._inputs.notes
+        self.notes = self._inputs.notes
 
     def __call__(self, x: Any, progress: Callable[[int, int], None] | None = None) -> np.ndarray:
         """The features of `x`. Each distinct point is run once, or read from the store.
@@ -89,6 +88,11 @@ class Backbone:
         inverse, distinct = pd.factorize(np.array(hashes, object))
         first, copies = np.unique(inverse, return_index=True, return_counts=True)[1:]
         features, cut = np.zeros(0, np.float32), 0
+
+        def report(start: int, done: int) -> None:
+            if progress:
+                progress(start + done, len(first))
+
         with contextlib.ExitStack() as stack:
             # The model is loaded only if the store lacks something.
             runner = functools.cache(lambda: stack.enter_context(self._running()))
@@ -105,8 +109,7 @@ class Backbone:
                         store.remove(key)
                         kept = None
                 if kept is None:
-                    told = progress and (lambda done, at=start: progress(at + done, len(first)))
-                    kept = runner()(part, told)
+                    kept = runner()(part, functools.partial(report, start))
                     if self._keeps and len(first) >= _FEWEST_KEPT:
                         store.write(key, kept)
                 if not start:
@@ -114,11 +117,6 @@ class Backbone:
                 features[rows], cut = kept["features"], cut + int(kept["is_cut"] @ copies[rows])
         self._inputs.note_cut(cut, len(raw))
         return features if len(first) == len(raw) else features[inverse]
-
-    def computed(self, x: Any) -> np.ndarray:
-        """The features of `x` from the model itself. The store is neither read nor written."""
-        with self._running() as run:
-            return run(self._inputs.checked(x))["features"]
 
     def using_store(self, *, keep: bool = True, check: bool = False) -> Self:
         """A copy that shares the model.
@@ -215,8 +213,8 @@ class _Runner:
                 rest = rest[size:]
 
     def _features(self, batch: dict[str, np.ndarray]) -> np.ndarray:
-        count, parts = len(next(iter(batch.values()))), []
-        while (done := sum(map(len, parts))) < count:
+        count, parts = len(next(iter(batch.values()))), list[np.ndarray]()
+        while (done := sum(len(part) for part in parts)) < count:
             size = min(self.most_rows, count - done)
             try:
                 parts.append(self._forward({k: x[done : done + size] for k, x in batch.items()}))

@@ -43,7 +43,7 @@ def of_texts(base: Any, steps: list[Callable[..., Any]], tokens: dict[str, Any])
     if hasattr(base, "get_text_features"):
         output = base.get_text_features(**tokens)
         return getattr(output, "pooler_output", output)
-    encoder = base.get_encoder() if base.config.is_encoder_decoder else base
+    encoder = base.encoder if hasattr(base, "encoder") and hasattr(base, "decoder") else base
     features = steps[0](encoder(**tokens).last_hidden_state, tokens["attention_mask"])
     return functools.reduce(lambda x, step: step(x), steps[1:], features)
 

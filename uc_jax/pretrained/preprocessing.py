@@ -61,7 +61,8 @@ class InputFiles:
                 base = locate(adapter["base_model_name_or_path"], weights=False)
                 origin = dataclasses.replace(origin, base=base).of_inputs
         self.name, self.config, self.kinds = name, config, [takes]
-        self.source, self._given = (origin, None) if isinstance(origin, Source) else (None, origin)
+        self.source = origin if isinstance(origin, Source) else None
+        self._given: Any = None if self.source else origin
         if self.source:
             files = {"images": PROCESSOR, "text": TOKENIZER}
             self.kinds = [kind for kind in files if origin.files(files[kind])]
