@@ -23,8 +23,8 @@ _ASSUMED = (
 )
 _UNSEEN = "It assumes that the model never saw the test points."
 _PUBLIC = (
-    "It assumes that the model never saw the test points. For a pretrained model nobody can check "
-    "that, and public test sets are often in its training data."
+    f"{_UNSEEN} For a pretrained model nobody can check that, and public test sets are often in "
+    "its training data."
 )
 
 
@@ -56,7 +56,7 @@ def assemble(
         fields["n"] = context.cached(examine_test_points, assumed)[0].units
         if is_public or not train:
             fields["caveat"] = _PUBLIC if is_public else _UNSEEN
-            facts["assumed"] += f". {fields['caveat']}" * is_public
+            facts["assumed"] += f". {fields['caveat']}"
     if valued & {bound.name for bound in CLASS_CERTIFICATES}:
         fields |= _by_class(context, assumed)
     tested = on_test and context.has_computed("test_losses")
@@ -92,7 +92,7 @@ def no_better_than_a_constant(context: Context, on_test: bool) -> str:
         # On few documents, the tokens' own frequencies are hard to beat.
         constant = math.log2(context.outputs)
         other = "its outputs may not be logits for the next token, or the tokens"
-    if own < constant * (1 - 0.01 * (context.targets == "tokens")) or own == context.loss.lower:
+    if own < constant or own == context.loss.lower:
         return ""
     return (
         f"THE {'TEST' if on_test else 'TRAINING'} LOSS OF {own:.4g} IS NO BETTER THAN A "

@@ -14,6 +14,7 @@ from uc_jax.data.raw import Encoder, Images, Texts
 from uc_jax.data.several import packing_of
 from uc_jax.measures.context import Samples
 from uc_jax.measures.sequences import Padded
+from uc_jax.networks.function import MAX_WEIGHTS
 from uc_jax.networks.mlp import Params
 
 
@@ -64,6 +65,7 @@ def prepare(
             raise InputError(f"{hub.name} is a language model: give --loss=next_token")
         hub.require_head()
         model, keys = hub.module, (IDS, MASK)
+        _checks.at_most("the number of weights", model.num_parameters(), MAX_WEIGHTS)
         facts["model"] = hub.name + (f" at {hub.pin['revision']}" if hub.is_from_hub else "")
         if first.raw is not None or (hub.inputs.takes == "images" and not packing_of(first.x)):
             size = image_format and image_format.size
