@@ -87,9 +87,9 @@ def pixels_of(grey, size):
     return ((np.array(resized) / 255 - MEAN) / STD).transpose(0, 3, 1, 2).astype(np.float32)
 
 
-def save_adapter(base, folder):
+def save_adapter(base, folder, layer="query"):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"], init_lora_weights=False)
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=[layer], init_lora_weights=False)
     module = peft.get_peft_model(pretrained.load(base, outputs=3, seed=7).module, config).eval()
     module.save_pretrained(folder, save_embedding_layers=False)
     return module
@@ -230,6 +230,12 @@ def test_an_adapter_brings_its_head_and_is_not_vouched_for(on_hub, tmp_path):
     plain, adapted = (pretrained.Backbone(x)(TEXTS[:3]) for x in ("owner/tiny", model.name))
     assert not np.allclose(plain, adapted, atol=1e-3)
     np.testing.assert_allclose(pretrained.Backbone(saved)(TEXTS[:3]), adapted, atol=1e-6)
+
+
+def test_an_adapters_classes_are_those_of_its_last_layer(tiny_models, tmp_path):
+    save_adapter(tiny_models("classifier"), tmp_path, "q_lin")
+    model = pretrained.load(tmp_path)
+    assert (len(model.labels), model.untrained) == (3, ())
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ _TASKS = {
     "causal_lm": r"ForCausalLM|LMHeadModel|CAUSAL_LM",
     "encoder": "",
 }
-_HEAD = re.compile(r"(classifier|score)(\.out_proj|\.\d+)?\.weight$")
+_HEAD = re.compile(r"(^|\.)(classifier|score)(\.out_proj|\.\d+)?\.weight$")
 
 
 class _Loaded(NamedTuple):
