@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import flax
 import jax
 import numpy as np
 import pandas as pd
@@ -218,6 +219,7 @@ def test_the_built_in_network_takes_a_folder_of_images(paths):
         ("--backbone=ENCODER --sizes=100", "for the spheres"),
         ("--backbone=ENCODER --image_mean=0.5", "give only --image_size"),
         ("--backbone=ENCODER --loss=top_5", "top"),
+        ("--backbone=ENCODER --loss=next_token", "uc-jax bounds"),
         ("--backbone=ENCODER --scaling_points=500", "scaling_points"),
         ("--trainable=auto", "give that as --model"),
     ],
@@ -232,3 +234,18 @@ def test_what_does_not_combine_is_refused_before_the_features(
     monkeypatch.setattr(pretrained.Backbone, "__call__", few)
     flags = flags.replace("ENCODER", str(tiny_models("text_encoder")))
     assert words in refusal(f"{TEXT} --pretrained {flags}", capsys)
+
+
+def test_a_linen_models_file_is_kept_and_verified_with_no_drawn_network(capsys):
+    Path("net.py").write_text("from uc_jax import networks\nnet = networks.MLP(width=4)\n")
+    exec(Path("net.py").read_text(), names := {})
+    x = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    np.savez("data.npz", x=x, y=x[:, 0] > 0)
+    Path("w.msgpack").write_bytes(flax.serialization.to_bytes(names["net"].init(KEY, x)))
+    given = "--data=data.npz --model=net.py:net --params=w.msgpack"
+    assert run(f"{given} {FLAGS} --trainable=Dense_1/* --pretrained --candidates=0") == 0
+    assert all("Dense_1" in name for name in np.load("out/posterior.npz"))
+    assert run(f"--verify=out {given}") == 0
+    assert "--pretrained" in refusal(f"--verify=out {given} --nopretrained", capsys)
+    edit(lambda x: x["design"].pop("vouched_by"))
+    assert run(f"--verify=out {given}") == 1

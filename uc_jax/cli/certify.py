@@ -3,39 +3,34 @@
 import dataclasses
 import functools
 import secrets
-from pathlib import Path
 from typing import Any
 
 from absl.flags import FlagValues
 
-from uc_jax import InputError, experiments, figures, pretrained
+from uc_jax import experiments, figures, pretrained
 from uc_jax._keys import identity_key
 from uc_jax._options import option, text_option
 from uc_jax.bounds.table import rounded_up
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.data.formats.arrays import existing
 from uc_jax.data.points import as_points
 from uc_jax.data.several import first_two
 from uc_jax.experiments.certify.curve import curve_folder
 from uc_jax.experiments.certify.run import certify_files, save_and_tidy
 from uc_jax.experiments.certify.stored import CHANGEABLE, read_for_verification
-from uc_jax.networks.importing import is_torch_module, load_state
 from uc_jax.pac_bayes import Certified, export
 from uc_jax.pac_bayes.folder import OUTPUTS
 from uc_jax.pac_bayes.fresh import has_weights
 from uc_jax.pac_bayes.summary import summarise
-from uc_jax.runs.checkpoints import without_extras
-from uc_jax.runs.trained import NetworkFlags, load_own_network
-from uc_jax.runs.user_code import import_loss, import_model, is_linen
-from uc_jax.runs.weights import load_variables, load_weights
+from uc_jax.runs.trained import NetworkFlags, load_network, load_own_network
+from uc_jax.runs.user_code import import_loss, import_model
 from uc_jax.storage.destination import Destination
 
 # The flags that describe a trained network of the user's, besides --model.
 _TRAINED = {field.name for field in dataclasses.fields(NetworkFlags)} - {"model"}
 _WITH_VERIFY = {"verify", "data", "test_data", "model", "drawn_model", "unlabelled", "loss"}
 _WITH_VERIFY |= {"backbone"}
-_WEIGHTS = {"params", "subtree"}
+_WEIGHTS = {"params", "subtree", "mlp", "mlp_layout"}
 _NEEDS_UNLABELLED = "without --unlabelled, which certifying your own network needs"
 _NEEDS_A_USE = f"{_NEEDS_UNLABELLED}, or --trainable, which keeps weights that never saw the points"
 
@@ -72,9 +67,10 @@ def run(values: FlagValues) -> int:
     if config.unlabelled:
         given.check()
     architecture = given.drawn_model or ("" if config.unlabelled else given.model)
-    model = import_model(architecture) if architecture else None
     if given.params and not config.unlabelled:
-        model = _with_weights(model, given)
+        model = _with_weights(given)
+    else:
+        model = import_model(architecture) if architecture else None
     loss = import_loss(config.loss)
     if out is None:
         # The file that a folder names is never imported.
@@ -133,20 +129,12 @@ def _refuse_unused(
     flags.refuse(typed & {"init_params"}, "here: nothing of your own network enters the prior")
 
 
-def _with_weights(model: Any, given: _Flags) -> Any:
-    """A PyTorch module with the weights of `--params`, or any other model paired with them."""
-    if model is None or isinstance(model, Path):
-        raise InputError("--params needs its architecture, as --model=file.py:name or hf:NAME")
-    if pretrained.is_hub_name(model):
-        hub = pretrained.load(model)
-        module = load_state(hub.module, existing(given.params), given.subtree)
-        return dataclasses.replace(pretrained.of(module), inputs=hub.inputs)
-    if is_torch_module(model):
-        return load_state(model, existing(given.params), given.subtree)
-    if is_linen(model):
-        return model, load_variables(given.params, given.subtree)
-    tree = load_weights(given.params, given.subtree)
-    return model, without_extras(tree) if has_weights(model) else tree
+def _with_weights(given: _Flags) -> Any:
+    """A module that holds the weights of `--params`, or else the model paired with them."""
+    model, weights, *_ = load_network(given, None)
+    if isinstance(model, pretrained.HubModel) and has_weights(weights):
+        return dataclasses.replace(pretrained.of(weights), inputs=model.inputs)
+    return weights if has_weights(weights) else (model, weights)
 
 
 def _trained(given: _Flags, files: dict[str, Any]) -> Any:

@@ -154,8 +154,8 @@ def training(stored: Certified) -> Figure:
     if found and found.test_error is not None:
         label = f"test {noun}, {rounded(found.test_error)}"
         errors.axhline(found.test_error, color=GREY, linestyle=":", label=label)
-    floor = min(history["error"].min(), 0)
-    errors.set(xlabel="step", ylabel=f"randomised predictor's {noun}", ylim=(floor, None))
+    floor, gap = min(history["error"].min(), 0), "\n" if " " in noun else " "
+    errors.set(xlabel="step", ylabel=f"randomised predictor's{gap}{noun}", ylim=(floor, None))
     errors.legend()
     divergence.plot(history["kl"], color=GREEN)
     divergence.set(xlabel="step", ylabel="KL from the prior, in nats", ylim=(0, None))

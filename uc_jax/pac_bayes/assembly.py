@@ -12,7 +12,7 @@ from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.given_data import GivenData
-from uc_jax.pac_bayes.input_form import InputForm, fingerprint_of
+from uc_jax.pac_bayes.input_form import fingerprint_of
 from uc_jax.pac_bayes.loss_fingerprint import fingerprint_of_loss
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import TrainedPosterior
@@ -53,7 +53,7 @@ def assemble(
         classes=None if problem.classes is None else problem.classes.tolist(),
         config=problem.settings,
         design=problem.design,
-        form=InputForm.of(data.sample, problem.points.x.shape[1:] if has_own_features else None),
+        form=problem.form,
         data_digest=data.digest,
         environment=describe_environment(),
         model=model and (model.apply_fn, problem.params),

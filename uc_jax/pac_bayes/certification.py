@@ -229,7 +229,7 @@ def certify(
     given.require_vouched(settings.pretrained)
     if patterns:
         require_vouched(given.model, settings.pretrained)
-    data = data.with_encoder(given.encoder)
+    data = data.with_encoder(given.encoder, built_in=apply_fn is None)
     inputs, frozen = data.sample.x, None
     if patterns:
         frozen = freeze(
@@ -298,13 +298,17 @@ def certify(
     return dataclasses.replace(result, given_model=given, form=form)
 
 
-def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
-    """Refuses what no bound covers for this loss."""
-    if str(loss.targets) == "tokens":
+def refuse_tokens(targets: str | None) -> None:
+    if targets == "tokens":
         raise InputError(
-            f"certify trains no language model: for the {loss.name} loss of one as it is, give "
+            "certify trains no language model: for the next_token loss of one as it is, give "
             "documents that it has not seen to uc-jax bounds --test_data"
         )
+
+
+def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> None:
+    """Refuses what no bound covers for this loss."""
+    refuse_tokens(loss.targets)
     if own_network is not None and loss != zero_one:
         raise InputError(
             "your own network is certified by how often its class differs from a drawn one's, "

@@ -41,9 +41,13 @@ def stored_arrays(result: "Certified") -> dict[str, np.ndarray]:
     given, design = result.given_model, result.design
     if design.features == "backbone" and design.hidden is not None:
         return _dense_layers(result)
-    if not (given and is_torch_module(given.module)) or result.transform.scale is not None:
+    if not (given and is_torch_module(given.module)):
         return {}
-    tensors = state_dict(result, given).items()
+    try:
+        tensors = state_dict(result, given).items()
+    except InputError:
+        # The certificate stands without it, and `state_dict` says why.
+        return {}
     state = {name: from_tensor(x) for name, x in tensors if hasattr(x, "detach")}
     if not given.frozen:
         return state

@@ -29,6 +29,7 @@ from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
 from uc_jax.pac_bayes.disintegrated import NETWORKS, DrawnCertificate
 from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
+from uc_jax.pac_bayes.given_model import describe_sources
 from uc_jax.pac_bayes.input_form import InputForm
 from uc_jax.pac_bayes.problem import features_of
 from uc_jax.pac_bayes.settings import Settings
@@ -132,6 +133,8 @@ def _write(result: "Certified", folder: Path) -> None:
     }
     if later:
         summary |= {"design": later, "loss_fingerprint": result.loss_fingerprint}
+    if result.design.encoder or result.design.trainable:
+        summary["form"] = {name: getattr(result.form, name) for name in ("point", "raw", "column")}
     if result.drawn and result.draw:
         head, recipe = result.draw.head_posterior, result.form.recipe
         files["drawn"] = weight_leaves(result.drawn_params)
@@ -148,7 +151,7 @@ def _write(result: "Certified", folder: Path) -> None:
             "recipe": recipe and dataclasses.asdict(recipe),
             "features_shape": result.form.features_shape,
             "fingerprint": result.fingerprint,
-        } | ({"column": result.form.column} if result.form.column else {})
+        }
         if exported := export.stored_arrays(result):
             with atomic_write(folder / export.FILE) as file:
                 # transformers asks for the format.
@@ -221,12 +224,13 @@ def read_fields(
                     int(draw["head"]),
                     CorrelatedGaussian(**head) if head else None,
                 ),
-                "form": InputForm(
-                    draw["point"], recipe, draw.get("features_shape"), draw.get("column", "")
-                ),
+                "form": InputForm(draw["point"], recipe, draw.get("features_shape")),
                 "fingerprint": draw.get("fingerprint"),
                 "comparison_digest": draw["comparison_digest"],
             }
+        fields["form"] = fields["form"]._replace(**summary.get("form", {}))
+        # Malformed pins fail here, with the folder's name.
+        describe_sources(design)
         if "own_network" in summary:
             fields["own_network"] = _parsed(OwnNetworkCertificate, summary["own_network"])
     return fields

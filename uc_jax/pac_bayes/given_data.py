@@ -67,13 +67,16 @@ class GivenData(NamedTuple):
     def parts(self) -> dict[str, Points]:
         return {"x": self.train} | ({"x_test": self.test} if self.test else {})
 
-    def with_encoder(self, encoder: Encoder | None) -> "GivenData":
+    def with_encoder(self, encoder: Encoder | None, *, built_in: bool) -> "GivenData":
         """The same data, of which only the sample is encoded as yet."""
         if encoder is None:
             return self
         if self.own_network:
             raise InputError(_ONLY_NUMBERS)
-        return self._replace(encoder=encoder, sample=self.train.take(slice(8)).encoded(encoder))
+        # The built-in network takes any width, so a backbone whose features are kept need not run.
+        is_open = built_in and isinstance(encoder, pretrained.Backbone)
+        encode: Any = (lambda x: np.zeros((len(x), 1), np.float32)) if is_open else encoder
+        return self._replace(encoder=encoder, sample=self.train.take(slice(8)).encoded(encode))
 
     def encoded(self, progress: StageProgress | None) -> "GivenData":
         """The same data with the model's inputs, which may take long."""

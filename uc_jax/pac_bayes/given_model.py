@@ -1,31 +1,27 @@
 """The model that `certify` is given, and what turns raw images or text into its inputs."""
 
-import contextlib
 import dataclasses
 import math
 import os
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
 
 from uc_jax import pretrained
 from uc_jax._checks import InputError
+from uc_jax.bounds.image_fit import fitted_format
 from uc_jax.data.formats.columns import column_key
 from uc_jax.data.image_format import FIRST, LAST, ImageFormat, image_size
 from uc_jax.data.labels import find_classes
 from uc_jax.data.points import Points
 from uc_jax.data.raw import Images, Texts, as_raw
-from uc_jax.networks.frameworks import as_function
+from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.importing import is_torch_module
-from uc_jax.networks.importing.source import source_of
-from uc_jax.networks.importing.torch_module import copied
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.design import Design
-from uc_jax.pac_bayes.fresh import untrained
-from uc_jax.pac_bayes.trainable import Frozen, refusal, require_vouched
+from uc_jax.pac_bayes.trainable import Frozen, refusal
 
 # The side to which the built-in network's images are resized, unless a size is given.
 SIDE = 32
@@ -65,8 +61,8 @@ class GivenModel(NamedTuple):
 
     def require_vouched(self, by_user: bool) -> None:
         """Refuses kept weights that may have seen the points."""
-        if self.frozen:
-            require_vouched(self.model, by_user)
+        if self.frozen and self.frozen.vouched_by == "user" and not by_user:
+            raise refusal("the model's own weights")
         if self.backbone and not (by_user or self.backbone.is_from_hub):
             raise refusal(f"the weights of the backbone {self.backbone.name}")
 
@@ -88,10 +84,14 @@ class GivenModel(NamedTuple):
 
         The names of its classes count only if its weights are `kept`.
         """
+        labels, has_classes = [part.y for part in parts], parts[0].targets == "classes"
         if not (hub := self.hub):
+            if kept and has_classes and pretrained.is_hub_model(self.model):
+                # It takes numbers, so it needs no tokenizer.
+                named = pretrained.of(self.model, preprocessor=())
+                classes = named.classes_for(np.concatenate(labels), classes, new_head=True)
             return self, classes
-        if parts[0].targets == "classes" and (kept or hub.source):
-            labels = [part.y for part in parts]
+        if has_classes and (kept or hub.source):
             if kept:
                 found = hub.classes_for(np.concatenate(labels), classes, new_head=True)
             else:
@@ -170,23 +170,12 @@ def _format_for(model: Any, params: Params, points: Points, form: ImageFormat) -
     """`form`, with what it leaves open chosen to suit the images and the model."""
     if model is None:
         return dataclasses.replace(form, size=form.size or SIDE).fitted(points.given)
-    is_first = is_torch_module(model) or isinstance(model, str | os.PathLike) or source_of(model)
-    first, *others = form.choices(points.given, FIRST if is_first else LAST)
-    images = points.take(slice(2)).given
-    fitting = (x for x in (first, *others) if others and _takes(model, params, x(images)[:]))
-    return next(fitting, first)
-
-
-def _takes(model: Any, params: Params, batch: np.ndarray) -> bool:
-    with contextlib.suppress(Exception):
-        if is_torch_module(model):
-            copied(model).float().eval()(sys.modules["torch"].tensor(batch))
-        elif params is None:
-            jax.eval_shape(*untrained(jax.random.key(0), model, batch, pretrained=True), batch)
-        else:
-            jax.eval_shape(*as_function(model, params, None, batch)[:2], batch)
-        return True
-    return False
+    # An array's images all have one form.
+    images = Images.of_array(points.take(slice(1)).given) if points.raw is None else points.raw
+    if isinstance(model, str | os.PathLike) or (params is None and not holds_weights(model)):
+        # An ONNX file and a linen module run only once their inputs are known.
+        return form.fitted(images, FIRST if isinstance(model, str | os.PathLike) else LAST)
+    return fitted_format(model, params, cast(Images, images), form, are_counted=True)[0]
 
 
 def column_of(name: str, x: Any, column: str = "") -> Any:
@@ -203,15 +192,18 @@ def column_of(name: str, x: Any, column: str = "") -> Any:
     return x[names[0]]
 
 
-def new_inputs(encoder: Any, x: Any, column: str) -> Any:
-    """The model's inputs for new raw ones, of which there may be a single one."""
+def new_inputs(encoder: Any, x: Any, kind: str, column: str) -> Any:
+    """The model's inputs for new raw ones of this `kind`, of which there may be a single one."""
     name = "the new data"
-    if isinstance(x, str | os.PathLike) or hasattr(x, "getpixel"):
-        x = [x]
+    if kind == "images" and isinstance(x, str | Path) and Path(x).is_dir():
+        raise InputError(f"{x} is a folder: give data.load_unlabelled(folder), or its paths")
+    x = [x] if isinstance(x, str | Path) or hasattr(x, "getpixel") else x
     raw = as_raw(x := column_of(name, x, column), name)
-    # The encoder tells a text from a path better than the string's ending does.
+    # The certificate tells a text from a path better than the string's ending does.
     if raw is not None and raw is not x and isinstance(next(iter(x)), str):
-        raw = (Texts if getattr(encoder, "takes", "") == "text" else Images)(x, name)
+        raw = (Texts if kind == "texts" else Images)(x, name)
+    if getattr(raw, "kind", "images") != kind:
+        raise InputError(f"this network was certified on {kind}: give a list of those")
     if isinstance(encoder, pretrained.Backbone):
         encoder = encoder.using_store(keep=False)
     return encoder(x if raw is None else raw)
@@ -219,11 +211,16 @@ def new_inputs(encoder: Any, x: Any, column: str) -> Any:
 
 def describe_sources(design: Design) -> list[tuple[str, str]]:
     """A summary's lines on the preprocessing, and on what pins the kept weights."""
-    lines = [("inputs", pretrained.describe_encoder(design.encoder))] if design.encoder else []
-    if pin := design.hub_model:
-        revision = f" at revision {pin['revision']}" if pin["revision"] else ""
-        weights = f", with weights of SHA-256 {pin['weights'][:16]}" * bool(design.trainable)
-        lines.append(("model", f"{pin['name']}{revision}{weights}"))
+    encoder = design.encoder or {}
+    lines = [("inputs", pretrained.describe_encoder(encoder))] if encoder else []
+    if encoder.get("kind") == "image_format":
+        form = ImageFormat.read(encoder)
+        scaling = f"in [0, 1], less {list(form.mean)} and divided by {list(form.std)}"
+        lines.append(("pixels", f"{'grey' if form.grey else 'RGB'}, {form.layout}, {scaling}"))
+    for name, pin in ("backbone", encoder.get("pin")), ("model", design.hub_model):
+        if pin and "weights" in pin:
+            revision = f" at revision {pin['revision']}" if pin["revision"] else ""
+            lines.append((name, f"{pin['name']}{revision}, with SHA-256 {pin['weights'][:16]}"))
     if design.trainable:
         kept = f"the others are frozen, with SHA-256 {design.frozen_digest[:16]}"
         lines.append(("trainable", f"{', '.join(design.trainable)}; {kept}"))

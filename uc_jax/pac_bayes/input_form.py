@@ -31,12 +31,14 @@ class InputForm(NamedTuple):
             name "", and a tuple's parts have the names "[0]", "[1]" and so on.
         recipe: how a table's columns become the inputs, if the points had columns.
         features_shape: the shape of one point after a feature map of the caller's, if there is one.
-        column: the name of the column that raw inputs came from, if it is known.
+        raw: "images" or "texts", if an encoder turns those into the points.
+        column: the name of the column that they came from, if it is known.
     """
 
     point: dict[str, Any]
     recipe: Recipe | None = None
     features_shape: Sequence[int] | None = None
+    raw: str = ""
     column: str = ""
 
     @classmethod

@@ -29,6 +29,7 @@ from uc_jax.pac_bayes.design import Design, FeatureMap, feature_map
 from uc_jax.pac_bayes.disagreement import Comparison, compare, own_classifier
 from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.guards import SECOND_PRIOR_NATS, Findings, guard_points, trusted_prior
+from uc_jax.pac_bayes.input_form import InputForm
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
 from uc_jax.pac_bayes.settings import Settings
@@ -86,6 +87,7 @@ class Problem(NamedTuple):
         target_scale: the size of a typical target about its centre, from the prior's split or
             else from the loss's cap.
         prior_groups: the group of each of `prior_points`, numbered from 0, if there are groups.
+        form: what new inputs must look like.
     """
 
     design: Design
@@ -108,6 +110,7 @@ class Problem(NamedTuple):
     units: int
     target_scale: float
     prior_groups: np.ndarray | None
+    form: InputForm
 
     def standardised(self) -> "Problem":
         """The same problem for work in float32, with targets and a loss for the raw outputs."""
@@ -201,6 +204,7 @@ def build_problem(
     if frozen or (data.encoder and not model):
         # Labels that do not fit are refused before the long work on the inputs.
         classes = _fitting_classes(data, frozen, loss, classes)
+    raw = "" if not data.encoder else getattr(data.train.raw, "kind", "images")
     encoder, data = data.encoder, data.encoded(progress)
     notes += getattr(encoder, "notes", [])
     _require_same_as_sources(data, design, model)
@@ -259,6 +263,7 @@ def build_problem(
         loss=losses.describe(loss),
         targets=targets,
     )
+    form = InputForm.of(data.train, points.x.shape[1:] if design.features == "own" else None)
     return Problem(
         design,
         settings,
@@ -280,6 +285,7 @@ def build_problem(
         count_units(len(split.bound), None if groups is None else groups[split.bound]),
         float(scale.max()),
         None if groups is None else pd.factorize(groups[split.prior])[0],
+        form._replace(raw=raw),
     )
 
 
@@ -351,7 +357,8 @@ def _transformed(
     if design.fills_missing:
         inputs = [transform.completed(x) for x in inputs]
     inputs = transform.scale_and_rotate(inputs)
-    is_too_wide = transform.indicated is not None and inputs[0].shape[1] > transforms.MAX_ROTATED
+    is_new_width = transform.indicated is not None or design.features == "backbone"
+    is_too_wide = is_new_width and inputs[0].shape[1] > transforms.MAX_ROTATED
     if design.rotate and not is_too_wide:
         axes = transforms.rotation_for(inputs[0], True if rotation is None else rotation)
         transform = transform._replace(rotation=axes)

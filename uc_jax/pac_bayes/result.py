@@ -372,7 +372,7 @@ class Certified:
     def _by_name(self, x: Any) -> Any:
         """Raw inputs as the model's, or a frame as an array, by the training table's recipe."""
         if self.design.encoder:
-            return new_inputs(self.encoder, x, self._column)
+            return new_inputs(self.encoder, x, self.form.raw, self._column)
         if not hasattr(x, "columns"):
             return x
         recipe = self.form.recipe

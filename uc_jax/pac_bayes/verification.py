@@ -81,7 +81,7 @@ def verify(
     given.require_vouched(settings.pretrained)
     # Features from an earlier run are compared with the model's, on a random sample.
     backbone = given.backbone and given.backbone.using_store(check=True)
-    data = data.with_encoder(backbone or given.encoder)
+    data = data.with_encoder(backbone or given.encoder, built_in=given.model is None)
     problem = _rebuilt(stored, given, data, settings, loss, progress)
     require_same_loss(stored.loss_fingerprint, problem)
     prior, posterior = (_trained_part(x, problem) for x in (stored.prior, stored.posterior))
@@ -150,7 +150,7 @@ def _own_model(
     if given.frozen:
         return OwnModel.tail_of(given.frozen)
     example, transform = first_two(data.sample.x), stored.transform
-    example = example if is_identity(transform) else transform(example)
+    example = example if is_identity(transform) or given.model is None else transform(example)
     function = stored_function(stored, given, example, pretrained=settings.pretrained)
     if not function:
         return None

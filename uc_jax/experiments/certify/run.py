@@ -18,6 +18,7 @@ from uc_jax.experiments.certify.config import SPHERES, CertifyConfig
 from uc_jax.experiments.sweep.sources import sphere_points
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pac_bayes import Certified, checkpoints
+from uc_jax.pac_bayes.certification import refuse_tokens
 from uc_jax.pac_bayes.design import Seeds, default_widths
 from uc_jax.pac_bayes.folder import OUTPUTS, require_room, save_certificate
 from uc_jax.pac_bayes.given_model import refuse_conflicts
@@ -117,6 +118,7 @@ def certify_files(
     is_pair = config.trainable and isinstance(model, tuple) and not holds_weights(model)
     model, params = model if is_pair else (model, None)
     targets = config.check_loss(loss) or ("classes" if config.classes else None)
+    refuse_tokens(targets)
     files = read_files(config, targets, missing=model is None)
     settings = dataclasses.replace(config, natural_repeats=has_natural_repeats(config))
     hidden = None if config.hidden == (-1,) else config.hidden
