@@ -8,7 +8,7 @@ from absl import flags
 # The few flags that most runs of each command need.
 MAIN = {
     "bounds": "model params init_params data test_data out",
-    "certify": "data test_data loss model backbone delta out",
+    "certify": "data test_data loss model backbone out",
     "study": "data model measures seeds dry_run out",
     "reproduce": "out seeds cores",
     "surrogate": "learner label_noise decay noise trials out",
@@ -63,7 +63,7 @@ GROUPS = {
         "Images and text": "max_tokens image_size image_layout image_mean image_std image_channels",
         "The prior": "prior prior_fraction prior_steps prior_learning_rate scaling_points rotate",
         "Training the posterior": "steps batch_size learning_rate root_seed",
-        "The certificate": "draws candidates attempt design_bits",
+        "The certificate": "delta draws candidates attempt design_bits",
         "Assumptions that you vouch for": "natural_repeats pretrained",
         "Certifying a network that you trained": f"unlabelled params init_params {_WEIGHTS}",
         "Checking a stored certificate": "verify",

@@ -37,7 +37,7 @@ from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem, features_
 from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
-from uc_jax.pac_bayes.trainable import freeze, patterns_of, require_vouched
+from uc_jax.pac_bayes.trainable import patterns_of
 from uc_jax.pac_bayes.transforms import InputTransform
 
 # Of one layer's activations in a training step: 8 GB, and its gradient as much again.
@@ -139,7 +139,8 @@ def certify(
             on disk for the next run. The built-in network is then linear by default.
         trainable: globs of the names of the weights that get a posterior, or "auto" for those with
             `requires_grad`. The model's other weights stay as they are, and cost no nats.
-        max_tokens: how many of a text's first tokens are read.
+        max_tokens: how many of a text's first tokens are read. Where a trainable layer reads every
+            token, the default is a power of two that suits the texts, for up to 2 nats.
         image_size: the side, or the height and the width, that images are resized to. By default
             it is a Hugging Face model's own, or 32 for image files and the built-in network.
         image_format: how images become the inputs of a model that brings no processor.
@@ -228,20 +229,12 @@ def certify(
     given, classes = given.for_targets([*data.parts.values()], classes, kept=bool(patterns))
     given.require_vouched(settings.pretrained)
     if patterns:
-        require_vouched(given.model, settings.pretrained)
+        key = seeds.key_for("weights")
+        given = given.keeping(key, init_params, data, patterns, settings.pretrained, max_tokens)
     data = data.with_encoder(given.encoder, built_in=apply_fn is None)
-    inputs, frozen = data.sample.x, None
-    if patterns:
-        frozen = freeze(
-            seeds.key_for("weights"),
-            given.model,
-            init_params,
-            inputs,
-            patterns,
-            points=len(data.train),
-            pretrained=settings.pretrained,
-        )
-        given, inputs = given._replace(frozen=frozen), as_inputs("x", frozen.features(inputs[:2]))
+    inputs = data.sample.x
+    if frozen := given.frozen:
+        inputs = as_inputs("x", frozen.features(inputs[:2]))
         rotate = frozen.rotates and settings.prior != "learnt" if rotate is None else rotate
     designs, settings = resolve_defaults(
         seeds,
@@ -263,6 +256,7 @@ def certify(
         test_fraction=test_fraction,
         given_prior=(init_params is not None and not frozen) or trained is not None or bool(split),
         trainable=patterns,
+        lengths=given.lengths,
         **given.described(),
     )
     model = OwnModel.tail_of(frozen) if frozen else None

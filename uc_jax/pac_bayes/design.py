@@ -80,6 +80,7 @@ class Design:
         frozen_digest: a hash of the weights that are kept, and not stored.
         vouched_by: who says that kept weights never saw the points: `user`, or the hub's name.
         pretrained_candidate: whether the network with the model's own weights shares δ.
+        lengths: how many values of `max_tokens` this one was picked from, by the texts.
     """
 
     seeds: Seeds
@@ -104,6 +105,7 @@ class Design:
     frozen_digest: str = ""
     vouched_by: str = ""
     pretrained_candidate: bool = False
+    lengths: int = 1
 
     def __post_init__(self) -> None:
         targets = TargetTransform.of(self.targets)
@@ -119,6 +121,7 @@ class Design:
         return {
             "scattering features": self.feature_bits * math.log(2),
             "choice of hidden layer": math.log(self.architectures),
+            "choice of max_tokens": math.log(self.lengths),
         }
 
 

@@ -56,9 +56,11 @@ _SAMPLE = ("input_dim", "m", "seed", "root_seed")
 # The fields of a design that are stored among the settings as they are.
 _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architectures", "guarded")
 # The format that each other one needs. They are stored under "design", unless at their defaults.
-_LATER_DESIGN = dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2) | dict.fromkeys(
-    ("encoder", "hub_model", "trainable", "frozen_digest", "vouched_by", "pretrained_candidate"), 3
-)
+_LATER_DESIGN = {
+    **dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2),
+    **dict.fromkeys(("encoder", "hub_model", "lengths", "trainable", "frozen_digest"), 3),
+    **dict.fromkeys(("vouched_by", "pretrained_candidate"), 3),
+}
 _FOR_FORMAT_3 = ("backbone", "trainable", "text_column", "max_tokens", "image_")
 _BY_LABEL = ("per_class", "class_errors", "class_counts")
 

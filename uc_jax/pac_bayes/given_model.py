@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import jax
 import numpy as np
 
 from uc_jax import pretrained
@@ -21,7 +22,8 @@ from uc_jax.networks.frameworks import holds_weights
 from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.design import Design
-from uc_jax.pac_bayes.trainable import Frozen, refusal
+from uc_jax.pac_bayes.given_data import GivenData
+from uc_jax.pac_bayes.trainable import Frozen, freeze, refusal, require_vouched
 
 # The side to which the built-in network's images are resized, unless a size is given.
 SIDE = 32
@@ -41,11 +43,13 @@ class GivenModel(NamedTuple):
         model: as it was given, or a `HubModel`. None is the built-in network.
         encoder: what turns raw inputs into the model's, if anything. It may be a `Backbone`.
         frozen: the model as a frozen prefix and a trainable tail, if its own weights are kept.
+        lengths: how many values of `max_tokens` the encoder's was picked from.
     """
 
     model: Any = None
     encoder: Any = None
     frozen: Frozen | None = None
+    lengths: int = 1
 
     @property
     def hub(self) -> pretrained.HubModel | None:
@@ -65,6 +69,32 @@ class GivenModel(NamedTuple):
             raise refusal("the model's own weights")
         if self.backbone and not (by_user or self.backbone.is_from_hub):
             raise refusal(f"the weights of the backbone {self.backbone.name}")
+
+    def keeping(
+        self,
+        key: jax.Array,
+        params: Params,
+        data: GivenData,
+        patterns: Sequence[str],
+        by_user: bool,
+        max_tokens: int | None,
+    ) -> "GivenModel":
+        """The same with its weights frozen, but for those that the `patterns` name."""
+        require_vouched(self.model, by_user)
+
+        def frozen_for(encoder: Any) -> "GivenModel":
+            x, count = data.with_encoder(encoder, built_in=False).sample.x, len(data.train)
+            frozen = freeze(key, self.model, params, x, patterns, points=count, pretrained=by_user)
+            return GivenModel(self.model, encoder, frozen)
+
+        given: Any = frozen_for(self.encoder)
+        if max_tokens or not self.encoder or not (lengths := given.frozen.layers.padded_lengths()):
+            return given
+        # The tail reads every token, so it gets the least length that cuts no text.
+        longest = max(map(len, self.encoder.tokens(data.train.raw)[0]))
+        length = next((x for x in lengths if x >= longest), lengths[-1])
+        shorter = frozen_for(FullWidth(self.encoder.files, length, None))
+        return shorter._replace(lengths=len(lengths))
 
     def described(self) -> dict[str, Any]:
         """The fields of a `Design` that pin these parts."""
