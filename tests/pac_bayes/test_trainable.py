@@ -1,6 +1,7 @@
 """`freeze`: which weights are picked, where the model is cut, and what the prior's mean is."""
 
 import copy
+import itertools
 
 import equinox as eqx
 import flax.linen as nn
@@ -37,7 +38,7 @@ def layers(*widths):
     generator, names = np.random.default_rng(1), ["body", "pre_classifier", "classifier"]
     return {
         name: {"w": np.float32(generator.normal(size=shape)), "b": np.ones(shape[1], np.float32)}
-        for name, shape in zip(names, zip(widths, widths[1:], strict=False), strict=True)
+        for name, shape in zip(names, itertools.pairwise(widths), strict=True)
     }
 
 

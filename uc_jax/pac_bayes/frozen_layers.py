@@ -4,15 +4,15 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._checks import InputError
-from uc_jax._jax import accelerator_bytes, jit_by_jaxpr, paced, separate_sums, trace_afresh
+from uc_jax._checks import InputError, at_most
+from uc_jax._jax import accelerator_bytes, jit_by_jaxpr, separate_sums, trace_afresh
 from uc_jax.data.inputs import Inputs, as_inputs, batches, chunk_size
 from uc_jax.data.several import EXACT, packing_of
 from uc_jax.graph import cuts
@@ -30,14 +30,14 @@ from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 
-# The most entries that are kept for all the points: 2 GB.
-_KEPT_ENTRIES = 2**29
+# The most entries that are kept for all the points: 2 GB, or 16 GB if they are the inputs.
+_KEPT_ENTRIES, _MOST_ENTRIES = 2**29, 2**32
 # A CPU does about so many multiplications while a program for one more length compiles, and an
 # accelerator so many times more.
 _COMPILATION, _ACCELERATED = 2**36, 64
 _MASK = "attention_mask"
-# The least padded length, and the least that a text is cut to unasked.
-_SHORTEST, _NEVER_CUT = 16, 128
+# By default no text is cut shorter than this to save memory.
+_NEVER_CUT = 128
 
 
 class FrozenLayers:
@@ -82,16 +82,19 @@ class FrozenLayers:
         self._compiled = functools.cache(self._compile)
         self._program, self.cut = program, cut = self._traced(self.tokens)
 
+        advice = (
+            ": lower --image_size or --max_tokens, train only later layers, or give fewer points"
+        )
+        at_most("the entries that training must hold", points * cut.width, _MOST_ENTRIES, advice)
+
         given, made = self._given(program), {x for op in cut.tail for x in op.outputs}
         read = {x for op in cut.tail for x in op.inputs} - made - cut.values.keys()
         self._used = {number: name for number, name in self._names.items() if number in read}
         self.params = {name: given[number] for number, name in self._used.items()}
         # What follows from frozen weights alone, such as a transposed kernel, is computed once.
         derived = sorted(read - given.keys())
-        found = (
-            derived and jit_by_jaxpr(lambda: cuts.evaluate(program.operations, given, derived))()
-        )
-        self._fixed = given | dict(zip(derived, found, strict=True))
+        compute = jit_by_jaxpr(lambda: cuts.evaluate(program.operations, given, derived))
+        self._fixed = given | dict(zip(derived, compute() if derived else [], strict=True))
         inputs = {x for op in program.operations for x in op.inputs}
         self.read = [path for number, path in enumerate(self._weights) if number in inputs]
         self.cost = max(cuts.cost(cut.tail), 1)
@@ -105,11 +108,9 @@ class FrozenLayers:
         def one(row: jax.Array) -> jax.Array:
             values, start = self._fixed | weights, 0
             for variable, aval in self.cut.values.items():
-                part = jax.lax.slice_in_dim(row, start, start + aval.size, axis=-1)
-                is_whole, start = aval.size == row.size, start + aval.size
-                values[variable] = (
-                    (row if is_whole else part).reshape(aval.shape).astype(aval.dtype)
-                )
+                part = row if aval.size == row.size else row[..., start : start + aval.size]
+                values[variable] = part.reshape(aval.shape).astype(aval.dtype)
+                start += aval.size
             return cuts.evaluate(self.cut.tail, values, [self._program.output])[0]
 
         # Unmapped, it is the model's own program, in which dense layers can be found.
@@ -142,11 +143,9 @@ class FrozenLayers:
     def padded_lengths(self) -> list[int]:
         """The lengths to pick from for a tail that works on every token, and else none.
 
-        They are powers of two, up to the model's own length or the longest that leaves room to keep
-        the prefix's values.
+        They go up to the model's own length, or the longest that leaves room to keep the prefix.
         """
-        powers = range(_SHORTEST.bit_length() - 1, max(self.tokens - 1, 0).bit_length())
-        lengths = [*(2**power for power in powers), self.tokens]
+        lengths = self._grid(16, 24)
         try:
             cut_at = {length: self._traced(length)[1] for length in lengths}
         except InputError:
@@ -155,17 +154,22 @@ class FrozenLayers:
             return []
         return [x for x in lengths if x <= _NEVER_CUT or not cut_at[x].is_forced]
 
-    def _batches(self, x: Inputs, rows: np.ndarray, length: int) -> Any:
+    def _grid(self, *first: int) -> list[int]:
+        """These lengths, doubled again and again, up to the padded length itself."""
+        doubled = (size << power for power in range(self.tokens.bit_length()) for size in first)
+        return [*(length for length in doubled if length < self.tokens), self.tokens]
+
+    def _batches(self, x: Inputs, rows: np.ndarray, length: int) -> Iterator[tuple[Any, Any]]:
         """Yields batches of these rows, each with its values when it is padded to this length."""
         run, most = self._compiled(length)
         size = min(most, 2 ** (len(rows) - 1).bit_length())
         parts = np.split(rows, range(size, len(rows), size))
 
         def shortened(batch: np.ndarray) -> np.ndarray:
-            by_part = batch.reshape(size, -1, self.tokens) if length else batch
-            return by_part[..., :length].reshape(size, -1) if length else batch
+            return batch.reshape(size, -1, self.tokens)[..., :length].reshape(size, -1)
 
-        results = paced(run(shortened(filled(x[part], size))) for part in parts)
+        inputs = (filled(x[part], size) for part in parts)
+        results = map(run, map(shortened, inputs) if length else inputs)
         # One batch ahead, so that the device works while the next inputs are read.
         waiting = next(results)
         for part in parts:
@@ -190,12 +194,11 @@ class FrozenLayers:
             return whole
         per_token = (cuts.cost(self._program.operations) - self.cost) / self.tokens
         worth = _COMPILATION * (_ACCELERATED if accelerator_bytes() else 1)
-        steps = (size << power for power in range(1, 20) for size in (4, 5, 6, 7))
-        grid, lengths, shorter = [*(n for n in steps if n < self.tokens), self.tokens], +whole, 0
+        grid, lengths, shorter = self._grid(8, 10, 12, 14), whole.copy(), 0
         for length, longer in itertools.pairwise(grid):
             waiting = (shorter < used) & (used <= length)
             if waiting.sum() * (longer - length) * per_token > worth:
-                lengths[waiting], shorter = length, length
+                lengths[waiting], shorter = grid[np.searchsorted(grid, used[waiting].max())], length
         if not shorter:
             return whole
         try:
@@ -212,16 +215,14 @@ class FrozenLayers:
 
     def _trace(self, length: int) -> tuple[Program, cuts.Cut]:
         apply_fn, packing, shape = self._function, self._packing, self._like.shape
+        if packing and length:
+            packing = packing._replace(shapes=((length,),) * len(packing.shapes))
         if packing:
-            packing = (
-                packing._replace(shapes=((length,),) * len(packing.shapes)) if length else packing
-            )
             apply_fn, shape = packing.wrapping(apply_fn), (1, packing.width)
         point = jax.ShapeDtypeStruct(shape, self._like.dtype)
         with failing_as(f"the model fails on one point, of shape {shape}"):
-            traced = trace_afresh(
-                of_weights(apply_fn, self._tree), [*self._weights.values()], point
-            )
+            function = of_weights(apply_fn, self._tree)
+            traced = trace_afresh(function, [*self._weights.values()], point)
         program = flatten(at_full_precision(traced))
         return program, cuts.find_cut(program, self._names, len(self._weights), point, self._most)
 
@@ -236,9 +237,8 @@ class FrozenLayers:
 
         sizes = (x.result.size for x in cuts.downstream(program.operations, [example]))
         widest = max(math.prod(self._like.shape) * (not length), cut.width, *sizes)
-        return jit_by_jaxpr(jax.vmap(one)), min(
-            max(batch_entries() // widest, 1), default_batch_size()
-        )
+        most = min(max(batch_entries() // widest, 1), default_batch_size())
+        return jit_by_jaxpr(jax.vmap(one)), most
 
     def _given(self, program: Program) -> dict[int, Any]:
         return dict(enumerate(self._weights.values())) | program.constants
