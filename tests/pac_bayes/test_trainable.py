@@ -14,7 +14,7 @@ from flax import nnx
 from uc_jax import InputError
 from uc_jax.data.inputs import as_inputs
 from uc_jax.data.several import Packed
-from uc_jax.pac_bayes import frozen_layers
+from uc_jax.pac_bayes import Settings, frozen_layers
 from uc_jax.pac_bayes.randomised import RandomisedNetwork
 from uc_jax.pac_bayes.trainable import freeze, patterns_of
 
@@ -233,3 +233,13 @@ def test_an_adapter_that_changed_its_base_is_refused(options, message):
         model.merge_adapter()
     with pytest.raises(InputError, match=f"cannot be drawn afresh.*{message}"):
         frozen(model, "auto")
+
+
+@pytest.mark.slow
+def test_defaults_follow_a_costly_tail_and_explicit_settings_are_obeyed(problem_of):
+    given = KEY, network, layers(5, 2000, 4000, 3), X, np.arange(16) % 3
+    problem = problem_of(*given, Settings(pretrained=True), trainable="*/b")
+    assert sorted(problem.initial) == ["body/b", "classifier/b", "pre_classifier/b"]
+    assert all(getattr(problem.settings, name) < x for name, x in DEFAULTS.items())
+    explicit = problem_of(*given, Settings(pretrained=True, **DEFAULTS), trainable="*/b").settings
+    assert {name: getattr(explicit, name) for name in DEFAULTS} == DEFAULTS
