@@ -31,6 +31,9 @@ def pictures(sizes, seed=0):
     return [Image.fromarray(x.astype(np.uint8)) for x in arrays]
 
 
+WANTED = "holdout_certificate", "train_error"
+
+
 def texts(words, count):
     generator = np.random.default_rng(0)
     return [" ".join(generator.choice(words, generator.integers(4, 40))) for _ in range(count)]
@@ -55,7 +58,7 @@ MIXED = [(20, 24), (30, 34), (40, 30)]
         (pooled, 3, [(300, 400), (400, 300)], ((224, 224), False)),
         (flattened, 784, MIXED, ((28, 28), True)),
         (flattened, 3072, [(64, 64)] * 2, ((32, 32), False)),
-        (flattened, 300, MIXED, ((10, 10), False)),
+        (flattened, 3 * 48**2, MIXED, ((48, 48), False)),
     ],
 )
 def test_the_size_and_the_channels_are_the_models_or_else_the_images(
@@ -96,7 +99,7 @@ def test_a_checkpoint_on_a_folder_of_mixed_images_scores_as_in_pytorch(tmp_path,
     nats = torch.nn.functional.cross_entropy(
         net(torch.tensor(x[:, None] / 255)), torch.arange(60) % 2
     )
-    flags = "--model=net.py:Net --params=epoch_12.pt --loss=log --smoothing=1e-12 --noflatness"
+    flags = "--model=net.py:Net --params=epoch_12.pt --loss=log --smoothing=1e-12 --measures=train_error,test_error"
     for flag, name in ("data", "train_error"), ("test_data", "test_error"):
         assert not cli.main(["bounds", *flags.split(), f"--{flag}=images/", f"--out={flag}"])
         found = json.loads((tmp_path / flag / "bounds.json").read_text())
@@ -129,7 +132,9 @@ def test_a_text_classifier_scores_each_text_as_it_does_alone(tiny_models, monkey
     hf, folder = pytest.importorskip("transformers"), tiny_models("classifier")
     monkeypatch.setattr(sequences, "_COMPILATION", 0)
     x, y = texts(tiny_models.words, 80), np.array(["positive", "negative"] * 40)
-    found = bounds.report(f"hf:{folder}", None, x[:50], y[:50], x_test=x[45:], y_test=y[45:])
+    found = bounds.report(
+        f"hf:{folder}", None, x[:50], y[:50], x_test=x[45:], y_test=y[45:], measures=WANTED
+    )
     model = hf.AutoModelForSequenceClassification.from_pretrained(folder)
     encode = hf.AutoTokenizer.from_pretrained(folder)
     tokens = (encode(t, truncation=True, max_length=32, return_tensors="pt") for t in x[:50])
@@ -137,7 +142,6 @@ def test_a_text_classifier_scores_each_text_as_it_does_alone(tiny_models, monkey
     margins = (logits[:, 1] - logits[:, 0]) * np.where(y[:50] == "positive", 1, -1)
     np.testing.assert_allclose(found.margins, margins, atol=1e-4)
     assert "5 of the 35 test points equal a training point" in found["holdout_certificate"].note
-    assert "--flatness" in found["flatness"].note
     with pytest.raises(InputError, match="--classes"):
         bounds.report(f"hf:{folder}", x_test=x, y_test=["great", "other"] * 40)
 
@@ -152,5 +156,6 @@ def test_an_image_classifier_brings_its_own_processor(tiny_models):
     logits = hf.ViTForImageClassification.from_pretrained(folder)(**pixels).logits.detach().numpy()
     others = np.where(np.eye(3, dtype=bool)[y], -np.inf, logits).max(axis=1)
     np.testing.assert_allclose(found.margins, logits[range(12), y] - others, atol=1e-4)
+    assert "--flatness" in bounds.report(f"hf:{folder}", None, images, labels)["flatness"].note
     with pytest.raises(InputError, match="only --image_size"):
         bounds.report(f"hf:{folder}", None, images, labels, image_format=data.ImageFormat(std=0.5))

@@ -66,7 +66,7 @@ def fitted_format(
             return _described(usual[_PHOTO], why)
         if are_counted:
             raise InputError(
-                "the test images differ in size, and the model takes many: give the size that it "
+                "the images differ in size, and the model takes many: give the size that it "
                 "was trained at with --image_size"
             )
         if form := accepted(median.tolist()):

@@ -90,9 +90,8 @@ def prepare(
     else:
         samples = Samples(*(_encoded(x, encoder) if x and encoder else x for x in given))
     if hub and encoder:
-        facts["inputs"] = ". ".join(
-            [pretrained.describe_encoder(encoder.describe()), *encoder.notes]
-        )
+        words = pretrained.describe_encoder(encoder.describe())
+        facts["inputs"] = " ".join([f"{words}.", *encoder.notes])
     return Prepared(model, samples, given, hub, encoder, facts)
 
 

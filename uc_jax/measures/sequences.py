@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _WIDTHS = np.array([base << power for power in range(28) for base in (16, 24)])
 # Tokens times weights that take about as long as one compilation: on a CPU, and on an accelerator.
 _COMPILATION, _COMPILATION_ON_ACCELERATOR = 2**37, 2**45
+# An entry of a softmax costs about as much as so many weights do.
+_WEIGHTS_AN_ENTRY = 256
 # With no backward pass, a batch may be this many times as large as another.
 _ROOM = 4
 # In nats. A causal model's figures stay equal to the last bit, unless it takes an FFT.
@@ -101,7 +103,7 @@ def bits_per_token(context: "Context", name: str, x: Padded, tokens: np.ndarray)
     batches = _batches(context, x)
     # Each width has a program of its own. Its last batch has the longest documents.
     for width, rows in {width: rows for rows, width in batches}.items():
-        _require_causal(model, x.cut(rows, width), tokens[rows, :width], int(tokens.max()) + 1)
+        _require_causal(context, x.cut(rows, width), tokens[rows, :width], int(tokens.max()) + 1)
     return _by_length(context, name, x, batches, run, bits)
 
 
@@ -114,13 +116,13 @@ def _logs(model: Model, x: jax.Array, tokens: jax.Array) -> jax.Array:
     return next_token_logs(logits, tokens)
 
 
-def _require_causal(model: Model, x: Padded, tokens: np.ndarray, vocabulary: int) -> None:
+def _require_causal(context: "Context", x: Padded, tokens: np.ndarray, vocabulary: int) -> None:
     """Changes each row from some position on, which must not move the predictions up to there.
 
     Every position is tried if that is cheap, and else a random choice of them.
     """
-    generator, positions = np.random.default_rng(0), np.arange(x.width)
-    affordable = _affordable_tokens(model) // (2 * x.width)
+    model, generator, positions = context.classifier, np.random.default_rng(0), np.arange(x.width)
+    affordable = _affordable_tokens(context) // (2 * x.width)
     rounds = -(-int(np.clip(affordable, 2, _MOST_CUTS)) // len(x))
     cuts = np.resize(generator.permutation(positions[1:]), (rounds, len(x)))
     before, given = np.asarray(model.run(_logs, x[:], tokens)), as_given(x, x[:])
@@ -145,15 +147,20 @@ def _require_causal(model: Model, x: Padded, tokens: np.ndarray, vocabulary: int
             )
 
 
-def _affordable_tokens(model: Model) -> int:
+def _affordable_tokens(context: "OutputContext") -> float:
     """How many tokens the model runs on in the time of one compilation."""
     work = _COMPILATION_ON_ACCELERATOR if accelerator_bytes() else _COMPILATION
-    return work // (1 + sum(array.size for array in model.weights.values()))
+    weights = sum(array.size for array in context.trained_model.weights.values())
+    return work / (weights + _WEIGHTS_AN_ENTRY * _token_entries(context))
+
+
+def _token_entries(context: "OutputContext") -> float:
+    return context.trained_model.point_entries / context.any_inputs.width
 
 
 def _batches(context: "OutputContext", x: Padded) -> list[Batch]:
     """Each batch's rows and width, from the shortest up. Those of one width have one size."""
-    model, order = context.trained_model, np.argsort(x.lengths, kind="stable")
+    order = np.argsort(x.lengths, kind="stable")
     longest = max(int(x.lengths.max()), 2)
     widths = [*_WIDTHS[longest > _WIDTHS].tolist(), longest]
     if not context.takes_any_width:
@@ -162,9 +169,9 @@ def _batches(context: "OutputContext", x: Padded) -> list[Batch]:
     for width, wider in itertools.zip_longest(widths, widths[1:]):
         end = int(np.searchsorted(x.lengths[order], width, "right"))
         # A width gets its own program only if that saves more than it costs.
-        if wider and (end - start) * (wider - width) <= _affordable_tokens(model):
+        if wider and (end - start) * (wider - width) <= _affordable_tokens(context):
             continue
-        entries = model.point_entries * width / context.any_inputs.width
+        entries = _token_entries(context) * width
         most = int(np.clip(_ROOM * batch_entries() // entries, 1, context.batch_size))
         parts = np.array_split(order[start:end], -(-(end - start) // most))
         found += [(filled(rows, len(parts[0])), width) for rows in parts]

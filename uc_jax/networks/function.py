@@ -113,6 +113,10 @@ class Model(NamedWeights):
         coarsest = max([jnp.finfo("float32"), *types], key=lambda found: float(found.eps))
         self.rounding = coarsest.dtype.name if coarsest.bits < 32 else ""
         self.tolerance = max(1e-3, 16 * float(coarsest.eps))
+        self._examine(probe)
+
+    def _examine(self, probe: np.ndarray) -> None:
+        """Refuses outputs that are not of the form that a subclass stands for."""
 
     def batched(self, size: int) -> Self:
         """The same function, for batches of another size."""
@@ -223,14 +227,7 @@ class CheckedModel(Model):
 
     targets = "values"
 
-    def __init__(
-        self,
-        apply_fn: ApplyFn,
-        params: Params,
-        probe: np.ndarray,
-        statistics: Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(apply_fn, params, probe, statistics)
+    def _examine(self, probe: np.ndarray) -> None:
         probe = probe[: self.batch_size]
         self.outputs = _count_outputs(self.trace(probe), len(probe))
         self._check(probe, self.logits(probe))
@@ -355,14 +352,7 @@ class LanguageModel(Model):
 
     targets = "tokens"
 
-    def __init__(
-        self,
-        apply_fn: ApplyFn,
-        params: Params,
-        probe: np.ndarray,
-        statistics: Sequence[str] | None = None,
-    ) -> None:
-        super().__init__(apply_fn, params, probe, statistics)
+    def _examine(self, probe: np.ndarray) -> None:
         shapes = [value.shape for value in self.trace(probe).out_avals]
         if len(shapes) != 1 or len(shapes[0]) != 3 or shapes[0][0] != len(probe):
             raise InputError(
