@@ -125,7 +125,9 @@ def _write(result: "Certified", folder: Path) -> None:
         result.certificate._asdict() if result.certificate else dict.fromkeys(Certificate._fields)
     )
     summary |= {
-        "format_version": max([2 if is_later else FORMAT_VERSION, *map(_LATER_DESIGN.get, later)]),
+        "format_version": max(
+            [2 if is_later else FORMAT_VERSION, *(_LATER_DESIGN[x] for x in later)]
+        ),
         "settings": settings_of(result),
         "classes": result.classes,
         "data_digest": result.data_digest,

@@ -108,7 +108,7 @@ class GivenModel(NamedTuple):
         return found
 
     def for_targets(
-        self, parts: Sequence[Points], classes: Sequence[Any] | None, *, kept: bool
+        self, parts: Sequence[Points], classes: Any, *, kept: bool
     ) -> tuple["GivenModel", Any]:
         """A hub model with a head that fits the targets, and any label of each of its logits.
 

@@ -289,9 +289,7 @@ def build_problem(
     )
 
 
-def _fitting_classes(
-    data: GivenData, frozen: Frozen | None, loss: Loss, classes: Sequence[Any] | None
-) -> Any:
+def _fitting_classes(data: GivenData, frozen: Frozen | None, loss: Loss, classes: Any) -> Any:
     """Each logit's label, if the targets are classes. Refuses targets that the outputs miss."""
     labels, outputs, raw = [part.y for part in data.parts.values()], None, data.train.raw
     if frozen:
