@@ -228,6 +228,8 @@ def new_inputs(encoder: Any, x: Any, kind: str, column: str) -> Any:
     if kind == "images" and isinstance(x, str | Path) and Path(x).is_dir():
         raise InputError(f"{x} is a folder: give data.load_unlabelled(folder), or its paths")
     x = [x] if isinstance(x, str | Path) or hasattr(x, "getpixel") else x
+    # Such an array is one image with its channels, and no batch of very narrow ones.
+    x = x[None] if getattr(x, "ndim", 0) == 3 and x.shape[-1] <= 4 else x
     raw = as_raw(x := column_of(name, x, column), name)
     # The certificate tells a text from a path better than the string's ending does.
     if raw is not None and raw is not x and isinstance(next(iter(x)), str):
