@@ -122,7 +122,6 @@ def test_a_backbone_is_pinned_and_its_head_predicts_alike_in_pytorch(tiny_models
     assert "other weights" in refusal(f"{verify} --backbone=moved", capsys)
 
 
-@pytest.mark.slow
 def test_a_regression_on_groups_of_images_exports_its_hidden_layer(tiny_models, paths):
     y = 1000 + 10 * (np.arange(120) % 2) + np.random.default_rng(0).normal(size=120)
     groups, backbone = np.arange(120) // 2, tiny_models("image_encoder")
@@ -185,7 +184,6 @@ def test_a_checkpoints_weights_are_kept_and_others_are_refused(paths, capsys):
     np.testing.assert_allclose(probabilities(blank, pixels), stored.predict_proba(paths), atol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_module_that_is_trained_afresh_is_exported_whole():
     def build():
         return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
@@ -201,7 +199,6 @@ def test_a_module_that_is_trained_afresh_is_exported_whole():
         dataclasses.replace(result, transform=scaling).state_dict()
 
 
-@pytest.mark.slow
 def test_the_built_in_network_takes_a_folder_of_images(paths):
     small = "--image_channels=1 --prior=learnt --prior_steps=20 --hidden=4"
     assert run(f"--data=images {FLAGS} {small}") == 0
@@ -242,7 +239,6 @@ def test_what_does_not_combine_is_refused_before_the_features(
     assert words in refusal(f"{TEXT} --pretrained {flags}", capsys)
 
 
-@pytest.mark.slow
 def test_a_linen_models_file_is_kept_and_verified_with_no_drawn_network(capsys):
     Path("net.py").write_text("from uc_jax import networks\nnet = networks.MLP(width=4)\n")
     exec(Path("net.py").read_text(), names := {})

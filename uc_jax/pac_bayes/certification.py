@@ -140,7 +140,8 @@ def certify(
         trainable: globs of the names of the weights that get a posterior, or "auto" for those with
             `requires_grad`. The model's other weights stay as they are, and cost no nats.
         max_tokens: how many of a text's first tokens are read. Where a trainable layer reads every
-            token, the default is a power of two that suits the texts, for up to 2 nats.
+            token, the default is the least of 16, 24, 32, 48, ... that holds the texts, for about
+            2 nats.
         image_size: the side, or the height and the width, that images are resized to. By default
             it is a Hugging Face model's own, or 32 for image files and the built-in network.
         image_format: how images become the inputs of a model that brings no processor.
