@@ -19,6 +19,7 @@ import pandas as pd
 
 from uc_jax import theory
 from uc_jax.pac_bayes import betting, scales, smoothing
+from uc_jax.pac_bayes.adapters import is_factor
 from uc_jax.pac_bayes.betting import BettingBound, Tally
 from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE
 from uc_jax.pac_bayes.descent import Batch, descend, divergence, rate_at, zero_moments
@@ -33,6 +34,9 @@ _adam = functools.partial(optax.adam, b2=0.99)
 _WARM, _ROUNDED = 0.3, 0.6
 # The share by which running means move in a step.
 _FRESH = 0.05
+# Among frozen weights, LoRA's factors and zero biases have to move far in few steps. Their scales
+# start so many powers higher, which is 8 times as wide.
+_WIDER = 12
 
 
 class TrainedPosterior(NamedTuple):
@@ -142,7 +146,11 @@ def usual_powers(problem: Problem, mean: Weights) -> dict[str, int]:
     """The prior's scales that cost least, for this mean."""
     has_values, learnt = problem.loss.targets == "values", problem.settings.prior == "learnt"
     scale = problem.standardised().target_scale if has_values else None
-    return scales.usual_powers(mean, problem.network.last, learnt=learnt, target_scale=scale)
+    powers = scales.usual_powers(mean, problem.network.last, learnt=learnt, target_scale=scale)
+    if problem.design.trainable and not learnt:
+        for name in powers.keys() - problem.network.last:
+            powers[name] += _WIDER * (is_factor(name) or not np.any(mean[name]))
+    return powers
 
 
 def _initial(mean: Weights, usual: Weights, start: Weights | None) -> _Variables:
