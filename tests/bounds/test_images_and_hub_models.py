@@ -99,7 +99,8 @@ def test_a_checkpoint_on_a_folder_of_mixed_images_scores_as_in_pytorch(tmp_path,
     nats = torch.nn.functional.cross_entropy(
         net(torch.tensor(x[:, None] / 255)), torch.arange(60) % 2
     )
-    flags = "--model=net.py:Net --params=epoch_12.pt --loss=log --smoothing=1e-12 --measures=train_error,test_error"
+    flags = "--model=net.py:Net --params=epoch_12.pt --loss=log --smoothing=1e-12"
+    flags += " --measures=train_error,test_error"
     for flag, name in ("data", "train_error"), ("test_data", "test_error"):
         assert not cli.main(["bounds", *flags.split(), f"--{flag}=images/", f"--out={flag}"])
         found = json.loads((tmp_path / flag / "bounds.json").read_text())

@@ -110,7 +110,7 @@ def _normalised(batch: np.ndarray, form: ImageFormat) -> Iterator[tuple[str, np.
     pixels = np.moveaxis(batch, axis, -1) * np.float32(form.std) + np.float32(form.mean)
     own = pixels.mean(axis=(0, 1, 2)).round(3), pixels.std(axis=(0, 1, 2)).round(3).clip(0.001)
     for pair in *_NORMALISATIONS, own:
-        mean, std = (np.ravel(np.float32(x)) for x in pair)
+        mean, std = (np.array(x, np.float32, ndmin=1) for x in pair)
         if len(mean) <= pixels.shape[-1]:
             flags = (",".join(f"{x:g}" for x in values) for values in (mean, std))
             remedy = "normalised images, as by --image_mean={} --image_std={}".format(*flags)

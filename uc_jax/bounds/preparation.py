@@ -68,7 +68,7 @@ def prepare(
         _checks.at_most("the number of weights", model.num_parameters(), MAX_WEIGHTS)
         facts["model"] = hub.name + (f" at {hub.pin['revision']}" if hub.is_from_hub else "")
         if first.raw is not None or (hub.inputs.takes == "images" and not packing_of(first.x)):
-            size = image_format and image_format.size
+            size = image_format.size if image_format else None
             if image_format not in (None, ImageFormat(size)):
                 raise InputError(f"{hub.name} brings its own processor: give only --image_size")
             encoder = hub.encoder(max_tokens, size)

@@ -174,8 +174,8 @@ def report(
     ready = prepare(
         apply_fn, params, given, max_tokens=max_tokens, image_format=image_format, keys=keys
     )
-    if ready.hub and kind == "classes":
-        classes = ready.hub.classes_for(np.concatenate([x.y for x in given if x]), classes)
+    if ready.hub and (kind == "classes" or given.first.y.dtype.kind == "U"):
+        classes = list(ready.hub.classes_for(np.concatenate([x.y for x in given if x]), classes))
     context = Context(
         ready.model,
         params,

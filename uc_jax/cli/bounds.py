@@ -134,7 +134,7 @@ def _of_network(
                 "--image_size, --image_layout, --image_mean and --image_std"
             )
         network = load_network(given, None, targets=kind or "values")
-        classes, facts = given.classes or None, {}
+        classes, facts = list(given.classes) or None, {}
     else:
         ranges = (
             f"from {float(z.min()) * given.input_scale:g} to {float(z.max()) * given.input_scale:g}"

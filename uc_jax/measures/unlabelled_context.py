@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -153,7 +153,7 @@ class OutputContext(WeightContext):
     ) -> None:
         self._inputs, self.test_inputs = inputs, test_inputs
         # Any inputs serve to trace the function and to check it.
-        self.any_inputs: Any = inputs or test_inputs
+        self.any_inputs = cast(Any, inputs or test_inputs)
         self.apply_fn, *trees = _as_function(apply_fn, params, init_params, self.any_inputs)
         super().__init__(*trees, **options)
         given = {"x": inputs, "x_test": test_inputs}
