@@ -98,17 +98,62 @@ def test_weights_from_pytorch_are_refused(prior, files):
         certify(model, model.state_dict(), trainable="2.*", settings={"prior": prior})
 
 
+def test_an_onnx_file_is_refused(tmp_path, capsys):
+    onnx = pytest.importorskip("onnx")
+    make, path = onnx.helper, tmp_path / "net.onnx"
+    nodes = [make.make_node("MatMul", ["x", "body"], ["hidden"])]
+    nodes += [make.make_node("MatMul", ["hidden", "head"], ["y"])]
+    ends = (
+        [make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", width])]
+        for name, width in (("x", DIM), ("y", 2))
+    )
+    weights = [onnx.numpy_helper.from_array(x, name) for name, x in PARAMS.items()]
+    onnx.save(make.make_model(make.make_graph(nodes, "net", *ends, weights)), path)
+    for model in path, str(path):
+        with pytest.raises(InputError, match=VOUCH):
+            certify(model, trainable="head")
+    np.savez(tmp_path / "coins.npz", x=X, y=Y)
+    flags = [f"--data={tmp_path / 'coins.npz'}", f"--model={path}", f"--out={tmp_path / 'out'}"]
+    assert cli.main(["certify", *flags, "--trainable=head"]) != 0
+    assert "--pretrained" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def memorising_folder(tiny_models, tmp_path_factory):
+    """A Hugging Face classifier that is trained until it knows `Y`, and its texts."""
+    hf, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    folder = shutil.copytree(tiny_models("classifier"), tmp_path_factory.mktemp("hf") / "model")
+    texts = [" ".join(x) for x in np.random.default_rng(1).choice(tiny_models.words, (N, 6))]
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(texts, return_tensors="pt")["input_ids"]
+    module = hf.AutoModelForSequenceClassification.from_pretrained(folder)
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
+    threads = torch.get_num_threads()
+    # On such small arrays, threads only wait for each other.
+    torch.set_num_threads(1)
+    for _ in range(500):
+        optimizer.zero_grad()
+        if (loss := module(tokens, labels=torch.tensor(Y)).loss) < 0.01:
+            break
+        loss.backward()
+        optimizer.step()
+    torch.set_num_threads(threads)
+    module.save_pretrained(folder)
+    return folder, texts
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_drawn_afresh_without_trainable(memorising_folder):
+    folder, texts = memorising_folder
+    options = {"x": texts, "max_tokens": 8, "settings": {"pretrained": True, "candidates": 1}}
+    assert certify(f"hf:{folder}", trainable="classifier.*", **options).drawn.certificate < 0.2
+    assert min(limits(certify(f"hf:{folder}", **options))) >= 0.5
+
+
 @pytest.mark.whole
-def test_a_hugging_face_model_that_is_not_from_the_hub_is_refused(tiny_models, tmp_path, capsys):
+def test_a_hugging_face_model_not_from_the_hub_is_refused(memorising_folder, tmp_path, capsys):
     hf, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
-    folder, words = (
-        tiny_models("classifier"),
-        np.random.default_rng(1).choice(tiny_models.words, (N, 6)),
-    )
-    texts, module = (
-        [" ".join(x) for x in words],
-        hf.AutoModelForSequenceClassification.from_pretrained(folder),
-    )
+    folder, texts = memorising_folder
+    module = hf.AutoModelForSequenceClassification.from_pretrained(folder)
     config = peft.LoraConfig(task_type="SEQ_CLS", r=1, target_modules=["q_lin"])
     peft.get_peft_model(copy.deepcopy(module), config).save_pretrained(tmp_path / "adapter")
     pd.DataFrame({"text": texts, "label": Y}).to_csv(tmp_path / "coins.csv", index=False)
@@ -192,15 +237,18 @@ def test_the_pretrained_network_has_the_exact_hold_out_bound_at_its_share(tmp_pa
 
 
 @pytest.mark.slow
-def test_an_honest_frozen_body_fails_on_coins_less_often_than_delta():
-    runs, delta, generator, failures = 8, 0.2, np.random.default_rng(1), 0
+def test_an_honest_frozen_body_gains_nothing_on_coins():
+    delta, generator = 0.002, np.random.default_rng(1)
     params = {"body": generator.normal(size=(8, 8)), "head": generator.normal(size=(8, 2))}
     params, settings = jax.tree.map(np.float32, params), {"pretrained": True, "delta": delta}
-    for run in range(runs):
+    for run in range(3):
         x, y = np.float32(generator.normal(size=(40, 8))), generator.integers(2, size=40)
         options = {"x": x, "y": y, "key": jax.random.key(run), "settings": settings}
-        failures += certify(memoriser, params, trainable="head", **options).drawn.certificate < 0.5
-    assert failures <= delta * runs
+        found = certify(memoriser, params, trainable="head", **options).drawn.compared
+        errors = (memoriser(params, x).argmax(axis=1) != y).sum()
+        exact = stats.beta.isf(delta / 2, errors + 1, 40 - errors)
+        assert found["pretrained"] == pytest.approx(exact)
+        assert found["drawn"] >= 0.5
 
 
 @pytest.mark.slow
@@ -230,6 +278,22 @@ def test_a_hub_name_vouches_for_a_base_and_never_for_a_local_adapter(
     options = {"x": texts, "y": np.where(np.arange(N) < 20, margins < 0, margins > 0).astype(int)}
     with pytest.raises(InputError, match=VOUCH):
         certify(f"hf:{tmp_path / 'adapter'}", trainable="classifier.*", **options)
+    # A tokenizer can hold labels too. One that acts as the base's does is as good as that.
+    tokenizer = copy.deepcopy(base.inputs.tokenizer)
+    shutil.copytree(tmp_path / "adapter", tmp_path / "renumbered")
+    vocab = {x: i if i < 5 else 68 - i for x, i in tokenizer.get_vocab().items()}
+    type(tokenizer)(vocab=vocab).save_pretrained(tmp_path / "renumbered")
+    with pytest.raises(InputError, match=f"own tokenizer.*{VOUCH}"):
+        certify(f"hf:{tmp_path / 'renumbered'}", trainable="auto", **options)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    # Nor does the name cover other weights, given beside the model or trained into it.
+    changed = pretrained.load("owner/tiny")
+    changed.module.pre_classifier.bias.data += 1
+    for given in (changed,), (changed.module,), ("hf:owner/tiny", changed.module.state_dict()):
+        with pytest.raises(InputError, match=VOUCH):
+            certify(*given, trainable="classifier.*", **options)
+    with pytest.raises(InputError, match=VOUCH):
+        certify(None, backbone=changed, **options)
     result = certify(f"hf:{tmp_path / 'adapter'}", trainable="auto", **options)
     assert "naming owner/tiny on the hub" in result.summary().headline
     # The pretrained candidate is the base model, which errs on just those 20.

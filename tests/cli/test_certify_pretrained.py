@@ -14,7 +14,8 @@ import pytest
 from uc_jax import InputError, cli, data, experiments, pac_bayes, pretrained
 
 torch, Image = pytest.importorskip("torch"), pytest.importorskip("PIL.Image")
-load_file = pytest.importorskip("safetensors.torch").load_file
+safetensors = pytest.importorskip("safetensors.torch")
+load_file = safetensors.load_file
 pytestmark = [pytest.mark.whole, pytest.mark.usefixtures("in_a_folder")]
 
 SMALL = pac_bayes.Settings(steps=100, batch_size=32, draws=2000, candidates=8, pretrained=True)
@@ -80,6 +81,14 @@ def edit(change):
     path.write_text(json.dumps(stored))
 
 
+def assert_an_edited_export_is_rejected(verify, name, capsys):
+    kept, state = (path := Path("out/drawn.safetensors")).read_bytes(), load_file(path)
+    path.write_bytes(safetensors.save(state | {name: state[name] + 0.01}))
+    assert run(verify) == 1
+    assert "drawn.safetensors is not the certified" in " ".join(capsys.readouterr().out.split())
+    path.write_bytes(kept)
+
+
 def probabilities(module, *inputs, **named):
     with torch.no_grad():
         outputs = module.eval()(*map(torch.tensor, inputs), **named)
@@ -111,6 +120,7 @@ def test_a_backbone_is_pinned_and_its_head_predicts_alike_in_pytorch(tiny_models
 
     verify = "--verify=out --data=reviews.csv"
     assert run(verify) == 0
+    assert_an_edited_export_is_rejected(verify, "bias", capsys)
     assert "--pretrained" in refusal(f"{verify} --nopretrained", capsys)
     Path("encoder").rename("moved")
     assert "encoder" in refusal(verify, capsys)
@@ -135,6 +145,34 @@ def test_a_regression_on_groups_of_images_exports_its_hidden_layer(tiny_models, 
     assert not result.verify(KEY, paths, y, groups=groups).faults
     with pytest.raises(InputError, match="other points"):
         result.verify(KEY, paths[::-1], y, groups=groups)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["hamming", "brier", "top_2"])
+def test_a_backbone_counts_each_loss_as_it_predicts(loss, tiny_models, reviews):
+    generator, texts = np.random.default_rng(1), list(reviews.review)
+    y = generator.integers(2, size=(200, 3)) if loss == "hamming" else np.arange(200) % 3
+    # The last text is the first again, under other labels.
+    texts[-1], y[-1] = texts[0], 1 - y[0]
+    head = torch.nn.Linear(16, 3) if loss == "brier" else None
+    options = {"loss": loss, "backbone": tiny_models("text_encoder")}
+    settings = dataclasses.replace(SMALL, scaling_points=0 if head is None else None)
+    result = pac_bayes.certify(KEY, head, x=texts, y=y, settings=settings, **options)
+    stored = experiments.load_certificate(result.save("out"), head)
+    found = stored.predict_proba(texts)
+    losses = {
+        "hamming": lambda: ((found > 0.5) != y).mean(axis=1),
+        "brier": lambda: ((found - np.eye(3)[y]) ** 2).sum(axis=1),
+        "top_2": lambda: found.argmin(axis=1) == y,
+    }[loss]()
+    rows = stored.drawn.n
+    assert stored.drawn.train_error == pytest.approx(losses[:rows].mean(), abs=1e-5)
+    assert "copies" in " ".join(stored.drawn.notes)
+    assert not stored.verify(KEY, texts, y).faults
+    (module := torch.nn.Linear(16, 3)).load_state_dict(load_file("out/drawn.safetensors"))
+    logits = module(torch.tensor(stored.encoder(texts))).detach()
+    exported = logits.sigmoid() if loss == "hamming" else logits.softmax(1)
+    np.testing.assert_allclose(exported, found, atol=1e-3)
 
 
 def test_a_hub_models_head_is_stored_alone_and_loads_into_it(tiny_models, reviews, capsys):
@@ -170,13 +208,17 @@ def test_a_checkpoints_weights_are_kept_and_others_are_refused(paths, capsys):
     assert "--trainable" in refusal(line, capsys)
     assert "--pretrained" in refusal(f"{line} --trainable=fc.*", capsys)
     assert run(f"{line} --trainable=fc.* --pretrained") == 0
-    assert run(f"--verify=out {model} --params=epoch_12.pt") == 0
+    verify = f"--verify=out {model} --params=epoch_12.pt"
+    assert run(verify) == 0
+    assert_an_edited_export_is_rejected(verify, "fc.bias", capsys)
     assert "other weights" in refusal(f"--verify=out {model} --params=other.pt", capsys)
     assert "name it" in refusal("--verify=out --data=images", capsys)
 
     module, kept = names["Net"](), torch.load("epoch_12.pt")["model"]
     module.load_state_dict(kept)
     stored = experiments.load_certificate("out", module)
+    # The images' colours chose the channels.
+    assert stored.drawn.charges["choice of image format"] == pytest.approx(np.log(2))
     (blank := names["Net"]()).load_state_dict(state := stored.state_dict())
     assert state["body.0.weight"].equal(kept["body.0.weight"])
     images = [Image.open(x).resize((8, 8), Image.Resampling.BILINEAR) for x in paths]
@@ -194,6 +236,7 @@ def test_a_module_that_is_trained_afresh_is_exported_whole():
     for state in result.state_dict(), stored.state_dict(), load_file("out/drawn.safetensors"):
         (module := build()).load_state_dict(state)
         np.testing.assert_allclose(probabilities(module, x), result.predict_proba(x), atol=1e-5)
+    assert not stored.verify(KEY, x, x[:, 0] > 0).faults
     scaling = result.transform._replace(shift=np.ones(3), scale=np.ones(3))
     with pytest.raises(InputError, match="scaled inputs"):
         dataclasses.replace(result, transform=scaling).state_dict()
@@ -204,6 +247,7 @@ def test_the_built_in_network_takes_a_folder_of_images(paths):
     assert run(f"--data=images {FLAGS} {small}") == 0
     stored, file = experiments.load_certificate("out"), data.load_data("images")
     assert (stored.design.features, stored.encoder.size) == ("scattering", (32, 32))
+    assert "choice of image format" not in stored.drawn.charges
     errors = (stored.predict(file.x) != file.y)[stored.split.bound]
     assert errors.mean() == pytest.approx(stored.drawn.train_error)
     for one in paths[0], str(paths[0]), np.asarray(Image.open(paths[0])):

@@ -90,7 +90,10 @@ def pixels_of(grey, size):
 def save_adapter(base, folder, layer="query"):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=[layer], init_lora_weights=False)
-    module = peft.get_peft_model(pretrained.load(base, outputs=3, seed=7).module, config).eval()
+    module = pretrained.load(base).with_outputs(3).module
+    # The saved head must differ from the one that loading draws.
+    module.classifier.weight.data += torch.linspace(-1, 1, 3)[:, None]
+    module = peft.get_peft_model(module, config).eval()
     module.save_pretrained(folder, save_embedding_layers=False)
     return module
 
@@ -111,20 +114,19 @@ def test_the_class_follows_the_config_and_loading_is_quiet(tiny_models, copy_of,
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_new_head_comes_from_the_seed_alone(tiny_models):
+def test_a_new_head_is_the_same_at_each_loading(tiny_models):
     folder, before = tiny_models("text_encoder"), torch.get_rng_state()
-    first, other = (pretrained.load(folder, outputs=3, seed=seed) for seed in (1, 2**40))
+    first = pretrained.load(folder).with_outputs(3)
     again = pretrained.load(json.loads(json.dumps(first.pin)))
-    heads = [model.module.classifier.weight for model in (first, again, other)]
+    heads = [model.module.classifier.weight for model in (first, again)]
     assert first.untrained == ("classifier.bias", "classifier.weight")
     assert heads[0].shape == (3, 16)
     assert torch.equal(heads[0], heads[1])
-    assert not torch.equal(heads[0], heads[2])
     assert torch.equal(before, torch.get_rng_state())
     with pytest.raises(InputError, match="no trained head"):
         first.require_head()
-    assert pretrained.load(tiny_models("vit"), outputs=5).untrained == first.untrained
-    pretrained.load(tiny_models("vit"), outputs=3).require_head()
+    assert pretrained.load(tiny_models("vit")).with_outputs(5).untrained == first.untrained
+    pretrained.load(tiny_models("vit")).with_outputs(3).require_head()
 
 
 def test_no_code_in_a_models_files_runs(copy_of, tmp_path):

@@ -258,6 +258,7 @@ def certify(
         given_prior=(init_params is not None and not frozen) or trained is not None or bool(split),
         trainable=patterns,
         lengths=given.lengths,
+        image_formats=given.image_formats,
         **given.described(),
     )
     model = OwnModel.tail_of(frozen) if frozen else None

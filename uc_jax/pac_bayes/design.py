@@ -81,6 +81,7 @@ class Design:
         vouched_by: who says that kept weights never saw the points: `user`, or the hub's name.
         pretrained_candidate: whether the network with the model's own weights shares δ.
         lengths: how many values of `max_tokens` this one was picked from, by the texts.
+        image_formats: how many formats the images' own sizes and colours picked this one from.
     """
 
     seeds: Seeds
@@ -106,10 +107,13 @@ class Design:
     vouched_by: str = ""
     pretrained_candidate: bool = False
     lengths: int = 1
+    image_formats: int = 1
 
     def __post_init__(self) -> None:
         targets = TargetTransform.of(self.targets)
         _checks.assign(self, targets=targets, trainable=tuple(self.trainable))
+        for name in "lengths", "image_formats":
+            _checks.whole(name, getattr(self, name), 1, 2**20)
 
     @property
     def fills_missing(self) -> bool:
@@ -122,6 +126,7 @@ class Design:
             "scattering features": self.feature_bits * math.log(2),
             "choice of hidden layer": math.log(self.architectures),
             "choice of max_tokens": math.log(self.lengths),
+            "choice of image format": math.log(self.image_formats),
         }
 
 

@@ -1,11 +1,14 @@
 """The certified network's weights, under the names and in the layout that PyTorch loads."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import safetensors.numpy
 
 from uc_jax._checks import InputError
 from uc_jax._extras import require
+from uc_jax.data.formats.arrays import reading
 from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.importing.torch_module import from_tensor
 from uc_jax.networks.importing.torch_state import state_dict_of
@@ -36,20 +39,10 @@ def state_dict(result: "Certified", given: GivenModel) -> dict[str, Any]:
     return state_dict_of(given.module, given.frozen.weights(params) if given.frozen else params)
 
 
-def stored_arrays(result: "Certified") -> dict[str, np.ndarray]:
+def stored_arrays(result: "Certified", given: GivenModel | None) -> dict[str, np.ndarray]:
     """What `FILE` holds: a backbone's head, the trainable weights, or a module's whole state."""
-    given, design = result.given_model, result.design
-    if design.features == "backbone" and design.hidden is not None:
-        return _dense_layers(result)
-    if not (given and is_torch_module(given.module)):
-        return {}
-    try:
-        tensors = state_dict(result, given).items()
-    except InputError:
-        # The certificate stands without it, and `state_dict` says why.
-        return {}
-    state = {name: from_tensor(x) for name, x in tensors if hasattr(x, "detach")}
-    if not given.frozen:
+    state = _all_arrays(result, given)
+    if not (state and given and given.frozen):
         return state
     # Frozen weights that were drawn from the seed, such as a new head's, are in no other file.
     own, drawn = given.module.state_dict(), given.hub.untrained if given.hub else ()
@@ -58,6 +51,39 @@ def stored_arrays(result: "Certified") -> dict[str, np.ndarray]:
         for name, x in state.items()
         if name in (*drawn, *result.drawn_params) or not np.array_equal(x, from_tensor(own[name]))
     }
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    with reading(path, "a safetensors file", safetensors.SafetensorError):
+        return safetensors.numpy.load(path.read_bytes())
+
+
+def is_intact(result: "Certified", given: GivenModel) -> bool:
+    """Whether a loaded folder's `FILE` holds the network that is certified, if it has that file."""
+    if not (result.read_export and (state := _all_arrays(result, given))):
+        return True
+    found = result.read_export()
+    needed = state.keys() & result.drawn_params if given.frozen else state.keys()
+    return needed <= found.keys() <= state.keys() and all(
+        x.shape == state[name].shape and np.allclose(x, state[name], 1e-6, 1e-12, equal_nan=True)
+        for name, x in found.items()
+        # BatchNorm's counter is that of whichever module was given, and changes no output.
+        if not name.endswith("num_batches_tracked")
+    )
+
+
+def _all_arrays(result: "Certified", given: GivenModel | None) -> dict[str, np.ndarray]:
+    """A backbone's head or a module's whole state. Any other network has none."""
+    if result.design.features == "backbone" and result.design.hidden is not None:
+        return _dense_layers(result)
+    if not (given and is_torch_module(given.module)):
+        return {}
+    try:
+        tensors = state_dict(result, given).items()
+    except InputError:
+        # The certificate stands without it, and `state_dict` says why.
+        return {}
+    return {name: from_tensor(x) for name, x in tensors if hasattr(x, "detach")}
 
 
 def _dense_layers(result: "Certified") -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -59,7 +60,7 @@ _DESIGN = ("features", "test_fraction", "given_prior", "feature_bits", "architec
 _LATER_DESIGN = {
     **dict.fromkeys(("loss", "default_cap", "targets", "grouped"), 2),
     **dict.fromkeys(("encoder", "hub_model", "lengths", "trainable", "frozen_digest"), 3),
-    **dict.fromkeys(("vouched_by", "pretrained_candidate"), 3),
+    **dict.fromkeys(("vouched_by", "pretrained_candidate", "image_formats"), 3),
 }
 _FOR_FORMAT_3 = ("backbone", "trainable", "text_column", "max_tokens", "image_")
 _BY_LABEL = ("per_class", "class_errors", "class_counts")
@@ -156,7 +157,7 @@ def _write(result: "Certified", folder: Path) -> None:
             "features_shape": result.form.features_shape,
             "fingerprint": result.fingerprint,
         }
-        if exported := export.stored_arrays(result):
+        if exported := export.stored_arrays(result, result.given_model):
             with atomic_write(folder / export.FILE) as file:
                 # transformers asks for the format.
                 file.write(safetensors.numpy.save(exported, {"format": "pt"}))
@@ -232,6 +233,8 @@ def read_fields(
                 "fingerprint": draw.get("fingerprint"),
                 "comparison_digest": draw["comparison_digest"],
             }
+            if (exported := latest(folder, export.FILE)).exists():
+                fields["read_export"] = functools.partial(export.read, exported)
         fields["form"] = fields["form"]._replace(**summary.get("form", {}))
         # Malformed pins fail here, with the folder's name.
         describe_sources(design)

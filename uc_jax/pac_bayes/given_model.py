@@ -44,12 +44,14 @@ class GivenModel(NamedTuple):
         encoder: what turns raw inputs into the model's, if anything. It may be a `Backbone`.
         frozen: the model as a frozen prefix and a trainable tail, if its own weights are kept.
         lengths: how many values of `max_tokens` the encoder's was picked from.
+        image_formats: how many formats the encoder was picked from, by the images.
     """
 
     model: Any = None
     encoder: Any = None
     frozen: Frozen | None = None
     lengths: int = 1
+    image_formats: int = 1
 
     @property
     def hub(self) -> pretrained.HubModel | None:
@@ -85,7 +87,7 @@ class GivenModel(NamedTuple):
         def frozen_for(encoder: Any) -> "GivenModel":
             x, count = data.with_encoder(encoder, built_in=False).sample.x, len(data.train)
             frozen = freeze(key, self.model, params, x, patterns, points=count, pretrained=by_user)
-            return GivenModel(self.model, encoder, frozen)
+            return self._replace(encoder=encoder, frozen=frozen)
 
         given: Any = frozen_for(self.encoder)
         if max_tokens or not self.encoder or not (lengths := given.frozen.layers.padded_lengths()):
@@ -193,7 +195,12 @@ def choose_encoder(
         )
     if max_tokens:
         raise InputError("max_tokens is for text: give --text_column, and a --backbone")
-    return GivenModel(hub or model, _format_for(model, params, points, form) if is_raw else None)
+    if not is_raw:
+        return GivenModel(hub or model)
+    # Files may all be grey or not, and may all have one size or not. An array has a single form.
+    is_open = (form.grey is None, form.size is None and model is not None)
+    formats = 1 if points.raw is None else 2 ** sum(is_open)
+    return GivenModel(model, _format_for(model, params, points, form), image_formats=formats)
 
 
 def _format_for(model: Any, params: Params, points: Points, form: ImageFormat) -> ImageFormat:

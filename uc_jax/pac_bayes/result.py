@@ -80,6 +80,7 @@ class Certified:
         counted_network: the drawn network as `certify` counted its errors. A model that closes
             over an array may have changed since. It is not stored either.
         find_recipe: reads the columns from the data file, for a folder that does not name them.
+        read_export: reads the folder's `drawn.safetensors`, for `verify` to check.
     """
 
     drawn: DrawnCertificate | None = None
@@ -108,6 +109,7 @@ class Certified:
     given_model: GivenModel | None = None
     counted_network: DrawnNetwork | None = None
     find_recipe: Callable[[], Recipe | None] | None = None
+    read_export: Callable[[], dict[str, np.ndarray]] | None = None
 
     def summary(self) -> Summary:
         """Returns all the certificates, led by the one to quote. It prints as text."""

@@ -64,7 +64,7 @@ def find_model(result: "Certified") -> GivenModel:
 def _hub_model(pin: dict[str, Any], given: Any, *, kept: bool) -> pretrained.HubModel:
     hub = pretrained.load(pin if given is None else given)
     if hub.source:
-        hub = dataclasses.replace(hub, **{x: pin[x] for x in ("task", "outputs", "seed")})
+        hub = dataclasses.replace(hub, task=pin["task"], outputs=pin["outputs"])
     # A module's weights are hashed otherwise than files are. `frozen_digest` covers both.
     if kept and hub.source and pin["origin"] != "memory":
         require_pin(hub.pin, pin)

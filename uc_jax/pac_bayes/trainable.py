@@ -179,13 +179,14 @@ def freeze(
     fresh = {x: _random(generator, x, weights[x].shape) for x in sorted(weights.keys() & untrained)}
     if is_adapted:
         fresh |= adapters.fresh_adapter(generator, model, weights | fresh)
-    vouched_by = "user"
-    if hub and not (local := sorted(set(hub.local_weights) - fresh.keys())):
+    vouched_by, local = "user", sorted(set(hub.local_weights) - fresh.keys()) if hub else []
+    if hub and not local and hub.has_base_inputs:
         vouched_by = hub.base_name or hub.name
-    elif hub and hub.base_name and is_adapted:
+    elif hub and local and hub.base_name and is_adapted:
         raise adapters.cannot_reset(f"it replaces the base's {describe_statistics(local)}")
     elif not pretrained:
-        raise refusal("the adapter's weights that are not drawn afresh")
+        what = "weights that are not drawn afresh" if local else "own tokenizer or processor files"
+        raise refusal(f"the adapter's {what}")
     digest = digest_of(part for x in sorted(weights.keys() - fresh) for part in (x, weights[x]))
     weights |= {name: np.asarray(x, weights[name].dtype) for name, x in fresh.items()}
     params = with_weights(params, {path: weights[name] for path, name in names.items()})

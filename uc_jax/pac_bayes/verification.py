@@ -12,7 +12,7 @@ from uc_jax.bounds.fixed_arrays import require_untrained_features
 from uc_jax.data.several import first_two
 from uc_jax.losses import Loss
 from uc_jax.networks.function import weight_leaves, with_weights
-from uc_jax.pac_bayes import transforms
+from uc_jax.pac_bayes import export, transforms
 from uc_jax.pac_bayes.built_in import Flattened
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.disagreement import OwnNetworkCertificate
@@ -98,7 +98,7 @@ def verify(
 
 
 def _source_checks(stored: "Certified", given: GivenModel) -> dict[str, bool]:
-    """Checks what the folder says of kept weights."""
+    """Checks what the folder says of kept weights, and the weights that it exports."""
     design, found = stored.design, given.described()
     # Whoever verifies may vouch for a local copy of a model that the folder has from the hub.
     is_named = design.vouched_by in ("user", voucher := found.get("vouched_by", ""))
@@ -108,6 +108,7 @@ def _source_checks(stored: "Certified", given: GivenModel) -> dict[str, bool]:
         and bool(design.vouched_by) == bool(voucher),
         "the pretrained network's share of δ is not the model's": design.pretrained_candidate
         == found.get("pretrained_candidate", False),
+        f"{export.FILE} is not the certified network": export.is_intact(stored, given),
     }
 
 

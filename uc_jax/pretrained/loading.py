@@ -45,9 +45,7 @@ def read_config(source: Source) -> Any:
     return config
 
 
-def build(
-    source: Source, config: Any, task: str, takes: str, seed: int
-) -> tuple[Any, tuple[str, ...]]:
+def build(source: Source, config: Any, task: str, takes: str) -> tuple[Any, tuple[str, ...]]:
     """The base module in float32, and the names of the weights that the files did not give."""
     source = source.base or source
     transformers, torch = (require(x, "a hub model") for x in ("transformers", "torch"))
@@ -58,7 +56,7 @@ def build(
             f"{source.name} does not predict the next token from those before it: name a causal "
             "language model, such as distilbert/distilgpt2"
         )
-    with _loading(source.name, seed):
+    with _loading(source.name):
         module, info = getattr(transformers, f"AutoModel{auto[task]}").from_pretrained(
             source.folder,
             config=config,
@@ -83,20 +81,20 @@ def build(
     for name in untrained:
         # NumPy keeps this stream the same in every release, and transformers its order in none.
         if (weight := state[name]).ndim > 1:
-            stream = np.random.RandomState([seed % 2**32, seed >> 32, zlib.crc32(name.encode())])
+            stream = np.random.RandomState(zlib.crc32(name.encode()))
             weight.copy_(torch.from_numpy(stream.normal(0, 0.02, weight.shape)))
     return module.eval(), tuple(untrained)
 
 
 def add_adapter(
-    module: Any, source: Source, untrained: tuple[str, ...], seed: int
+    module: Any, source: Source, untrained: tuple[str, ...]
 ) -> tuple[Any, tuple[str, ...], tuple[str, ...]]:
     """Applies a peft adapter, unmerged and trainable. It may bring the head that was missing.
 
     Returns the module, the names that are still `untrained`, and those that its base lacked.
     """
     peft, saved = require("peft", f"the adapter {source.name}"), adapter_weights(source)
-    with _loading(source.name, seed):
+    with _loading(source.name):
         config = peft.PeftConfig.from_pretrained(source.folder)
         # The first adds outputs for tokens that are not in the text. The second names an import.
         if config.is_prompt_learning or getattr(config, "megatron_config", None):
@@ -142,12 +140,12 @@ def _without_code(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _loading(name: str, seed: int) -> Iterator[None]:
+def _loading(name: str) -> Iterator[None]:
     """`reading`, with no progress bar, and with a generator that is not the user's."""
     torch, logging = (require(x, "a hub model") for x in ("torch", "transformers.utils.logging"))
     with reading(name), torch.random.fork_rng(devices=[]), contextlib.ExitStack() as undo:
         if logging.is_progress_bar_enabled():
             undo.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(0)
         yield

@@ -19,7 +19,7 @@ from uc_jax.data.labels import find_classes, flat_labels
 from uc_jax.pretrained import loading
 from uc_jax.pretrained.labels import match_labels
 from uc_jax.pretrained.preprocessing import InputFiles, Preprocessor
-from uc_jax.pretrained.source import Source, find_model, is_hub_name
+from uc_jax.pretrained.source import PROCESSOR, TOKENIZER, Source, find_model, is_hub_name
 
 # What marks each task in a class's name, or in an adapter's `task_type`.
 _TASKS = {
@@ -34,7 +34,7 @@ class _Loaded(NamedTuple):
     module: Any
     untrained: tuple[str, ...]
     lacking: tuple[str, ...]
-    # Hashes of the tensors that came from the hub or the seed.
+    # Hashes of the tensors that came from the hub, or were drawn in loading.
     known: set[str]
 
 
@@ -47,7 +47,6 @@ class HubModel:
         inputs: its tokenizer or image processor.
         task: "classifier", "causal_lm" or "encoder".
         outputs: the number of logits of a new head, or None to keep the model's own.
-        seed: draws the weights that the files lack.
         given: the module in memory.
     """
 
@@ -55,7 +54,6 @@ class HubModel:
     inputs: InputFiles
     task: str
     outputs: int | None = None
-    seed: int = 0
     given: Any = None
 
     @property
@@ -75,7 +73,7 @@ class HubModel:
 
     @property
     def untrained(self) -> tuple[str, ...]:
-        """The names of the weights that were drawn from `seed`, such as a new head's."""
+        """The names of the weights that the files lack, such as a new head's. They are random."""
         return self._loaded.untrained
 
     @property
@@ -85,7 +83,7 @@ class HubModel:
 
     @property
     def local_weights(self) -> tuple[str, ...]:
-        """The names in `module.state_dict()` whose values neither the hub nor `seed` gave.
+        """The names in `module.state_dict()` whose values are neither the hub's nor `untrained`.
 
         These are all of a folder's, a local adapter's own, and any that changed since loading.
         """
@@ -108,6 +106,16 @@ class HubModel:
         return base.name if base and base.revision else ""
 
     @property
+    def has_base_inputs(self) -> bool:
+        """Whether any tokenizer or processor of a local adapter acts as that of its hub base."""
+        base = self.source.base if self.source and self.base_name else None
+        if not base or self.inputs.source is base:
+            return True
+        if not base.files(TOKENIZER + PROCESSOR):
+            return False
+        return self.inputs.behaviour == InputFiles(base.name, base, self.inputs.config).behaviour
+
+    @property
     def pin(self) -> dict[str, Any]:
         """JSON values that identify the model. `load` takes them, and refuses any other."""
         source = self.source
@@ -124,7 +132,6 @@ class HubModel:
             "preprocessing": self.inputs.digest,
             "task": self.task,
             "outputs": self.outputs,
-            "seed": self.seed,
         }
 
     @functools.cached_property
@@ -195,20 +202,18 @@ class HubModel:
                 config.num_labels = count
             if takes == "text" and getattr(config, "pad_token_id", None) is None:
                 config.pad_token_id = self.inputs.pad_token
-        module, untrained = loading.build(source, config, self.task, takes, self.seed)
+        module, untrained = loading.build(source, config, self.task, takes)
         lacking = untrained
         known = _tensor_digests(module) if (source.base or source).revision else set()
         if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
             module.register_forward_pre_hook(_allow_any_size, with_kwargs=True)
         if source.base:
-            module, untrained, lacking = loading.add_adapter(module, source, untrained, self.seed)
+            module, untrained, lacking = loading.add_adapter(module, source, untrained)
             known = _tensor_digests(module) if known and source.revision else known
         return _Loaded(module, untrained, lacking, known)
 
 
-def load(
-    model: Any, task: str | None = None, *, outputs: int | None = None, seed: int = 0
-) -> HubModel:
+def load(model: Any, task: str | None = None) -> HubModel:
     """Finds a model, and downloads it if need be. No code of the model's is ever run.
 
     Args:
@@ -216,8 +221,6 @@ def load(
             wrote, of a peft adapter too. A name that is also a folder is that folder. It may
             also be a `HubModel.pin`, a `HubModel`, or a module as for `of`.
         task: "classifier", "causal_lm" or "encoder". By default, what the model was saved as.
-        outputs: the number of classes. A model that has another number gets a new head.
-        seed: draws a new head. PyTorch's own generator is left alone.
 
     Returns:
         The model.
@@ -227,20 +230,19 @@ def load(
         source, inputs = _files(
             find_model(model["name"], model["revision"], model["base_revision"])
         )
-        found = HubModel(source, inputs, model["task"], model["outputs"], model["seed"])
+        found = HubModel(source, inputs, model["task"], model["outputs"])
         require_pin(found.pin, model)
         return found
     if isinstance(model, str | Path):
         source, inputs = _files(find_model(model))
         task = _checks.one_of("task", task or _own_task(source, None), _TASKS)
-        found = HubModel(source, inputs, task, seed=seed)
-    else:
-        found = model if isinstance(model, HubModel) else of(model)
-        if task and task != found.task:
-            if not found.source or found.is_loaded:
-                raise InputError(f"{found.name} is built as a {found.task} model, and not {task}")
-            found = dataclasses.replace(found, task=_checks.one_of("task", task, _TASKS), seed=seed)
-    return found.with_outputs(outputs) if outputs else found
+        return HubModel(source, inputs, task)
+    found = model if isinstance(model, HubModel) else of(model)
+    if not task or task == found.task:
+        return found
+    if found.is_loaded:
+        raise InputError(f"{found.name} is built as a {found.task} model, and not {task}")
+    return dataclasses.replace(found, task=_checks.one_of("task", task, _TASKS))
 
 
 def of(module: Any, preprocessor: Any = None) -> HubModel:
@@ -292,8 +294,11 @@ def _files(source: Source) -> tuple[Source, InputFiles]:
 
 def _is_module(model: Any) -> bool:
     # Where a library was never imported, nothing is an instance of its classes.
-    classes = ("transformers.modeling_utils", "PreTrainedModel"), ("peft", "PeftModel")
-    return any(isinstance(model, getattr(sys.modules.get(x), name, ())) for x, name in classes)
+    if isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ())):
+        # peft also wraps plain PyTorch modules.
+        model = model.get_base_model()
+    models = sys.modules.get("transformers.modeling_utils")
+    return isinstance(model, getattr(models, "PreTrainedModel", ()))
 
 
 def _own_task(source: Source | None, module: Any) -> str:

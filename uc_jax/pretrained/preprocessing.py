@@ -78,12 +78,14 @@ class InputFiles:
 
     @functools.cached_property
     def digest(self) -> str:
-        if self.source:
-            return self.source.preprocessing_digest
-        # An object's saved form changes with the library's release, and what it does must not.
+        return self.source.preprocessing_digest if self.source else self.behaviour
+
+    @property
+    def behaviour(self) -> str:
+        """A hash of what it does. Its saved form changes with the library's release."""
         if self.takes == "text":
-            sample = self._given("Café's HALF-price, 12.5% off!")["input_ids"]
-            return digest_of([json.dumps([sorted(self._given.get_vocab().items()), sample])])
+            sample = self.tokenizer("Café's HALF-price, 12.5% off!")["input_ids"]
+            return digest_of([json.dumps([sorted(self.tokenizer.get_vocab().items()), sample])])
         sample = np.arange(40 * 56 * 3).reshape(40, 56, 3).astype(np.uint8)
         return digest_of([self.pixels(pillow().fromarray(sample)).round(2)])
 
