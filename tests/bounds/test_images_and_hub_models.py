@@ -157,6 +157,8 @@ def test_an_image_classifier_brings_its_own_processor(tiny_models):
     logits = hf.ViTForImageClassification.from_pretrained(folder)(**pixels).logits.detach().numpy()
     others = np.where(np.eye(3, dtype=bool)[y], -np.inf, logits).max(axis=1)
     np.testing.assert_allclose(found.margins, logits[range(12), y] - others, atol=1e-4)
+    assert "--measures" in found.facts["left out"]
+    assert "network" not in found.facts
     assert "--flatness" in bounds.report(f"hf:{folder}", None, images, labels)["flatness"].note
     with pytest.raises(InputError, match="only --image_size"):
         bounds.report(f"hf:{folder}", None, images, labels, image_format=data.ImageFormat(std=0.5))

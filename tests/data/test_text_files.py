@@ -183,3 +183,9 @@ def test_another_column_that_groups_the_texts_is_refused(tmp_path):
     with pytest.raises(InputError, match="--group_column=author"):
         guarded()
     assert (guarded(group_column="author"), guarded(keep_columns=["author"])) == (60, 300)
+
+
+def test_documents_in_a_table_ask_for_their_column(tmp_path):
+    (path := tmp_path / "documents.jsonl").write_text('{"text": "a b"}\n{"text": "c d"}\n')
+    with pytest.raises(InputError, match="--text_column"):
+        load_data(path, targets="none")

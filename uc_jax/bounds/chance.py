@@ -106,15 +106,17 @@ def _other_order(predicted: np.ndarray, y: np.ndarray, classes: np.ndarray, targ
 
 def _normalised(batch: np.ndarray, form: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
     """The same for images, with their own mean and deviation, and with the usual ones."""
-    axis = 1 if form.layout == FIRST else -1
-    pixels = np.moveaxis(batch, axis, -1) * np.float32(form.std) + np.float32(form.mean)
+    if form.layout == FIRST:
+        batch = np.moveaxis(batch.reshape(len(batch), -1, *form.size), 1, -1)
+    pixels = batch.reshape(len(batch), *form.size, -1)
+    pixels = pixels * np.float32(form.std) + np.float32(form.mean)
     own = pixels.mean(axis=(0, 1, 2)).round(3), pixels.std(axis=(0, 1, 2)).round(3).clip(0.001)
     for pair in *_NORMALISATIONS, own:
         mean, std = (np.array(x, np.float32, ndmin=1) for x in pair)
         if len(mean) <= pixels.shape[-1]:
             flags = (",".join(f"{x:g}" for x in values) for values in (mean, std))
             remedy = "normalised images, as by --image_mean={} --image_std={}".format(*flags)
-            yield remedy, np.moveaxis((pixels - mean) / std, -1, axis)
+            yield remedy, form.arranged((pixels - mean) / std)
 
 
 def _corrections(batch: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

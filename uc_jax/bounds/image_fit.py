@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from uc_jax._checks import InputError
@@ -19,6 +20,7 @@ from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.importing.source import source_of
 from uc_jax.networks.importing.torch_module import copied, logits_of
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.statistics import path_name
 
 _PHOTO = 224
 _USUAL = 28, 32, 64, 96, 128, _PHOTO, 256, 299
@@ -42,12 +44,12 @@ def fitted_format(
         The format, and a sentence on what it does to the images.
     """
     takes, sizes = _trial(model, params), images.facts()["size"]
-    is_first = is_torch_module(model) or source_of(model) or "equinox" in str(type(model).mro())
-    layouts = (FIRST, LAST) if is_first else (LAST, FIRST)
+    layouts = (FIRST, LAST) if _has_channels_first(model, params) else (LAST, FIRST)
 
     def choices(size: Any) -> list[ImageFormat]:
         sized = dataclasses.replace(stated, size=size)
-        return list(dict.fromkeys(x for layout in layouts for x in sized.choices(images, layout)))
+        forms = [x for layout in layouts for x in sized.choices(images, layout)]
+        return list(dict.fromkeys([*forms, *(dataclasses.replace(x, flat=True) for x in forms)]))
 
     def accepted(size: Any) -> ImageFormat | None:
         return next(filter(takes, choices(size)), None)
@@ -82,6 +84,14 @@ def fitted_format(
     )
 
 
+def _has_channels_first(model: Any, params: Params) -> bool:
+    """The habit of its framework, which decides for a model that flattens its images."""
+    if is_torch_module(model) or source_of(model) or "equinox" in str(type(model).mro()):
+        return True
+    # PyTorch's name for a kernel, as --mlp or a function may be given.
+    return any(path_name(x).endswith("weight") for x, _ in jax.tree.leaves_with_path(params))
+
+
 def _trial(model: Any, params: Params) -> Callable[[ImageFormat], bool]:
     """Whether the model gives a row for each of two images in a format."""
     if is_torch_module(model):
@@ -97,10 +107,9 @@ def _trial(model: Any, params: Params) -> Callable[[ImageFormat], bool]:
         run = functools.partial(output_shape, *as_function(model, params, None, None)[:2])
 
     def takes(form: ImageFormat) -> bool:
-        channels = 1 if form.grey else 3
-        point = (channels, *form.size) if form.layout == FIRST else (*form.size, channels)
+        pixels = np.zeros((2, *form.size, 1 if form.grey else 3), np.float32)
         # `x.view(-1, 400)` takes a wrong size too, and gives other rows.
-        shape = run(np.zeros((2, *point), np.float32)) or ()
+        shape = run(form.arranged(pixels)) or ()
         return shape[:1] == (2,) and len(shape) <= 2
 
     return takes
@@ -114,5 +123,6 @@ def _described(form: ImageFormat, why: str) -> tuple[ImageFormat, str]:
     colours, (height, width) = "grey" if form.grey else "RGB", form.size
     return form, (
         f"made {colours} and resized whole to {height}x{width}, {why} (--image_size sets it); "
-        f"{str(form.layout).replace('_', ' ')}; pixels in [0, 1], {scale}"
+        f"{str(form.layout).replace('_', ' ')}{', flattened' * form.flat}; "
+        f"pixels in [0, 1], {scale}"
     )

@@ -112,8 +112,9 @@ def _documents(
             scored[name], rows = scored_documents(points, tokens[:, :max_tokens], keys)
             test = points.take(rows) if name == "test" else test
             lengths = (scored[name].y >= 0).sum(axis=1)
+            span = " to ".join(f"{x:,}" for x in sorted({lengths.min(), lengths.max()}))
             counts.append(
-                f"{len(rows):,} {name} documents of {lengths.min():,} to {lengths.max():,} tokens"
+                f"{len(rows):,} {name} documents of {span} tokens"
                 + f", without {len(points) - len(rows):,} of under two" * (len(rows) < len(points))
             )
     fact = f"{'; '.join(counts)}. Each token after a document's first is scored"

@@ -1,6 +1,7 @@
 """One call from a trained network and its data to a table of bounds."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from uc_jax import _checks, losses
+from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.bounds.certificates import Assumptions, Bound
@@ -20,15 +22,28 @@ from uc_jax.bounds.table import WARNING, Report
 from uc_jax.data.column_guards import guard_columns
 from uc_jax.data.image_format import ImageFormat
 from uc_jax.data.points import describe_point
-from uc_jax.measures import Context, Measure, NotApplicable
+from uc_jax.measures import Context, Measure, NotApplicable, norms
 from uc_jax.measures.context import Progress, as_samples
 from uc_jax.measures.flatness import FLATNESS
 from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
-from uc_jax.measures.norms import LAYER_NORMS
+from uc_jax.measures.terms import TERMS
 from uc_jax.networks.function import ApplyFn, Classifier
+from uc_jax.networks.importing import is_torch_module, load_state
 from uc_jax.networks.mlp import Params
 
 _COSTLY = "it takes hundreds of passes of 256 points: ask for it with --flatness"
+_OF_LAYERS = (
+    *TERMS.values(),
+    *norms.OVER_LAYERS,
+    *norms.PATH_NORMS,
+    *norms.LAYER_NORMS.values(),
+    norms.KERNEL_DISTANCE,
+    norms.LOG_LIPSCHITZ,
+)
+_LEFT_OUT = (
+    "the terms and the layers' norms, which are slow on a large model: name them in --measures, "
+    "as with log_product_spectral"
+)
 
 
 @host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
@@ -83,6 +98,7 @@ def report(
             target's units, and they are scored as they are. Or "hf:NAME", a Hugging Face
             classifier or language model, by its name or its folder.
         params: the trained parameter tree, with any running statistics. None takes a module's own.
+            For a PyTorch module it may be the path of a checkpoint, as may `init_params`.
         x: the training inputs, of shape (n, ...), or a dict or tuple of several. Only a batch is
             read at a time, so they may be memory maps. With `y=None`, a loader of batches. Or a
             list of texts, of images' paths or of PIL images. For "next_token": texts, or tokens as
@@ -124,7 +140,8 @@ def report(
             By default the framework's marks tell, or the names `moving_*` and `running_*`.
         measures: what to compute, and nothing else is: names from docs/measures.md, which has
             the certificates too, or your own `measures.Measure` objects. By default it is every
-            certificate and `measures.DEFAULT`.
+            certificate and `measures.DEFAULT`, which for a Hugging Face model on texts or images
+            leaves out the terms and the layers' norms.
         progress: is called with a stage's name, its steps that are done, and their total.
         keep_columns: columns of `x` that are real inputs or ordinary categories, though they seem
             to number, sort or group the rows: a frame's names, or a matrix's positions.
@@ -150,6 +167,7 @@ def report(
         >>> print(f"{table['train_error'].value:.2f} {table['mean_margin'].value:.2f}")
         0.33 0.00
     """
+    params, init_params = (_loaded(apply_fn, each) for each in (params, init_params))
     kind = losses.declared_targets(loss)
     names = default_names(with_test=x_test is not None, targets=kind)
     entries = chosen(names if measures is None else measures)
@@ -176,6 +194,9 @@ def report(
     )
     if ready.hub and (kind == "classes" or given.first.y.dtype.kind == "U"):
         classes = list(ready.hub.classes_for(np.concatenate([x.y for x in given if x]), classes))
+    left_out = {}
+    if ready.hub and measures is None and kind != "tokens":
+        entries, left_out = [x for x in entries if x not in _OF_LAYERS], {"left out": _LEFT_OUT}
     context = Context(
         ready.model,
         params,
@@ -201,7 +222,7 @@ def report(
         skipped = dict.fromkeys(FLATNESS, _COSTLY)
     rows, results, curves = tabulate(context, entries, assumed, skipped=skipped, forgiving=True)
     if measures is None:
-        optional = TEST_ERROR.name, GAP.name, *LAYER_NORMS
+        optional = TEST_ERROR.name, GAP.name, *norms.LAYER_NORMS
         absent = {name for name in optional if isinstance(results.get(name), NotApplicable)}
         rows = [row for row in rows if row.name not in absent]
     facts = {"network": _describe(context)} if context.has_computed("graph") else {}
@@ -213,10 +234,18 @@ def report(
         facts[WARNING] = warning
     results = {row.name: results[row.name] for row in rows}
     return assemble(
-        *(context, assumed, rows, results, curves, ready.facts | facts),
+        *(context, assumed, rows, results, curves, ready.facts | facts | left_out),
         is_default_cap=losses.needs_cap(loss, loss_cap),
         is_public=bool(ready.hub),
     )
+
+
+def _loaded(model: Any, weights: Params) -> Params:
+    if not isinstance(weights, str | os.PathLike):
+        return weights
+    if not is_torch_module(model):
+        raise InputError(f"only a PyTorch module takes a file: give runs.load_weights({weights!r})")
+    return load_state(model, weights)
 
 
 def _warning(context: Context, ready: Prepared) -> str:

@@ -13,14 +13,14 @@ from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.table import LAYER_ROW, MEANINGS, Row
 from uc_jax.measures import ALL, DEFAULT, Context, Measure, NotApplicable, Value
-from uc_jax.measures.margins import GAP, TEST_ERROR, TRAIN_ERROR
+from uc_jax.measures.margins import GAP, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
 from uc_jax.measures.measure import REASONS, joined
 from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
-_ENTRIES: list[Entry] = [*CERTIFICATES, *CLASS_CERTIFICATES, *ALL]
+_ENTRIES: list[Entry] = [*CERTIFICATES, *CLASS_CERTIFICATES, *ALL, *TEST_QUANTILES]
 _CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 _OF_LAYERS = LAYER_NORMS | SPECTRA
 
@@ -129,7 +129,7 @@ def _entry(wanted: str | Measure) -> Entry:
 
 
 def is_built_in(entry: Entry) -> bool:
-    return isinstance(entry, Bound | _OneLayer) or entry in ALL
+    return isinstance(entry, Bound | _OneLayer) or entry in _ENTRIES
 
 
 def forgiven(measure: Measure, context: Context) -> dict[str, Value | NotApplicable]:

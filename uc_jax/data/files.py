@@ -334,6 +334,11 @@ def _read(
     if not logits and (raw := read_raw(path, options, split)):
         return raw
     if is_table(path):
+        if options.targets == "none":
+            raise InputError(
+                f"{path} is a table: name its texts with --text_column, or give tokens as the "
+                "array x of an npz file"
+            )
         x, y, groups = read_labelled_table(path, options, like, logits=logits)
         return {"x": x, "y": y} | ({} if groups is None else {GROUPS: groups})
     arrays = idx.read_idx_folder(path) if is_idx_folder(path) else read_arrays(path, logits=logits)

@@ -38,6 +38,8 @@ class ImageFormat:
         std: the standard deviation, likewise.
         grey: whether an image has one channel, and not three. By default it has one if the model
             takes that, and all the images are stored as grey.
+        flat: whether each image is then flattened to a vector. By default it is, for a model that
+            takes only vectors.
 
     Examples:
         >>> ImageFormat(8, "channels_first", grey=False)(np.zeros((5, 28, 28))).shape
@@ -49,6 +51,7 @@ class ImageFormat:
     mean: Any = 0.0
     std: Any = 1.0
     grey: bool | None = None
+    flat: bool = False
 
     def __post_init__(self) -> None:
         mean, std = _per_channel("image_mean", self.mean), _per_channel("image_std", self.std)
@@ -67,7 +70,7 @@ class ImageFormat:
     @classmethod
     def read(cls, description: Mapping[str, Any]) -> Self:
         """The format whose `describe` gave this."""
-        return cls(**{x.name: description[x.name] for x in dataclasses.fields(cls)})
+        return cls(**{name: x for name, x in description.items() if name != "kind"})
 
     def describe(self) -> dict[str, Any]:
         """Its fields as JSON values, with the `kind` "image_format"."""
@@ -97,6 +100,11 @@ class ImageFormat:
         layout = self.layout or layout
         return [dataclasses.replace(self, size=size, layout=layout, grey=grey) for grey in greys]
 
+    def arranged(self, x: np.ndarray) -> np.ndarray:
+        """Puts pixels of shape (..., height, width, channels) in this layout."""
+        x = np.ascontiguousarray(np.moveaxis(x, -1, -3)) if self.layout == FIRST else x
+        return x.reshape(*x.shape[:-3], math.prod(x.shape[-3:])) if self.flat else x
+
     def fitted(self, x: Any, layout: str = LAST) -> Self:
         """The first of the `choices`. Test points must be given the training points' format."""
         return self.choices(x, layout)[0]
@@ -112,12 +120,14 @@ class Pixels:
     `prepare` is applied to each PIL image first, as a model's own way to resize and crop it.
     """
 
-    dtype, ndim = np.dtype(np.float32), 4
+    dtype = np.dtype(np.float32)
 
     def __init__(
         self, images: Images, form: ImageFormat, prepare: Callable[[Any], Any] | None = None
     ) -> None:
         self._form, self._stored = form, (*form.size, 1 if form.grey else 3)
+        self._point = form.arranged(np.empty(self._stored, np.uint8)).shape
+        self.ndim = 1 + len(self._point)
         self._rows, self._spool = np.arange(len(images)), Spool("the resized images")
         size, advice = len(images) * math.prod(self._stored), ": give a smaller --image_size"
         _checks.at_most("the size of the resized images in bytes", size, MAX_BYTES, advice)
@@ -134,9 +144,7 @@ class Pixels:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *sides, channels = self._stored
-        point = (channels, *sides) if self._form.layout == FIRST else self._stored
-        return len(self), *point
+        return len(self), *self._point
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -147,7 +155,7 @@ class Pixels:
         x = np.frombuffer(stored, np.uint8).reshape(*chosen.shape, *self._stored) / np.float32(255)
         x -= np.float32(self._form.mean)
         x /= np.float32(self._form.std)
-        return np.ascontiguousarray(np.moveaxis(x, -1, -3)) if self._form.layout == FIRST else x
+        return self._form.arranged(x)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -164,7 +172,9 @@ class ImageOptions:
     """The flags that state an `ImageFormat`."""
 
     image_size: str = option(
-        "", "The size that images are resized to: 224, or HEIGHTxWIDTH. By default, their own."
+        "",
+        "The size that images are resized to: 224, or HEIGHTxWIDTH. By default, one that suits "
+        "the model, which the report states.",
     )
     image_layout: str = option(
         "", f"{FIRST} or {LAST}. By default, first for a PyTorch or ONNX model, and else last."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -131,6 +132,10 @@ def _with_groups_apart(
     x: Any, y: Any, groups: Any, names: tuple[str, ...], keep: Sequence[str] = ()
 ) -> tuple[Any, Any, Any, str | None]:
     """Reads a loader, and takes the groups out of `x`. Last comes the name that they had there."""
+    if isinstance(x, str | os.PathLike):
+        raise InputError(
+            f"{names[0]} must hold the points: data.load_data reads a file or a folder"
+        )
     if (raw := as_raw(x, names[0])) is not None:
         x = raw
     elif y is None and is_loader(x):

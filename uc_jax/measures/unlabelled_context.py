@@ -233,9 +233,16 @@ class OutputContext(WeightContext):
 
 def _as_function(model: Any, params: Params, other: Params, x: Inputs) -> tuple[Any, ...]:
     """`as_function`. PyTorch runs its example, so it gets short rows if it then takes long ones."""
+    short = None
     if isinstance(x, Padded) and is_torch_module(model) and x.width > _SHORT:
         with contextlib.suppress(_checks.InputError):
-            found = as_function(model, params, other, first_two(x.cut(slice(2), _SHORT)))
-            if output_shape(found[0], found[1], first_two(x)):
-                return found
-    return as_function(model, params, other, first_two(x))
+            short = as_function(model, params, other, first_two(x.cut(slice(2), _SHORT)))
+        if short and output_shape(short[0], short[1], first_two(x)):
+            return short
+    try:
+        return as_function(model, params, other, first_two(x))
+    except _checks.InputError as error:
+        if not short:
+            raise
+        advice = "It runs on shorter rows: give its limit with --max_tokens"
+        raise _checks.InputError(f"{str(error).rstrip('.')}. {advice}") from error

@@ -117,6 +117,9 @@ def by_name(like: Params, source: Any) -> Params:
         source = source.state_dict()
     elif holds_weights(source):
         source = from_module(source)[1]
+    for key, part in source.items() if isinstance(source, Mapping) else ():
+        if isinstance(part, Mapping) and any(hasattr(x, "detach") for x in part.values()):
+            raise InputError(f"the weights are a whole checkpoint: give its state, such as {key!r}")
     # A state_dict repeats tied weights under other names.
     tensors = isinstance(source, Mapping) and any(hasattr(x, "detach") for x in source.values())
     if tensors:

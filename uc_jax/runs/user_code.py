@@ -15,11 +15,14 @@ from flax import linen
 
 from uc_jax import InputError
 from uc_jax._checks import first_line
+from uc_jax._extras import require
 from uc_jax.data.formats.arrays import existing
 from uc_jax.losses import Loss
 from uc_jax.measures import Measure
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pretrained.source import is_hub_name
+
+_EXTRAS = ("PIL", "peft", "torch", "transformers")
 
 
 def import_model(name: str) -> Any:
@@ -43,9 +46,11 @@ def import_model(name: str) -> Any:
             return found
         found = built if _is_module(built) else found
     if not _is_module(found) and (isinstance(found, type) or not callable(found)):
+        source, _, attribute = name.rpartition(":")
+        advice = f": add `model = {attribute}(...)` to {source}, and give --model={source}:model"
         raise InputError(
             f"{name} must be a function of (params, x), or a module's instance, "
-            "or build one with no argument"
+            f"or build one with no argument{advice * isinstance(found, type)}"
         )
     return found
 
@@ -107,10 +112,24 @@ def import_named(name: str) -> Any:
     path = Path(source).expanduser()
     # An installed command, unlike `python -m`, does not look in the working folder.
     sys.path.insert(0, str(path.resolve().parent if path.suffix == ".py" else Path.cwd()))
+    # A training script may parse its flags on import, and must not see ours.
+    arguments, sys.argv = sys.argv, [source]
     try:
-        if path.suffix == ".py":
-            module = types.SimpleNamespace(**runpy.run_path(str(path)))
-            return operator.attrgetter(attribute)(module)
-        return pkgutil.resolve_name(name)
+        if path.suffix != ".py":
+            return pkgutil.resolve_name(name)
+        defined = runpy.run_path(str(path))
+        if attribute.partition(".")[0] not in defined:
+            own = [k for k, x in defined.items() if getattr(x, "__module__", "") == "<run_path>"]
+            raise AttributeError(f"it defines {', '.join(own) or 'nothing'}, and no {attribute}")
+        return operator.attrgetter(attribute)(types.SimpleNamespace(**defined))
+    except SystemExit as error:
+        raise InputError(
+            f"{source} exits when it is imported: put all but its definitions under "
+            '`if __name__ == "__main__":`'
+        ) from error
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+            require(error.name, source)
         raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.argv = arguments

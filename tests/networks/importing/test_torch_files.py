@@ -267,3 +267,13 @@ def test_pytorch_predicts_the_same_with_an_imported_tree():
         np.testing.assert_allclose(found, apply_fn(tree, X), rtol=1e-4, atol=1e-5)
     with pytest.raises(InputError, match="has no 'head'"):
         state_dict_of(module, {"params": {"head": X}})
+
+
+def test_layers_beside_the_modules_own_are_named(tmp_path, caplog):
+    torch.save(lightning(prefixed("model.")), path := tmp_path / "a.pt")
+    load_state(net(), path)
+    assert not caplog.text
+    torch.save({"model": prefixed("backbone.") | {"head.weight": torch.ones(2, 3)}}, path)
+    torch.testing.assert_close(load_state(net(), path).state_dict(), net(1).state_dict())
+    assert "from 'model/backbone'" in caplog.text
+    assert "'model/head.weight'" in caplog.text

@@ -19,8 +19,8 @@ from uc_jax.networks.importing.torch_module import from_tensor
 from uc_jax.networks.mlp import Params
 
 TOLERANCE = 1e-4
-# Past this many outputs for a point, as a language model has, points are compared one by one.
-_MANY_OUTPUTS = 2**15
+# The most outputs that are compared at a time. A language model has millions for each point.
+_MANY_OUTPUTS = 2**22
 Run = Callable[[Params, Sequence[jax.Array]], jax.Array]
 
 
@@ -85,7 +85,7 @@ def checked(
         for collection, arrays in params.items()
         if arrays or collection == "params"
     }
-    is_large = expected[0].size > _MANY_OUTPUTS
+    batch = int(np.clip(_MANY_OUTPUTS // max(expected.size, 1) * len(expected), 1, source.batch))
     failures, program = [], with_exact_remainders(program)
     for run in _candidates(program, fixed):
         apply_fn = _as_apply_fn(program, run)
@@ -104,9 +104,9 @@ def checked(
                 listed=lambda x: in_order(program.inputs, x),
                 function=functools.partial(apply_fn, own),
                 compiled=functools.partial(
-                    in_batches, functools.partial(compiled, own), 1 if is_large else len(rows[0])
+                    in_batches, functools.partial(compiled, own), min(batch, len(rows[0]))
                 ),
-                batch=1 if is_large else source.batch,
+                batch=batch,
             )
             return apply_fn, params
     # Of the two candidates, report on the one that runs the program as it was written.
@@ -143,18 +143,27 @@ def _compare(
     if (shape := jax.eval_shape(compiled, params, large).shape) != (size, *expected.shape[1:]):
         raise InputError(f"the imported model's output has shape {shape} for {size} examples")
     scale = float(abs(expected).max()) or 1.0
-    whole = np.asarray(compiled(params, rows), np.float64)
+    whole = np.asarray(compiled(params, rows))
     if whole.shape != expected.shape:
         raise InputError(f"the imported model gives shape {whole.shape}, not {expected.shape}")
-    if not (error := abs(whole - expected).max() / scale) <= TOLERANCE:
+    if not (error := _difference(whole, expected) / scale) <= TOLERANCE:
         raise InputError(
             f"the imported model's outputs differ from the source's by {error:.1e}, relative, "
             f"past the limit of {TOLERANCE:.0e}: {REMEDY}"
         )
     last: Any = tuple(x[-1:] for x in rows)
-    alone = np.asarray(compiled(params, last), np.float64)
-    if alone.shape != whole[-1:].shape or not abs(alone - expected[-1:]).max() <= TOLERANCE * scale:
+    alone = np.asarray(compiled(params, last))
+    if (
+        alone.shape != whole[-1:].shape
+        or not _difference(alone, expected[-1:]) <= TOLERANCE * scale
+    ):
         raise InputError("the model's output for an example depends on the rest of its batch")
+
+
+def _difference(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest, taken a point at a time, since a language model's outputs are large."""
+    pairs = zip(found, expected, strict=True)
+    return np.max([abs(np.subtract(a, b, dtype=np.float32)).max() for a, b in pairs])
 
 
 def _candidates(program: Translation, fixed: int | None) -> Iterator[Run]:

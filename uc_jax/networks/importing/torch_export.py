@@ -19,7 +19,7 @@ from uc_jax.networks.importing import checking
 from uc_jax.networks.importing.program import Call, Input, Translation, Variable, needed
 from uc_jax.networks.importing.scalars import learnt_scalars
 from uc_jax.networks.importing.source import Source, failing_as
-from uc_jax.networks.importing.torch_lengths import length_check, with_tokens
+from uc_jax.networks.importing.torch_lengths import at_every_position, length_check, with_tokens
 from uc_jax.networks.importing.torch_module import copied, from_tensor, logits_of
 from uc_jax.networks.importing.torch_operations import OPERATIONS
 from uc_jax.networks.mlp import Params
@@ -51,8 +51,9 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
             returns, the entry `logits`, the only float tensor, or a tuple's only matrix.
         example: a batch of inputs, of any size. For several inputs, a dict of `forward`'s keyword
             arguments or a tuple of its positional ones. It fixes every axis but the first,
-            except that `input_ids`, and other inputs of its shape, may have any number of tokens
-            for which the module takes the same path.
+            except that `input_ids` with other inputs of its shape, or a language model's one input,
+            may have any number of tokens for which the module takes the same path. One that gives
+            only the last position's logits unless it has `targets`, as nanoGPT does, is given some.
 
     Returns:
         `(apply_fn, params)`. `apply_fn(params, x)` gives the logits for an `x` like `example`,
@@ -67,7 +68,7 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     """
     torch = require("torch", "this model")
     example = checking.as_numpy(example)
-    own = copied(module)
+    own = copied(module).eval()
     for layer in own.modules():
         # A cache of keys and values serves only generation.
         if getattr(getattr(layer, "config", None), "use_cache", False) is True:
@@ -75,6 +76,7 @@ def from_torch(module: Any, example: Any) -> tuple[ApplyFn, Params]:
     parts = example if isinstance(example, tuple) else (example,)
     named = example if isinstance(example, dict) else {str(i): x for i, x in enumerate(parts)}
     named = {name: _in_torch_dtype(x[:4]) for name, x in named.items()}
+    at_every_position(own, named)
     if free := with_tokens(own, named):
         with contextlib.suppress(InputError):  # It may still work at the example's length.
             return _imported(torch, own, example, named, free)

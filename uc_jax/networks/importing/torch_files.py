@@ -55,7 +55,7 @@ class Checkpoint(NamedTuple):
         for owner in set(owners):
             own = {name: x for name, x in state.items() if name.partition(".")[0] == owner}
             is_layer = any(
-                _is_matrix(x) or name == owner or name.endswith((".bias", ".running_mean"))
+                is_matrix(x) or name == owner or name.endswith((".bias", ".running_mean"))
                 for name, x in own.items()
             )
             if _BOOKKEEPING.search(owner) or (self.is_lightning and not is_layer):
@@ -75,7 +75,7 @@ class Checkpoint(NamedTuple):
         """The one `state_dict` among the tensors, or else all of them, with no module to go by."""
         if self.subtree == "/":
             return self.tensors
-        places = [name.rpartition("/") for name, x in self.tensors.items() if _is_matrix(x)]
+        places = [name.rpartition("/") for name, x in self.tensors.items() if is_matrix(x)]
         holders = {a + b for a, b, name in places if "." in name}
         if len(holders) > 1:
             raise self.ambiguous(holders)
@@ -90,7 +90,7 @@ class Checkpoint(NamedTuple):
         shapes: dict[str, dict[str, Any]] = {}
         for name, x in state.items():
             owner, _, rest = name.partition(".")
-            shapes.setdefault(owner, {}).update({rest: x.shape} if _is_matrix(x) else {})
+            shapes.setdefault(owner, {}).update({rest: x.shape} if is_matrix(x) else {})
         parts = {owner: x for owner, x in shapes.items() if x}
         first = next(iter(parts.values()), {})
         if len(parts) > 1 and len(first) > 1 and all(x == first for x in parts.values()):
@@ -145,7 +145,8 @@ def under(tensors: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {k[len(start) :]: x for k, x in tensors.items() if k.replace("/", ".").startswith(start)}
 
 
-def _is_matrix(tensor: Any) -> bool:
+def is_matrix(tensor: Any) -> bool:
+    """Whether it may be a layer's kernel, which a loss, a metric or a counter is not."""
     return tensor.ndim > 1 and tensor.is_floating_point()
 
 

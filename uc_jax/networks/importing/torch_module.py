@@ -88,6 +88,9 @@ def logits_of(output: Any) -> Any:
         output.items() if named else enumerate(output if isinstance(output, tuple | list) else [])
     )
     tensors = {key: x for key, x in entries if is_tensor(x) and x.is_floating_point()}
+    if not named and len(tensors) > 1:
+        # A single number beside the logits is a loss.
+        tensors = {key: x for key, x in tensors.items() if x.ndim}
     # Among named outputs a lone matrix may well be features, such as `pooler_output`.
     fitting = [x for x in tensors.values() if len(tensors) == 1 or (not named and x.ndim in (1, 2))]
     if len(fitting) != 1 or (len(tensors) > 1 and fitting[0].ndim == 1):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import logging
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax.networks.importing.torch_files import Checkpoint, read_checkpoint, under
+from uc_jax.networks.importing.torch_files import Checkpoint, is_matrix, read_checkpoint, under
 from uc_jax.networks.importing.torch_module import copied, unwrapped
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics as _some
@@ -28,7 +29,8 @@ def load_state(module: Any, path: str | os.PathLike[str], subtree: str = "") -> 
         path: a file of `torch.save` or safetensors, the index of its shards, or a folder from
             `save_pretrained`. The state is the part with the names and shapes of
             `module.state_dict()`, at any depth in a training checkpoint and under any prefix. It
-            may leave out `num_batches_tracked`, and all but one name of a tied weight.
+            may leave out `num_batches_tracked`, and all but one name of a tied weight. Other
+            layers beside that part are named in a logged warning.
         subtree: where to look, such as `ema` or `state_dict/student`, if several parts fit.
 
     Returns:
@@ -54,7 +56,12 @@ def load_state(module: Any, path: str | os.PathLike[str], subtree: str = "") -> 
         raise failures[prefixes[0]]
     if len(fitting) > 1 and not (subtree and "" in fitting):
         raise file.ambiguous(fitting)
-    loaded.load_state_dict(fitting[min(fitting, key=len)], strict=False)
+    prefix = min(fitting, key=len)
+    if beside := [name for name, x in left.items() if is_matrix(x)]:
+        part = f"{subtree}/{prefix}".replace(".", "/").strip("/")
+        message = "Read the module from %r in %s, and left out the other weights there: %s."
+        logging.getLogger(__name__).warning(message, part, path, _some(beside))
+    loaded.load_state_dict(fitting[prefix], strict=False)
     return loaded
 
 
@@ -124,7 +131,7 @@ def _fitted(module: Any, stored: dict[str, Any], file: Checkpoint) -> dict[str, 
         if tensor.shape != state[name].shape:
             raise InputError(
                 f"{name!r} has shape {tuple(tensor.shape)} in {file.path}, "
-                f"but {tuple(state[name].shape)} in the module"
+                f"but {tuple(state[name].shape)} in the module: build it as it was for training"
             )
         if (twin := first_name[id(state[name])]) != name and not tensor.equal(stored[twin]):
             raise InputError(
