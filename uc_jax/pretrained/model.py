@@ -294,11 +294,11 @@ def _files(source: Source) -> tuple[Source, InputFiles]:
 
 def _is_module(model: Any) -> bool:
     # Where a library was never imported, nothing is an instance of its classes.
-    if isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ())):
-        # peft also wraps plain PyTorch modules.
-        model = model.get_base_model()
-    models = sys.modules.get("transformers.modeling_utils")
-    return isinstance(model, getattr(models, "PreTrainedModel", ()))
+    peft, models = map(sys.modules.get, ("peft", "transformers.modeling_utils"))
+    is_wrapped = isinstance(model, getattr(peft, "PeftModel", ()))
+    # peft also wraps plain PyTorch modules.
+    inner = model.get_base_model() if is_wrapped else model
+    return isinstance(inner, getattr(models, "PreTrainedModel", ()))
 
 
 def _own_task(source: Source | None, module: Any) -> str:
