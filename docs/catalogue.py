@@ -23,7 +23,7 @@ _HEAD = r"""# The catalogue of measures
 <!-- Written by docs/catalogue.py. -->
 
 [`bounds.report(measures=...)`](bounds.md) and `--measures` take these names. By default a report has the first table,
-the terms and the certificates. `measures.ALL` has every measure and term.
+the terms and the certificates. `measures.ALL` has every measure and term but the costly ones.
 
 - $M$ is a point's margin: its label's logit minus the largest other. $\ell$ is its softmax cross-entropy, or
   [without classes](losses.md) its squared error or binary cross-entropy.
@@ -37,6 +37,11 @@ passes of 256 points with *noise* on the weights, until the standard error is 5%
 
 A row may **need** all weights to be in [known *layers*](graphs.md), *gradients* from JAX, or *paths*: no attention,
 gate, opaque node or normalisation other than BatchNorm. Derivatives take a norm's slope at 0 to be 0.
+"""
+_COSTLY = """
+These are `measures.ON_REQUEST`. Each is computed only when it is named, so not by a default report or study, nor by `all`.
+Settings follow the name, in Python and on the command line: `hessian_spectrum:steps=50:probes=4`.
+The table behind a value is `report.results[name].details`, which `uc-jax bounds` draws, and writes to `name.csv`.
 """
 _JIANG = r"""
 These are `measures.JIANG`, from Jiang et al. (2020) and Dziugaite et al. (2020). Biases count only in the path norm and
@@ -81,6 +86,7 @@ def page() -> str:
         _HEAD
         + _table("Default measures", [x for x in measures.DEFAULT if x.kind == "measure"])
         + _table("Further measures", further)
+        + _table("Costly measures", list(measures.ON_REQUEST), _COSTLY)
         + _table("The measures of Jiang et al.", list(measures.JIANG), _JIANG)
         + _table("Terms", [x for x in measures.ALL if x.kind == "term"], _TERMS)
         + _table("Certificates", [*CERTIFICATES, *CLASS_CERTIFICATES], _CERTIFICATES)

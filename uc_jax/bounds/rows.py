@@ -12,15 +12,15 @@ from uc_jax.bounds.certificates import CERTIFICATES, Assumptions, Bound, HeldOut
 from uc_jax.bounds.class_rows import CLASS_CERTIFICATES
 from uc_jax.bounds.formulas import Curve
 from uc_jax.bounds.table import LAYER_ROW, MEANINGS, Row
-from uc_jax.measures import ALL, DEFAULT, Context, Measure, NotApplicable, Value
+from uc_jax.measures import ALL, DEFAULT, ON_REQUEST, Context, Measure, NotApplicable, Value
 from uc_jax.measures.margins import GAP, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
-from uc_jax.measures.measure import REASONS, joined
+from uc_jax.measures.measure import REASONS, WITH_SETTINGS, joined, with_settings
 from uc_jax.measures.norms import LAYER_NORMS
 from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.spectra import SPECTRA
 
 Entry = Measure | Bound
-_ENTRIES: list[Entry] = [*CERTIFICATES, *CLASS_CERTIFICATES, *ALL, *TEST_QUANTILES]
+_ENTRIES: list[Entry] = [*CERTIFICATES, *CLASS_CERTIFICATES, *ALL, *ON_REQUEST, *TEST_QUANTILES]
 _CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 _OF_LAYERS = LAYER_NORMS | SPECTRA
 
@@ -112,6 +112,9 @@ def _entry(wanted: str | Measure) -> Entry:
         return wanted
     if wanted in _CATALOGUE:
         return _CATALOGUE[wanted]
+    if WITH_SETTINGS.fullmatch(wanted):
+        name, *settings = wanted.split(":")
+        return with_settings(_entry(name), settings)
     if (row := LAYER_ROW.fullmatch(wanted)) and (measure := _OF_LAYERS.get(row[2])):
         missing = NotApplicable(f"there is no layer {row[1]}")
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from uc_jax.bounds import Report
 from uc_jax.bounds.table import LAYER_ROW, rounded_up
 from uc_jax.figures.drawing import Figures, drawn, remove_others, save_figures
+from uc_jax.figures.geometry import DRAWERS, details_of
 from uc_jax.figures.losses import classes_figure, predictions_figure
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
@@ -57,8 +58,12 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     write_table(folder / "bounds.csv", inert(report.to_frame()))
     write_text(folder / "bounds.tex", report.to_latex())
     write_json(folder / "bounds.json", _record(report))
+    for name, details in details_of(report).items():
+        write_table(folder / f"{name}.csv", details)
     pictures = save_figures(bounds_figures(report), folder)
-    remove_others(pictures, "documents|predictions|classes|margins|certificates|depth")
+    remove_others(
+        pictures, "|".join(["documents|predictions|classes|margins|certificates|depth", *DRAWERS])
+    )
     table = report.formatted()
     shown = {x: value for x, value in table[["name", "value"]].to_numpy() if value != "n/a"}
     return write_page(
@@ -111,6 +116,7 @@ def bounds_figures(report: Report) -> Figures:
         margins: len(report.margins),
         certificates: report.curves,
         depth: layer_norms(report),
+        **{DRAWERS[name]: True for name in details_of(report)},
     }
     return drawn(report, *(draw for draw, data in has_data.items() if data))
 

@@ -5,6 +5,7 @@ from uc_jax.measures.flatness import FLATNESS
 from uc_jax.measures.gradients import GRADIENTS
 from uc_jax.measures.hessian import HESSIAN
 from uc_jax.measures.jiang import JIANG
+from uc_jax.measures.measure import Measure
 from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.representations import REPRESENTATIONS
 from uc_jax.measures.sharpness import SHARPNESS
@@ -26,7 +27,7 @@ DEFAULT = (
     norms.LOG_LIPSCHITZ,
     *(measure for name, measure in norms.LAYER_NORMS.items() if name != "init_spectral"),
 )
-#: Every built-in measure and term.
+#: Every built-in measure and term, except those of `ON_REQUEST`.
 ALL = (
     *DEFAULT,
     norms.LAYER_NORMS["init_spectral"],
@@ -39,3 +40,5 @@ ALL = (
     *REPRESENTATIONS,
     *JIANG,
 )
+#: The costly measures, which no family holds: each is computed only when it is named.
+ON_REQUEST: tuple[Measure, ...] = ()

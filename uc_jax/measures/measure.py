@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from uc_jax._checks import InputError
 from uc_jax.graph.structure import StructureError
@@ -30,6 +32,8 @@ class NotApplicable(Exception):
 
 #: What leaves a row without a value, and is no failure.
 REASONS = NotApplicable, StructureError
+#: A built-in measure's name with settings, such as `hessian_spectrum:steps=50:probes=4`.
+WITH_SETTINGS = re.compile(r"\w+(:\w+=[^:]*)+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Value:
         uncertainty: its standard error, if it is a random estimate.
         log10: its base-10 logarithm, for a value that may overflow.
         margin: the margin γ at which a term was taken.
+        details: a table of what it was estimated from, such as a quadrature's nodes and weights.
+        related: values from the same work. That of the key `k` gets the row `{name}_{k}`.
     """
 
     value: float
@@ -49,6 +55,9 @@ class Value:
     uncertainty: float = math.nan
     log10: float = math.nan
     margin: float = math.nan
+    _: dataclasses.KW_ONLY
+    details: pd.DataFrame | None = dataclasses.field(default=None, compare=False, repr=False)
+    related: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +122,28 @@ class Measure:
             # The one that was raised would keep the context alive, through its traceback.
             found = NotApplicable(str(reason))
         if not isinstance(found, PerLayer):
-            return {self.name: _checked(found)}
+            related = found.related.items() if isinstance(found, Value) else ()
+            beside = {f"{self.name}_{name}": _checked(x) for name, x in related}
+            return {self.name: _checked(found)} | beside
         layers = {f"layer{i}_{self.name}": _checked(x) for i, x in enumerate(found.values, 1)}
         if found.overall is not None:
             return {self.name: _checked(found.overall)} | layers
         return layers or {self.name: NotApplicable("there are no layers")}
+
+
+def with_settings(measure: Any, settings: Iterable[str]) -> Measure:
+    """The measure with these `name=number`. They are the fields of its `compute`, a dataclass."""
+    known, changes = [*getattr(measure.compute, "__dataclass_fields__", ())], {}
+    for name, _, text in (setting.partition("=") for setting in settings):
+        if name not in known:
+            raise InputError(
+                f"{measure.name} has no setting {name!r}: it has {', '.join(known) or 'none'}"
+            )
+        try:
+            changes[name] = int(text) if text.lstrip("-").isdigit() else float(text)
+        except ValueError:
+            raise InputError(f"{measure.name}'s {name} must be a number, not {text!r}") from None
+    return dataclasses.replace(measure, compute=dataclasses.replace(measure.compute, **changes))
 
 
 def joined(*notes: str) -> str:
@@ -136,6 +162,5 @@ def _checked(found: Any) -> Value | NotApplicable:
             f"a measure must return one real number, a Value or a PerLayer, not {given}"
         )
     value = number.item() if number.dtype.kind in "iu" else float(number.item())
-    return Value(
-        value, str(found.note), *map(float, (found.uncertainty, found.log10, found.margin))
-    )
+    numbers = map(float, (found.uncertainty, found.log10, found.margin))
+    return Value(value, str(found.note), *numbers, details=found.details)

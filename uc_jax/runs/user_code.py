@@ -19,6 +19,7 @@ from uc_jax._extras import require
 from uc_jax.data.formats.arrays import existing
 from uc_jax.losses import Loss
 from uc_jax.measures import Measure
+from uc_jax.measures.measure import WITH_SETTINGS
 from uc_jax.networks.frameworks import holds_weights
 from uc_jax.pretrained.source import is_hub_name
 
@@ -75,7 +76,8 @@ def _needs_no_argument(found: Any) -> bool:
 def import_measures(names: Iterable[str]) -> Iterator[str | Measure]:
     """Built-in names as they are, and the `Measure` objects at each `file.py:name`."""
     for name in names:
-        found = import_named(name) if ":" in name else name
+        is_code = ":" in name and not WITH_SETTINGS.fullmatch(name.strip())
+        found = import_named(name) if is_code else name
         yield from found if isinstance(found, tuple | list) else [found]
 
 
