@@ -14,6 +14,7 @@ from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.bounds.rows import chosen, default_names
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
+from uc_jax.cli.series import Job
 from uc_jax.data.files import load_logits, load_test_points
 from uc_jax.data.image_format import ImageOptions
 from uc_jax.data.inputs import Inputs
@@ -104,6 +105,16 @@ def run(values: FlagValues) -> None:
 def _of_network(
     given: _BoundsFlags, loss: losses.Loss | str, flatness: bool | None
 ) -> bounds.Report:
+    job = _job(given, loss, flatness)
+    model, params, initial, description, _ = job.network
+    with terminal.Bar({"measures": 1}) as progress:
+        found = bounds.report(model, params, init_params=initial, progress=progress, **job.options)
+    about = {"weights": given.params or "the model's own", "model": description}
+    return dataclasses.replace(found, facts=about | dict(found.facts) | job.facts)
+
+
+def _job(given: _BoundsFlags, loss: losses.Loss | str, flatness: bool | None) -> Job:
+    """Reads the data and the network."""
     seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
     if wanted := list(import_measures(given.measures)):
         # A misspelt name is refused before the files are read.
@@ -133,7 +144,7 @@ def _of_network(
                 "--input_shape and --input_scale are for a plain array: for images, give "
                 "--image_size, --image_layout, --image_mean and --image_std"
             )
-        network = load_network(given, None, targets=kind or "values")
+        network = load_network(given, example := None, targets=kind or "values")
         classes, facts = list(given.classes) or None, {}
     else:
         ranges = (
@@ -144,43 +155,37 @@ def _of_network(
         # A run's columns were checked when the sweep read their file.
         kept = range(x.shape[1]) if withheld else ()
         x = as_points(_scaled(x, given), y, groups, targets=kind, keep_columns=kept).x
-        network = load_network(given, first_two(x), statistics, targets=kind or "values")
+        network = load_network(given, example := first_two(x), statistics, targets=kind or "values")
         kind = kind or losses.kind_of_targets(loss, y, network.outputs)
         labels = [points.y, points.y_test]
         classes = None if on_runs_points else _classes(given, kind, labels, network.outputs)
-    with terminal.Bar({"measures": 1}) as progress:
-        found = bounds.report(
-            network.apply_fn,
-            network.params,
-            x if has_training else None,
-            points.y,
-            network.init_params,
-            given.delta,
-            x_test=_scaled(points.x_test, given) if has_training else x,
-            y_test=points.y_test,
-            loss=loss,
-            loss_cap=given.loss_cap,
-            smoothing=given.smoothing,
-            groups=points.groups,
-            groups_test=points.groups_test,
-            classes=classes,
-            margin=given.margin or None,
-            margin_quantile=given.margin_quantile,
-            flatness=flatness,
-            key=jax.random.key(seed, impl="philox4x32"),
-            batch_size=given.batch_size,
-            # A run's own points are independent draws from the spheres.
-            natural_repeats=given.natural_repeats or (on_runs_points and not given.data),
-            pretrained=given.pretrained,
-            statistics=statistics,
-            measures=wanted or None,
-            progress=progress,
-            max_tokens=given.max_tokens or None,
-            image_format=given.image_format(),
-        )
-    about = {"weights": given.params or "the model's own", "model": network.description}
-    about |= {"left out": f"{', '.join(asked)}: {withheld[asked[0]]}"} if asked else {}
-    return dataclasses.replace(found, facts=about | dict(found.facts) | facts)
+    options = {
+        "x": x if has_training else None,
+        "y": points.y,
+        "delta": given.delta,
+        "x_test": _scaled(points.x_test, given) if has_training else x,
+        "y_test": points.y_test,
+        "loss": loss,
+        "loss_cap": given.loss_cap,
+        "smoothing": given.smoothing,
+        "groups": points.groups,
+        "groups_test": points.groups_test,
+        "classes": classes,
+        "margin": given.margin or None,
+        "margin_quantile": given.margin_quantile,
+        "flatness": flatness,
+        "key": jax.random.key(seed, impl="philox4x32"),
+        "batch_size": given.batch_size,
+        # A run's own points are independent draws from the spheres.
+        "natural_repeats": given.natural_repeats or (on_runs_points and not given.data),
+        "pretrained": given.pretrained,
+        "statistics": statistics,
+        "measures": wanted or None,
+        "max_tokens": given.max_tokens or None,
+        "image_format": given.image_format(),
+    }
+    facts |= {"left out": f"{', '.join(asked)}: {withheld[asked[0]]}"} if asked else {}
+    return Job(network, example, kind or "values", points, options, facts)
 
 
 def _of_logits(given: _BoundsFlags, loss: losses.Loss | str) -> bounds.Report:
