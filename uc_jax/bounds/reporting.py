@@ -1,49 +1,20 @@
 """One call from a trained network and its data to a table of bounds."""
 
-import dataclasses
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from uc_jax import _checks, losses
-from uc_jax._checks import InputError
+from uc_jax import losses
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
-from uc_jax.bounds.certificates import Assumptions, Bound
-from uc_jax.bounds.chance import diagnose
-from uc_jax.bounds.documents import as_documents
-from uc_jax.bounds.findings import assemble, no_better_than_a_constant
-from uc_jax.bounds.preparation import Prepared, prepare
-from uc_jax.bounds.rows import chosen, default_names, tabulate
-from uc_jax.bounds.table import WARNING, Report
-from uc_jax.data.column_guards import guard_columns
+from uc_jax.bounds.request import Request, loaded
+from uc_jax.bounds.table import Report
 from uc_jax.data.image_format import ImageFormat
-from uc_jax.data.points import describe_point
-from uc_jax.measures import Context, Measure, NotApplicable, norms
-from uc_jax.measures.context import Progress, as_samples
-from uc_jax.measures.flatness import FLATNESS
-from uc_jax.measures.margins import GAP, QUANTILES, TEST_ERROR, TEST_QUANTILES, TRAIN_ERROR
-from uc_jax.measures.terms import TERMS
-from uc_jax.networks.function import ApplyFn, Classifier
-from uc_jax.networks.importing import is_torch_module, load_state
+from uc_jax.measures import Measure
+from uc_jax.measures.context import Progress
+from uc_jax.networks.function import ApplyFn
 from uc_jax.networks.mlp import Params
-
-_COSTLY = "it takes hundreds of passes of 256 points: ask for it with --flatness"
-_OF_LAYERS = (
-    *TERMS.values(),
-    *norms.OVER_LAYERS,
-    *norms.PATH_NORMS,
-    *norms.LAYER_NORMS.values(),
-    norms.KERNEL_DISTANCE,
-    norms.LOG_LIPSCHITZ,
-)
-_LEFT_OUT = (
-    "the terms and the layers' norms, which are slow on a large model: name them in --measures, "
-    "as with log_product_spectral"
-)
 
 
 @host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
@@ -167,106 +138,9 @@ def report(
         >>> print(f"{table['train_error'].value:.2f} {table['mean_margin'].value:.2f}")
         0.33 0.00
     """
-    params, init_params = (_loaded(apply_fn, each) for each in (params, init_params))
-    kind = losses.declared_targets(loss)
-    names = default_names(with_test=x_test is not None, targets=kind)
-    entries = chosen(names if measures is None else measures)
-    if measures is None and x is None and kind == "classes":
-        entries = [x for x in entries if x not in QUANTILES] + [*TEST_QUANTILES]
-    assumed = Assumptions(_checks.real("delta", delta, 1e-300, 1), natural_repeats, pretrained)
-    certifies, keys = any(isinstance(entry, Bound) for entry in entries), ()
-    if kind == "tokens":
-        keys = tuple(first) if isinstance(first := x_test if x is None else x, Mapping) else ()
-        x, y, x_test, y_test = as_documents(x, y, x_test, y_test)
-    given = as_samples(
-        *(x, y, groups, x_test, y_test, groups_test),
-        natural_repeats=natural_repeats or not certifies,
-        targets="none" if kind == "tokens" else kind,
-        keep_columns=keep_columns,
-    )
-    if image_size is not None:
-        image_format = dataclasses.replace(image_format or ImageFormat(), size=image_size)
-    # Columns of tokens are no table's.
-    if certifies and (kind != "tokens" or given.first.raw is not None):
-        guard_columns(given.first, given.train and given.test)
-    ready = prepare(
-        apply_fn, params, given, max_tokens=max_tokens, image_format=image_format, keys=keys
-    )
-    if ready.hub and (kind == "classes" or given.first.y.dtype.kind == "U"):
-        classes = list(ready.hub.classes_for(np.concatenate([x.y for x in given if x]), classes))
-    left_out = {}
-    if ready.hub and measures is None and kind != "tokens":
-        entries, left_out = [x for x in entries if x not in _OF_LAYERS], {"left out": _LEFT_OUT}
-    context = Context(
-        ready.model,
-        params,
-        ready.samples,
-        None,
-        init_params,
-        guarded=ready.guarded,
-        loss=loss,
-        loss_cap=loss_cap,
-        smoothing=smoothing,
-        classes=classes,
-        margin=margin,
-        margin_quantile=margin_quantile,
-        key=key,
-        batch_size=batch_size,
-        statistics=statistics,
-        progress=progress,
-    )
-    # Bad input is refused here, and not in the row of whichever measure meets it first.
-    _ = context.init_classifier, context.guarded_points(), context.loss
-    skipped = {} if flatness or flatness is None else dict.fromkeys(FLATNESS, "not asked for")
-    if flatness is None and measures is None and ready.hub and given.train:
-        skipped = dict.fromkeys(FLATNESS, _COSTLY)
-    rows, results, curves = tabulate(context, entries, assumed, skipped=skipped, forgiving=True)
-    if measures is None:
-        optional = TEST_ERROR.name, GAP.name, *norms.LAYER_NORMS
-        absent = {name for name in optional if isinstance(results.get(name), NotApplicable)}
-        rows = [row for row in rows if row.name not in absent]
-    facts = {"network": _describe(context)} if context.has_computed("graph") else {}
-    if kind != "tokens":
-        count, shape = len(given.first), describe_point(context.any_inputs)
-        facts["data"] = f"{count:,} {'test ' * (not given.train)}points of shape {shape}"
-    measured = TRAIN_ERROR if given.train else TEST_ERROR
-    if measured.name in results and (warning := _warning(context, ready)):
-        facts[WARNING] = warning
-    results = {row.name: results[row.name] for row in rows}
-    return assemble(
-        *(context, assumed, rows, results, curves, ready.facts | facts | left_out),
-        is_default_cap=losses.needs_cap(loss, loss_cap),
-        is_public=bool(ready.hub),
-    )
-
-
-def _loaded(model: Any, weights: Params) -> Params:
-    if not isinstance(weights, str | os.PathLike):
-        return weights
-    if not is_torch_module(model):
-        raise InputError(f"only a PyTorch module takes a file: give runs.load_weights({weights!r})")
-    return load_state(model, weights)
-
-
-def _warning(context: Context, ready: Prepared) -> str:
-    """Says so if the network seems not to have learnt its training points, or else its task."""
-    on_test = not context.samples.train
-    # One that is trained for rare classes may err more often than a constant, and rightly so.
-    if not context.has_classes or context.loss.is_balanced:
-        return no_better_than_a_constant(context, on_test)
-    model, y = context.classifier, context.y_test if on_test else context.y
-    assert isinstance(model, Classifier)
-    if not (error := np.mean(context.scores(on_test).margins <= 0)):
-        return ""
-    return diagnose(
-        *(model, context.any_inputs, y, context.classes, error),
-        encoder=ready.encoder,
-        points="TEST" if on_test else "TRAINING",
-    )
-
-
-def _describe(context: Context) -> str:
-    try:
-        return context.graph.describe()
-    except NotApplicable as error:
-        return f"not read: {error.reason}"
+    options = dict(locals())
+    del options["apply_fn"]
+    params, init_params = (loaded(apply_fn, options.pop(x)) for x in ("params", "init_params"))
+    request = Request(**options)
+    context, ready = request.context(apply_fn, params, init_params)
+    return request.report(context, ready, request.tabulate(context, ready, request.entries))
