@@ -1,5 +1,6 @@
 """Puts beside a report's rows what is needed to read them: the loss, a constant's, the classes."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from uc_jax.data.labels import describe_classes
 from uc_jax.data.raw import Images
 from uc_jax.losses import baseline_of, zero_one
 from uc_jax.measures import Context, NotApplicable, Value
+from uc_jax.measures.spectra import SPECTRA, layers_of
 
 _ASSUMED = (
     "what the data cannot show: the {units} are independent draws from one law, with no hidden "
@@ -78,6 +80,10 @@ def assemble(
     if "test_margin_q50" in valued:
         margins = context.test_margins.copy()
     fields |= {"loss": loss, "baseline": context.cached(_baseline, on_test)}
+    if context.has_computed("graph"):
+        with contextlib.suppress(NotApplicable):
+            of_spectra = any(name.endswith(tuple(SPECTRA)) for name in valued)
+            fields["layer_details"] = layers_of(context, with_spectra=of_spectra)
     return Report(tuple(rows), facts, margins, curves, results, **fields)
 
 

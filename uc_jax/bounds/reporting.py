@@ -6,10 +6,12 @@ from typing import Any
 import jax
 
 from uc_jax import losses
+from uc_jax._checks import InputError
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.bounds.request import Request, loaded
 from uc_jax.bounds.table import Report
+from uc_jax.bounds.weights_alone import report_weights
 from uc_jax.data.image_format import ImageFormat
 from uc_jax.measures import Measure
 from uc_jax.measures.context import Progress
@@ -20,7 +22,7 @@ from uc_jax.networks.mlp import Params
 @host_only("bounds.margins, bounds.path_norm or a term, such as bounds.covering_term")
 @on_one_device
 def report(
-    apply_fn: ApplyFn | str,
+    apply_fn: ApplyFn | str | None,
     params: Params = None,
     x: Any = None,
     y: Any = None,
@@ -61,6 +63,10 @@ def report(
 
     Test points alone are enough for the hold-out certificate, if the model never saw them. A row
     that needs the training points then says so.
+
+    With no points at all, as in `report(module)` or `report(None, params)`, it measures the weights
+    alone, one array at a time, and `layers()` has the result. The weights may then be "hf:NAME", or
+    the path of an ONNX, safetensors or PyTorch file, of any size.
 
     Args:
         apply_fn: `apply_fn(params, batch)` gives logits in inference mode, as a Flax model's
@@ -137,9 +143,15 @@ def report(
         >>> table = report(lambda w, x: x @ w, w, x, y, measures=["train_error", mean])
         >>> print(f"{table['train_error'].value:.2f} {table['mean_margin'].value:.2f}")
         0.33 0.00
+        >>> report(None, {"fc": {"kernel": 3 * w}}).layers()["spectral"].to_dict()
+        {'fc': 3.0}
     """
     options = dict(locals())
-    del options["apply_fn"]
+    if all(given is None for given in (x, y, x_test, y_test)):
+        own = {"key": key, "statistics": statistics, "progress": progress}
+        return report_weights(apply_fn, params, init_params, measures, **own)
+    if options.pop("apply_fn") is None:
+        raise InputError("with data, give the model too: or leave the data out, for its weights")
     params, init_params = (loaded(apply_fn, options.pop(x)) for x in ("params", "init_params"))
     request = Request(**options)
     context, ready = request.context(apply_fn, params, init_params)

@@ -1,5 +1,6 @@
 """A report's rows, and how they print."""
 
+import collections
 import dataclasses
 import decimal
 import html
@@ -17,6 +18,8 @@ from uc_jax.bounds.formulas import Curve
 from uc_jax.losses import Loss, zero_one
 from uc_jax.measures import NotApplicable, Value
 from uc_jax.measures.measure import joined
+from uc_jax.measures.spectra import Layer, Spectrum
+from uc_jax.measures.weights_alone import NEEDS_DATA
 
 MEANINGS = {
     "certificate": "Certificates: upper limits on the true error. Each holds with its own δ.",
@@ -25,10 +28,14 @@ MEANINGS = {
 }
 # The fact that comes first, if a report has it.
 WARNING = "warning"
+# The fact that a report with no data has.
+WEIGHTS_ALONE = "weights alone"
 LAYER_ROW = re.compile(r"layer([1-9]\d*)_(.+)")
 _OF_CLASSES = "balanced_certificate", "worst_class_certificate"
 # With more rows of single layers than this, the terminal leaves them out.
 _MOST_LAYER_ROWS = 48
+_OF_FIT = "power_law_alpha_error", "power_law_tail", "power_law_ks"
+_MOST_LAYERS = 100
 
 
 class Row(NamedTuple):
@@ -95,6 +102,7 @@ class Report:
             the test points if those were scored, and else on the training points.
         test_losses: for a language model, each test document's bits per token.
         caveat: an assumption that the headline repeats, as there is no way to check it.
+        layer_details: what `layers()` gives beside the rows' values.
     """
 
     rows: tuple[Row, ...]
@@ -115,6 +123,7 @@ class Report:
     predictions: Predictions | None = None
     test_losses: np.ndarray | None = None
     caveat: str = ""
+    layer_details: tuple[Layer, ...] = ()
 
     def __post_init__(self) -> None:
         ordered = sorted(self.facts.items(), key=lambda fact: fact[0] != WARNING)
@@ -132,6 +141,8 @@ class Report:
         Returns:
             The claim in words, with its loss and its δ.
         """
+        if WEIGHTS_ALONE in self.facts:
+            return "These are measures of the weights alone. A certificate needs data."
         known = [x for x in self.rows if x.kind == "certificate" and not math.isnan(x.value)]
         # The classes' limits are on other quantities.
         known = [x for x in known if x.name not in _OF_CLASSES]
@@ -203,6 +214,36 @@ class Report:
         errors = [getattr(self.results.get(x.name), "uncertainty", math.nan) for x in self.rows]
         return frame.assign(uncertainty=errors)
 
+    def layers(self) -> pd.DataFrame:
+        """Gives the rows of single layers side by side.
+
+        Returns:
+            A frame indexed by the layers' names in your model, such as `fc1` or `Dense_0`, in the
+            order of the rows `layer1_…`, `layer2_…`. It has each layer's `array` and its `shape`, a
+            column for each measure, and a `note`. Beside `power_law_alpha` are its standard error,
+            and the fitted tail's size and Kolmogorov-Smirnov distance. `singular_values` has each
+            spectrum that was taken, in falling order. A convolution's is its reshaped kernel's.
+        """
+        lines = collections.defaultdict[int, dict[str, Any]](dict)
+        for i, layer in enumerate(self.layer_details, 1):
+            lines[i] = {"layer": layer.name, "array": layer.array, "shape": layer.shape}
+        for row in self.rows:
+            if match := LAYER_ROW.fullmatch(row.name):
+                lines[int(match[1])].setdefault("layer", f"layer{match[1]}")
+                lines[int(match[1])][match[2]] = row.value
+        for i, layer in enumerate(self.layer_details, 1):
+            alpha, why = self.results.get(f"layer{i}_power_law_alpha"), ""
+            if isinstance(layer.spectrum, Spectrum):
+                if isinstance(alpha, Value):
+                    fit = alpha.uncertainty, *layer.spectrum.fit[1:]
+                    lines[i] |= dict(zip(_OF_FIT, fit, strict=True))
+                why = f"no fit: {alpha.reason}" if isinstance(alpha, NotApplicable) else ""
+                lines[i]["singular_values"] = layer.spectrum.values.copy()
+            lines[i]["note"] = joined(layer.note, why)
+        frame = pd.DataFrame([lines[i] for i in sorted(lines)] or {"layer": []}).set_index("layer")
+        last = ("stable_rank", "power_law_alpha", *_OF_FIT, "singular_values", "note")
+        return frame[sorted(frame, key=lambda name: last.index(name) if name in last else -1)]
+
     def formatted(self) -> pd.DataFrame:
         """Gives the table as it is printed.
 
@@ -228,7 +269,11 @@ class Report:
         lines = [_wrapped(f"{name}: ", fact) for name, fact in self.facts.items()]
         table = self.formatted()
         of_layers = table["name"].str.fullmatch(LAYER_ROW)
-        if summary := of_layers.sum() > _MOST_LAYER_ROWS:
+        is_alone, lacking = WEIGHTS_ALONE in self.facts, table["note"].str.contains(NEEDS_DATA)
+        if is_alone:
+            lines += ["", *self._layer_lines()]
+            without, table = table["name"][lacking], table[~of_layers & ~lacking]
+        elif of_layers.sum() > _MOST_LAYER_ROWS:
             table = table[~of_layers]
         width = table["name"].str.len().max()
         for kind, rows in table.groupby("kind", sort=False):
@@ -237,15 +282,40 @@ class Report:
                 size = f"uncapped {uncapped}, " * bool(uncapped) + f"δ = {delta}" * bool(delta)
                 text = f"{joined(size, note)} [{source}]".strip()
                 lines.append(_wrapped(f"  {name:{width}} {value:>10}  ", text))
-        if summary:
+        if is_alone and len(without):
+            lines += ["", _wrapped("These need data: ", ", ".join(without))]
+        elif not is_alone and of_layers.sum() > _MOST_LAYER_ROWS:
             where = "`to_frame()`, bounds.csv and report.html"
             lines += ["", f"The {of_layers.sum():,} rows of single layers are in {where}."]
         return "\n".join(lines if self._is_plain else [*lines, "", _wrapped("", self.headline())])
 
+    def _layer_lines(self) -> list[str]:
+        frame = self.formatted_layers()
+        notes = [*dict.fromkeys(filter(None, frame.pop("note") if "note" in frame else ()))]
+        if frame.empty:
+            return ["No array is a matrix."]
+        text = frame.rename_axis(index=None).to_string(max_rows=_MOST_LAYERS, min_rows=_MOST_LAYERS)
+        lines = [text, *(_wrapped("  ", note) for note in notes[:8])]
+        return [*lines, "`layers()`, layers.csv and report.html have every layer's fit and note."]
+
+    def formatted_layers(self, *, every_column: bool = False) -> pd.DataFrame:
+        """:meta private:"""
+        hidden = ["array", "singular_values", *_OF_FIT * (not every_column)]
+        frame = self.layers().drop(columns=hidden, errors="ignore")
+        for name in frame.columns.drop(["shape", "note"], errors="ignore"):
+            frame[name] = [_number(x, False) or "n/a" for x in frame[name].tolist()]
+        if "shape" in frame:
+            frame["shape"] = ["×".join(map(str, x)) if x == x else "" for x in frame["shape"]]
+        return frame.fillna("")
+
     def _repr_html_(self) -> str:
         facts = pd.Series(self.facts).to_frame().to_html(header=False)
         claim = "" if self._is_plain else f"<p>{html.escape(self.headline())}</p>"
-        return claim + facts + self.formatted().to_html(index=False, justify="left")
+        table = self.formatted()
+        if WEIGHTS_ALONE in self.facts:
+            facts += self.formatted_layers().to_html(justify="left")
+            table = table[~table["name"].str.fullmatch(LAYER_ROW)]
+        return claim + facts + table.to_html(index=False, justify="left")
 
 
 def rounded_up(value: float) -> str:

@@ -28,7 +28,7 @@ from uc_jax.data.several import first_two
 from uc_jax.data.targets import as_targets
 from uc_jax.experiments.sweep.stored import redrawn
 from uc_jax.networks.statistics import STATISTICS_HELP
-from uc_jax.runs.trained import NetworkFlags, load_network
+from uc_jax.runs.trained import NetworkFlags, load_network, weights_of
 from uc_jax.runs.user_code import import_loss, import_measures
 
 _WITH_LOGITS = {"logits", "test_logits", "delta", "natural_repeats", *flags.EVERY_MODE}
@@ -105,12 +105,38 @@ def run(values: FlagValues) -> None:
 def _of_network(
     given: _BoundsFlags, loss: losses.Loss | str, flatness: bool | None
 ) -> bounds.Report:
+    if _has_no_data(given):
+        return _of_weights(given)
     job = _job(given, loss, flatness)
     model, params, initial, description, _ = job.network
     with terminal.Bar({"measures": 1}) as progress:
         found = bounds.report(model, params, init_params=initial, progress=progress, **job.options)
     about = {"weights": given.params or "the model's own", "model": description}
     return dataclasses.replace(found, facts=about | dict(found.facts) | job.facts)
+
+
+def _has_no_data(given: _BoundsFlags) -> bool:
+    """A run of the sweep brings its own points."""
+    return not (given.data or given.test_data or given.is_run)
+
+
+def _of_weights(given: _BoundsFlags) -> bounds.Report:
+    if wanted := list(import_measures(given.measures)):
+        chosen(wanted)
+    seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
+    params, initial = weights_of(given)
+    with terminal.Bar({"measures": 1}) as progress:
+        found = bounds.report(
+            None,
+            params,
+            init_params=initial,
+            statistics=() if given.statistics == ("none",) else given.statistics or None,
+            measures=wanted or None,
+            key=jax.random.key(seed, impl="philox4x32"),
+            progress=progress,
+        )
+    about = {"weights": given.params or f"those of {given.model}"}
+    return dataclasses.replace(found, facts=about | dict(found.facts))
 
 
 def _job(given: _BoundsFlags, loss: losses.Loss | str, flatness: bool | None) -> Job:

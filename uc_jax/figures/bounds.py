@@ -1,19 +1,18 @@
 """The tables, figures and page of a network's bounds."""
 
-import collections
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from uc_jax.bounds import Report
-from uc_jax.bounds.table import LAYER_ROW, rounded_up
+from uc_jax.bounds.table import LAYER_ROW, WEIGHTS_ALONE, rounded_up
 from uc_jax.figures.drawing import Figures, drawn, remove_others, save_figures
 from uc_jax.figures.geometry import DRAWERS, details_of
+from uc_jax.figures.layers import depth, depth_panels, spectra, with_spectra
 from uc_jax.figures.losses import classes_figure, predictions_figure
 from uc_jax.figures.page import report_folder, write_page
 from uc_jax.figures.style import (
@@ -24,7 +23,6 @@ from uc_jax.figures.style import (
     ORANGE,
     ink,
     log_x,
-    log_y,
     panels,
     powers_of_ten,
     scaled,
@@ -33,19 +31,14 @@ from uc_jax.figures.style import (
 from uc_jax.runs import describe_environment
 from uc_jax.storage.destination import PathLike
 from uc_jax.storage.files import inert, write_json, write_table, write_text
+from uc_jax.storage.ownership import is_ours
 
 _ERRORS = {"train_error": "training", "test_error": "test"}
 _BY_CLASS = "per_class", "class_errors", "class_counts"
-# Each panel's title, and its rows for the weights and for their distance from the reference.
-_PANELS = {
-    "spectral norm": ("spectral", "distance_spectral"),
-    "Frobenius norm": ("frobenius", "distance_frobenius"),
-    "(2,1) norm": ("norm_2_1", "distance_2_1"),
-}
 
 
 def write_bounds_report(report: Report, out: PathLike) -> Path:
-    """Writes `bounds.csv`, `.tex` and `.json`, the figures and `report.html`, as the command does.
+    """Writes `bounds.csv`, `.tex` and `.json`, `layers.csv`, the figures and `report.html`.
 
     Args:
         report: the outcome of `bounds.report`.
@@ -60,11 +53,15 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     write_json(folder / "bounds.json", _record(report))
     for name, details in details_of(report).items():
         write_table(folder / f"{name}.csv", details)
+    _write_layers(report, folder)
     pictures = save_figures(bounds_figures(report), folder)
     remove_others(
-        pictures, "|".join(["documents|predictions|classes|margins|certificates|depth", *DRAWERS])
+        pictures,
+        "|".join(["documents|predictions|classes|margins|certificates|depth|spectra", *DRAWERS]),
     )
     table = report.formatted()
+    if is_alone := WEIGHTS_ALONE in report.facts:
+        table = table[~table["name"].str.fullmatch(LAYER_ROW)]
     shown = {x: value for x, value in table[["name", "value"]].to_numpy() if value != "n/a"}
     return write_page(
         folder,
@@ -75,10 +72,27 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
         classes=_class_lines(report),
         errors={points: shown[name] for name, points in _ERRORS.items() if name in shown},
         rows=table.to_dict("records"),
+        alone=is_alone,
+        layers=report.formatted_layers(every_column=True).reset_index().to_dict("split"),
         facts=report.facts,
         meanings=report.meanings,
         environment=describe_environment(),
     )
+
+
+def _write_layers(report: Report, folder: Path) -> None:
+    """`layers.csv`, and `spectra.csv` with a line for each singular value."""
+    frame = report.layers()
+    values = with_spectra(frame).reindex(columns=["singular_values"]).explode("singular_values")
+    tables = {
+        "layers.csv": frame.drop(columns="singular_values", errors="ignore"),
+        "spectra.csv": values.astype(float).rename(columns={"singular_values": "singular_value"}),
+    }
+    for name, table in tables.items():
+        if len(table):
+            write_table(folder / name, inert(table.reset_index()))
+        elif (folder / name).exists() and is_ours(folder / name):
+            (folder / name).unlink()
 
 
 def _record(report: Report) -> dict[str, Any]:
@@ -115,7 +129,8 @@ def bounds_figures(report: Report) -> Figures:
         classes: report.per_class,
         margins: len(report.margins),
         certificates: report.curves,
-        depth: layer_norms(report),
+        depth: depth_panels(layers := report.layers()),
+        spectra: len(with_spectra(layers)),
         **{DRAWERS[name]: True for name in details_of(report)},
     }
     return drawn(report, *(draw for draw, data in has_data.items() if data))
@@ -192,34 +207,5 @@ def certificates(report: Report) -> Figure:
     axes.set(xlabel="γ", ylabel="bound on the error, uncapped")
     log_x(axes)
     powers_of_ten(axes)
-    shared_legend(figure)
-    return figure
-
-
-def layer_norms(report: Report) -> dict[str, dict[int, float]]:
-    """The positive values of each of the figure's norms, by layer."""
-    found: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for row in report.rows:
-        if (match := LAYER_ROW.fullmatch(row.name)) and row.value > 0:
-            found[match[2]][int(match[1])] = row.value
-    return {name: found[name] for names in _PANELS.values() for name in names if found[name]}
-
-
-def depth(report: Report) -> Figure:
-    norms = layer_norms(report)
-    shown = {title: names for title, names in _PANELS.items() if norms.keys() & names}
-    figure, grid = panels("Each layer's norms", len(shown), 1, height=1.1, narrow=True, sharex=True)
-    for axes, (title, names) in zip(grid.flat, shown.items(), strict=True):
-        own, moved = (norms.get(name, {}) for name in names)
-        if own:
-            axes.plot([*own], [*own.values()], "o-", color=BLUE, label="the weights")
-        # With no initial weights, the distances are the norms again.
-        if moved and moved != own:
-            label = "their distance from the start"
-            axes.plot([*moved], [*moved.values()], "s-", color=ORANGE, label=label)
-        axes.set(ylabel=title)
-        log_y(axes)
-    grid[-1, 0].set(xlabel="layer, in the order of computation")
-    grid[-1, 0].xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     shared_legend(figure)
     return figure

@@ -26,7 +26,14 @@ from uc_jax.networks.plain import ACTIVATIONS
 from uc_jax.runs.checkpoints import without_extras
 from uc_jax.runs.folder import read_run_file
 from uc_jax.runs.user_code import import_model, is_linen
-from uc_jax.runs.weights import is_mlp_run, is_run_file, load_variables, load_weights, run_weights
+from uc_jax.runs.weights import (
+    is_mlp_run,
+    is_run_file,
+    load_variables,
+    load_weights,
+    open_weights,
+    run_weights,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,6 +165,21 @@ def load_network(
         used = checked.weights.keys() - checked.unused(rows[:])
         params, initial = (_without_idle_collections(x, used) for x in (params, initial))
     return LoadedNetwork(apply_fn, params, initial, description, checked.outputs)
+
+
+def weights_of(given: NetworkFlags) -> tuple[Any, Any]:
+    """The trained and the initial weights, for a report with no data. No network is run."""
+    source = given.params or given.model
+    is_file = pretrained.is_hub_name(given.model) or given.model.lower().endswith(".onnx")
+    if given.model and not is_file and holds_weights(model := import_model(given.model)):
+        _, trained, initial = _with_own_weights(model, given, None)
+        return model if trained is None else trained, initial
+    if not (given.params or is_file):
+        raise InputError("name the weights with --params")
+    if given.is_run:
+        return _trees(None, given)
+    initial = open_weights(given.init_params, given.subtree) if given.init_params else None
+    return open_weights(source, given.subtree), initial
 
 
 def load_own_network(given: NetworkFlags, example: Any) -> tuple[ApplyFn, Params]:

@@ -1,6 +1,6 @@
 """Loads a parameter tree from a weights file or a checkpoint. None of its code runs."""
 
-import json
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from flax import serialization, traverse_util
 
 from uc_jax._checks import InputError
 from uc_jax.data.formats.arrays import check_bytes, existing, read_npz, reading
 from uc_jax.networks.importing.torch_files import is_torch_file, read_checkpoint
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.stored import Stored
 from uc_jax.networks.weight_files import shards_of
-from uc_jax.runs.checkpoints import linen_variables, without_optimizer
+from uc_jax.pretrained.files import open_arrays, part_of, safetensors_arrays
+from uc_jax.runs.checkpoints import linen_variables, without_extras, without_optimizer
 from uc_jax.runs.folder import PathLike, read_run_file
 
 # A run of a user's model keeps all its variables under this name. An `MLP`'s has only its params.
@@ -35,15 +36,6 @@ _OTHER_FORMATS = {
         (".joblib", ".pickle", ".pkl"),
         tuple(bytes([0x80, protocol]) for protocol in range(2, 6)),
     ),
-}
-_SAFETENSORS_TYPES = {
-    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    "BOOL": bool,
-    "C64": "<c8",
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E5M2": jnp.float8_e5m2,
 }
 
 
@@ -77,6 +69,21 @@ def load_weights(path: PathLike, subtree: str = "") -> Params:
         (3, 2)
     """
     return _weights(path, _follow(path, subtree)[-1])
+
+
+def open_weights(path: str, subtree: str = "") -> Params:
+    """The weights for a report with no data. Only msgpack and Orbax are read at once."""
+    if (arrays := open_arrays(path, subtree)) is not None:
+        return arrays
+    if (file := existing(path)).suffix.lower() != ".npz" or is_run_file(file):
+        return without_extras(load_weights(file, subtree))
+
+    def read(name: str) -> np.ndarray:
+        return read_npz(file, name.__eq__)[name]
+
+    outlines = read_npz(file, outline=True).items()
+    found = {k: Stored(x.shape, x.dtype.name, functools.partial(read, k)) for k, x in outlines}
+    return part_of(file, found, subtree)
 
 
 def load_variables(path: PathLike, subtree: str = "") -> Params:
@@ -172,22 +179,11 @@ def _read(path: Path) -> Any:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    """The library checks the header. Its readers lack float8, or panic when memory runs out.
-
-    Float8 is widened to float32, because JAX does not promote it implicitly.
-    """
-    with reading(path, "a safetensors file", safetensors.SafetensorError), path.open("rb") as file:
-        names = safetensors.safe_open(path, "numpy").keys()
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        content = np.fromfile(file, np.uint8)
-    arrays = {}
-    for name in sorted(names):
-        if (kind := header[name]["dtype"]) not in _SAFETENSORS_TYPES:
-            raise InputError(f"{name!r} in {path} has the type {kind}: save it as float32")
-        array = content[slice(*header[name]["data_offsets"])].view(_SAFETENSORS_TYPES[kind])
-        array = array.reshape(header[name]["shape"])
-        arrays[name] = array.astype(np.float32) if kind.startswith("F8") else array
-    return arrays
+    """Float8 is widened to float32, because JAX does not promote it implicitly."""
+    return {
+        name: x.read().astype(np.float32) if x.dtype.startswith("float8") else x.read()
+        for name, x in safetensors_arrays(path).items()
+    }
 
 
 def _nested(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:

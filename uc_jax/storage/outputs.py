@@ -132,6 +132,9 @@ OUTPUTS = {
         {
             **_BOUNDS,
             "bounds.tex": _TEX,
+            "layers.csv": b"layer,",
+            "spectra.csv": b"layer,singular_value\n",
+            **_figures("spectra"),
             "bounds.json": rb'\{\s*"headline": ',
             **_figures("margins", "certificates", "depth", "predictions", "classes"),
             **_page("bounds"),
