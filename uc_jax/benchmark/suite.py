@@ -14,6 +14,7 @@ from uc_jax.benchmark.monte_carlo import seconds_per_pass
 from uc_jax.benchmark.rademacher import seconds_per_estimate
 from uc_jax.benchmark.samplers import min_norm_against_numpy, seconds_per_trial
 from uc_jax.benchmark.training import seconds_per_step
+from uc_jax.benchmark.weights import against_weightwatcher
 from uc_jax.experiments import Execution, SweepConfig
 from uc_jax.pac_bayes import draws_for_slack
 from uc_jax.surrogate import Setting
@@ -136,6 +137,7 @@ _PARTS: dict[str, Callable[[BenchmarkConfig], Iterator[Measurement]]] = {
     "scaling": lambda config: jobs.scaling(),
     "bounds": _bounds,
     "resnet": _resnet,
+    "weights": lambda config: against_weightwatcher(),
     "cache": lambda config: jobs.second_run(),
     "sweep": lambda config: jobs.sweep_process(config.network(), config.rounds),
     "accuracy": _accuracy,

@@ -294,7 +294,11 @@ class Report:
         notes = [*dict.fromkeys(filter(None, frame.pop("note") if "note" in frame else ()))]
         if frame.empty:
             return ["No array is a matrix."]
-        text = frame.rename_axis(index=None).to_string(max_rows=_MOST_LAYERS, min_rows=_MOST_LAYERS)
+        # A heading of two lines keeps the table narrow.
+        frame.columns = pd.MultiIndex.from_tuples([x.rpartition("_")[::2] for x in frame])
+        text = frame.rename_axis(index=None).to_string(
+            sparsify=False, max_rows=_MOST_LAYERS, min_rows=_MOST_LAYERS
+        )
         lines = [text, *(_wrapped("  ", note) for note in notes[:8])]
         return [*lines, "`layers()`, layers.csv and report.html have every layer's fit and note."]
 

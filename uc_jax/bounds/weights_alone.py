@@ -66,7 +66,9 @@ def report_weights(
     )
     facts = {
         WEIGHTS_ALONE: f"{len(found.layers):,} matrices, among {len(context.arrays):,} arrays",
-        "no weights": context.others and describe_statistics(context.others),
+        "left out": context.others
+        and f"{len(context.others):,} running statistics, masks or other arrays that are no "
+        f"weights, such as {describe_statistics(context.others[:2])}",
         "convolutions": _CONVOLUTIONS * any(RESHAPED in x.name for x in measured),
         WARNING: "; ".join(f"{name!r} {why}" for name, why in list(found.faults.items())[:3])
         + f"; and {len(found.faults) - 3} more arrays have no values" * (len(found.faults) > 3),

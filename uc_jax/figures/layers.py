@@ -1,5 +1,8 @@
 """Each layer's norms and fits along the depth, and its spectrum."""
 
+import os
+import re
+
 import numpy as np
 import pandas as pd
 from matplotlib import ticker
@@ -81,16 +84,20 @@ def with_spectra(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def spectra(report: Report) -> Figure:
-    frame = with_spectra(report.layers())
+    frame = with_spectra(_numbered(report))
     count = min(len(frame), _MOST_SPECTRA)
     title = f"The spectra of {count} of {len(frame):,} layers"
     figure, grid = panels(title, -(-count // _ACROSS), min(count, _ACROSS), height=1.4)
     chosen = frame.iloc[np.linspace(0, len(frame) - 1, count).round().astype(int)]
+    # The start that most names share, such as `model.encoder.`, tells none of them apart.
+    shared = "".join(os.path.commonprefix([*chosen["layer"][2:-1]]).rpartition(".")[:2])
+    shared = re.sub(r"[^.]*\.(\d.*)?$", "", shared) * (count > 4)
     for axes in grid.flat[count:]:
         axes.set_visible(False)
-    for axes, (name, layer) in zip(grid.flat, chosen.iterrows(), strict=False):
+    for axes, (number, layer) in zip(grid.flat, chosen.iterrows(), strict=False):
         values = layer["singular_values"][layer["singular_values"] > 0] ** 2
-        ranks, heading = np.arange(1, len(values) + 1), plain(name, 30)
+        ranks, name = np.arange(1, len(values) + 1), str(layer["layer"]).removeprefix(shared)
+        heading = f"{plain(name, 32)}\nlayer {number}"
         axes.plot(
             values, ranks, ".", color=BLUE, label="eigenvalues", rasterized=True, **scaled(0.7)
         )
@@ -98,7 +105,7 @@ def spectra(report: Report) -> Figure:
             tail = values[: int(layer["power_law_tail"])]
             fitted = len(tail) * (tail / tail[-1]) ** (1 - alpha)
             axes.plot(tail, fitted, color=ORANGE, label="the power law, over its fitted tail")
-            heading += f"\nα = {alpha:.2f} ± {layer['power_law_alpha_error']:.2f}"
+            heading += f": α = {alpha:.2f} ± {layer['power_law_alpha_error']:.2f}"
         axes.set_title(heading, size=small())
         # A few eigenvalues near 0 would squeeze the tail into a corner.
         axes.set(xlim=(np.quantile(values, 0.1) / 2, 2 * values[0]), ylim=(0.5, 2 * len(values)))

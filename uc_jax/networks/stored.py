@@ -22,6 +22,8 @@ from uc_jax.networks.importing.torch_module import is_torch_module, unwrapped
 from uc_jax.networks.statistics import framework_marks, path_name, without_box
 
 _ONNX_LAYERS = {"Conv": 0, "ConvTranspose": 1, "Gemm": None, "MatMul": None, "Einsum": None}
+_STEM = re.compile(r"(?i)^(\w+[./])?(\w*embed(?!_out)|wte|wpe|stem)")
+_HEAD = re.compile(r"(\w+_)?head\b|classifier|score\b|embed_out|fc[./]")
 _ONNX_MADE_UP = re.compile(r"onnx::|val_\d|\d+$|/|_v_\d")
 
 
@@ -108,9 +110,10 @@ def onnx_arrays(path: Path) -> dict[str, Stored]:
     return found
 
 
-def natural(name: Any) -> list[Any]:
-    """A key that sorts layer.2 before layer.10."""
-    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", str(name)))]
+def _natural(name: Any) -> list[Any]:
+    """A key that sorts layer.2 before layer.10, with embeddings first and a head last."""
+    stage = bool(_HEAD.match(str(name))) - bool(_STEM.search(str(name)))
+    return [stage, *(int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", str(name))))]
 
 
 def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -120,7 +123,7 @@ def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         return
     # Keys in alphabetical order were sorted by JAX or by a file format. Others are the model's.
     names = [str(key) for key in tree]
-    for key in sorted(tree, key=natural) if names == sorted(names) else tree:
+    for key in sorted(tree, key=_natural) if names == sorted(names) else tree:
         yield from _leaves(tree[key], f"{prefix}{key}/")
 
 
@@ -128,7 +131,7 @@ def _place(node: Any, path: Sequence[str]) -> Iterator[Any]:
     """Where each attribute on the way to an array was defined among its module's."""
     for part in path:
         own = node if isinstance(node, Mapping) else getattr(node, "__dict__", {})
-        yield list(own).index(part) if part in own else -1, natural(part)
+        yield list(own).index(part) if part in own else -1, _natural(part)
         is_item = isinstance(node, Sequence) and part.isdecimal()
         node = node[int(part)] if is_item else own.get(part)
 
@@ -141,10 +144,11 @@ def _once_each(arrays: Mapping[str, Any], is_trained: Callable[[str], Any]) -> d
         names.setdefault((x.data_ptr(), x.shape, x.stride()) if is_tensor else name, []).append(
             name
         )
-    return {
-        name: dataclasses.replace(_of_array(arrays[name], is_trained(name)), tied=tuple(others))
-        for name, *others in names.values()
-    }
+    found = {}
+    for name, *others in names.values():
+        x = _of_array(arrays[name], is_trained(name))
+        found[name] = dataclasses.replace(x, tied=(*x.tied, *others))
+    return found
 
 
 def _of_array(x: Any, is_trained: bool | None) -> Stored:
