@@ -9,6 +9,7 @@ from uc_jax.bounds.holdout import checkpoint_certificate
 from uc_jax.bounds.logits import report_logits
 from uc_jax.bounds.reporting import report
 from uc_jax.bounds.table import Report, Row
+from uc_jax.bounds.tracker import Tracker
 from uc_jax.measures.convolution import conv_operator_norm
 from uc_jax.measures.differentiable import (
     covering_term,
@@ -25,6 +26,7 @@ __all__ = [
     "LayerNorms",
     "Report",
     "Row",
+    "Tracker",
     "checkpoint_certificate",
     "conv_operator_norm",
     "covering_term",

@@ -18,6 +18,7 @@ from uc_jax.graph.chain import require_fixed_steps, require_two_layers
 from uc_jax.graph.program import flatten
 from uc_jax.losses import zero_one
 from uc_jax.measures import Context, NotApplicable, operators
+from uc_jax.measures.context import lasting
 from uc_jax.measures.margins import TEST_ERROR
 from uc_jax.measures.measure import joined
 from uc_jax.measures.norms import LIPSCHITZ, SVD, all_spectral, zero_reference_note
@@ -186,10 +187,11 @@ def _hold_out_bound(context: Context, assumed: Assumptions) -> HeldOutLimit:
 def _held_out(context: Context, assumed: Assumptions) -> HeldOut:
     repeats, evidence = context.cached(examine_test_points, assumed)
     classes = len(context.classes) if context.has_classes else None
-    given = assumed.delta, evidence, context.loss, context.y_test, classes
+    given = assumed.delta * context.share_of_delta, evidence, context.loss, context.y_test, classes
     return hold_out(context.test_losses, repeats, *given)
 
 
+@lasting()
 def examine_test_points(context: Context, assumed: Assumptions) -> tuple[Repeats, Evidence]:
     """What the guards find among the test points."""
     repeats = context.cached(type(context).repeats, assumed.natural_repeats)[-1]
@@ -201,11 +203,13 @@ def examine_test_points(context: Context, assumed: Assumptions) -> tuple[Repeats
     return repeats, Evidence(examination.dependence.replace("training points", _TEST))
 
 
+@lasting()
 def _numbers_written_out(context: Context) -> int:
     program = flatten(context.classifier.trace(context.inputs[:1]))
     return numbers_written_out(program.constants.values())
 
 
+@lasting()
 def _examination(context: Context, assumed: Assumptions) -> Examination | None:
     if not assumed.examine_inputs:
         return None
@@ -236,7 +240,7 @@ def _references(context: Context, pretrained: bool) -> tuple[list[list[Affine]],
         return [zero, context.references], "the reference is zero, as init_params equal params"
     if pretrained or (start := context.init_classifier) is None:
         return [context.references], given
-    if reference.has_learnt(start, context.inputs, context.y):
+    if context.cached(_has_learnt):
         return [zero, context.references], (
             "init_params already classify these points, or hold features trained on them, so the "
             f"reference is zero unless they give a larger figure; {reference.LIFT}"
@@ -246,6 +250,12 @@ def _references(context: Context, pretrained: bool) -> tuple[list[list[Affine]],
         layers = operators.references(context.graph, context.graph_of(start.replacing(fresh)))
         return [layers, context.references], joined(given, reason, reference.LIFT)
     return [context.references], given
+
+
+@lasting(per_init=True)
+def _has_learnt(context: Context) -> bool:
+    assert context.init_classifier
+    return reference.has_learnt(context.init_classifier, context.inputs, context.y)
 
 
 _PASS = "a forward pass"

@@ -23,7 +23,8 @@ def limits_by_class(context: Context, assumed: Assumptions) -> ClassLimits:
     repeats, evidence = context.cached(examine_test_points, assumed)
     if evidence.dependent:
         raise NotApplicable(f"there is no hold-out bound: {evidence.dependent}")
-    return class_limits(errors, context.y_test, len(context.classes), repeats, assumed.delta)
+    delta = assumed.delta * context.share_of_delta
+    return class_limits(errors, context.y_test, len(context.classes), repeats, delta)
 
 
 def _balanced(context: Context, assumed: Assumptions) -> HeldOutLimit:

@@ -3,10 +3,11 @@
 It has three layers: the weights alone, the outputs on some inputs, and those against targets.
 """
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from uc_jax.data.points import Points, as_points, as_test_points
 from uc_jax.data.repeats import Repeats, find_repeats, row_ids
 from uc_jax.graph.affine import Affine
 from uc_jax.graph.chain import Chain, chain_of, require_two_layers
-from uc_jax.graph.reading import read_graph
+from uc_jax.graph.reading import graph_of, read_graph
 from uc_jax.graph.structure import Graph
 from uc_jax.losses import Loss, zero_one
 from uc_jax.losses.loss import Targets
@@ -31,11 +32,13 @@ from uc_jax.measures.sample import Sample, input_squares, margins_of, measure_sa
 from uc_jax.measures.sequences import Padded, bits_per_token
 from uc_jax.measures.unlabelled_context import NO_TRAINING_POINTS, OutputContext
 from uc_jax.measures.unlabelled_context import Progress as Progress
+from uc_jax.measures.unlabelled_context import lasting as lasting
 from uc_jax.measures.unlabelled_context import once as once
 from uc_jax.networks.function import (
     MODEL_FOR,
     ApplyFn,
     CheckedModel,
+    NotFinite,
 )
 from uc_jax.networks.mlp import Params
 
@@ -110,6 +113,11 @@ class Context(OutputContext):
         [1.0, 2.0]
     """
 
+    # The share of δ that a limit from the test points takes.
+    share_of_delta = 1.0
+    # Whether the reading of the layers was checked with other weights, and that is enough.
+    trusts_graph = False
+
     @host_only("bounds.margins")
     def __init__(
         self,
@@ -169,6 +177,34 @@ class Context(OutputContext):
         if classes is not None and not self.has_classes:
             raise InputError(f"the {self._loss.words} has no classes: leave out --classes")
 
+    def having(self, params: Params) -> Self:
+        """The same function and points with other weights. Nothing is traced or guarded again.
+
+        :meta private:
+        """
+        other = copy.copy(self)
+        other.params = params
+        other._parts = {(self._compute("classifier"),): self.classifier.having(params, "params")}
+        return other
+
+    def starting_at(self, init_params: Params | None) -> Self:
+        """The same with other initial weights. It keeps the passes over the points.
+
+        :meta private:
+        """
+        other, kept = copy.copy(self), (_scores, *map(self._compute, ("classifier", "graph")))
+        other.init_params, other._init_parts = init_params, {}
+        other._parts = {key: part for key, part in self._parts.items() if key[0] in kept}
+        return other
+
+    def check_again(self) -> None:
+        """Repeats the checks of the function, which zeros among earlier weights may have passed.
+
+        :meta private:
+        """
+        if self.targets != "tokens" and not isinstance(self.any_inputs, Padded):
+            self.classifier.check(self._probe(self.classifier.batch_size))
+
     def _inferred_targets(self) -> Targets:
         """The kind that a user's loss takes. The points' targets are put in its form."""
         kind: Targets = "classes"
@@ -193,6 +229,7 @@ class Context(OutputContext):
 
     @property
     @once
+    @lasting()
     def loss(self) -> Loss:
         """The loss that the errors and the hold-out certificate count."""
         if self._loss == zero_one:
@@ -248,6 +285,7 @@ class Context(OutputContext):
 
     @property
     @once
+    @lasting()
     def classes(self) -> np.ndarray:
         """The label of each class."""
         self.require_classes()
@@ -259,18 +297,21 @@ class Context(OutputContext):
 
     @property
     @once
+    @lasting()
     def y(self) -> np.ndarray:
         """Each training point's class index, of shape (n,), or else its target as given."""
         return encode_labels(self.points.y, self.classes) if self.has_classes else self.points.y
 
     @property
     @once
+    @lasting()
     def y_test(self) -> np.ndarray:
         """The same for each test point."""
         if not (test := self.test_points):
             raise NotApplicable("it needs test data")
         return encode_labels(test.y, self.classes) if self.has_classes else test.y
 
+    @lasting()
     def repeats(self, natural_repeats: bool) -> list[Repeats]:
         """Finds the equal rows that the certificates must allow for.
 
@@ -322,7 +363,7 @@ class Context(OutputContext):
             _require_finite(name, margins)
             return PointScores(errors, margins)
         model, parts = self.classifier, []
-        each = self._batches(name, x, model.batch_size)
+        each = self._model_batches(name, x, model.batch_size)
         count = max(_OUTPUTS_AT_ONCE // (model.batch_size * model.outputs), 1)
         for start in range(0, len(y), count * model.batch_size):
             outputs = model.logits(itertools.islice(each, count))
@@ -403,6 +444,7 @@ class Context(OutputContext):
 
     @property
     @once
+    @lasting(per_init=True)
     def init_graph(self) -> Graph | None:
         """The same for the initial weights, if they were given."""
         return self.graph_of(self.init_classifier) if self.init_classifier else None
@@ -439,6 +481,7 @@ class Context(OutputContext):
 
     @property
     @once
+    @lasting()
     def squared_lengths(self) -> np.ndarray:
         """That of each training point, as the first layer sees it."""
         if self.has_computed("sample"):
@@ -457,6 +500,8 @@ class Context(OutputContext):
         if self.targets == "tokens":
             raise NotApplicable(_NOT_OF_TOKENS)
         self.progress("reading the layers", 0, 1)
+        if self.trusts_graph and classifier is self.classifier:
+            return graph_of(classifier.trace(self.any_inputs[:1]), classifier.weights)
         return read_graph(classifier, self._probe(classifier.batch_size))
 
 
@@ -467,7 +512,7 @@ def _margins_and_errors(logits: jax.Array, y: jax.Array) -> tuple[Any, jax.Array
 def _require_finite(name: str, values: np.ndarray, start: int = 0) -> None:
     if not (finite := np.isfinite(values).reshape(len(values), -1).all(axis=1)).all():
         point = start + finite.argmin()
-        raise InputError(f"the model gives a NaN or an infinity at point {point} of {name}")
+        raise NotFinite(f"the model gives a NaN or an infinity at point {point} of {name}")
 
 
 def _scores(context: Context, on_test: bool) -> PointScores:

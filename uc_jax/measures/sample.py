@@ -13,12 +13,11 @@ import jax
 import numpy as np
 
 from uc_jax import _xp as xp
-from uc_jax._checks import InputError
 from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr, paced
 from uc_jax.graph.activations import RELU
 from uc_jax.graph.affine import Affine, Array
 from uc_jax.graph.structure import Graph
-from uc_jax.networks.function import filled
+from uc_jax.networks.function import NotFinite, filled
 
 # The most points in a batch, and entries in a node. A CPU is fastest within its cache.
 _CPU_BATCH, _ACCELERATOR_BATCH = (256, 2**21), (2048, 2**26)
@@ -82,7 +81,7 @@ def measure_sample(
     measure = functools.partial(measure_points, graph, reference=reference)
     margins, *squares = _over_points(measure, graph.widest, x, [y.astype(np.int32)])
     if not (finite := np.isfinite(margins)).all():
-        raise InputError(f"the model gives a NaN or an infinity at point {finite.argmin()} of x")
+        raise NotFinite(f"the model gives a NaN or an infinity at point {finite.argmin()} of x")
     return Sample(margins, graph.nodes[-1].units, *squares)
 
 

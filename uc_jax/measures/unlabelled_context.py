@@ -1,15 +1,17 @@
 """The parts of a `Context` that need no targets: the weights alone, and the outputs on inputs."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import numpy as np
 
 from uc_jax import _checks
+from uc_jax._jax import accelerator_bytes
 from uc_jax.data.inputs import Inputs, batches, in_memory
 from uc_jax.data.several import as_given, first_two, for_rows
 from uc_jax.measures.imported import require_same_as_source
@@ -29,15 +31,31 @@ from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.mlp import Params
 
 Part = TypeVar("Part")
+Compute = TypeVar("Compute", bound=Callable[..., Any])
 AnyModel = TypeVar("AnyModel", bound=Model)
 Progress = Callable[[str, int, int], None]
 NO_TRAINING_POINTS = "it needs the training points"
 _SHORT = 16
+# The memory that a CPU is assumed to have.
+_HOST_BYTES = 2**33
 
 
 def once(compute: Callable[[Any], Part]) -> Callable[[Any], Part]:
     """Decorates a function of a context so that it runs once for each context."""
     return functools.wraps(compute)(lambda context: context.cached(compute))
+
+
+def lasting(*, per_init: bool = False) -> Callable[[Compute], Compute]:
+    """Marks a `cached` function that reads no trained weight, so `having` keeps its result.
+
+    One that reads the initial weights is `per_init`.
+    """
+
+    def mark(compute: Compute) -> Compute:
+        vars(compute)["kept_in"] = "_init_parts" if per_init else "_data_parts"
+        return compute
+
+    return mark
 
 
 class WeightContext:
@@ -56,6 +74,8 @@ class WeightContext:
         self.progress = progress or (lambda stage, done, total: None)
         self._key, self._statistics = key, statistics
         self._parts: dict[Any, Any] = {}
+        self._init_parts: dict[Any, Any] = {}
+        self._data_parts: dict[Any, Any] = {}
 
     @functools.cached_property
     def key(self) -> jax.Array:
@@ -73,12 +93,12 @@ class WeightContext:
         Returns:
             `compute(self, *arguments)`, which runs only on the first call. An array is read-only.
         """
-        if (key := (compute, *arguments)) not in self._parts:
+        if (key := (compute, *arguments)) not in (parts := self._parts_for(compute)):
             try:
-                self._parts[key] = compute(self, *arguments)
+                parts[key] = compute(self, *arguments)
             except REASONS as reason:
-                self._parts[key] = NotApplicable(str(reason))
-        if isinstance(part := self._parts[key], NotApplicable):
+                parts[key] = NotApplicable(str(reason))
+        if isinstance(part := parts[key], NotApplicable):
             raise NotApplicable(part.reason)
         if isinstance(part, np.ndarray):
             part = part.view()
@@ -94,7 +114,13 @@ class WeightContext:
         Returns:
             True if reading it again costs nothing.
         """
-        return (getattr(type(self), name).fget.__wrapped__,) in self._parts
+        return (compute := self._compute(name),) in self._parts_for(compute)
+
+    def _compute(self, name: str) -> Callable[..., Any]:
+        return getattr(type(self), name).fget.__wrapped__
+
+    def _parts_for(self, compute: Callable[..., Any]) -> dict[Any, Any]:
+        return getattr(self, getattr(compute, "kept_in", "_parts"))
 
     def tracked(self, stage: str, items: Iterable[Part], total: int) -> Iterator[Part]:
         """Reports the progress of a long loop.
@@ -119,6 +145,7 @@ class WeightContext:
 
     @property
     @once
+    @lasting(per_init=True)
     def init_model(self) -> Any:
         """:meta private:"""
         start = self.init_params
@@ -164,6 +191,18 @@ class OutputContext(WeightContext):
         most = min(len(self.any_inputs), batch_entries() // math.prod(self.any_inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
         self.batch_size = max(2, min(_checks.whole("batch_size", batch_size, 1, 10**9), most))
+        self._places_inputs = False
+
+    def placed(self) -> Self:
+        """The same for many passes: inputs that fit on the device stay there after the first.
+
+        :meta private:
+        """
+        placed, sets = copy.copy(self), [x for x in (self._inputs, self.test_inputs) if x]
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in sets)
+        # The user's training needs the device too.
+        placed._places_inputs = size <= (accelerator_bytes() or _HOST_BYTES) // 8
+        return placed
 
     @property
     def inputs(self) -> Inputs:
@@ -179,6 +218,7 @@ class OutputContext(WeightContext):
 
     @property
     @once
+    @lasting()
     def x(self) -> Any:
         """The training inputs, of shape (n, ...), all in memory. Several stay a dict or tuple."""
         return as_given(self.inputs, in_memory("x", self.inputs))
@@ -221,7 +261,13 @@ class OutputContext(WeightContext):
         model = self.trained_model
         if isinstance(x, Padded) and not read_and_columns:
             return outputs_by_length(self, name, x)
-        return model.per_point(self._batches(name, x, model.batch_size), *read_and_columns)
+        return model.per_point(self._model_batches(name, x, model.batch_size), *read_and_columns)
+
+    def _model_batches(self, name: str, x: Any, size: int) -> Iterator[Any]:
+        """`_batches`, which may be on the device."""
+        if self._places_inputs and (x is self._inputs or x is self.test_inputs):
+            return iter(self.cached(_on_device, name, x, size))
+        return self._batches(name, x, size)
 
     def _probe(self, size: int) -> np.ndarray:
         name = "x" if self._inputs else "x_test"
@@ -229,6 +275,11 @@ class OutputContext(WeightContext):
 
     def _batches(self, name: str, x: Any, size: int) -> Iterator[np.ndarray]:
         return self.tracked(f"a pass over {name}", batches(name, x, size), -(-len(x) // size))
+
+
+@lasting()
+def _on_device(context: OutputContext, name: str, x: Inputs, size: int) -> list[jax.Array]:
+    return [jax.device_put(np.array(batch)) for batch in context._batches(name, x, size)]
 
 
 def _as_function(model: Any, params: Params, other: Params, x: Inputs) -> tuple[Any, ...]:

@@ -21,6 +21,9 @@ from uc_jax.networks.statistics import describe_statistics, framework_marks, pat
 from uc_jax.networks.weight_files import renamed, unpruned
 
 _COLLECTION = re.compile(r"^(params|batch_stats)\.")
+# A raw random key is of uint32.
+_INTEGERS = re.compile(r"(torch\.)?(bool|int\d+|uint8)")
+_COUNTER = re.compile(r"opt_state|(^|[/.])(count|step|num_batches_tracked)(/value)?$")
 
 
 def from_module(module: Any) -> tuple[ApplyFn, Params]:
@@ -102,7 +105,7 @@ def as_function(
 
 def _holding(module: Any, source: Any) -> Any:
     """A PyTorch module with the tensors or NumPy arrays of another, or of a tree, by name."""
-    leaves = jax.tree.leaves_with_path(source.state_dict() if is_torch_module(source) else source)
+    leaves = jax.tree.leaves_with_path(_state_of(source))
     arrays = {
         _COLLECTION.sub("", _dotted(path_name(path))): x
         for path, x in leaves
@@ -141,6 +144,46 @@ def by_name(like: Params, source: Any) -> Params:
         if (shape := given[wanted[path]].shape) != array.shape:
             raise InputError(f"{wanted[path]!r} has shape {shape}, but {array.shape} in the model")
     return with_weights(like, {path: given[name] for path, name in wanted.items()})
+
+
+def snapshot(source: Any) -> Any:
+    """A copy of a tree or a module, which training in place or a donation leaves as it is.
+
+    A PyTorch module gives its state_dict, on the CPU.
+    """
+    if _is(source, "flax.nnx"):
+        nnx = sys.modules["flax.nnx"]
+        structure, state = nnx.split(source)
+        return nnx.merge(structure, snapshot(state))
+
+    def copied(leaf: Any) -> Any:
+        if hasattr(leaf, "detach"):
+            return leaf.detach().to("cpu", copy=True)
+        if isinstance(leaf, jax.Array):
+            return jax.device_put(leaf, may_alias=False)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return jax.tree.map(copied, unsharded(_state_of(source)))
+
+
+def fixed_arrays(source: Any) -> dict[str, np.ndarray]:
+    """Copies of the arrays that are no weights and are traced as constants, such as a mask.
+
+    Counters and random keys are left out, since they change at each step of training.
+    """
+    source = _state_of(source)
+    if _is(source, "flax.nnx"):
+        source = sys.modules["flax.nnx"].state(source)
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(source):
+        is_fixed = _INTEGERS.fullmatch(str(getattr(leaf, "dtype", "")))
+        if is_fixed and not _COUNTER.search(name := path_name(path)):
+            found[name] = np.array(from_tensor(leaf) if hasattr(leaf, "detach") else leaf)
+    return found
+
+
+def _state_of(source: Any) -> Any:
+    return source.state_dict() if is_torch_module(source) else source
 
 
 def _dotted(path: str) -> str:

@@ -28,6 +28,10 @@ MOVES = ("broadcast_in_dim", "pad", "reshape", "rev", "slice", "squeeze", "trans
 _SIGN_TRIALS = 32
 
 
+class NotFinite(InputError):
+    """The weights or the outputs hold a NaN or an infinity, as after training has diverged."""
+
+
 class NamedWeights:
     """The floating-point leaves of a parameter tree, checked to be finite.
 
@@ -57,13 +61,15 @@ class NamedWeights:
         """The same with another tree of the same shapes, which error messages call `what`."""
         weights = named_weights(what, params)
         for name in sorted(self.weights.keys() | weights.keys()):
-            ours, theirs = (
-                f"has shape {tree[name].shape}" if name in tree else "is missing"
-                for tree in (self.weights, weights)
-            )
-            if ours != theirs:
-                raise InputError(f"{name!r} {ours} in params, but {theirs} in {what}")
-        return self.replacing({x: weights[x].astype(own.dtype) for x, own in self.weights.items()})
+            shapes = [
+                tree[name].shape if name in tree else None for tree in (self.weights, weights)
+            ]
+            if shapes[0] != shapes[1]:
+                ours, theirs = ("is missing" if x is None else f"has shape {x}" for x in shapes)
+                own = "the first weights" if what == "params" else "params"
+                raise InputError(f"{name!r} {ours} in {own}, but {theirs} in {what}")
+        pairs = ((name, weights[name], own.dtype) for name, own in self.weights.items())
+        return self.replacing({name: x if x.dtype == to else x.astype(to) for name, x, to in pairs})
 
     def replacing(self, changes: dict[str, Any]) -> Self:
         """The same with the weights of these names replaced."""
@@ -232,6 +238,10 @@ class CheckedModel(Model):
         self.outputs = _count_outputs(self.trace(probe), len(probe))
         self._check(probe, self.logits(probe))
 
+    def check(self, probe: np.ndarray) -> None:
+        """Repeats, on these weights, the check that each example's outputs are its own."""
+        CheckedModel._check(self, probe, self.logits(probe))
+
     def logits(self, x: Any) -> np.ndarray:
         """Float64 outputs of shape (points, outputs), for any `x` that `per_point` takes."""
         return self.per_point(x).astype(float)
@@ -239,7 +249,7 @@ class CheckedModel(Model):
     def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
         """Refuses a model whose outputs depend on the rest of the batch, which no bound covers."""
         if not np.isfinite(outputs).all():
-            raise InputError("the model gives a NaN or an infinity on the data")
+            raise NotFinite("the model gives a NaN or an infinity on the data")
         # Try half the batch, and just two examples, which change the batch statistics far more.
         backwards = np.arange(len(probe))[::-1]
         batches = backwards // 2, backwards * 2 // len(probe)
@@ -275,7 +285,8 @@ class Classifier(CheckedModel):
         return self.per_point(x, _predicted).astype(int)
 
     def _check(self, probe: np.ndarray, outputs: np.ndarray) -> None:
-        if self._ends_in_sigmoid and self.outputs == 2 and not outputs.sum(axis=1).any():
+        are_opposite = self.outputs == 2 and outputs.any() and not outputs.sum(axis=1).any()
+        if self._ends_in_sigmoid and are_opposite:
             # The sigmoids of -z and z are the softmax of -z/2 and z/2.
             outputs = self._end_with(lambda z: z / 2, probe)
         elif not self.ends_in_probabilities and self._are_probabilities(probe, outputs):
@@ -485,7 +496,8 @@ def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
             # `jnp.asarray` would compile a program for each shape.
             weights[name] = jax.device_put(unsharded(array))
         if not np.isfinite(np.asarray(weights[name])).all():
-            raise InputError(f"{what} holds a NaN or an infinity in {name!r}")
+            failure = NotFinite if what == "params" else InputError
+            raise failure(f"{what} holds a NaN or an infinity in {name!r}")
     return weights
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from uc_jax._checks import InputError
 from uc_jax._jax import jit_by_jaxpr
-from uc_jax.networks.function import ApplyFn
+from uc_jax.networks.function import ApplyFn, NotFinite
 from uc_jax.networks.importing.program import Translation, arrange, in_order, read_as_sizes
 from uc_jax.networks.importing.remainders import hashes_integers, with_exact_remainders
 from uc_jax.networks.importing.source import REMEDY, Source, in_batches, source_of
@@ -79,7 +79,7 @@ def checked(
             "its first axis must be the batch"
         )
     if not np.isfinite(expected).all():
-        raise InputError("the model gives a NaN or an infinity on the example")
+        raise NotFinite("the model gives a NaN or an infinity on the example")
     params = {
         collection: {name: jax.device_put(array) for name, array in arrays.items()}
         for collection, arrays in params.items()
