@@ -26,7 +26,9 @@ class LossOptions:
     """The flags that choose a loss. The command imports a `file.py:name`, and calls `named`."""
 
     loss: str = option(
-        "zero_one", f"The loss to certify: {_CHOICES}, or file.py:name for your own losses.Loss."
+        "zero_one",
+        f"The loss to certify: {_CHOICES} (in bounds only), or file.py:name for your own "
+        "losses.Loss.",
     )
     loss_cap: float | None = option(
         None,
