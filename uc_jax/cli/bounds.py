@@ -14,7 +14,7 @@ from uc_jax.bounds.reference import PRETRAINED_HELP
 from uc_jax.bounds.rows import chosen, default_names
 from uc_jax.cli import flags, terminal
 from uc_jax.cli.devices import Devices
-from uc_jax.cli.series import Job
+from uc_jax.cli.series import Job, run_series
 from uc_jax.data.files import load_logits, load_test_points
 from uc_jax.data.image_format import ImageOptions
 from uc_jax.data.inputs import Inputs
@@ -26,6 +26,7 @@ from uc_jax.data.recipe import TableArray, origin_of
 from uc_jax.data.repeats import NATURAL_REPEATS_HELP
 from uc_jax.data.several import first_two
 from uc_jax.data.targets import as_targets
+from uc_jax.experiments.series.files import find_series
 from uc_jax.experiments.sweep.stored import redrawn
 from uc_jax.networks.statistics import STATISTICS_HELP
 from uc_jax.runs.trained import NetworkFlags, load_network, weights_of
@@ -94,9 +95,14 @@ def run(values: FlagValues) -> None:
     given.check_loss(loss)
     if from_logits and losses.declared_targets(loss) == "tokens":
         raise InputError("next_token needs the model, and not its logits: give --model")
-    folder = flags.destination(values, "bounds report").folder()
+    series = find_series(given.params, given.init_params)
+    destination = flags.destination(values, "series report" if series else "bounds report")
     flags.build(Devices, values).start()
     flatness = given.flatness if values["flatness"].present else None
+    if series:
+        run_series(given, series, destination, lambda one: _job(one, loss, flatness), _of_weights)
+        return
+    folder = destination.folder()
     found = _of_logits(given, loss) if from_logits else _of_network(given, loss, flatness)
     figures.write_bounds_report(found, folder)
     print(f"{found}\n\nThe report is {folder / 'report.html'}")

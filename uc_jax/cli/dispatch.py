@@ -30,6 +30,7 @@ _RESUMING = {
         ("reproduce", "surrogate", "sweep", "study"),
         "finished runs are saved, and the same command goes on",
     ),
+    "bounds": "run the command again: a series keeps its finished checkpoints",
     "certify": "the same command goes on from its checkpoint, and saved certificates are whole",
 }
 _SHOW_CURSOR = "\x1b[?25h\n"
@@ -68,7 +69,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
 
         command = importlib.import_module(f"uc_jax.cli.{name}")
         values = command.define_flags()
-        if flags.parse(values, rest):
+        if flags.parse(values, flags.gathered(rest, "params") if name == "bounds" else rest):
             return command.run(values) or 0
         print(f"usage: {program} [--flag=value ...]\n\n{COMMANDS[name]}\n")
         print(usage.describe(name, values))

@@ -110,6 +110,18 @@ def refuse(names: set[str], reason: str) -> None:
         raise InputError(f"--{min(names)} has no meaning {reason}")
 
 
+def gathered(arguments: Sequence[str], name: str) -> list[str]:
+    """Joins the words after `--name`, as a shell makes of a pattern, into one value's lines."""
+    found: list[str] = []
+    for word in arguments:
+        flag, has_value, _ = (found[-1] if found else "").partition("=")
+        if flag == f"--{name}" and not word.startswith("-"):
+            found[-1] += ("\n" if has_value else "=") + word
+        else:
+            found.append(word)
+    return found
+
+
 def parse(values: flags.FlagValues, arguments: Sequence[str]) -> bool:
     """Sets the flags, or returns False if the user asked for help."""
     if _HELP & set(arguments):

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from uc_jax._checks import InputError
-from uc_jax.bounds import Report
+from uc_jax.bounds import Report, Tracker
 from uc_jax.experiments import (
     CertificateCurve,
     StudyResults,
@@ -24,6 +24,7 @@ from uc_jax.figures.style import paper_style
 from uc_jax.figures.surrogate import surrogate_figures
 from uc_jax.figures.sweep import sweep_figures
 from uc_jax.figures.theory import theory_figures
+from uc_jax.figures.tracker import Trajectory, trajectory_figures
 from uc_jax.pac_bayes import Certified
 from uc_jax.study import Scores
 
@@ -41,7 +42,8 @@ def figures_of(
 
     Args:
         results: the outcome of `run_surrogate`, `run_sweep`, `run_theory`, `run_study`,
-            `certify`, `run_certificate_curve`, `study.evaluate` or `bounds.report`. Or a sweep's
+            `certify`, `run_certificate_curve`, `study.evaluate` or `bounds.report`. Or a
+            `bounds.Tracker`, whose curves are against the step. Or a sweep's
             table, from `load_sweep_table` or `sweep.csv`, which you may filter. A column of numbers
             that you add gets a curve, and one that tells joined sweeps apart separates their
             curves. A table gives no training curves and no published points.
@@ -73,6 +75,8 @@ def _figures(results: Any) -> Figures:
             return theory_figures(results)
         case Report():
             return bounds_figures(results)
+        case Tracker():
+            return trajectory_figures(Trajectory.of(results))
         case Certified():
             return certificate_figures(results)
         case CertificateCurve():

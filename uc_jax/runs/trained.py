@@ -43,7 +43,8 @@ class NetworkFlags:
     params: str = text_option(
         "The trained weights: PyTorch's .pt, .pth, .bin or .ckpt, safetensors, msgpack, Orbax, "
         "npz, .eqx, or a run file of the sweep. Not needed for an ONNX file, a Hugging Face model, "
-        "or a module that holds its weights."
+        "or a module that holds its weights. For bounds, also a series of checkpoints: a pattern "
+        "such as 'run/*.pt', a list, or a folder of steps."
     )
     init_params: str = text_option(
         "The weights at initialisation. Without them, distances are measured from zero."

@@ -91,6 +91,7 @@ _PDF = rb"%PDF(?!.*/CreationDate).*/Creator \(Matplotlib"
 _TEX = rb"\\begin\{tabular\}\{\w+\}\n\\toprule\n.*\\end\{tabular\}\n\Z"
 _CLAIM = rb'\[\s*\{\s*"id": %b,\s*"statement": '
 _BOUNDS = {"bounds.csv": b"name,kind,value,note,source,"}
+_SERIES = {"series.json": rb'\{"format": \d+, "settings": '}
 _SCORES = {"scores.csv": b"measure,kendall_tau,granulated_tau,"}
 _CURVE = {"certificates.csv": b"m,seed,certificate,test_error,"}
 _BENCHMARK = {"benchmark.json": rb'\{\s*"config": \{\s*"parts": .*"measurements": '}
@@ -140,6 +141,15 @@ OUTPUTS = {
             **_page("bounds"),
         },
         _BOUNDS | _page("bounds"),
+    ),
+    "series report": Output(
+        {
+            **_SERIES,
+            "series.csv": b"step,file,",
+            **_figures(r"(errors|terms|measures|layers)_by_step(_\d+)?"),
+            **_page("bounds"),
+        },
+        _SERIES,
     ),
     "certificate": Output(
         {

@@ -1,0 +1,1 @@
+"""A series of checkpoints: their order, and what has been measured of them."""
