@@ -9,6 +9,7 @@ from uc_jax import _checks
 from uc_jax._options import axis, option, text_option
 from uc_jax.benchmark import accuracy, jobs, resnet
 from uc_jax.benchmark.bounds import command_gigabytes, seconds_per_report
+from uc_jax.benchmark.hessian import against_pyhessian
 from uc_jax.benchmark.measurement import Measurement, speedup
 from uc_jax.benchmark.monte_carlo import seconds_per_pass
 from uc_jax.benchmark.rademacher import seconds_per_estimate
@@ -27,7 +28,7 @@ class BenchmarkConfig:
     parts: tuple[str, ...] = option(
         ("accuracy", "step", "samplers", "rademacher", "monte_carlo"),
         "The parts to run, or all. Besides the defaults there are bounds, resnet, cache, scaling, "
-        "sweep, lanes (an accelerator's counts) and job (a whole default `uc-jax reproduce`), "
+        "hessian, sweep, lanes (an accelerator's counts) and job (a whole default `uc-jax reproduce`), "
         "which take minutes more.",
     )
     rounds: int = option(15, "How many times to time each implementation. The mean is reported.")
@@ -137,6 +138,7 @@ _PARTS: dict[str, Callable[[BenchmarkConfig], Iterator[Measurement]]] = {
     "scaling": lambda config: jobs.scaling(),
     "bounds": _bounds,
     "resnet": _resnet,
+    "hessian": lambda config: against_pyhessian(min(config.rounds, 2)),
     "weights": lambda config: against_weightwatcher(),
     "cache": lambda config: jobs.second_run(),
     "sweep": lambda config: jobs.sweep_process(config.network(), config.rounds),

@@ -2,10 +2,45 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from uc_jax.bounds import Report
+from uc_jax.figures.style import BLUE, ORANGE, panels, shared_legend
+
+
+def hessian_spectrum(report: Report) -> Figure:
+    table = details_of(report)["hessian_spectrum"]
+    nodes, weights = table["node"].to_numpy(), table["weight"].to_numpy()
+    figure, grid = panels("The Hessian's spectral density", 1, 2, least=2)
+    size = abs(nodes).max() or 1.0
+    width, near = size / 150, 10.0 ** np.floor(np.log10(size) - 2)
+    whole, bulk = grid.flat
+    # The second panel smooths on its own axis, so it resolves the bulk and both its signs.
+    places = np.arcsinh(nodes / near)
+    for axes, at, spread in (whole, nodes, width), (bulk, places, 0.12):
+        line = np.linspace(at.min() - 5 * spread, at.max() + 5 * spread, 1500)
+        density = sum(
+            w * np.exp(-0.5 * ((line - z) / spread) ** 2) for z, w in zip(at, weights, strict=True)
+        )
+        density /= spread * np.sqrt(2 * np.pi)
+        # A node of no weight is rounding, and must not stretch the axis.
+        floor = max(weights[abs(nodes).argmax()], 1e-10) / spread / 300
+        if axes is bulk:
+            line, density = near * np.sinh(line), density / (near * np.cosh(line))
+            floor *= 0.12 / width / 10
+        for part, colour, label in (line < 0, ORANGE, "negative"), (line >= 0, BLUE, "positive"):
+            heights = np.maximum(density[part], floor)
+            axes.fill_between(line[part], floor, heights, color=colour, label=label, linewidth=0)
+        axes.set(yscale="log", ylim=(floor, 3 * density.max()), xlabel="eigenvalue")
+    whole.set(ylabel="density")
+    bulk.set_xscale("asinh", linear_width=near, subs=())
+    ticks = [x for x in near * np.array([-100, -10, 0, 10, 100]) if line[0] <= x <= line[-1]]
+    bulk.set_xticks(ticks, [f"{x:g}".replace("-", "\N{MINUS SIGN}") for x in ticks])
+    bulk.set(xlabel="eigenvalue, stretched near 0")
+    shared_legend(figure)
+    return figure
 
 
 def details_of(report: Report) -> dict[str, pd.DataFrame]:
@@ -15,5 +50,7 @@ def details_of(report: Report) -> dict[str, pd.DataFrame]:
 
 
 # Each function has the name of its measure, which is also that of its files.
-_DRAWERS: list[Callable[[Report], Figure]] = []
+_DRAWERS: list[Callable[[Report], Figure]] = [
+    hessian_spectrum,
+]
 DRAWERS = {draw.__name__: draw for draw in _DRAWERS}

@@ -26,9 +26,12 @@ def _root(x: jax.Array) -> jax.Array:
 
 
 def _with_flat_root(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive is not jax.lax.sqrt_p:
-        return equation
-    aval: Any = equation.invars[0].aval
-    operand = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-    (call,) = jax.make_jaxpr(jax.jit(_root))(operand).eqns
+    return replaced_by(_root, equation) if equation.primitive is jax.lax.sqrt_p else equation
+
+
+def replaced_by(function: Callable[..., jax.Array], equation: JaxprEqn) -> JaxprEqn:
+    """The equation as a call of `function`, which takes and gives the same types."""
+    avals: list[Any] = [x.aval for x in equation.invars]
+    operands = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    (call,) = jax.make_jaxpr(jax.jit(function))(*operands).eqns
     return equation.replace(primitive=call.primitive, params=call.params)

@@ -4,6 +4,7 @@ from uc_jax.measures import margins, norms
 from uc_jax.measures.flatness import FLATNESS
 from uc_jax.measures.gradients import GRADIENTS
 from uc_jax.measures.hessian import HESSIAN
+from uc_jax.measures.hessian_spectrum import HESSIAN_SPECTRUM
 from uc_jax.measures.jiang import JIANG
 from uc_jax.measures.measure import Measure
 from uc_jax.measures.parameters import PARAMETERS
@@ -41,4 +42,4 @@ ALL = (
     *JIANG,
 )
 #: The costly measures, which no family holds: each is computed only when it is named.
-ON_REQUEST: tuple[Measure, ...] = ()
+ON_REQUEST: tuple[Measure, ...] = (HESSIAN_SPECTRUM,)

@@ -5,7 +5,6 @@ import math
 
 import jax
 import numpy as np
-from scipy import linalg
 
 from uc_jax._jax import unfused
 from uc_jax.measures import lanczos
@@ -39,8 +38,7 @@ def _top_eigenvalue(context: Context) -> Value:
     for step in context.tracked("the top eigenvalue", range(1, _MOST_STEPS + 1), _MOST_STEPS):
         state = lanczos.step(state, sum_over_batches(context, _product, state.vector))
         diagonal, beside = finite(np.array([state.diagonal, state.off_diagonal], float)[:, :step])
-        values, vectors = linalg.eigh_tridiagonal(diagonal, beside[:-1])
-        residual = beside[-1] * abs(vectors[-1, -1])
+        values, _, (*_, residual) = lanczos.quadrature(diagonal, beside)
         exhausted = beside[-1] <= lanczos.EXHAUSTED * abs(values).max()
         if exhausted or (step >= _LEAST_STEPS and residual <= _RESIDUAL * abs(values[-1])):
             break

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import linalg
 
 from uc_jax import _xp as xp
 from uc_jax._jax import jit
@@ -34,27 +35,50 @@ class Lanczos(NamedTuple):
 
 def start(vector: Any, steps: int, kept: int) -> Lanczos:
     """Starts from a unit `vector`, with room for `steps`, and with `kept` rows of the basis."""
-    basis, zeros = (xp.zeros_like(vector, shape=x) for x in [(kept, len(vector)), (steps,)])
-    return Lanczos(vector, basis, zeros, zeros, np.int32(0))
+    shapes = [(kept, len(vector)), (steps,), (steps,)]
+    basis, diagonal, beside = (xp.zeros_like(vector, shape=shape) for shape in shapes)
+    return Lanczos(vector, basis, diagonal, beside, np.int32(0))
 
 
-@jit()
+@jit(donate="state")
 def step(state: Lanczos, image: jax.Array) -> Lanczos:
-    """Takes one step, given the operator's `image` of `state.vector`."""
+    """Takes one step, given the operator's `image` of `state.vector`. It uses up `state`."""
     row = state.steps % len(state.basis)
     basis = state.basis.at[row].set(state.vector)
     with jax.default_matmul_precision("highest"):
-        overlaps = basis @ image
-        rest = image - overlaps @ basis
+        overlap, previous = state.vector @ image, basis[row - 1]
+        rest = image - overlap * state.vector - (previous @ image) * previous
+        # The recurrence leaves only rounding along the basis, so one pass over that is enough.
         rest -= (basis @ rest) @ basis
     length = euclidean(rest)
     return Lanczos(
         jnp.where(length > EXHAUSTED * euclidean(image), rest / length, 0),
         basis,
-        state.diagonal.at[state.steps].set(overlaps[row]),
+        state.diagonal.at[state.steps].set(overlap),
         state.off_diagonal.at[state.steps].set(length),
         state.steps + 1,
     )
+
+
+class Quadrature(NamedTuple):
+    """Gauss's rule for the operator's spectrum, as the first vector weighs its eigenvalues.
+
+    Attributes:
+        nodes: the Ritz values, in rising order.
+        weights: their shares, which add up to 1.
+        residuals: each node is this near to an eigenvalue, up to rounding.
+    """
+
+    nodes: np.ndarray
+    weights: np.ndarray
+    residuals: np.ndarray
+
+
+def quadrature(diagonal: np.ndarray, off_diagonal: np.ndarray) -> Quadrature:
+    """The rule of a state's coefficients, with a node for each step before any exhaustion."""
+    taken = 1 + np.flatnonzero(abs(diagonal) + off_diagonal).max(initial=0)
+    nodes, vectors = linalg.eigh_tridiagonal(diagonal[:taken], off_diagonal[: taken - 1])
+    return Quadrature(nodes, vectors[0] ** 2, off_diagonal[taken - 1] * abs(vectors[-1]))
 
 
 def top_vector(state: Lanczos) -> jax.Array:

@@ -133,6 +133,8 @@ OUTPUTS = {
         {
             **_BOUNDS,
             "bounds.tex": _TEX,
+            "hessian_spectrum.csv": b"probe,node,weight\n",
+            **_figures("hessian_spectrum"),
             "layers.csv": b"layer,",
             "spectra.csv": b"layer,singular_value\n",
             **_figures("spectra"),
