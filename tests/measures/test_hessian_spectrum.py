@@ -75,8 +75,9 @@ def test_the_moments_and_the_extremes_are_the_dense_hessians(found, exact):
     assert found[f"{NAME}_least"].value == pytest.approx(values[0], rel=1e-4)
     each = SIZE * np.einsum("pi,ij,pj->p", probes(30), exact, probes(30))
     trace = found.results[f"{NAME}_trace"]
-    expected = each.mean(), each.std(ddof=1) / np.sqrt(30)
-    assert (trace.value, trace.uncertainty) == pytest.approx(expected, rel=1e-4)
+    assert trace.value == pytest.approx(each.mean(), rel=1e-4)
+    variance = 2 * (np.sum(exact**2) - np.sum(np.diag(exact) ** 2))
+    assert 0.9 < trace.uncertainty / np.sqrt(variance / 30) < 1.3
     assert abs(trace.value - values.sum()) < 4 * trace.uncertainty
 
 
@@ -104,6 +105,7 @@ def test_with_little_memory_the_points_stream_and_ghosts_leave_the_density(
     assert report[NAME].value == pytest.approx(found[NAME].value, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0, 1, 1e-12])
 def test_an_exhausted_krylov_space_gives_only_true_eigenvalues(scale):
     # Six weights, and three distinct eigenvalues.

@@ -51,9 +51,7 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     write_table(folder / "bounds.csv", inert(report.to_frame()))
     write_text(folder / "bounds.tex", report.to_latex())
     write_json(folder / "bounds.json", _record(report))
-    for name, details in details_of(report).items():
-        write_table(folder / f"{name}.csv", details)
-    _write_layers(report, folder)
+    _write_tables(report, folder)
     pictures = save_figures(bounds_figures(report), folder)
     remove_others(
         pictures,
@@ -80,17 +78,18 @@ def write_bounds_report(report: Report, out: PathLike) -> Path:
     )
 
 
-def _write_layers(report: Report, folder: Path) -> None:
-    """`layers.csv`, and `spectra.csv` with a line for each singular value."""
-    frame = report.layers()
+def _write_tables(report: Report, folder: Path) -> None:
+    """`layers.csv`, `spectra.csv` with a line for each singular value, and measures' details."""
+    frame, details = report.layers(), details_of(report)
     values = with_spectra(frame).reindex(columns=["singular_values"]).explode("singular_values")
     tables = {
         "layers.csv": frame.drop(columns="singular_values", errors="ignore"),
         "spectra.csv": values.astype(float).rename(columns={"singular_values": "singular_value"}),
     }
-    for name, table in tables.items():
+    tables = {name: inert(table.reset_index()) for name, table in tables.items()}
+    for name, table in (tables | {f"{x}.csv": details.get(x, frame[:0]) for x in DRAWERS}).items():
         if len(table):
-            write_table(folder / name, inert(table.reset_index()))
+            write_table(folder / name, table)
         elif (folder / name).exists() and is_ours(folder / name):
             (folder / name).unlink()
 

@@ -30,10 +30,13 @@ def hessian_spectrum(report: Report) -> Figure:
         if axes is bulk:
             line, density = near * np.sinh(line), density / (near * np.cosh(line))
             floor *= 0.12 / width / 10
-        for part, colour, label in (line < 0, ORANGE, "negative"), (line >= 0, BLUE, "positive"):
-            heights = np.maximum(density[part], floor)
-            axes.fill_between(line[part], floor, heights, color=colour, label=label, linewidth=0)
+        axes.fill_between(line, floor, np.maximum(density, floor), color=BLUE, linewidth=0)
+        # Smoothing spreads the bulk below 0 even where no eigenvalue is negative.
+        label = f"the least eigenvalue, {nodes.min():.3g}, and the largest, {nodes.max():.3g}"
+        for extreme in nodes.min(), nodes.max():
+            axes.axvline(extreme, color=ORANGE, linestyle="--", linewidth=0.8, label=label)
         axes.set(yscale="log", ylim=(floor, 3 * density.max()), xlabel="eigenvalue")
+        axes.set_yticks([], minor=True)
     whole.set(ylabel="density")
     bulk.set_xscale("asinh", linear_width=near, subs=())
     ticks = [x for x in near * np.array([-100, -10, 0, 10, 100]) if line[0] <= x <= line[-1]]

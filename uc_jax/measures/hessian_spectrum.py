@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -57,7 +56,7 @@ class _Spectrum:
             details=pd.concat(tables, ignore_index=True),
             related={
                 "least": _extreme(rules, "least", loss),
-                "trace": _mean([size * x.weights @ x.nodes for x in rules], loss),
+                "trace": _trace(rules, size, loss, has_copies=kept < steps),
                 "negative_mass": _negative_mass(rules, loss),
             },
         )
@@ -85,14 +84,20 @@ def _extreme(rules: list[lanczos.Quadrature], which: str, note: str) -> Value:
     """The outermost node of any probe. No node lies outside the spectrum."""
     pick, end = (max, -1) if which == "largest" else (min, 0)
     node, residual = pick((x.nodes[end], x.residuals[end]) for x in rules)
+    residual = max(residual, float(np.finfo(np.float32).eps) * abs(rules[0].nodes).max())
     note = joined(f"the {which} eigenvalue ± {residual:.2g} (its residual)", note)
     return Value(node, note, uncertainty=residual)
 
 
-def _mean(values: Any, note: str) -> Value:
-    """The mean over the probes, with its standard error if there are several."""
-    error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return Value(float(np.mean(values)), note, uncertainty=error)
+def _trace(rules: list[lanczos.Quadrature], size: int, note: str, *, has_copies: bool) -> Value:
+    """Hutchinson's estimate, whose variance for one probe is at most twice the squares' sum.
+
+    Probes that all but miss an outlier give a low trace and a low spread alike. Its node is found
+    even so, and the nodes' squares add up to no more than the eigenvalues' do.
+    """
+    trace, squares = (size * np.mean([x.weights @ x.nodes**k for x in rules]) for k in (1, 2))
+    found = max((np.max if has_copies else np.sum)(x.nodes**2) for x in rules)
+    return Value(trace, note, uncertainty=math.sqrt(2 * max(squares, found) / len(rules)))
 
 
 def _negative_mass(rules: list[lanczos.Quadrature], note: str) -> Value:
@@ -102,9 +107,10 @@ def _negative_mass(rules: list[lanczos.Quadrature], note: str) -> Value:
         [x.weights[: max(np.sum(x.nodes < edge) + more, 0)].sum() for more in (-1, 0, 1)]
         for x in rules
     ]
-    low, _, high = np.mean(sums, axis=0)
+    low, mass, high = np.mean(sums, axis=0)
     limits = f"the share below {edge:.2g}, which these steps put between {low:.2g} and {high:.2g}"
-    return _mean(np.array(sums)[:, 1], joined(limits, note))
+    error = np.std(sums, axis=0, ddof=1)[1] / math.sqrt(len(sums)) if len(sums) > 1 else math.nan
+    return Value(mass, joined(limits, note), uncertainty=error)
 
 
 HESSIAN_SPECTRUM = Measure(
