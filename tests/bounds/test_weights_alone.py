@@ -89,8 +89,10 @@ def test_arrays_with_no_spectrum_say_why_and_spoil_no_other():
     assert frame["spectral"][1:].tolist() == pytest.approx([0, 12, np.nan, np.nan], nan_ok=True)
     for name, why in {"zero": "is 0", "one": "fewer than", "nan": "NaN", "int": "int8"}.items():
         assert why in frame.loc[name, "note"]
-    assert "NaN" in report.facts["warning"] and np.isnan(report["parameter_norm"].value)
-    assert "needs data" in report["vc_certificate"].note and "These need data" in str(report)
+    assert "NaN" in report.facts["warning"]
+    assert np.isnan(report["parameter_norm"].value)
+    assert "needs data" in report["vc_certificate"].note
+    assert "These need data" in str(report)
 
 
 def test_a_users_measure_reads_the_weights_or_says_that_it_needs_data():
@@ -99,7 +101,8 @@ def test_a_users_measure_reads_the_weights_or_says_that_it_needs_data():
     margin = Measure("margin", lambda c: c.margins.mean())
     wanted = [largest, margin, "parameter_distance", "layer1_distance_spectral"]
     report = bounds.report(None, {"w": w}, init_params={"w": start}, measures=wanted)
-    assert report["largest"].value == w.max() and "needs data" in report["margin"].note
+    assert report["largest"].value == w.max()
+    assert "needs data" in report["margin"].note
     assert report["parameter_distance"].value == pytest.approx(np.linalg.norm(w - start))
     assert report["layer1_distance_spectral"].value == pytest.approx(np.linalg.norm(w - start, 2))
     with pytest.raises(InputError, match=r"shape \(4, 6\) in init_params"):
@@ -115,12 +118,14 @@ def test_an_nnx_modules_layers_come_in_its_own_order():
             self.head = nnx.Linear(4, 3, rngs=rngs)
 
     report = bounds.report(net := Net(nnx.Rngs(0)))
-    assert [*report.layers().index] == ["stem", "head"] and report["parameter_count"].value == 39
+    assert [*report.layers().index] == ["stem", "head"]
+    assert report["parameter_count"].value == 39
     agree(report.layers().loc["head"], net.head.kernel[...])
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_pytorch_module_and_its_checkpoint_give_the_weights_that_it_uses(tmp_path):
+def test_a_pytorch_module_and_its_checkpoint_give_the_weights_that_it_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr("uc_jax.pretrained.files._MAPPED_BYTES", 500)
     torch = pytest.importorskip("torch")
     from torch.nn.utils import parametrizations, prune, weight_norm
 
@@ -135,9 +140,11 @@ def test_a_pytorch_module_and_its_checkpoint_give_the_weights_that_it_uses(tmp_p
     optimizer = {"state": {0: {"exp_avg": torch.ones(9, 6)}}, "param_groups": []}
     torch.save({"model": net.state_dict(), "optimizer": optimizer}, tmp_path / "net.pt")
     frames = bounds.report(net).layers(), layers(tmp_path / "net.pt")
-    assert net.training and all(x.equal(state[name]) for name, x in net.state_dict().items())
+    assert net.training
+    assert all(x.equal(state[name]) for name, x in net.state_dict().items())
     for frame in frames:
-        assert [*frame.index] == [*net][:6] and "tied to head" in frame.loc["tokens", "note"]
+        assert [*frame.index] == [*net][:6]
+        assert "tied to head" in frame.loc["tokens", "note"]
         for name, layer in frame.iterrows():
             agree(layer, net[name].eval().weight.detach().flatten(1))
 
@@ -153,7 +160,8 @@ def test_shards_are_read_one_array_at_a_time(tmp_path, monkeypatch):
     report = bounds.report(None, tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2 * w.nbytes and report["parameter_count"].value == 12 * w.size
+    assert peak < 2 * w.nbytes
+    assert report["parameter_count"].value == 12 * w.size
     assert [*report.layers().index] == [f"h.{j}" for j in range(12)]
     agree(report.layers().iloc[-1], w)
 
@@ -194,6 +202,7 @@ def test_the_command_writes_the_layers_and_their_figures(tmp_path, ending, capsy
     moved = np.linalg.norm(normal(12, 20) - normal(12, 20, seed=1))
     frame = pd.read_csv(tmp_path / "out/layers.csv", index_col="layer")
     assert frame.loc["fc", "distance_frobenius"] == pytest.approx(moved)
-    assert len(pd.read_csv(tmp_path / "out/spectra.csv")) == 12 and "fc" in capsys.readouterr().out
+    assert len(pd.read_csv(tmp_path / "out/spectra.csv")) == 12
+    assert "fc" in capsys.readouterr().out
     assert {x.stem for x in tmp_path.glob("out/*.png")} == {"depth", "spectra"}
     assert "needs data" in json.loads((tmp_path / "out/bounds.json").read_text())["headline"]

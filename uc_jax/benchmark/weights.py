@@ -42,7 +42,7 @@ def compare(title: str, name: str) -> Iterator[Measurement]:
     print(f"WeightWatcher skips {sorted(arrays.keys() - same.keys())} of {name}", file=sys.stderr)
     result = speedup(f"weights_{title}_vs_weightwatcher", 2, seconds)
     yield result._replace(details=result.details | {"layers": len(same), "of": len(arrays)})
-    # Its spectral norm is the square of ours, and it rounds the weights to float16 first.
+    # Its spectral norm is the square of ours.
     theirs["spectral"], theirs["power_law_alpha"] = theirs["spectral_norm"] ** 0.5, theirs["alpha"]
     for column in "spectral", "stable_rank", "power_law_alpha":
         off = (ours[column] / theirs[column] - 1).abs()

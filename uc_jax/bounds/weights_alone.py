@@ -38,7 +38,9 @@ def report_weights(
         )
     defaults = [x for x in default_names(with_test=False) if x not in norms.LAYER_NORMS]
     defaults += [*NORMS[: 2 if init_params is None else 4], *SPECTRA]
-    entries = chosen(defaults if measures is None else measures)
+    given = [measures] if isinstance(measures, str | Measure) else measures
+    wanted = defaults if given is None else given
+    entries = chosen(x.replace(RESHAPED, "") if isinstance(x, str) else x for x in wanted)
     sources = (_opened(x) for x in (model if params is None else params, init_params))
     context = StoredContext(*sources, **options)
     own = {x.name: _of_all_layers(x.name) for x in entries if is_built_in(x)}
@@ -84,7 +86,7 @@ def report_weights(
 
 
 def _of_all_layers(name: str) -> str:
-    return (row[2] if (row := LAYER_ROW.fullmatch(name)) else name).removeprefix(RESHAPED)
+    return row[2] if (row := LAYER_ROW.fullmatch(name)) else name
 
 
 def _constant(entry: Any, name: str, result: Any) -> Measure:

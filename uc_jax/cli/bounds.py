@@ -127,8 +127,7 @@ def _has_no_data(given: _BoundsFlags) -> bool:
 
 
 def _of_weights(given: _BoundsFlags) -> bounds.Report:
-    if wanted := list(import_measures(given.measures)):
-        chosen(wanted)
+    wanted = list(import_measures(given.measures))
     seed = _checks.whole("root_seed", given.root_seed, 0, 2**31 - 1)
     params, initial = weights_of(given)
     with terminal.Bar({"measures": 1}) as progress:

@@ -1,7 +1,6 @@
 """Each layer's norms and fits along the depth, and its spectrum."""
 
-import os
-import re
+import textwrap
 
 import numpy as np
 import pandas as pd
@@ -54,7 +53,7 @@ def _numbered(report: Report) -> pd.DataFrame:
 
 def depth(report: Report) -> Figure:
     shown = depth_panels(frame := _numbered(report))
-    title = "Each layer's norms" + " and spectrum" * ("singular_values" in frame)
+    title = "Each layer's norms" + " and fit" * ("singular_values" in frame)
     figure, grid = panels(title, len(shown), 1, height=1.1, narrow=True, sharex=True)
     size = scaled(1 if len(frame) < 30 else 0.6)
     for axes, (title, names) in zip(grid.flat, shown.items(), strict=True):
@@ -87,17 +86,16 @@ def spectra(report: Report) -> Figure:
     frame = with_spectra(_numbered(report))
     count = min(len(frame), _MOST_SPECTRA)
     title = f"The spectra of {count} of {len(frame):,} layers"
-    figure, grid = panels(title, -(-count // _ACROSS), min(count, _ACROSS), height=1.4)
+    figure, grid = panels(title, -(-count // _ACROSS), min(count, _ACROSS), height=1.6)
     chosen = frame.iloc[np.linspace(0, len(frame) - 1, count).round().astype(int)]
-    # The start that most names share, such as `model.encoder.`, tells none of them apart.
-    shared = "".join(os.path.commonprefix([*chosen["layer"][2:-1]]).rpartition(".")[:2])
-    shared = re.sub(r"[^.]*\.(\d.*)?$", "", shared) * (count > 4)
     for axes in grid.flat[count:]:
         axes.set_visible(False)
     for axes, (number, layer) in zip(grid.flat, chosen.iterrows(), strict=False):
         values = layer["singular_values"][layer["singular_values"] > 0] ** 2
-        ranks, name = np.arange(1, len(values) + 1), str(layer["layer"]).removeprefix(shared)
-        heading = f"{plain(name, 32)}\nlayer {number}"
+        # The middle of a name tells the layers apart, so it gets a line too.
+        lines = textwrap.wrap(str(layer["layer"]).replace(".", ". "), 32, max_lines=3)
+        heading = "\n".join([*(plain(x.replace(". ", ".")) for x in lines), f"layer {number}"])
+        ranks = np.arange(1, len(values) + 1)
         axes.plot(
             values, ranks, ".", color=BLUE, label="eigenvalues", rasterized=True, **scaled(0.7)
         )

@@ -14,11 +14,11 @@ from uc_jax.networks.statistics import find_statistics, without_box
 from uc_jax.networks.stored import Stored
 
 _KERNEL = re.compile(r"[/.](weight|kernel|embedding|embeddings|w)$")
-_OPTIMIZER = re.compile(r"(^|[/.])(opt_state|optimizer(_state\w*)?|exp_avg\w*|momentum_buffer)\b")
+_OPTIMIZER = re.compile(r"(^|[/.])(opt_state|optimizer(?!.target)\w*|exp_avg\w*|momentum_buffer)\b")
 _CONSTANT = re.compile(r"(\w*_)?mask|masked_bias|tril|inv_freq|(cos|sin)_cached|freqs_cis")
 _VECTOR = re.compile(r"(?i)(\w*_)?(bias(es)?|scales?(_inv)?|q?zeros)|b|gamma|beta|offset")
 _NORM = re.compile(r"(?i)\w*norm[\d_]*|(\w*_)?(ln|bn)(_f|[\d_]*)")
-_STACK = re.compile(r"(?i)scan|vmap|stack|experts|(^|\.)(layers|blocks)\.(?!\d)")
+_STACK = re.compile(r"(?i)scan|vmap|stack|experts|dense|linear|(^|\.)(layers|blocks)\.(?!\d)")
 # The longest side of a convolution's window that is told by its shape.
 _TAPS = 32
 
@@ -53,7 +53,7 @@ def plain_name(path: str) -> str:
 
 def layer_names(paths: Sequence[str]) -> list[str]:
     """Each kernel's layer, as the user calls it: `fc1` for `params/fc1.weight`. None repeats."""
-    arrays = [without_box(path).removeprefix("params/") for path in paths]
+    arrays = [re.sub("^(params/)+", "", without_box(path)) for path in paths]
     short = {x: _KERNEL.sub("", x) for x in arrays}
     owners, seen = collections.Counter(short.values()), collections.Counter[str]()
     names = []
@@ -97,7 +97,8 @@ def layout_of(name: str, arrays: Mapping[str, Stored]) -> Layout | None:
         _VECTOR.fullmatch(leaf) and (axes > 2 or leaf not in "bB" or _beside(name, arrays))
     ):
         return None
-    bias = next((arrays[x].shape for end in ("bias", "b") if (x := _in(owner, end)) in arrays), ())
+    bias = getattr(arrays.get(_in(owner, "b" if leaf == "w" else "bias")), "shape", ())
+    bias = bias if is_kernel else ()
     if leaf == "weight" and (bias == shape or (_NORM.fullmatch(parent) and not bias)):
         return None
     if axes == 2:
@@ -113,7 +114,8 @@ def _of_many_axes(name: str, parent: str, leaf: str, shape: Any, bias: Any) -> L
     is_heads = is_last and bool(re.fullmatch(r"(query|key|value|[qkv]|qkv)(_proj)?", parent))
     is_merge = is_last and bool(re.fullmatch(r"(out|o|attention_output)(_proj)?", parent))
     # A stack's bias has the stack's axis too. Equinox gives a convolution's bias axes of length 1.
-    bias = tuple(bias[: 1 + max((i for i, size in enumerate(bias) if size > 1), default=0)])
+    while not is_last and len(bias) > 1 and bias[-1] == 1:
+        bias = bias[:-1]
     if is_heads or is_merge:
         stacked = len(shape) - 3
     elif bias:

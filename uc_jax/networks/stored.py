@@ -58,17 +58,20 @@ def stored_arrays(source: Any) -> dict[str, Stored]:
     """The arrays of a module or a tree, by their paths, and in the model's order if it has one."""
     if is_torch_module(source):
         return _of_torch_module(unwrapped(source))
-    if holds_weights(source):
+    is_equinox = holds_weights(source) and dataclasses.is_dataclass(source)
+    if holds_weights(source) and not is_equinox:
         parts = from_module(source)[1]
+        # nnx sorts a module's attributes. A pair is an Equinox module and its state.
         names = list(parts["params"])
-        if hasattr(source, "eval"):  # nnx sorts a module's attributes, and Equinox does not.
+        if not isinstance(source, tuple):
             names.sort(key=lambda name: list(_place(source, name.split("."))))
         found = {f"params/{name}": _of_array(parts["params"][name], True) for name in names}
         fixed = parts.get("batch_stats", {})
         return found | {f"batch_stats/{name}": _of_array(x, False) for name, x in fixed.items()}
     marks = framework_marks(source)
     leaves = {name: x for name, x in _leaves(source, "") if hasattr(x, "shape")}
-    return _once_each(leaves, lambda name: False if marks.get(without_box(name)) else None)
+    found = _once_each(leaves, lambda name: False if marks.get(without_box(name)) else None)
+    return {f"params/{k.replace('/', '.')}": x for k, x in found.items()} if is_equinox else found
 
 
 def onnx_arrays(path: Path) -> dict[str, Stored]:

@@ -1,9 +1,11 @@
 """Opens safetensors and PyTorch's files of any size, without reading their arrays yet."""
 
+import dataclasses
 import functools
 import json
 import math
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from uc_jax.networks.stored import Stored, onnx_arrays, stored_arrays
 from uc_jax.networks.weight_files import shards_of
 from uc_jax.pretrained.source import is_hub_name, locate
 
+_MAPPED_BYTES = 2**27
 _TYPES = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -36,13 +39,30 @@ def open_arrays(name: str | os.PathLike[str], subtree: str = "") -> dict[str, St
             raise InputError(f"{name} has no model.safetensors or pytorch_model.bin: name a file")
         name = files[0]
     if is_torch_file(path := existing(Path(name))):
-        return stored_arrays(read_checkpoint(path, subtree).only_state())
+        return _torch_arrays(path, subtree)
     if path.suffix.lower() == ".onnx":
         return part_of(path, onnx_arrays(path), subtree)
     if not (shards := shards_of(path)):
         return None
     found = {key: x for shard in shards for key, x in safetensors_arrays(shard).items()}
     return part_of(path, dict(sorted(found.items())), subtree)
+
+
+def _torch_arrays(path: Path, subtree: str) -> dict[str, Stored]:
+    """What was read of a mapped file stays in memory, so it is mapped afresh now and then."""
+    arrays, used = stored_arrays(read_checkpoint(path, subtree).only_state()), 0
+    if not zipfile.is_zipfile(next(iter(shards_of(path)), path)):
+        return arrays
+
+    def read(name: str) -> np.ndarray:
+        nonlocal arrays, used
+        if used > _MAPPED_BYTES:
+            state = read_checkpoint(path, subtree, checksums=False).only_state()
+            arrays, used = stored_arrays(state), 0
+        used += (array := arrays[name].read()).nbytes
+        return array
+
+    return {k: dataclasses.replace(x, read=functools.partial(read, k)) for k, x in arrays.items()}
 
 
 def part_of(path: Path, arrays: dict[str, Any], subtree: str) -> dict[str, Any]:

@@ -118,12 +118,14 @@ def is_torch_file(path: Path) -> bool:
     return path.name.lower().endswith(_ENDINGS)
 
 
-def read_checkpoint(path: Path, subtree: str = "", module: Any = None) -> Checkpoint:
+def read_checkpoint(
+    path: Path, subtree: str = "", module: Any = None, *, checksums: bool = True
+) -> Checkpoint:
     """The tensors under `subtree` in a file or its shards, without any optimizer's state.
 
     `module` is the network that they are for, whose class a whole pickled module would need.
     """
-    contents = [_loaded(shard, module) for shard in shards_of(path) or [path]]
+    contents = [_loaded(shard, module, checksums) for shard in shards_of(path) or [path]]
     prefix = re.sub(r"[/.]+", ".", f"{subtree}.").lstrip(".")
     everything = {name: x for content in contents for name, x in _flat(content, "", prefix)}
     if not (tensors := under(everything, prefix)):
@@ -168,7 +170,7 @@ def _entries(path: Path) -> list[zipfile.ZipInfo]:
         return []
 
 
-def _loaded(path: Path, module: Any) -> Any:
+def _loaded(path: Path, module: Any, checksums: bool) -> Any:
     torch = require("torch", f"{path}, a file of torch.save,")
     is_own = is_torch_file(path)
     if is_own and tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST:
@@ -183,7 +185,7 @@ def _loaded(path: Path, module: Any) -> Any:
         if any(entry.filename.endswith("/constants.pkl") for entry in entries):
             raise _needs_code(path, "TorchScript", module)
         # PyTorch reads past a wrong checksum. It writes zeros if it was told to compute none.
-        if any(entry.CRC for entry in entries):
+        if checksums and any(entry.CRC for entry in entries):
             with zipfile.ZipFile(path) as archive:
                 if damaged := archive.testzip():
                     raise ValueError(f"{damaged} fails its checksum")
