@@ -206,3 +206,14 @@ def test_the_command_writes_the_layers_and_their_figures(tmp_path, ending, capsy
     assert "fc" in capsys.readouterr().out
     assert {x.stem for x in tmp_path.glob("out/*.png")} == {"depth", "spectra"}
     assert "needs data" in json.loads((tmp_path / "out/bounds.json").read_text())["headline"]
+
+
+@pytest.mark.whole
+def test_the_command_takes_a_module_or_a_hub_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "from flax import nnx\nnet = nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))"
+    (tmp_path / "net.py").write_text(code)
+    save_file({"fc.weight": normal(12, 20)}, tmp_path / "model.safetensors")
+    for model, name in {"hf:.": "fc", "net.py:net": "layers.0"}.items():
+        assert not main(["bounds", f"--model={model}", "--measures=frobenius", "--out=out"])
+        assert pd.read_csv("out/layers.csv")["layer"].tolist() == [name]

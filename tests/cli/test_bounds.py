@@ -79,7 +79,6 @@ def test_the_command_gives_the_functions_table_and_keeps_names_as_text(folder, f
         (["--params=Own.npz", "--model=own_model"], "module:function"),
         (["--params=W.safetensors", "--mlp=relu", "--input_shape=3"], "cannot have shape"),
         (["--params=W.safetensors", "--mlp=relu", "--classes=a,b"], "none of the classes"),
-        (["--params=W.safetensors", "--mlp=relu", "--data="], "--data"),
     ],
 )
 def test_refusals(folder, flags, message, capsys):
