@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from uc_jax.bounds import Report
-from uc_jax.figures.style import BLUE, ORANGE, panels, shared_legend
+from uc_jax.figures.style import BLUE, ORANGE, ink, panels, shared_legend
 
 
 def hessian_spectrum(report: Report) -> Figure:
@@ -46,6 +46,17 @@ def hessian_spectrum(report: Report) -> Figure:
     return figure
 
 
+def learning_coefficient(report: Report) -> Figure:
+    traces = details_of(report)["learning_coefficient"].set_index("step")
+    figure, grid = panels("The local learning coefficient's chains", 1, 1)
+    axes = grid.flat[0]
+    axes.plot(traces.index, traces.to_numpy(), linewidth=0.4, alpha=0.7)
+    axes.axhline(mean := traces.to_numpy().mean(), color=ink(), label=f"the estimate, {mean:.3g}")
+    axes.set(xlabel="step, after the burn-in", ylabel="nβ × the rise in the loss")
+    shared_legend(figure)
+    return figure
+
+
 def details_of(report: Report) -> dict[str, pd.DataFrame]:
     """The table behind each measure of `DRAWERS` that has one."""
     found = {name: getattr(report.results.get(name), "details", None) for name in DRAWERS}
@@ -55,5 +66,6 @@ def details_of(report: Report) -> dict[str, pd.DataFrame]:
 # Each function has the name of its measure, which is also that of its files.
 _DRAWERS: list[Callable[[Report], Figure]] = [
     hessian_spectrum,
+    learning_coefficient,
 ]
 DRAWERS = {draw.__name__: draw for draw in _DRAWERS}

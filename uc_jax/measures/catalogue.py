@@ -6,6 +6,7 @@ from uc_jax.measures.gradients import GRADIENTS
 from uc_jax.measures.hessian import HESSIAN
 from uc_jax.measures.hessian_spectrum import HESSIAN_SPECTRUM
 from uc_jax.measures.jiang import JIANG
+from uc_jax.measures.learning_coefficient import LEARNING_COEFFICIENT
 from uc_jax.measures.measure import Measure
 from uc_jax.measures.parameters import PARAMETERS
 from uc_jax.measures.representations import REPRESENTATIONS
@@ -42,4 +43,4 @@ ALL = (
     *JIANG,
 )
 #: The costly measures, which no family holds: each is computed only when it is named.
-ON_REQUEST: tuple[Measure, ...] = (HESSIAN_SPECTRUM,)
+ON_REQUEST: tuple[Measure, ...] = (HESSIAN_SPECTRUM, LEARNING_COEFFICIENT)

@@ -207,7 +207,7 @@ class Study:
             write_table(store.folder / "study.csv", inert(table))
             axes, notes = self._hyperparameters_of(table)
             scores = study.evaluate(table, axes, OUTCOMES[2], ranked, networks.test_size)
-            scores = scores._replace(notes=(*notes, *scores.notes))
+            scores = scores._replace(notes=(*notes, *_on_localisation(table), *scores.notes))
             write_scores(scores, store.folder)
         return StudyResults(networks.config, table, axes, scores, missing, environments)
 
@@ -289,6 +289,17 @@ class Study:
         table = table.reindex(columns=list(dict.fromkeys([*leading, *ranked, *others])))
         reasons = {name: dict(missing[name]) for name in ranked if missing[name]}
         return table, [*ranked, *self._further], reasons
+
+
+def _on_localisation(table: pd.DataFrame) -> list[str]:
+    """A note if the networks' learning coefficients were taken at different γ."""
+    if table.get("learning_coefficient_gamma", pd.Series()).nunique() < 2:
+        return []
+    return [
+        "The networks' learning_coefficient has different γ, and rises as γ falls unless it has "
+        "levelled off. To compare at one, name learning_coefficient:gamma="
+        f"{table['learning_coefficient_gamma'].max():g}."
+    ]
 
 
 def _place(name: str) -> tuple[int, str]:
