@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uc_jax import _checks
 from uc_jax._options import axis, option, text_option
-from uc_jax.benchmark import accuracy, jobs, resnet
+from uc_jax.benchmark import accuracy, jobs, resnet, tracker
 from uc_jax.benchmark.bounds import command_gigabytes, seconds_per_report
 from uc_jax.benchmark.hessian import against_pyhessian
 from uc_jax.benchmark.measurement import Measurement, speedup
@@ -27,7 +27,8 @@ class BenchmarkConfig:
 
     parts: tuple[str, ...] = option(
         ("accuracy", "step", "samplers", "rademacher", "monte_carlo"),
-        "The parts to run, or all. Besides the defaults there are bounds, weights, resnet, cache, "
+        "The parts to run, or all. Besides the defaults there are bounds, "
+        "tracker, weights, resnet, cache, "
         "scaling, hessian, sweep, lanes (an accelerator's counts) and job (a whole default `uc- "
         "jax reproduce`), which take minutes more.",
     )
@@ -137,6 +138,7 @@ _PARTS: dict[str, Callable[[BenchmarkConfig], Iterator[Measurement]]] = {
     "lanes": lambda config: jobs.default_sweep_in_lanes(),
     "scaling": lambda config: jobs.scaling(),
     "bounds": _bounds,
+    "tracker": lambda config: tracker.measurements(config.rounds),
     "resnet": _resnet,
     "hessian": lambda config: against_pyhessian(min(config.rounds, 2)),
     "weights": lambda config: against_weightwatcher(),
