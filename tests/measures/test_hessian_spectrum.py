@@ -106,6 +106,15 @@ def test_with_little_memory_the_points_stream_and_ghosts_leave_the_density(
 
 
 @pytest.mark.slow
+def test_a_basis_that_grows_gives_the_same_extremes_and_no_copies(exact, monkeypatch):
+    monkeypatch.setattr(hessian_spectrum, "_SMALL_BASIS", 0)
+    report = spectrum(":steps=58:probes=1")
+    assert_has_the_probes_moments(report, exact)
+    nodes = report.results[NAME].details["node"]
+    np.testing.assert_allclose(nodes[-5:], np.linalg.eigvalsh(exact)[-5:], rtol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0, 1, 1e-12])
 def test_an_exhausted_krylov_space_gives_only_true_eigenvalues(scale):
     # Six weights, and three distinct eigenvalues.

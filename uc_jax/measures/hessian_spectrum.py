@@ -24,6 +24,7 @@ from uc_jax.measures.thresholds import seed_of
 
 # An eigenvalue counts as negative below this share of the largest size, since many are about 0.
 _NEGATIVE = -1e-3
+_SMALL_BASIS = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +69,17 @@ def _quadratures(
     """Each probe's rule. Those that run `together` share each pass, and one wait for the device."""
     generator, size = np.random.default_rng(seed_of(context.key)), len(weight_vector(context))
     multiply, entries = multiplier(context), np.float32([-1, 1]) / math.sqrt(size)
+    # Each step reads the whole basis, so a large one grows in stages.
+    rows = kept if kept * size < _SMALL_BASIS else max(2, math.ceil(kept / 4))
     for first in range(0, probes, together):
         last = min(first + together, probes)
         signs = (jax.device_put(generator.choice(entries, size)) for _ in range(first, last))
-        states = [lanczos.start(vector, steps, kept) for vector in signs]
+        states = [lanczos.start(vector, steps, min(rows, kept)) for vector in signs]
         stage = f"the Hessian's spectrum, to probe {last} of {probes}"
-        for _ in context.tracked(stage, range(steps), steps):
+        for done in context.tracked(stage, range(steps), steps):
+            if len(states[0].basis) == done < kept:
+                for probe, state in enumerate(states):
+                    states[probe] = lanczos.keeping(state, min(done + rows, kept))
             images = multiply([state.vector for state in states])
             states = list(map(lanczos.step, states, images))
         found = jax.device_get([(state.diagonal, state.off_diagonal) for state in states])

@@ -60,6 +60,12 @@ def step(state: Lanczos, image: jax.Array) -> Lanczos:
     )
 
 
+@jit("kept")
+def keeping(state: Lanczos, kept: int) -> Lanczos:
+    """The state with room for `kept` rows of the basis. Its ring must not have come round."""
+    return state._replace(basis=jnp.pad(state.basis, [(0, kept - len(state.basis)), (0, 0)]))
+
+
 class Quadrature(NamedTuple):
     """Gauss's rule for the operator's spectrum, as the first vector weighs its eigenvalues.
 
