@@ -28,7 +28,8 @@ def train_step(params: dict, state: optax.OptState) -> tuple[dict, optax.OptStat
     return optax.apply_updates(params, updates), state
 
 
-tracker = bounds.Tracker(model, x, y, init_params=params, x_test=x_test, y_test=y_test)
+measures = ["holdout_certificate", "train_error", "test_error", "covering_term", "spectral"]
+tracker = bounds.Tracker(model, x, y, params, x_test, y_test, measures)
 # The steps to log are fixed beforehand, so the certificates hold at all of them together.
 logged = set(np.geomspace(1, 2000, 30).astype(int))
 for step in range(1, 2001):

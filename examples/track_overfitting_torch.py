@@ -6,6 +6,9 @@ from torch import nn
 
 from uc_jax import bounds, figures
 
+# A network this small is faster on one thread.
+torch.set_num_threads(1)
+
 # The class is the sign of the first input, and a fifth of all labels are flipped.
 torch.manual_seed(0)
 inputs = torch.randn(4500, 10)
@@ -15,7 +18,9 @@ x, y, x_test, y_test = inputs[:500], labels[:500], inputs[500:], labels[500:]
 model = nn.Sequential(nn.Linear(10, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
 optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 
-tracker = bounds.Tracker(model, x, y, init_params=model, x_test=x_test, y_test=y_test)
+measures = ["holdout_certificate", "train_error", "test_error", "covering_term", "spectral"]
+# The tracker copies the module's weights now, as the initial ones.
+tracker = bounds.Tracker(model, x, y, model, x_test, y_test, measures)
 # The steps to log are fixed beforehand, so the certificates hold at all of them together.
 logged = set(np.geomspace(1, 2000, 30).astype(int))
 for step in range(1, 2001):

@@ -91,6 +91,8 @@ def test_every_public_function_documents_each_argument_and_its_result(package):
 @pytest.mark.whole
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_the_example_scripts_run(script, tmp_path):
+    if "torch" in imported(script):
+        pytest.importorskip("torch")
     subprocess.run(
         [sys.executable, "-W", "error::RuntimeWarning", script], cwd=tmp_path, check=True
     )

@@ -24,7 +24,7 @@ from uc_jax.storage.ownership import locked
 
 _HELD_OUT = "holdout_certificate"
 _SHOWN = _HELD_OUT, "test_error", "train_error", "parameter_norm", "parameter_distance"
-_MOST_LINES = 20
+_DULL, _MOST_LINES = ("parameter_count", "distance_from_init"), 20
 _SELECTED = (
     "The names show a metric, which may have chosen the files that were kept. So each checkpoint "
     "takes δ/(t(t+1)) with t above its {0}, which pays for every {0} of one run, saved or not. "
@@ -53,11 +53,13 @@ class _WithData:
         *earlier, last = series.paths.values()
         for path in *earlier, last:
             try:
-                self.job = read(_naming(given, path))
+                job = read(_naming(given, path))
                 break
             except InputError as error:
                 if path == last or path.name not in str(error):
                     raise
+        # Its weights are not kept in memory.
+        self.job = job._replace(network=LoadedNetwork(None, None, None, *job.network[3:]))
         # PyTorch's are loaded into a module, and exported only once.
         is_module = given.model and is_torch_module(import_model(given.model))
         self._example = None if is_module else self.job.example
@@ -191,7 +193,9 @@ def _report(record: Record, folder: Path, series: Series, given: Any, faults: li
     table = pd.concat(
         [pd.DataFrame(first, values.index), values, log10.add_prefix("log10_")], axis=1
     )
-    names = [x for x in dict.fromkeys([*_SHOWN, *values]) if x in values][: len(_SHOWN)]
+    names = [x for x in dict.fromkeys([*_SHOWN, *values]) if x in values and x not in _DULL][
+        : len(_SHOWN)
+    ]
     lines = [[unit, "file", *names]]
     for step, found in steps.items():
         name = Path(found.file).name + " (gone)" * (not Path(found.file).exists())
@@ -240,6 +244,7 @@ def _answer(record: Record, values: pd.DataFrame, unit: str, delta: float) -> li
     span = span if len(values) > 1 else f"one checkpoint, at {unit} {last}"
     if _HELD_OUT not in values:
         why = record.steps[last].notes.get(_HELD_OUT) or "it was not asked for"
+        why = why.removeprefix("does not apply: ")
         return [f"These are the measures of {span}. There is no hold-out certificate: {why}."]
     best = int(values[_HELD_OUT].idxmin())
     note = record.steps[best].notes.get(_HELD_OUT)

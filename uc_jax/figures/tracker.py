@@ -79,7 +79,8 @@ def trajectory_figures(run: Trajectory) -> Figures:
     measures: dict[str, dict[Any, pd.Series]] = collections.defaultdict(dict)
     layers: dict[str, dict[Any, pd.Series]] = collections.defaultdict(dict)
     for name, curve in values.items():
-        if name in (*_ERRORS, *sizes, *terms, "parameter_count"):
+        is_alias = name == "distance_from_init" and "parameter_distance" in values
+        if is_alias or name in (*_ERRORS, *sizes, *terms) or name == "parameter_count":
             continue
         if layer := LAYER_ROW.fullmatch(str(name)):
             layers[layer[2]][int(layer[1])] = curve
@@ -141,7 +142,7 @@ def _errors(run: Trajectory, values: pd.DataFrame, sizes: pd.DataFrame) -> Figur
 
 
 def _terms(run: Trajectory, log10: pd.DataFrame) -> Figure:
-    title = "The terms along training. They bound nothing"
+    title = "The terms, which bound nothing"
     figure, grid = style.panels(title, 1, 1, height=2, narrow=True)
     axes, is_narrow = grid[0, 0], log10.abs().max(axis=None) < 100
     for name, curve in log10.items():

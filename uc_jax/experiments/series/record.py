@@ -195,6 +195,8 @@ def _files(path: Path) -> list[Path]:
         folder = path if path.is_dir() else None
         return sorted({*shards, *(folder.glob("*.json") if folder else [path])})
     if path.is_dir():
+        if not any(path.rglob("_METADATA")):
+            raise InputError(f"{path} holds no weights yet, as safetensors, PyTorch's or Orbax's")
         return sorted(x for x in path.rglob("*") if x.is_file())
     # A large ONNX model keeps its arrays in a second file.
     return [path, *filter(Path.exists, [path.with_name(f"{path.name}.data")])]
