@@ -19,6 +19,7 @@ from uc_jax.experiments.series.record import Record, content_digest, update
 from uc_jax.networks.importing import is_torch_module
 from uc_jax.runs.trained import LoadedNetwork, load_network
 from uc_jax.runs.user_code import import_model
+from uc_jax.runs.weights import is_run_file
 from uc_jax.storage.destination import Destination
 from uc_jax.storage.ownership import locked
 
@@ -103,6 +104,8 @@ def _is_onnx(path: Path) -> bool:
 
 def _naming(given: Any, path: Path) -> Any:
     """The flags for one checkpoint."""
+    if is_run_file(path):
+        raise InputError(f"{path} is a run of the sweep, and no step of one: name it alone")
     model = given.model or (str(path) if _is_onnx(path) else "")
     return dataclasses.replace(given, params=str(path), model=model)
 
@@ -127,7 +130,7 @@ def run_series(
 
     def alone(path: Path, reference: Path | None, look: Callable[[], int]) -> Sequence[Row]:
         initial = str(reference or given.init_params)
-        found = of_weights(dataclasses.replace(given, params=str(path), init_params=initial))
+        found = of_weights(dataclasses.replace(_naming(given, path), init_params=initial))
         names = dict(enumerate(found.layers().index, 1))
         about.update(loss="", facts={**found.facts, **_layers(names)})
         look()
@@ -247,9 +250,10 @@ def _answer(record: Record, values: pd.DataFrame, unit: str, delta: float) -> li
         why = why.removeprefix("does not apply: ")
         return [f"These are the measures of {span}. There is no hold-out certificate: {why}."]
     best = int(values[_HELD_OUT].idxmin())
-    note = record.steps[best].notes.get(_HELD_OUT)
+    words = record.about["loss"]
+    note = record.steps[best].notes[_HELD_OUT].removeprefix(f"the {words}").lstrip(", ")
     return [
-        f"Of {span}, {unit} {best} has the least certificate: its true {record.about['loss']} is "
+        f"Of {span}, {unit} {best} has the least certificate: its true {words} is "
         f"at most {_cell(record, best, _HELD_OUT)}{f' ({note})' if note else ''}, except "
         f"with probability δ = {delta:g}.",
         f"{_SELECTED.format(unit) if record.selected else ASSUMPTION} Here t has reached "

@@ -132,7 +132,7 @@ def _errors(run: Trajectory, values: pd.DataFrame, sizes: pd.DataFrame) -> Figur
             label, colour = style.CERTIFICATES[str(name).removesuffix("_certificate")]
             _plot(axes, curve, color=colour, linestyle=":", label=f"{label} bound")
         axes.axhline(0, color=style.ink(), label="1: vacuous from here up")
-        axes.set(ylabel="from the training points, uncapped")
+        axes.set(ylabel="bound, uncapped")
         style.powers_of_ten(axes)
     for axes in grid.flat:
         _step_axis(axes, list(values.index))
