@@ -160,12 +160,12 @@ def _telling_names(paths: list[Path]) -> dict[Path, str]:
     """Each path without the folders that all share. One alone keeps its last part with a number."""
     if len(paths) == 1:
         return {paths[0]: next((x for x in paths[0].parts[::-1][:2] if _numbers(x)), "")}
-    shared = os.path.commonpath([x.absolute() for x in paths] or ["/"])
+    shared = os.path.commonpath([x.absolute() for x in paths] or [Path()])
     return {x: x.absolute().relative_to(shared).as_posix() for x in paths}
 
 
 def _labelled(numbers: dict[Path, list[tuple[str, float]]], label: str) -> dict[Path, int]:
-    found = {}
+    found: dict[Path, int] = {}
     for path, pairs in numbers.items():
         values = {x for word, x in pairs if re.fullmatch(label, word)}
         if len(values) > 1 or any(x % 1 for x in values):

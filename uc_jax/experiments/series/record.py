@@ -40,10 +40,9 @@ class Measured:
 
     def keep(self, names: Iterable[str]) -> None:
         kept = set(names)
-        self.values, self.log10, self.notes = (
-            {name: x for name, x in part.items() if name in kept}
-            for part in (self.values, self.log10, self.notes)
-        )
+        for part in self.values, self.log10, self.notes:
+            for name in part.keys() - kept:
+                del part[name]
 
 
 @dataclasses.dataclass
