@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from uc_jax import InputError, bounds, cli, figures, measures
 from uc_jax._jax import float64
+from uc_jax.experiments.sweep.asked import Asked
 from uc_jax.measures import hessian_products, hessian_spectrum
 from uc_jax.measures.thresholds import seed_of
 from uc_jax.runs.measuring import Wanted
@@ -161,6 +162,16 @@ def test_convolutions_pooling_and_running_statistics(padding):
 def test_it_is_computed_only_when_named():
     assert NAME not in [x.name for x in (*measures.ALL, *Wanted.of(None).built_in)]
     assert [x.name for x in Wanted.of([NAME]).built_in] == [NAME]
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_the_plain_name_and_measures_again_under_other_settings():
+    first, same, other, plain = (
+        Asked([NAME + x], (), (), None) for x in (":steps=2", ":steps=2", ":steps=3", "")
+    )
+    row = first.added_to({"status": "ok"}, lambda: measures.Context(network, W, X, Y))
+    assert first.names == [*row["measures"]] == [NAME]
+    assert [len(x.lacking(row)) for x in (same, other, plain)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,8 @@ def _on_patches(params: dict[str, Any], x: jax.Array, kernel: jax.Array) -> jax.
     """A convolution of an image's few channels, as a product with patches that are cut once."""
     given, of_kernel, result = params["dimension_numbers"]
     kernel, axes = kernel.transpose(of_kernel), tuple(range(x.ndim))
-    window = [params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
-    channels_first = lax.ConvDimensionNumbers(given, axes, (1, 0, *axes[2:]))
-    patches = lax.conv_general_dilated_patches(x, kernel.shape[2:], *window, channels_first)
+    window = {x: params[x] for x in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
+    window["dimension_numbers"] = lax.ConvDimensionNumbers(given, axes, (1, 0, *axes[2:]))
+    patches = lax.conv_general_dilated_patches(x, kernel.shape[2:], **window)
     found = kernel.reshape(len(kernel), -1) @ patches.reshape(len(patches), -1)
     return found.reshape(-1, *patches.shape[1:]).swapaxes(0, 1).transpose(np.argsort(result))

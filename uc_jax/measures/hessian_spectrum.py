@@ -68,7 +68,7 @@ def _quadratures(
 ) -> Iterator[lanczos.Quadrature]:
     """Each probe's rule. Those that run `together` share each pass, and one wait for the device."""
     generator, size = np.random.default_rng(seed_of(context.key)), len(weight_vector(context))
-    multiply, entries = multiplier(context), np.float32([-1, 1]) / math.sqrt(size)
+    multiply, entries = multiplier(context), np.array([-1, 1], np.float32) / math.sqrt(size)
     # Each step reads the whole basis, so a large one grows in stages.
     rows = kept if kept * size < _SMALL_BASIS else max(2, math.ceil(kept / 4))
     for first in range(0, probes, together):

@@ -40,7 +40,8 @@ class Asked:
     ) -> None:
         wanted = as_measures(() if measures is None else measures)
         wanted = [x.strip().lower() if isinstance(x, str) else x for x in wanted]
-        self.names = list(dict.fromkeys(x if isinstance(x, str) else x.name for x in wanted))
+        names = (x.partition(":")[0] if isinstance(x, str) else x.name for x in wanted)
+        self.names = list(dict.fromkeys(names))
         self._measures: dict[str, tuple[Measure, str]] = {}
         others = [x for x in wanted if x not in given]
         for entry in rows.chosen(others) if others else ():
