@@ -181,6 +181,15 @@ def test_a_reports_options_with_streamed_points_and_a_users_measure(options, mon
     assert_as_reported(logs[1], mlp, weights(1), None, 2, **options)
 
 
+def test_a_regression():
+    names = ["holdout_certificate", "train_error", "test_error", "parameter_norm"]
+    options = {"x_test": X[200:], "y_test": X[200:, :2], "loss": "squared", "measures": names}
+    tracker = bounds.Tracker(mlp, X[:200], X[:200, :2], **options)
+    logged = [tracker.log(weights(step), step) for step in (0, 1)][1]
+    table = bounds.report(mlp, weights(1), X[:200], X[:200, :2], None, 0.05 / 6, **options)
+    assert logged == pytest.approx({name: table[name].value for name in names}, rel=1e-5)
+
+
 def test_test_points_alone():
     tracker = bounds.Tracker(mlp, **TEST)
     logged = [tracker.log(weights(step), step) for step in (0, 1)][1]

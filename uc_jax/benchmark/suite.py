@@ -27,10 +27,9 @@ class BenchmarkConfig:
 
     parts: tuple[str, ...] = option(
         ("accuracy", "step", "samplers", "rademacher", "monte_carlo"),
-        "The parts to run, or all. Besides the defaults there are bounds, "
-        "tracker, weights, resnet, cache, "
-        "scaling, hessian, sweep, lanes (an accelerator's counts) and job (a whole default `uc- "
-        "jax reproduce`), which take minutes more.",
+        "The parts to run, or all. Besides the defaults there are bounds, tracker, weights, "
+        "resnet, cache, scaling, hessian, sweep, lanes (an accelerator's counts) and job (a whole "
+        "default `uc-jax reproduce`), which take minutes more.",
     )
     rounds: int = option(15, "How many times to time each implementation. The mean is reported.")
     sizes: tuple[int, ...] = option((8192, 16_384), "The sample sizes of the timed sweep.")

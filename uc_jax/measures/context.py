@@ -362,8 +362,7 @@ class Context(OutputContext):
             margins, errors = (column.astype(float) for column in found)
             _require_finite(name, margins)
             return PointScores(errors, margins)
-        model, parts = self.classifier, []
-        each = self._model_batches(name, x, model.batch_size)
+        (model, each), parts = self._model_and_batches(name, x), []
         count = max(_OUTPUTS_AT_ONCE // (model.batch_size * model.outputs), 1)
         for start in range(0, len(y), count * model.batch_size):
             outputs = model.logits(itertools.islice(each, count))

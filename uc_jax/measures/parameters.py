@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from uc_jax.measures.context import Context, once
+from uc_jax.measures.context import Context, lasting, once
 from uc_jax.measures.measure import Measure, Value
 from uc_jax.measures.parametrisations import Parametrisations, find_parametrisations
 from uc_jax.networks.importing.source import source_of
@@ -49,6 +49,13 @@ def _count(context: Context) -> Value:
 
 @once
 def _parametrisations(context: Context) -> Parametrisations:
+    # Whether a factor is a mask depends on its values, so any that were found are read again.
+    first = context.cached(_first_parametrisations)
+    return find_parametrisations(context.classifier, first.example) if first.variables else first
+
+
+@lasting()
+def _first_parametrisations(context: Context) -> Parametrisations:
     return find_parametrisations(context.classifier, context.any_inputs[:1])
 
 

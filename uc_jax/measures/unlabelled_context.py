@@ -187,6 +187,7 @@ class OutputContext(WeightContext):
         if self.takes_any_width:
             given = {name: x and x.typical() for name, x in given.items()}  # type: ignore[attr-defined]
         require_same_as_source(self.apply_fn, **given)
+        self._chooses_batch_size = batch_size is None
         batch_size = default_batch_size() if batch_size is None else batch_size
         most = min(len(self.any_inputs), batch_entries() // math.prod(self.any_inputs.shape[1:]))
         # With one point in a batch, a model that mixes examples could not be detected.
@@ -258,16 +259,21 @@ class OutputContext(WeightContext):
         return model.batched(min(self.batch_size, fitting))
 
     def _per_point(self, name: str, x: Any, *read_and_columns: Any) -> Any:
-        model = self.trained_model
         if isinstance(x, Padded) and not read_and_columns:
             return outputs_by_length(self, name, x)
-        return model.per_point(self._model_batches(name, x, model.batch_size), *read_and_columns)
+        model, each = self._model_and_batches(name, x)
+        return model.per_point(each, *read_and_columns)
 
-    def _model_batches(self, name: str, x: Any, size: int) -> Iterator[Any]:
-        """`_batches`, which may be on the device."""
-        if self._places_inputs and (x is self._inputs or x is self.test_inputs):
-            return iter(self.cached(_on_device, name, x, size))
-        return self._batches(name, x, size)
+    def _model_and_batches(self, name: str, x: Any) -> tuple[Any, Iterator[Any]]:
+        """The model, and `x` in batches of its size, which may be on the device."""
+        model, size = self.trained_model, self.trained_model.batch_size
+        if not (self._places_inputs and (x is self._inputs or x is self.test_inputs)):
+            return model, self._batches(name, x, size)
+        if self._chooses_batch_size:
+            # A narrow model's batch would take less time than its launch.
+            size = max(size, int(batch_entries() / 8 / model.point_entries))
+            size = max(2, math.ceil(len(x) / math.ceil(len(x) / size)))
+        return model.batched(size), iter(self.cached(_on_device, name, x, size))
 
     def _probe(self, size: int) -> np.ndarray:
         name = "x" if self._inputs else "x_test"

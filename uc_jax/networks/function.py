@@ -489,13 +489,16 @@ def weight_leaves(params: Params, what: str = "params") -> dict[str, Any]:
 
 def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
     """The `weight_leaves` as JAX arrays, checked to be finite."""
-    weights = {}
-    for name, leaf in weight_leaves(params, what).items():
-        array = leaf if isinstance(leaf, jax.Array | float) else in_native_order(np.asarray(leaf))
-        with np.errstate(over="ignore"):
-            # `jnp.asarray` would compile a program for each shape.
-            weights[name] = jax.device_put(unsharded(array))
-        if not np.isfinite(np.asarray(weights[name])).all():
+    leaves = weight_leaves(params, what)
+    arrays = [
+        x if isinstance(x, jax.Array | float) else in_native_order(np.asarray(x))
+        for x in leaves.values()
+    ]
+    with np.errstate(over="ignore"):
+        # `jnp.asarray` would compile a program for each shape.
+        weights = dict(zip(leaves, jax.device_put(unsharded(arrays)), strict=True))
+    for name, array in weights.items():
+        if not np.isfinite(np.asarray(array)).all():
             failure = NotFinite if what == "params" else InputError
             raise failure(f"{what} holds a NaN or an infinity in {name!r}")
     return weights
