@@ -58,14 +58,15 @@ def run_chains(
         # Signs cost far less, and many weights average them to a Gaussian.
         return _signs(own, *offsets.shape)
 
-    def advance(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
+    def take_step(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
         u, before, count = state
         (excess, gradient), now = _excess(model, p, rows, u), noise(count)
         move = (step**0.5 * (before + now) - step * _times(gradient + p.gamma * u, p.root)) / 2
         return (u + _times(move, p.root.T), now, count + 1), excess
 
-    (offsets, *_), trace = jax.lax.scan(advance, (offsets, noise(0), 1), batches)
-    return offsets, trace
+    start: Any = offsets, noise(0), 1
+    end, trace = jax.lax.scan(take_step, start, batches)
+    return end[0], trace
 
 
 def scores(model: CheckedModel, p: Posterior, offsets: Any, batches: Any, key: Any) -> jax.Array:
