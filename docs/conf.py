@@ -22,6 +22,7 @@ NAVIGATION = {
     "Tasks": [
         "choosing",
         "bounds",
+        "tracking",
         "certify",
         "losses",
         "pretrained",
