@@ -264,6 +264,7 @@ class Tracker:
             any(isinstance(x, Bound) and x.of_test_points for x in self._entries)
             and context.test_points
         ):
+            self.facts["assumed"] = self.facts["assumed"].replace("train or choose", "train")
             self.facts["along training"] = ASSUMPTION
 
 
@@ -274,7 +275,7 @@ def _is_uniform(entry: Entry) -> bool:
 
 def _blank(entry: Entry) -> Row:
     kind = "certificate" if isinstance(entry, Bound) else entry.kind
-    return Row(entry.name, kind, source=entry.source)  # type: ignore[arg-type]
+    return Row(entry.name, kind, source=entry.source)
 
 
 def _as_step(step: Any) -> float:

@@ -267,7 +267,7 @@ class OutputContext(WeightContext):
     def _model_and_batches(self, name: str, x: Any) -> tuple[Any, Iterator[Any]]:
         """The model, and `x` in batches of its size, which may be on the device."""
         model, size = self.trained_model, self.trained_model.batch_size
-        if not (self._places_inputs and (x is self._inputs or x is self.test_inputs)):
+        if not (self._places_inputs and any(x is z for z in (self._inputs, self.test_inputs))):
             return model, self._batches(name, x, size)
         if self._chooses_batch_size:
             # A narrow model's batch would take less time than its launch.
