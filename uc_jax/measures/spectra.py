@@ -52,7 +52,8 @@ class Spectrum:
         """Clauset, Shalizi and Newman's fit: the tail that is nearest to its own power law."""
         if (size := len(logs := np.log(self.eigenvalues))) < _LEAST_EIGENVALUES:
             raise NotApplicable(f"it has fewer than {_LEAST_EIGENVALUES} eigenvalues")
-        starts, fits = np.flatnonzero(logs[: size - _LEAST_TAIL + 1] < -1e-5), []
+        starts = np.flatnonzero(logs[: size - _LEAST_TAIL + 1] < -1e-5)
+        fits: list[tuple[float, float, int]] = []
         for start in np.split(starts, range(_TAILS, len(starts), _TAILS)) if len(starts) else ():
             # A row is one tail. The entries before it repeat its first, and so change nothing.
             tails, counts = np.maximum(logs[start[0] :] - logs[start, None], 0), size - start
@@ -153,8 +154,9 @@ def layers_of(context: Context, *, with_spectra: bool) -> tuple[Layer, ...]:
     ]
     names = layer_names([array or f"layer{i}" for i, array in enumerate(arrays, 1)])
     spectra = context.cached(_spectra) if with_spectra else [NO_SPECTRUM] * len(layers)
+    shapes = {name: np.shape(x) for name, x in weights.items()}
     return tuple(
-        Layer(name, array, np.shape(weights.get(array, layer.kernel)), layer.describe(), spectrum)
+        Layer(name, array, shapes.get(array, layer.kernel.shape), layer.describe(), spectrum)
         for name, array, layer, spectrum in zip(names, arrays, layers, spectra, strict=True)
     )
 

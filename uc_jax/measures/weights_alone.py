@@ -138,9 +138,10 @@ def survey(context: StoredContext, wanted: Collection[str]) -> Survey:
             spectrum: Spectrum | NotApplicable = NO_SPECTRUM
             if array is None or name in faults:
                 spectrum = NotApplicable(f"it {faults[name]}")
-                found = dict.fromkeys(NORMS, spectrum)
+                found: dict[str, Any] = dict.fromkeys(NORMS, spectrum)
             else:
-                own, origin = (x if x is None else layout.matrix(x, index) for x in (array, start))
+                own = layout.matrix(array, index)
+                origin = None if start is None else layout.matrix(start, index)
                 spectrum = spectrum_of(own) if of_weights else spectrum
                 moved = spectrum_of(own, origin) if of_distance and context.start else spectrum
                 size, distance = _lengths(own, origin) if index else whole

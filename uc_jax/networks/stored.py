@@ -176,7 +176,7 @@ def _of_torch_module(module: Any) -> dict[str, Stored]:
     torch = sys.modules["torch"]
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise InputError("the module has lazy layers with no weights yet: call it once first")
-    tensors, buffers, outputs = {}, set(), {}
+    tensors, buffers, outputs = dict[str, Any](), set[str](), dict[str, Any]()
     for path, layer in module.named_modules(remove_duplicate=False):
         if "parametrizations" in path.split(".") or "_packed_params" in path:
             continue

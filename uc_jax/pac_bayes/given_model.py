@@ -255,7 +255,7 @@ def describe_sources(design: Design) -> list[tuple[str, str]]:
     if encoder.get("kind") == "image_format":
         form = ImageFormat.read(encoder)
         scaling = f"in [0, 1], less {list(form.mean)} and divided by {list(form.std)}"
-        layout = form.layout + ", flattened" * form.flat
+        layout = str(form.layout) + ", flattened" * form.flat
         lines.append(("pixels", f"{'grey' if form.grey else 'RGB'}, {layout}, {scaling}"))
     for name, pin in ("backbone", encoder.get("pin")), ("model", design.hub_model):
         if pin and "weights" in pin:
