@@ -80,6 +80,24 @@ def test_flax_kernels_are_reshaped_as_their_layers_use_them():
     assert frame["spectral"].isna().tolist() == [True] * 2 + [False] * 5
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_projections_name_does_not_make_heads_of_a_stack_or_a_convolution(has_bias):
+    shapes = {
+        "scan/q_proj": ((2, 8, 6), (2, 6)),
+        "scan/o_proj": ((2, 6, 8), (2, 8)),
+        "scan/key": ((2, 8, 2, 3), (2, 2, 3)),
+        "unet/out": ((3, 3, 8, 4), (4,)),
+        "attention/query": ((8, 2, 3), (2, 3)),
+        "attention/out": ((2, 3, 8), (8,)),
+    }
+    tree = {f"{k}/kernel": normal(*w) for k, (w, _) in shapes.items()}
+    frame = layers(tree | {f"{k}/bias": normal(*b) for k, (_, b) in shapes.items() if has_bias})
+    for name, rows in zip(shapes, (8, 6, 8, 72, 8, 6), strict=True):
+        kernel, is_stack = tree[f"{name}/kernel"], name.startswith("scan")
+        agree(frame.loc[name + "[1]" * is_stack], kernel[1 if is_stack else ()].reshape(rows, -1))
+    assert np.isnan(frame.loc["unet/out", "spectral"])
+
+
 def test_arrays_with_no_spectrum_say_why_and_spoil_no_other():
     arrays = {"good": normal(12, 12), "zero": np.zeros((12, 12)), "one": np.ones((12, 12))}
     arrays |= {"nan": np.full((12, 12), np.nan), "int": np.ones((12, 12), np.int8)}

@@ -113,6 +113,9 @@ def _of_many_axes(name: str, parent: str, leaf: str, shape: Any, bias: Any) -> L
     is_last = leaf in ("kernel", "w") or (leaf != "weight" and max(shape[:2]) < min(shape[2:]))
     is_heads = is_last and bool(re.fullmatch(r"(query|key|value|[qkv]|qkv)(_proj)?", parent))
     is_merge = is_last and bool(re.fullmatch(r"(out|o|attention_output)(_proj)?", parent))
+    is_projection = is_heads or is_merge
+    if is_projection and not _has_axis_of_heads(name, shape, bias, is_merge=is_merge):
+        is_heads = is_merge = False
     # A stack's bias has the stack's axis too. Equinox gives a convolution's bias axes of length 1.
     while not is_last and len(bias) > 1 and bias[-1] == 1:
         bias = bias[:-1]
@@ -124,6 +127,7 @@ def _of_many_axes(name: str, parent: str, leaf: str, shape: Any, bias: Any) -> L
     else:
         taps = shape[0] if is_last else shape[-1]
         is_window = "conv" in name.lower() or (taps <= _TAPS and not _STACK.search(name))
+        is_window &= not is_projection
         stacked = int(len(shape) == 3 and not (is_window and leaf in ("weight", "kernel", "w")))
     own = shape[stacked:]
     notes = [f"one of {math.prod(shape[:stacked])} that the leading axis stacks"] * bool(stacked)
@@ -134,6 +138,19 @@ def _of_many_axes(name: str, parent: str, leaf: str, shape: Any, bias: Any) -> L
         notes.append("attention heads side by side")
     split = len(own) - 1 if is_last and not is_heads else 1
     return Layout(stacked, split, is_conv, note=f"taken as {' and '.join(notes)}")
+
+
+def _has_axis_of_heads(name: str, shape: Any, bias: Any, *, is_merge: bool) -> bool:
+    """A convolution, or a stack of dense layers, may have the name of an attention's projection."""
+    if bias:
+        return bias == (*shape[:-3], *shape[-1 if is_merge else -2 :])
+    in_stack = bool(_STACK.search(name))
+    if len(shape) > 3:
+        return in_stack or not shape[0] == shape[1] <= 7
+    # There are fewer heads than inputs, and a head is narrower than the outputs.
+    if not is_merge:
+        return shape[0] >= shape[1]
+    return shape[1] < shape[2] and (not in_stack or shape[0] * shape[1] == shape[2])
 
 
 def _in(owner: str, leaf: str) -> str:
