@@ -134,6 +134,10 @@ def test_bad_input_is_refused():
     with pytest.raises(InputError, match="step must be"):
         tracker.log(1, weights(1))
     assert tracker.looks == 1
+    other = bounds.Tracker(lambda params, x: x @ params["u"], *TRAIN)
+    other.restore(tracker.state())
+    with pytest.raises(InputError, match="only one of these weights"):
+        other.log({"u": weights(1)["w"]}, 1)
 
 
 def test_zeros_at_the_start_do_not_hide_that_a_model_mixes_its_batch():
@@ -160,6 +164,101 @@ def test_a_mask_or_a_type_that_changes_is_followed():
     for params in start, start | {"mask": np.arange(4) > 0}:
         logged = tracker.log(params, 1)
         assert_as_reported(logged, masked, params, start | narrow, 1, measures=names)
+
+
+FOLLOWED = ["train_error", "test_error", "margin_q50", "holdout_certificate"]
+
+
+def test_arrays_that_a_function_closes_over_are_followed(compilations):
+    statistics = {"mean": np.zeros((1, 4), np.float32)}
+
+    def centred(params, x):
+        return mlp(params, x - statistics["mean"])
+
+    tracker = bounds.Tracker(centred, *TRAIN, **TEST, measures=FOLLOWED)
+    first = tracker.log(weights(1), 0)
+    statistics["mean"] += 1
+    compilations.clear()
+    logged = tracker.log(weights(1), 1)
+    assert not compilations
+    assert logged["test_error"] > first["holdout_certificate"]
+    assert_as_reported(logged, centred, weights(1), None, 2, measures=FOLLOWED)
+    with pytest.raises(InputError, match="fails on these weights"):
+        tracker.log(None, 2)
+
+
+def test_an_nnx_modules_number_and_its_states_mask_are_followed():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.w, self.shift = nnx.Param(jnp.asarray(weights(1)["w"])), 0.0
+            self.mask = nnx.Variable(jnp.ones((1, 4), bool))
+
+        def __call__(self, x):
+            return (jnp.where(self.mask[...], x, 0) - self.shift) @ self.w[...]
+
+    tracker = bounds.Tracker(model := Net(), *TRAIN, **TEST, measures=FOLLOWED)
+    tracker.log(model, 0)
+    model.shift = 1.0
+    assert_as_reported(tracker.log(model, 1), model, None, None, 2, measures=FOLLOWED)
+    model.mask[...] = jnp.arange(4)[None] > 0
+    assert_as_reported(tracker.log(nnx.state(model), 2), model, None, None, 3, measures=FOLLOWED)
+
+
+def test_a_function_of_an_equinox_module_stays_when_a_setting_changes():
+    equinox = pytest.importorskip("equinox")
+
+    class Net(equinox.Module):
+        w: jax.Array
+        shift: float
+        inference: bool = False
+
+        def __call__(self, x):
+            return (x - self.shift) @ self.w
+
+    def flipped(net, x):
+        return -net(x)
+
+    first, second = (Net(jnp.asarray(weights(1)["w"]), shift) for shift in (0.0, 1.0))
+    for model in flipped, first:
+        tracker = bounds.Tracker(model, *TRAIN, **TEST, measures=FOLLOWED)
+        tracker.log(first, 0)
+        same = flipped if model is flipped else second
+        assert_as_reported(tracker.log(second, 1), same, second, None, 2, measures=FOLLOWED)
+    arrays = equinox.filter(second, equinox.is_array)
+    assert_as_reported(tracker.log(arrays, 2), second, None, None, 3, measures=FOLLOWED)
+
+
+@pytest.mark.slow
+def test_what_a_pytorch_modules_state_lacks_is_followed(monkeypatch):
+    torch = pytest.importorskip("torch")
+    prune = pytest.importorskip("torch.nn.utils.prune")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.scale = prune.identity(torch.nn.Linear(4, 2), "weight"), 1.0
+            self.register_buffer("mean", torch.zeros(4), persistent=False)
+
+        def forward(self, x):
+            return self.scale * self.fc(x - self.mean)
+
+    def check(given, module):
+        with torch.no_grad():
+            logits = module(torch.tensor(TRAIN[0])).numpy()
+        margins = (logits[:, 1] - logits[:, 0]) * (2 * TRAIN[1] - 1)
+        assert tracker.log(given, 0)["margin_q50"] == pytest.approx(np.median(margins), abs=1e-5)
+
+    tracker = bounds.Tracker(module := Net(), *TRAIN, measures=["margin_q50"])
+    check(module, module)
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.export, "export")
+        module.eval().fc.weight_orig.data += torch.eye(2, 4)
+        check(module, module)
+    module.mean += 1
+    check(module.state_dict(), module)
+    other = Net()
+    other.scale, other.mean = -3.0, module.mean
+    check(other, other)
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,30 @@ def test_pytorch_checkpoints(no_figures):
     assert table.index.tolist() == [200, 1000]
     np.testing.assert_allclose(table["holdout_certificate"], [limit(2, 1), limit(10, 2)], 1e-6)
     np.testing.assert_allclose(table["parameter_distance"], [0, distance(10, 2)], 1e-5)
+
+
+_MASKED = """
+import equinox, jax, jax.numpy as jnp
+
+class Net(equinox.Module):
+    w: jax.Array
+    mask: jax.Array
+
+    def __call__(self, x):
+        return self.w @ jnp.where(self.mask, x, 0)
+
+net = Net(jnp.zeros((2, 4)), jnp.ones(4, bool))
+"""
+
+
+def test_each_equinox_checkpoint_is_scored_with_its_own_mask(no_figures):
+    equinox = pytest.importorskip("equinox")
+    Path("masked_net.py").write_text(_MASKED)
+    w, masks, errors = LAST @ FIRST, [np.ones(4, bool), np.arange(4) > 2], []
+    flags = "--data=points.npz", "--model=masked_net.py:net", MEASURES
+    for step, mask in enumerate(masks):
+        equinox.tree_serialise_leaves(f"run/step_{step}.eqx", (w, mask))
+        errors.append(np.mean((X * mask[None] @ w.T).argmax(axis=1)[100:] != Y[100:]))
+    assert errors[0] != errors[1]
+    table = run(*flags, params=["--params=run/*.eqx"])
+    np.testing.assert_allclose(table["test_error"], errors)

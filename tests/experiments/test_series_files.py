@@ -95,3 +95,18 @@ def test_one_checkpoint_is_no_series(save):
     save("big/m-00001-of-00002.safetensors", "big/m-00002-of-00002.safetensors")
     for params in "net[1].pt", "a,b.pt", "hf", "orbax", "orbax/9", "big", "":
         assert find_series(params) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "shows"),
+    [
+        ("model-100-0.93.pt", True),
+        ("step_100_f1_93.pt", True),
+        ("step_100_top1_93.pt", True),
+        ("lr0.1_step_100.pt", False),
+    ],
+)
+def test_one_file_alone_may_show_a_metric(name, shows, tmp_path):
+    (tmp_path / name).touch()
+    series = find_series(f"{tmp_path}/*.pt")
+    assert ([*series.paths], series.show_a_metric) == ([100], shows)

@@ -54,8 +54,9 @@ class Tracker:
     certificates from the training points hold for all weights at once, and pay nothing.
 
     Args:
-        model: a function or a module, as for `bounds.report`. What a function closes over is read
-            at the first `log`, so whatever changes must be in the parameter tree.
+        model: a function or a module, as for `bounds.report`. It is traced again when an array
+            that it closes over has changed, or a module's mask or number. A Python number that a
+            function closes over is read at the first `log`.
         x: the training inputs.
         y: their targets.
         init_params: the initial weights, or the module that has them. They are copied now. Without

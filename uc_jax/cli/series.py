@@ -16,7 +16,7 @@ from uc_jax.data import DataFile
 from uc_jax.data.formats.arrays import existing
 from uc_jax.experiments.series.files import Series
 from uc_jax.experiments.series.record import Record, content_digest, update
-from uc_jax.networks.importing import is_torch_module
+from uc_jax.networks.frameworks import holds_weights
 from uc_jax.runs.trained import LoadedNetwork, load_network
 from uc_jax.runs.user_code import import_model
 from uc_jax.runs.weights import is_run_file
@@ -61,8 +61,8 @@ class _WithData:
                     raise
         # Its weights are not kept in memory.
         self.job = job._replace(network=LoadedNetwork(None, None, None, *job.network[3:]))
-        # PyTorch's are loaded into a module, and exported only once.
-        is_module = given.model and is_torch_module(import_model(given.model))
+        # A module is imported only once, and brings each checkpoint's masks with it.
+        is_module = given.model and holds_weights(import_model(given.model))
         self._example = None if is_module else self.job.example
 
     def _load(self, path: Path, initial: str = "") -> LoadedNetwork:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from uc_jax._jax import separate_sums
 from uc_jax._sharding import unsharded
 from uc_jax.networks.function import ApplyFn, weight_leaves, with_weights
 from uc_jax.networks.importing import from_torch, is_torch_module
-from uc_jax.networks.importing.torch_module import from_tensor, with_arrays
+from uc_jax.networks.importing.torch_module import from_tensor, unwrapped, with_arrays
 from uc_jax.networks.linen import inference_fn
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.statistics import describe_statistics, framework_marks, path_name, without_box
@@ -24,6 +24,7 @@ _COLLECTION = re.compile(r"^(params|batch_stats)\.")
 # A raw random key is of uint32.
 _INTEGERS = re.compile(r"(torch\.)?(bool|int\d+|uint8)")
 _COUNTER = re.compile(r"opt_state|(^|[/.])(count|step|num_batches_tracked)(/value)?$")
+_MODE = re.compile(r"(^|[/.])(training|inference|deterministic|use_running_average)$")
 
 
 def from_module(module: Any) -> tuple[ApplyFn, Params]:
@@ -166,20 +167,40 @@ def snapshot(source: Any) -> Any:
     return jax.tree.map(copied, unsharded(_state_of(source)))
 
 
-def fixed_arrays(source: Any) -> dict[str, np.ndarray]:
-    """Copies of the arrays that are no weights and are traced as constants, such as a mask.
+def traced_constants(source: Any) -> dict[str, np.ndarray]:
+    """Copies of what is no weight, and so is traced as a constant, such as a mask or a temperature.
 
-    Counters and random keys are left out, since they change at each step of training.
+    Counters, random keys and the mode are left out, since training changes them at each step.
     """
-    source = _state_of(source)
-    if _is(source, "flax.nnx"):
-        source = sys.modules["flax.nnx"].state(source)
-    found = {}
-    for path, leaf in jax.tree.leaves_with_path(source):
-        is_fixed = _INTEGERS.fullmatch(str(getattr(leaf, "dtype", "")))
-        if is_fixed and not _COUNTER.search(name := path_name(path)):
-            found[name] = np.array(from_tensor(leaf) if hasattr(leaf, "detach") else leaf)
-    return found
+    source = unwrapped(source) if is_torch_module(source) else source
+    found, has_settings = dict(_attributes(source)), _is_equinox(source)
+    state = sys.modules["flax.nnx"].state(source) if _is(source, "flax.nnx") else _state_of(source)
+    for path, leaf in jax.tree.leaves_with_path(state):
+        is_number = isinstance(leaf, int) or (has_settings and isinstance(leaf, float))
+        if is_number or _INTEGERS.fullmatch(str(getattr(leaf, "dtype", ""))):
+            found[path_name(path)] = leaf
+    return {
+        name: np.array(from_tensor(x) if hasattr(x, "detach") else x)
+        for name, x in found.items()
+        if not _MODE.search(name) and (isinstance(x, float) or not _COUNTER.search(name))
+    }
+
+
+def _attributes(model: Any) -> Iterator[tuple[str, Any]]:
+    """The numbers and tensors in a PyTorch or nnx module that its state lacks."""
+    layers: Any = model.named_modules() if is_torch_module(model) else ()
+    if _is(model, "flax.nnx"):
+        nodes = sys.modules["flax.nnx"].iter_graph(model)
+        layers = ((".".join(map(str, path)), x) for path, x in nodes if _is(x, "flax.nnx"))
+    for path, layer in layers:
+        own = vars(layer)
+        loose = {x: own["_buffers"].get(x) for x in own.get("_non_persistent_buffers_set", ())}
+        for name, x in (own | loose).items():
+            # Pruning and weight normalisation compute a weight again in each pass.
+            is_computed = {f"{name}_orig", f"{name}_g"} & own.get("_parameters", {}).keys()
+            is_tensor = hasattr(x, "data_ptr") and not (x.requires_grad or x.is_sparse)
+            if not is_computed and (is_tensor or isinstance(x, int | float | None)):
+                yield f"{path}.{name}", x
 
 
 def _state_of(source: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
@@ -109,6 +109,7 @@ class Model(NamedWeights):
         _checks.at_most("the number of weights", count, MAX_WEIGHTS)
         super().__init__(params, statistics)
         self._function = of_weights(apply_fn, params)
+        self._batch = jax.ShapeDtypeStruct(probe.shape, jax.typeof(probe).dtype)
         self._jaxprs: dict[Hashable, ClosedJaxpr] = {}
         self._programs: dict[Hashable, Callable[..., Any]] = {}
         values = [x.aval for step in _computations(self.trace(probe).jaxpr) for x in step.outvars]
@@ -133,6 +134,13 @@ class Model(NamedWeights):
     def trace(self, x: Any) -> ClosedJaxpr:
         """The jaxpr of `apply` on a batch of the shape of `x`."""
         return self._jaxpr(list(self.weights.values()), x)
+
+    def closed_over(self) -> list[np.ndarray]:
+        """Copies of the arrays that the function now reads from outside the parameter tree."""
+        program = _traced(self._function, list(self.weights.values()), self._batch)
+        given = (x for step in program.jaxpr.eqns for x in step.invars if isinstance(x, Literal))
+        arrays = [*program.consts, *(x.val for x in given if np.ndim(x.val))]
+        return [np.array(x) for x in arrays if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
 
     def unused(self, x: np.ndarray) -> set[str]:
         """The paths of the weights that the function never reads."""

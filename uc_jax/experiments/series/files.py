@@ -26,8 +26,12 @@ _NUMBER = re.compile(
 )
 _THOUSANDS = re.compile(r"(?:step|iter)[a-z]*[-_=]?\d{1,3}([_,]\d00)+(?!\d)")
 _STEP, _EPOCH = "(global)?steps?|iter(s|ation)?|it|updates?|ba", "epochs?|ep|e"
-_METRIC = "[a-z]*(loss|acc|accuracy)|val|valid|test|err|error|score|auc|map|iou|ppl|bleu|best"
-_NO_STEP = f"{_METRIC}|seed|fold|v|version|rank|run|trial|lr|bs|wd|width|depth|resnet|vgg"
+_METRIC = (
+    "[a-z]*(loss|acc|accuracy)|val|valid|test|err|error|score|auc|map|m?iou|ppl|bleu|best|top|f1"
+    "|[wc]er|r?mse|dice"
+)
+_SETTING = "seed|fold|v|version|rank|run|trial|lr|bs|wd|width|depth|resnet|vgg"
+_NO_STEP = f"{_METRIC}|{_SETTING}"
 
 
 class Series(NamedTuple):
@@ -150,8 +154,12 @@ def _in_order(paths: list[Path]) -> Series:
                 "move one away, or narrow the pattern"
             )
     fractions = {tuple(x for _, x in numbers[path] if x % 1) for path in steps}
-    words = {word for path in steps for word in re.findall("[a-z]+", names[path].lower())}
+    words = {word for path in steps for word in re.findall(r"f1(?!\d)|[a-z]+", names[path].lower())}
     show_a_metric = len(fractions) > 1 or any(re.fullmatch(_METRIC, word) for word in words)
+    if len(steps) == 1:
+        # The best one alone may have been kept, and no other name shows that its number varies.
+        (pairs,) = (numbers[path] for path in steps)
+        show_a_metric |= any(x % 1 and not re.fullmatch(_SETTING, word) for word, x in pairs)
     left_out += [path for path in numbers if path not in steps]
     return Series(ordered, "epoch" if is_epoch else "step", left_out, show_a_metric)
 
