@@ -4,12 +4,14 @@ import copy
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 from uc_jax import InputError, bounds, networks, pac_bayes
 from uc_jax.bounds import fixed_arrays
+from uc_jax.networks.frameworks import as_function
 
 GENERATOR = np.random.default_rng(0)
 X, Y = np.float32(GENERATOR.normal(size=(16, 4))), np.arange(16) % 2
@@ -257,3 +259,20 @@ def test_a_trained_array_that_is_no_weight_is_refused_or_vouched_for_and_kept(he
         pac_bayes.fresh_weights(jax.random.key(0), apply_fn, params, X)
     drawn = pac_bayes.fresh_weights(jax.random.key(0), apply_fn, params, X, pretrained=True)
     np.testing.assert_allclose(apply_fn(drawn, X), apply_fn(params, X), rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, nnx.state, lambda x: nnx.to_pure_dict(nnx.state(x))])
+def test_weights_with_another_mask_are_not_run_under_the_models_own(form):
+    class Masked(nnx.Module):
+        def __init__(self, mask):
+            self.kernel = nnx.Param(jnp.eye(2))
+            self.mask = nnx.Variable(jnp.array(mask))
+
+        def __call__(self, x):
+            return jnp.where(self.mask[...][None], x @ self.kernel[...], 0)
+
+    x, model = np.float32([[1, 2]]), Masked([True, False])
+    apply_fn, params, _ = as_function(model, form(Masked([True, False])), None, x)
+    np.testing.assert_array_equal(apply_fn(params, x), [[1, 0]])
+    with pytest.raises(InputError, match="'mask' is no weight"):
+        as_function(model, form(Masked([False, True])), None, x)

@@ -99,9 +99,24 @@ def as_function(
         # The import is checked against the module, which must hold the weights that are measured.
         apply_fn, own = from_torch(model if params is None else _holding(model, params), wide)
     else:
+        _require_same_masks(model, params)
         apply_fn, own = from_module(model)
     first, second = (None if x is None else by_name(own, x) for x in (params, other))
     return apply_fn, first or unsharded(own), second
+
+
+def _require_same_masks(module: Any, source: Any) -> None:
+    """Arrays of integers are part of a module's function, so other weights cannot replace them."""
+    own, given = (
+        {_COLLECTION.sub("", _dotted(path)): x for path, x in traced_constants(tree).items()}
+        for tree in (module, source)
+    )
+    for name in sorted(own.keys() & given.keys()):
+        if own[name].ndim and not np.array_equal(own[name], given[name]):
+            raise InputError(
+                f"{name!r} is no weight, and differs from the model's own: load it into the "
+                "module, and give that as the model"
+            )
 
 
 def _holding(module: Any, source: Any) -> Any:
