@@ -73,7 +73,8 @@ def test_only_the_benchmark_uses_jax_jit_itself():
         )
     }
     # `roots` only traces a call, to put it into another program.
-    assert users == {"_jax.py", "benchmark/launches.py", "benchmark/training.py", "graph/roots.py"}
+    baselines = {f"benchmark/{name}.py" for name in ("launches", "tracker", "training")}
+    assert users == {"_jax.py", "graph/roots.py", *baselines}
 
 
 X = np.float32([0.5, -1, 2])
