@@ -15,8 +15,8 @@ from uc_jax.data.repeats import Repeats
 from uc_jax.losses import Loss, zero_one
 from uc_jax.measures.measure import joined
 
-# The chance that test points of the same law seem to contradict a true certificate.
-_FALSE_ALARM = 1e-6
+# The chance that test points of the same law, or fresh draws, seem to contradict a true figure.
+FALSE_ALARM = 1e-6
 
 
 class LossLimit(NamedTuple):
@@ -119,7 +119,7 @@ def hold_out(
     measured, values = repeats._replace(twins=np.zeros_like(repeats.twins)), loss.checked(losses)
     if loss.is_balanced and y is not None and classes:
         # The limits on the classes' accuracies give one on the balanced error from below.
-        least = 1 - class_limits(1 - values, y, classes, measured, _FALSE_ALARM).balanced
+        least = 1 - class_limits(1 - values, y, classes, measured, FALSE_ALARM).balanced
     else:
         least = min(
             _lower_limit(x, loss, repeats) for x in measured.unit_losses(values, loss.upper)
@@ -134,11 +134,11 @@ def hold_out(
 
 def _lower_limit(units: np.ndarray, loss: Loss, repeats: Repeats) -> float:
     if loss.is_zero_one and repeats.groups is None:
-        return float(theory.kl_inverse_lower(units.mean(), -math.log(_FALSE_ALARM) / len(units)))
+        return float(theory.kl_inverse_lower(units.mean(), -math.log(FALSE_ALARM) / len(units)))
     # With no lower limit, no sample bounds a mean from below, so one is assumed: twice as far from
     # the upper limit as any loss seen. A false alarm can only loosen a certificate.
     lower = 2 * units.min() - loss.upper if loss.lower is None else loss.lower
-    return -float(real_limit(np.minimum(-units, -lower), _FALSE_ALARM, None, -lower))
+    return -float(real_limit(np.minimum(-units, -lower), FALSE_ALARM, None, -lower))
 
 
 def worst_case(loss: Loss) -> str:

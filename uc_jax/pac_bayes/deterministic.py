@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from uc_jax.bounds.classes import class_limits
-from uc_jax.bounds.holdout import drawn_limit
+from uc_jax.bounds.holdout import FALSE_ALARM, drawn_limit
 from uc_jax.data import Dataset
 from uc_jax.data.repeats import Repeats
 from uc_jax.losses import zero_one
@@ -31,8 +31,6 @@ from uc_jax.pac_bayes.problem import Problem
 from uc_jax.pac_bayes.randomised import Weights
 from uc_jax.pac_bayes.settings import Settings
 
-# The chance that test points of the same law seem to contradict the classes' true limits.
-_FALSE_ALARM = 1e-6
 _WITH_LABELS = (
     "With labels for the unlabelled points, a hold-out bound on them is usually tighter: "
     "uc-jax bounds gives it."
@@ -207,7 +205,7 @@ def _tested(problem: Problem, found: DrawnCertificate, network: DrawnNetwork) ->
     stated, balanced = np.array(list(found.per_class.values())), found.balanced
     given = np.asarray(test.y), len(stated), repeats
     # An upper limit on the share that is right is a lower limit on the error.
-    right = class_limits(1 - errors, *given, _FALSE_ALARM / 2)
+    right = class_limits(1 - errors, *given, FALSE_ALARM / 2)
     if not (is_refuted or (stated < 1 - right.per_class).any() or balanced < 1 - right.balanced):
         return tested
     if problem.findings.against_test.dependent:

@@ -8,7 +8,7 @@ import numpy as np
 
 from uc_jax import theory
 from uc_jax._keys import host_generator
-from uc_jax.bounds.holdout import drawn_limit
+from uc_jax.bounds.holdout import FALSE_ALARM, drawn_limit
 from uc_jax.data.repeats import LIFT, Repeats
 from uc_jax.losses import Loss
 from uc_jax.pac_bayes.certificate import Certificate, finish_certificate
@@ -27,8 +27,6 @@ from uc_jax.pac_bayes.problem import Problem
 if TYPE_CHECKING:
     from uc_jax.pac_bayes.result import Certified
 
-# The chance that fresh draws alone seem to contradict the stored count.
-_FALSE_ALARM = 1e-6
 # Explicit draws go on until so many weights are drawn, within these numbers of networks.
 _EXPLICIT_WEIGHTS, _LEAST_EXPLICIT, _MOST_EXPLICIT = 2**30, 2000, 100_000
 _SLACK = 1e-9
@@ -140,8 +138,8 @@ def _count_checks(
 def _least(errors: float, draws: int) -> float:
     if not draws:
         return 0.0
-    return float(theory.kl_inverse_lower(errors / draws, -math.log(_FALSE_ALARM / 4) / draws))
+    return float(theory.kl_inverse_lower(errors / draws, -math.log(FALSE_ALARM / 4) / draws))
 
 
 def _most(errors: float, draws: int) -> float:
-    return float(theory.kl_inverse(errors / draws, -math.log(_FALSE_ALARM / 4) / draws))
+    return float(theory.kl_inverse(errors / draws, -math.log(FALSE_ALARM / 4) / draws))

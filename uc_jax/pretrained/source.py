@@ -173,7 +173,7 @@ def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
         cause: Any = error.__cause__ or error
         kinds = {type(error).__name__, type(cause).__name__}
         if "GatedRepoError" in kinds:
-            fault = "is gated: accept its terms on huggingface.co, and run hf auth login"
+            fault = "is gated: accept its terms on the hub, and run hf auth login"
         elif "RevisionNotFoundError" in kinds:
             fault = f"has no revision {revision}"
         elif "RepositoryNotFoundError" in kinds or any(
