@@ -3,7 +3,6 @@
 import copy
 import itertools
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -74,7 +73,7 @@ def a_model_of(kind, folder):
         model = nnx.Sequential(nnx.Linear(5, 7, rngs=rngs), nnx.relu, nnx.Linear(7, 3, rngs=rngs))
         return model, None, "layers/2/*", model(X)
     if kind == "equinox":
-        model = eqx.nn.MLP(5, 3, 7, 1, key=KEY)
+        model = pytest.importorskip("equinox").nn.MLP(5, 3, 7, 1, key=KEY)
         return model, None, "layers.1.*", jax.vmap(model)(X)
     if kind == "linen":
         model = nn.Sequential([nn.Dense(7), nn.relu, nn.Dense(3)])
