@@ -58,7 +58,7 @@ def load_weights(path: PathLike, subtree: str = "") -> Params:
 
     Raises:
         InputError: if the file is missing, damaged, a pickle or in another unsupported format, or
-            if it has no such subtree, no arrays, or several `state_dict`s.
+            if it has no such subtree, no arrays, or several states.
 
     Examples:
         >>> import tempfile
