@@ -107,11 +107,12 @@ def test_with_little_memory_the_points_stream_and_ghosts_leave_the_density(
 
 
 @pytest.mark.slow
-def test_a_basis_that_grows_gives_the_same_extremes_and_no_copies(exact, monkeypatch):
-    monkeypatch.setattr(hessian_spectrum, "_SMALL_BASIS", 0)
-    report = spectrum(":steps=58:probes=1")
+def test_probes_in_uneven_passes_give_the_same_extremes_and_no_copies(exact, monkeypatch):
+    monkeypatch.setattr(hessian_spectrum, "spare_bytes", lambda: 4 * SIZE * 140)
+    report = spectrum(":steps=58:probes=3")
     assert_has_the_probes_moments(report, exact)
     nodes = report.results[NAME].details["node"]
+    assert len(nodes) == 3 * 58
     np.testing.assert_allclose(nodes[-5:], np.linalg.eigvalsh(exact)[-5:], rtol=1e-4)
 
 

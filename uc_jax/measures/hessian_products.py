@@ -21,7 +21,7 @@ from uc_jax.measures.derivatives import (
     total,
     weight_vector,
 )
-from uc_jax.networks.function import CheckedModel
+from uc_jax.networks.function import CheckedModel, batch_entries
 
 # A CPU is twice as fast where a batch's largest value has at most this many entries.
 _IN_CACHE = 2**19
@@ -32,47 +32,45 @@ def spare_bytes() -> int:
     return (accelerator_bytes() or 2**32) // 4
 
 
-def multiplier(context: Context) -> Callable[[list[jax.Array]], list[jax.Array]]:
-    """Gives the Hessian's products with several directions, in one pass over the points.
+def multiplier(context: Context, directions: int) -> Callable[[jax.Array], jax.Array]:
+    """Gives the Hessian's products with a stack of `directions`, in one pass over the points.
 
     The forward pass and the first backward pass are kept if they fit. Otherwise each call reads the
     points again.
     """
     model, vector = context.classifier, weight_vector(context)
+    fitting = batch_entries() / directions / model.point_entries
     if not accelerator_bytes():
         # Each batch reads all the weights too, so it should outweigh them.
-        fitting = max(_IN_CACHE, 4 * len(vector)) / model.point_entries
-        model = model.batched(min(model.batch_size, 2 ** int(math.log2(max(fitting, 16)))))
+        cached = max(_IN_CACHE / directions, 4 * len(vector)) / model.point_entries
+        fitting = min(fitting, max(cached, 16))
+    model = model.batched(min(model.batch_size, 2 ** int(math.log2(max(fitting, 1)))))
     batches, kept = functools.partial(padded_batches, context, model.batch_size), []
     for batch in batches():
         kept.append(model.run(_linearised, batch, vector))
         each = sum(array.nbytes for array in jax.tree.leaves(kept[0]))
         if each * math.ceil(context.n / model.batch_size) > spare_bytes():
-            return lambda directions: total(
-                [model.run(_product, batch, vector, x) for x in directions] for batch in batches()
-            )
-    return lambda directions: total(
-        [model.run(_applied, linear, x) for x in directions] for linear in kept
-    )
+            return lambda stack: total(model.run(_products, x, vector, stack) for x in batches())
+    return lambda stack: total(model.run(_applied, linear, stack) for linear in kept)
 
 
 def _linearised(model: CheckedModel, batch: PaddedBatch, vector: jax.Array) -> Any:
     """The batch's part of the Hessian, as a function that is a pytree of the arrays it needs."""
     program = jax.make_jaxpr(functools.partial(batch_loss, model, batch))(vector)
-    loss = jaxpr_as_fun(program if accelerator_bytes() else map_equations(_for_cpu, program))
+    loss = jaxpr_as_fun(map_equations(_with_cheap_derivatives, program))
     return jax.linearize(jax.grad(lambda w: loss(w)[0]), vector)[1]
 
 
-def _applied(model: CheckedModel, linear: Any, direction: jax.Array) -> jax.Array:
-    return linear(direction)
+def _applied(model: CheckedModel, linear: Any, directions: jax.Array) -> jax.Array:
+    return jax.vmap(linear)(directions)
 
 
-def _product(model: CheckedModel, batch: PaddedBatch, vector: Any, direction: Any) -> jax.Array:
-    return _linearised(model, batch, vector)(direction)
+def _products(model: CheckedModel, batch: PaddedBatch, vector: Any, directions: Any) -> jax.Array:
+    return _applied(model, _linearised(model, batch, vector), directions)
 
 
-def _for_cpu(equation: JaxprEqn) -> JaxprEqn:
-    """Replaces the two operations whose derivatives XLA is slowest at on a CPU."""
+def _with_cheap_derivatives(equation: JaxprEqn) -> JaxprEqn:
+    """Rewrites two operations so that more of their work is done once for all directions."""
     name, params = equation.primitive.name, equation.params
     values: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     if any(getattr(x, "dtype", None) != np.float32 for x in values):

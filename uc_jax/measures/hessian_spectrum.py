@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from uc_jax import _checks
+from uc_jax._jax import jit
 from uc_jax.measures import lanczos
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import (
@@ -24,7 +25,8 @@ from uc_jax.measures.thresholds import seed_of
 
 # An eigenvalue counts as negative below this share of the largest size, since many are about 0.
 _NEGATIVE = -1e-3
-_SMALL_BASIS = 2**22
+# The probes of one pass are stacked, and have all taken the same number of steps.
+_STACKED = lanczos.Lanczos(0, 0, 0, 0, None)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,8 @@ class _Spectrum:
         # Without the whole basis, a converged node gets copies. They share its weight, so the
         # density stays right.
         kept = steps if steps <= rows else 2
-        together = max(1, rows // (kept + 8))
+        passes = math.ceil(self.probes / max(1, rows // (kept + 8)))
+        together = math.ceil(self.probes / passes)
         rules = list(_quadratures(context, steps, kept, self.probes, together))
         tables = [
             pd.DataFrame({"probe": probe, "node": x.nodes, "weight": x.weights / self.probes})
@@ -68,22 +71,27 @@ def _quadratures(
 ) -> Iterator[lanczos.Quadrature]:
     """Each probe's rule. Those that run `together` share each pass, and one wait for the device."""
     generator, size = np.random.default_rng(seed_of(context.key)), len(weight_vector(context))
-    multiply, entries = multiplier(context), np.array([-1, 1], np.float32) / math.sqrt(size)
-    # Each step reads the whole basis, so a large one grows in stages.
-    rows = kept if kept * size < _SMALL_BASIS else max(2, math.ceil(kept / 4))
+    multiply = multiplier(context, together)
+    entries = np.array([-1, 1], np.float32) / math.sqrt(size)
     for first in range(0, probes, together):
         last = min(first + together, probes)
-        signs = (jax.device_put(generator.choice(entries, size)) for _ in range(first, last))
-        states = [lanczos.start(vector, steps, min(rows, kept)) for vector in signs]
+        # A last pass with fewer probes is filled, so that it needs no programs of its own.
+        state = _start(generator.choice(entries, (together, size)), steps, kept)
         stage = f"the Hessian's spectrum, to probe {last} of {probes}"
-        for done in context.tracked(stage, range(steps), steps):
-            if len(states[0].basis) == done < kept:
-                for probe, state in enumerate(states):
-                    states[probe] = lanczos.keeping(state, min(done + rows, kept))
-            images = multiply([state.vector for state in states])
-            states = list(map(lanczos.step, states, images))
-        found = jax.device_get([(state.diagonal, state.off_diagonal) for state in states])
-        yield from (lanczos.quadrature(*pair) for pair in finite(np.array(found, float)))
+        for _ in context.tracked(stage, range(steps), steps):
+            state = _step(state, multiply(state.vector))
+        found = np.stack(jax.device_get([state.diagonal, state.off_diagonal]), 1, dtype=float)
+        yield from (lanczos.quadrature(*pair) for pair in finite(found[: last - first]))
+
+
+@jit("steps", "kept")
+def _start(vectors: np.ndarray, steps: int, kept: int) -> lanczos.Lanczos:
+    return jax.vmap(lambda vector: lanczos.start(vector, steps, kept), 0, _STACKED)(vectors)
+
+
+@jit(donate="state")
+def _step(state: lanczos.Lanczos, images: jax.Array) -> lanczos.Lanczos:
+    return jax.vmap(lanczos.step, (_STACKED, 0), _STACKED)(state, images)
 
 
 def _extreme(rules: list[lanczos.Quadrature], which: str, note: str) -> Value:

@@ -12,6 +12,8 @@ from uc_jax._jax import jit
 
 # A remainder that is this small beside its image is rounding: the Krylov subspace is exhausted.
 EXHAUSTED = 1e-5
+# The rows of the basis that are read together. They stay in a CPU's cache for their second use.
+_BLOCK = 8
 
 
 class Lanczos(NamedTuple):
@@ -44,12 +46,18 @@ def start(vector: Any, steps: int, kept: int) -> Lanczos:
 def step(state: Lanczos, image: jax.Array) -> Lanczos:
     """Takes one step, given the operator's `image` of `state.vector`. It uses up `state`."""
     row = state.steps % len(state.basis)
-    basis = state.basis.at[row].set(state.vector)
+    basis, block = state.basis.at[row].set(state.vector), min(_BLOCK, len(state.basis))
+
+    def orthogonalised(number: jax.Array, rest: jax.Array) -> jax.Array:
+        rows = jax.lax.dynamic_slice_in_dim(basis, number * block, block)
+        return rest - (rows @ rest) @ rows
+
     with jax.default_matmul_precision("highest"):
         overlap, previous = state.vector @ image, basis[row - 1]
         rest = image - overlap * state.vector - (previous @ image) * previous
         # The recurrence leaves only rounding along the basis, so one pass over that is enough.
-        rest -= (basis @ rest) @ basis
+        blocks = jnp.minimum(state.steps, len(basis) - 1) // block + 1
+        rest = jax.lax.fori_loop(0, blocks, orthogonalised, rest)
     length = euclidean(rest)
     return Lanczos(
         jnp.where(length > EXHAUSTED * euclidean(image), rest / length, 0),
@@ -58,12 +66,6 @@ def step(state: Lanczos, image: jax.Array) -> Lanczos:
         state.off_diagonal.at[state.steps].set(length),
         state.steps + 1,
     )
-
-
-@jit("kept")
-def keeping(state: Lanczos, kept: int) -> Lanczos:
-    """The state with room for `kept` rows of the basis. Its ring must not have come round."""
-    return state._replace(basis=jnp.pad(state.basis, [(0, kept - len(state.basis)), (0, 0)]))
 
 
 class Quadrature(NamedTuple):
