@@ -141,6 +141,7 @@ def documents(report: Report) -> Figure:
     figure, grid = panels(title, 1, 1, height=2, narrow=True)
     axes, values = grid[0, 0], {row.name: row.value for row in report.rows}
     axes.hist(report.test_losses.astype(np.float32).astype(float), 50, color=BLUE, alpha=0.6)
+    axes.locator_params("y", integer=True)
     for value, colour, style, label in [
         (values.get("test_error"), ink(), "-", "their mean"),
         (values.get("holdout_certificate"), ORANGE, "-", "the certificate"),

@@ -109,5 +109,9 @@ def spectra(report: Report) -> Figure:
         axes.set(xlim=(np.quantile(values, 0.1) / 2, 2 * values[0]), ylim=(0.5, 2 * len(values)))
         log_x(axes)
         log_y(axes)
-    shared_legend(figure, notes=["Each squared singular value, against how many are as large"])
+        if axes in grid.flat[max(count - _ACROSS, 0) :]:
+            axes.set_xlabel("squared singular value")
+    for axes in grid[:, 0]:
+        axes.set_ylabel("number as large")
+    shared_legend(figure)
     return figure
