@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import threading
 from concurrent import futures
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from jax.extend.backend import get_backend
 
 import uc_jax
 from uc_jax import _jax, networks
-from uc_jax._jax import jit, jit_by_jaxpr, separate_sums
+from uc_jax._jax import compile_ahead, jit, jit_by_jaxpr, separate_sums
 
 
 def squared_lengths(rows):
@@ -176,4 +177,31 @@ def test_a_gpu_gets_its_own_compiler_options_except_under_a_transformation(monke
     negative = jit()(jnp.negative)
     assert jax.jit(negative)(2.0) == -2
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
+        negative(2.0)
+
+
+@pytest.mark.parametrize("wrap", [jit(), jit_by_jaxpr])
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_program_compiled_ahead_is_compiled_once_with_the_callers_settings(
+    wrap, finished, compilations
+):
+    by, rows = np.float64([1, 2, 3 + finished]), np.float64([1, 1, 1 + 2**-40])
+    function = wrap(lambda x, n: {"y": (x @ by) * n + 0.375 * finished})
+    before = set(threading.enumerate())
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        for _ in range(2):
+            shapes = compile_ahead(function, jax.ShapeDtypeStruct((3,), np.float64), 1)
+        if finished:
+            for thread in set(threading.enumerate()) - before:
+                thread.join()
+            assert len(compilations) == 1
+        assert float(function(rows, 2)["y"]) == rows @ by * 2 + 0.375 * finished
+    assert (shapes["y"].shape, shapes["y"].dtype) == ((), np.float64)
+    assert len(compilations) == 1
+
+
+def test_an_error_in_compiling_ahead_is_raised_by_the_call(monkeypatch):
+    monkeypatch.setitem(_jax._COMPILER_OPTIONS, jax.default_backend(), {"xla_no_such": False})
+    compile_ahead(negative := jit()(jnp.negative), 2.0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such"):
         negative(2.0)

@@ -6,7 +6,7 @@ convolutions are not affected, and are the only ones that matter for speed here.
 fusions off. Inside a caller's own `jax.jit`, which takes no such option, `separate_sums` does.
 
 `jit` is for functions defined at the top of a module. `jit_by_jaxpr` is for closures, such as
-anything that calls a user's model.
+anything that calls a user's model. `compile_ahead` compiles either while other work goes on.
 """
 
 import collections
@@ -14,6 +14,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
@@ -48,6 +50,9 @@ _GENERATION = jax.make_user_context(None)
 # The compiled programs that `jit_by_jaxpr` keeps. A default report uses fewer than ten.
 _MOST_PROGRAMS = 64
 _MOST_WAITING = 4
+_COMPILERS = threading.Semaphore(min(os.cpu_count() or 1, 8))
+# The programs that are being compiled ahead, each with its function and a lock for its compiler.
+_PENDING: dict[Any, tuple[Any, threading.Lock]] = {}
 # Parameters that only differentiation and batching read. A finished jaxpr undergoes neither.
 _RULES = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},
@@ -90,6 +95,7 @@ def jit(
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             return _call(plain, by_backend, *args, **kwargs)
 
+        vars(call)["ahead"] = functools.partial(_start, plain, by_backend)
         return call
 
     return decorate
@@ -112,7 +118,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
     traced: dict[Hashable, tuple[Callable[..., Any], list[Any], Any]] = {}
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
-    def call(*args: Any) -> Result:
+    def call(*args: Any, ahead: bool = False) -> Result:
         if not is_outermost():
             with separate_sums():
                 return function(*args)
@@ -127,9 +133,30 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
             jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
             traced[key] = _compiled(keyed(jaxpr, name)), consts, jax.tree.structure(shapes)
         compiled, consts, outputs = traced[key]
-        return jax.tree.unflatten(outputs, compiled(*consts, *leaves))
+        run = vars(compiled)["ahead"] if ahead else compiled
+        return jax.tree.unflatten(outputs, run(*consts, *leaves))
 
+    vars(call)["ahead"] = functools.partial(call, ahead=True)
     return call
+
+
+def compile_ahead(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Starts to compile `function` in another thread, so that a later call compiles nothing.
+
+    It is traced and lowered here, under this thread's settings, so errors in tracing are raised
+    here. The compiler's are raised by the later call, which waits for its own program only. The
+    interpreter's exit waits for the programs that have begun to compile, and drops the others.
+
+    Args:
+        function: what `jit` or `jit_by_jaxpr` returned. No transformation may be tracing.
+        *args: those of the later call. A `jax.ShapeDtypeStruct` may stand for any array, and has
+            a sharding only if the array will be committed to its devices.
+        **kwargs: likewise.
+
+    Returns:
+        The shapes of the results, which may stand for another function's arguments.
+    """
+    return vars(function)["ahead"](*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -263,7 +290,31 @@ def distributed_state() -> Any:
 def _call(plain: Any, by_backend: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     compiled = by_backend.get(jax.default_backend(), plain) if is_outermost() else plain
     with _GUARDED(True) if _can_guard() else separate_sums():
+        if any(owner is compiled for owner, _ in _PENDING.copy().values()) and is_outermost():
+            program = compiled.lower(*args, **kwargs)._lowering
+            if pending := _PENDING.get(program):
+                with pending[1]:
+                    program.compile()
         return compiled(*args, **kwargs)
+
+
+def _start(plain: Any, by_backend: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    compiled = by_backend.get(jax.default_backend(), plain)
+    with _GUARDED(True) if _can_guard() else separate_sums():
+        traced = compiled.trace(*args, **kwargs)
+        # JAX keeps one of these for each program, and keeps the executable in it.
+        program = traced.lower()._lowering
+    if _PENDING.setdefault(program, entry := (compiled, threading.Lock())) is entry:
+        threading.Thread(target=_compile, args=(program,), daemon=False).start()
+    return traced.out_info
+
+
+def _compile(program: Any) -> None:
+    # The call that needs the program meets any error again.
+    with _COMPILERS, _PENDING[program][1], contextlib.suppress(Exception):
+        if threading.main_thread().is_alive():
+            program.compile()
+    del _PENDING[program]
 
 
 def _can_guard() -> bool:
