@@ -101,7 +101,9 @@ def jit(
     return decorate
 
 
-def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
+def jit_by_jaxpr(
+    function: Callable[..., Result], place: Callable[[Any], Any] = lambda arrays: arrays
+) -> Callable[..., Result]:
     """Like `jit`, but all functions that trace to the same jaxpr share one compiled program.
 
     The result traces `function` once for each shape of its arguments, and keeps the arrays that it
@@ -111,6 +113,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
 
     Args:
         function: takes pytrees of arrays, by position. Bind static arguments with a closure.
+        place: moves the arrays that it closes over to other devices than the default one.
 
     Returns:
         The compiled function. Under another transformation it is `function` itself.
@@ -128,7 +131,7 @@ def jit_by_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
                 # JAX would remember its trace of a function that it has seen.
                 closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*args)
             arrays = map(_copy, closed.consts)
-            consts = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays]
+            consts = place([jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays])
             variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
             jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
             traced[key] = _compiled(keyed(jaxpr, name)), consts, jax.tree.structure(shapes)
@@ -415,7 +418,19 @@ def _lower_apart(rule: Any, context: Any, x: Any, **params: Any) -> Any:
     return [mlir.hlo.reduce_precision(result, *bits)]
 
 
+def _lower_high_word(rule: Any, context: Any, x: Any, y: Any) -> Any:
+    """JAX's `rule` for Philox's `mulhi`, which jaxlib 0.10.2 cannot compile under `shard_map`."""
+    is_mapped = getattr(context.module_context.axis_context, "manual_axes", None)
+    if not is_mapped or context.avals_out[0].dtype != np.uint32:
+        return rule(context, x, y)
+    with jax.enable_x64(True):
+        wide = mlir.lower_fun(lambda x, y: [jnp.uint32(jnp.uint64(x) * jnp.uint64(y) >> 32)])
+        return wide(context, x, y)
+
+
 if _AFFECTED:
+    _rule = functools.partial(_lower_high_word, mlir._lowerings[jax.lax.mulhi_p].rule)
+    mlir.register_lowering(jax.lax.mulhi_p, _rule)
     for _name in "sum", "max", "min", "window_sum", "window_max", "window_min":
         _reduction = getattr(jax.lax, f"reduce_{_name}_p")
         _rule = functools.partial(_lower_apart, mlir._lowerings[_reduction].rule)

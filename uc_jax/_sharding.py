@@ -1,15 +1,68 @@
-"""Takes arrays off a user's mesh, so that no operation needs a rule for their sharding."""
+"""Takes arrays off a user's mesh, and spreads points over the local devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from uc_jax._jax import Arguments, Result, is_outermost
+from uc_jax._jax import Arguments, Result, is_outermost, jit_by_jaxpr
 from uc_jax._tracing import is_stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Runs a batch on each of the first few local devices, all in one program.
+
+    Each device computes what a single one would for that batch, and they exchange nothing. With one
+    device, no mesh is involved, and the work goes to JAX's default device.
+    """
+
+    devices: int = 1
+
+    @classmethod
+    def over(cls, batches: int) -> Self:
+        """As many devices as there are batches, unless the caller has chosen where to compute.
+
+        A user does that with a mesh or a default device, and a grid does it for each of its runs.
+        """
+        is_chosen = jax.config.values["jax_default_device"] is not None
+        if is_chosen or not jax.sharding.get_abstract_mesh().empty or not is_outermost():
+            return cls()
+        return cls(max(1, min(batches, jax.local_device_count())))
+
+    def jit(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """`jit_by_jaxpr` for `function(shared, rows)`, of two pytrees.
+
+        Each device gets all of `shared`, and its part of the first axis of `rows`. Their results
+        are joined along the first axis.
+        """
+        if self.devices == 1:
+            return jit_by_jaxpr(function)
+        whole, split = self._sharding(), self._sharding("points")
+        specs: Any = {"in_specs": (whole.spec, split.spec), "out_specs": split.spec}
+        # A user's loops do not declare which of their values vary between devices.
+        mapped = jax.shard_map(function, mesh=whole.mesh, check_vma=False, **specs)
+        return jit_by_jaxpr(mapped, self.shared)
+
+    def shared(self, tree: Any) -> Any:
+        """The arrays, whole on each device. Place them once, and not in each call."""
+        if self.devices == 1:
+            return jax.device_put(tree)
+        # CPU devices all read one copy, if it comes from NumPy.
+        on_host = jax.default_backend() == "cpu"
+        return jax.device_put(jax.tree.map(_on_host, tree) if on_host else tree, self._sharding())
+
+    def rows(self, tree: Any) -> Any:
+        """The arrays, with an equal part of their first axis on each device."""
+        return jax.device_put(tree, self._sharding("points") if self.devices > 1 else None)
+
+    def _sharding(self, *axes: str) -> NamedSharding:
+        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), ("points",))
+        return NamedSharding(mesh, PartitionSpec(*axes))
 
 
 def unsharded(tree: Any) -> Any:
@@ -47,6 +100,12 @@ def _whole(leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         mesh = jax.typeof(leaf).sharding.mesh
         return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec()))
+    return _on_host(leaf)
+
+
+def _on_host(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         words: Any = np.asarray(jax.random.key_data(leaf))
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))

@@ -1,0 +1,49 @@
+"""`Spread` computes on each device what one device computes for that batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from uc_jax._sharding import Spread
+
+SPREAD = Spread(min(jax.local_device_count(), 2))
+TABLE = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
+
+
+def batch(shared, rows):
+    """Has loops, a branch, a closed-over array and random numbers, and mixes its rows."""
+    key, scale = shared
+    x, counters = rows
+    x, _ = jax.lax.scan(
+        lambda x, _: (jax.nn.relu(jax.checkpoint(jnp.dot)(x, TABLE)), 0), x, None, 2
+    )
+    x = jax.lax.cond(x.sum() > 0, jax.nn.softmax, jnp.zeros_like, x * scale)
+    return x.cumsum(0) + jax.random.normal(jax.random.fold_in(key, counters[0]), x.shape)
+
+
+@pytest.mark.parametrize("is_traced_before", [False, True])
+def test_each_device_computes_its_own_batch(is_traced_before):
+    shared = jax.random.key(0, impl="philox4x32"), np.float32(2)
+    x = np.random.default_rng(1).normal(size=(SPREAD.devices, 4, 3)).astype(np.float32)
+    counters = np.arange(SPREAD.devices, dtype=np.uint32)
+    each = list(zip(x, counters[:, None], strict=True))
+    closed = jax.make_jaxpr(batch)(shared, each[0])
+
+    def replayed(*given):
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(given))[0]
+
+    run = SPREAD.jit(replayed if is_traced_before else batch)
+    found = run(SPREAD.shared(shared), SPREAD.rows((np.concatenate(x), counters)))
+    assert len(found.sharding.device_set) == SPREAD.devices
+    expected = np.concatenate([Spread().jit(batch)(shared, rows) for rows in each])
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_chosen_device_or_mesh_is_kept():
+    assert Spread.over(1) == Spread()
+    assert Spread.over(10**6) == Spread(jax.local_device_count())
+    with jax.default_device(jax.local_devices()[-1]):
+        assert Spread.over(8) == Spread()
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        assert Spread.over(8) == Spread()
