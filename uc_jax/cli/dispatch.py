@@ -1,6 +1,8 @@
 """Runs a command, and turns an error or a signal into one line and an exit status."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -65,9 +67,10 @@ def _run(name: str, rest: Sequence[str]) -> int:
     program = f"uc-jax {name}"
     try:
         # JAX loads only now, so that the lines above answer at once.
-        from uc_jax.cli import flags, usage
+        with _sparing_the_collector():
+            from uc_jax.cli import flags, usage
 
-        command = importlib.import_module(f"uc_jax.cli.{name}")
+            command = importlib.import_module(f"uc_jax.cli.{name}")
         values = command.define_flags()
         if flags.parse(values, flags.gathered(rest, "params") if name == "bounds" else rest):
             return command.run(values) or 0
@@ -86,6 +89,23 @@ def _run(name: str, rest: Sequence[str]) -> int:
             os._exit(1)
         raise
     return 0
+
+
+@contextlib.contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Keeps the garbage collector from searching the modules: as they load, later, and at exit."""
+    # A program that has imported JAX and calls `main` keeps its collector as it is.
+    if "jax" in sys.modules:
+        yield
+        return
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
+        atexit.register(gc.freeze)
 
 
 class _Output:
