@@ -74,7 +74,9 @@ def test_only_the_benchmark_uses_jax_jit_itself():
         )
     }
     # `roots` only traces a call, to put it into another program.
-    baselines = {f"benchmark/{name}.py" for name in ("launches", "tracker", "training")}
+    baselines = {
+        f"benchmark/{name}.py" for name in ("instrument", "launches", "tracker", "training")
+    }
     assert users == {"_jax.py", "graph/roots.py", *baselines}
 
 

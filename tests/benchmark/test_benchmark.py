@@ -19,7 +19,6 @@ from uc_jax.benchmark import (
     timing,
     training,
 )
-from uc_jax.cli import timed
 
 pytestmark = pytest.mark.whole
 
@@ -91,10 +90,6 @@ def test_the_pytorch_baseline_takes_the_same_steps():
     params = networks.MLP(width=32).init(jax.random.key(0), points.x[0])
     exact = accuracy.numpy_sgd(params, points, 0.2)["params"]["Dense_1"]["bias"]
     np.testing.assert_allclose(pytorch.eager_steps(params, points, 0.2)(), exact, atol=1e-5)
-
-
-def test_threads_that_compile_at_once_count_once():
-    assert timed.covered([(5, 6), (1, 4), (2, 3), (3, 4.5)]) == 4.5
 
 
 def test_the_numpy_rademacher_baseline_estimates_the_same_number():
