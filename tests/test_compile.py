@@ -36,6 +36,7 @@ def test_fused_sums_equal_their_operations_run_one_by_one(function, shape):
     with futures.ThreadPoolExecutor(1) as other_thread:
         found = other_thread.submit(jit()(function), rows).result()
     np.testing.assert_allclose(found, function(rows), rtol=1e-4, atol=1e-3)
+    np.testing.assert_allclose(jit(brief=True)(function)(rows), found, rtol=1e-4, atol=1e-3)
     for safe in jit()(function), separate_sums()(function):
         np.testing.assert_allclose(jax.jit(safe)(rows), found, rtol=1e-4, atol=1e-3)
 

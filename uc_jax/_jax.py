@@ -43,12 +43,16 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any] | None] = {
     # Tuning Triton's products took `certify`'s compile time on an H100 from 8 s to 50 s.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
+# The CPU's older code generator, with little optimisation. Later releases may not have it.
+_BRIEF = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+_BRIEF_OPTIONS = {"cpu": _NO_FUSED_SUMS | _BRIEF} if jax.__version_info__ < (0, 11) else {}
 # Whether what is being traced will be compiled with no fused sums. JAX's caches know it.
 _GUARDED = jax.make_user_context(False)
 # JAX's caches of traces are keyed by this too, so a new value makes each of them miss.
 _GENERATION = jax.make_user_context(None)
 # The compiled programs that `jit_by_jaxpr` keeps. A default report uses fewer than ten.
 _MOST_PROGRAMS = 64
+_LOOKUP = threading.Lock()
 _MOST_WAITING = 4
 _COMPILERS = threading.Semaphore(min(os.cpu_count() or 1, 8))
 # The programs that are being compiled ahead, each with its function and a lock for its compiler.
@@ -78,9 +82,14 @@ _H100 = """
 
 
 def jit(
-    *static: str, donate: str | None = None
+    *static: str, donate: str | None = None, brief: bool = False
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Decorates a function as `jax.jit` does, with these arguments static or donated."""
+    """Decorates a function as `jax.jit` does, with these arguments static or donated.
+
+    A `brief` program runs for less time than it takes to compile. A CPU compiles it in about half
+    the time, and may run its elementwise work a third slower.
+    """
+    compilers = _COMPILER_OPTIONS | (_BRIEF_OPTIONS if brief else {})
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         options: dict[str, Any] = {"static_argnames": static, "donate_argnames": donate}
@@ -88,7 +97,7 @@ def jit(
         # Asking for the backend here, on import, would start it.
         by_backend = {
             backend: jax.jit(function, **options, compiler_options=chosen)
-            for backend, chosen in _COMPILER_OPTIONS.items()
+            for backend, chosen in compilers.items()
         }
 
         @functools.wraps(function)
@@ -102,7 +111,10 @@ def jit(
 
 
 def jit_by_jaxpr(
-    function: Callable[..., Result], place: Callable[[Any], Any] = lambda arrays: arrays
+    function: Callable[..., Result],
+    place: Callable[[Any], Any] = lambda arrays: arrays,
+    *,
+    brief: bool = False,
 ) -> Callable[..., Result]:
     """Like `jit`, but all functions that trace to the same jaxpr share one compiled program.
 
@@ -114,6 +126,7 @@ def jit_by_jaxpr(
     Args:
         function: takes pytrees of arrays, by position. Bind static arguments with a closure.
         place: moves the arrays that it closes over to other devices than the default one.
+        brief: as for `jit`.
 
     Returns:
         The compiled function. Under another transformation it is `function` itself.
@@ -134,7 +147,10 @@ def jit_by_jaxpr(
             consts = place([jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arrays])
             variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
             jaxpr = closed.jaxpr.replace(constvars=[], invars=variables)
-            traced[key] = _compiled(keyed(jaxpr, name)), consts, jax.tree.structure(shapes)
+            program = keyed(jaxpr, name)
+            # Threads that both missed the cache would each compile their own copy.
+            with _LOOKUP:
+                traced[key] = _compiled(program, brief), consts, jax.tree.structure(shapes)
         compiled, consts, outputs = traced[key]
         run = vars(compiled)["ahead"] if ahead else compiled
         return jax.tree.unflatten(outputs, run(*consts, *leaves))
@@ -345,7 +361,7 @@ def keyed(jaxpr: Jaxpr, name: str) -> KeyedJaxpr:
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(keyed: KeyedJaxpr) -> Callable[..., Any]:
+def _compiled(keyed: KeyedJaxpr, brief: bool) -> Callable[..., Any]:
     # It is lowered again for each device, when the caller may have written into its arrays.
     jaxpr = map_equations(lambda equation: equation, keyed.jaxpr)
 
@@ -353,7 +369,7 @@ def _compiled(keyed: KeyedJaxpr) -> Callable[..., Any]:
         return jax.core.eval_jaxpr(jaxpr, [], *args)
 
     run.__name__ = keyed.name
-    return jit()(run)
+    return jit(brief=brief)(run)
 
 
 def _copy(x: Any) -> Any:
