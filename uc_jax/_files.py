@@ -36,6 +36,12 @@ def default_cache() -> Path:
     return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "uc_jax").expanduser()
 
 
+def file_digest(path: Path) -> str:
+    """The SHA-256 hex digest of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_of(values: Iterable[Any]) -> str:
     """The SHA-256 hex digest of texts, numbers and arrays."""
     digest = hashlib.sha256()

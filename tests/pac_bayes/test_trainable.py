@@ -23,9 +23,11 @@ DEFAULTS = {"steps": 5000, "prior_steps": 6000, "batch_size": 256, "draws": 10**
 pytestmark = pytest.mark.usefixtures("numpy_semantics")
 
 
-def frozen(model, patterns, params=None, x=X, *, key=KEY, points=16):
+def frozen(model, patterns, params=None, x=X, *, key=KEY, points=16, **options):
     x = as_inputs("x", Packed("x", x) if isinstance(x, dict) else x)
-    return freeze(key, model, params, x, patterns_of(patterns), points=points, pretrained=True)
+    return freeze(
+        key, model, params, x, patterns_of(patterns), points=points, pretrained=True, **options
+    )
 
 
 def outputs(found, x=X, params=None):
@@ -180,6 +182,36 @@ def test_short_texts_run_at_short_lengths_unless_padding_counts(uses_mask, lengt
     features = found.features(as_inputs("x", Packed("x", x)), lambda *x: told.append(x))
     assert len(told) == lengths
     np.testing.assert_allclose(found.apply_fn(found.params, features), model(params, x, np), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "longest", "tokens"),
+    [("mix", 16, 16), ("mix", 17, 24), ("mix", 99, 40), ("head", 3, 40)],
+)
+def test_a_tail_on_every_token_gets_the_least_length_that_cuts_no_text(pattern, longest, tokens):
+    def model(p, x, xp=jnp):
+        mixed = xp.tanh(p["words"][x["input_ids"]] @ p["mix"])
+        return (mixed * x["attention_mask"][..., None]).sum(axis=1) @ p["head"]
+
+    generator = np.random.default_rng(4)
+    shapes = {"words": (9, 4), "mix": (4, 4), "head": (4, 2)}
+    params = {name: generator.normal(size=shape) for name, shape in shapes.items()}
+    mask = np.int32(np.arange(40) < np.array([[3], [15], [8]]))
+    x = {"input_ids": np.int32(generator.integers(1, 9, mask.shape)), "attention_mask": mask}
+    found = frozen(model, pattern, jax.tree.map(jnp.float32, params), x, longest=lambda: longest)
+    assert found.layers.tokens == tokens
+    assert found.layers.lengths == [16, 24, 32, 40] * (pattern == "mix")
+    cut = {name: part[:, :tokens] for name, part in x.items()}
+    np.testing.assert_allclose(outputs(found, cut), model(params, x, np), atol=1e-4)
+
+
+def test_the_prefix_is_copied_to_the_host_by_stretches_of_batches(monkeypatch):
+    monkeypatch.setattr(frozen_layers, "default_batch_size", lambda: 2)
+    monkeypatch.setattr(frozen_layers, "_FETCHED_ENTRIES", 8 * 6)
+    found, copies = frozen(network, "classifier/*", params := layers(5, 7, 6, 3)), []
+    monkeypatch.setattr(jax, "device_get", lambda x: copies.append(len(x)) or x)
+    np.testing.assert_allclose(outputs(found, X[:15]), network(params, X[:15], np), atol=1e-4)
+    assert copies == [4, 4]
 
 
 def test_an_adapter_of_nnx_is_drawn_afresh():

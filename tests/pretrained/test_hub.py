@@ -234,6 +234,14 @@ def test_an_adapter_brings_its_head_and_is_not_vouched_for(on_hub, tmp_path):
     np.testing.assert_allclose(pretrained.Backbone(saved)(TEXTS[:3]), adapted, atol=1e-6)
 
 
+def test_an_adapter_says_how_to_install_peft(on_hub, tmp_path, monkeypatch):
+    save_adapter("owner/tiny", tmp_path / "adapter")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    for use in (lambda x: x.module, lambda x: x.labels, lambda x: pretrained.Backbone(x)(TEXTS)):
+        with pytest.raises(InputError, match=r"adapter .* needs peft: pip install .* peft$"):
+            use(pretrained.load(tmp_path / "adapter"))
+
+
 def test_an_adapters_classes_are_those_of_its_last_layer(tiny_models, tmp_path):
     save_adapter(tiny_models("classifier"), tmp_path, "q_lin")
     model = pretrained.load(tmp_path)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from uc_jax.measures.context import Context
     from uc_jax.measures.unlabelled_context import OutputContext
 
-_WIDTHS = np.array([base << power for power in range(28) for base in (16, 24)])
 # Tokens times weights that take about as long as one compilation: on a CPU, and on an accelerator.
 _COMPILATION, _COMPILATION_ON_ACCELERATOR = 2**37, 2**45
 # An entry of a softmax costs about as much as so many weights do.
@@ -70,6 +69,26 @@ def for_any_width(apply_fn: ApplyFn, x: Padded) -> ApplyFn:
         return narrower.wrapping(apply_fn)(params, batch)
 
     return apply
+
+
+def doubled(first: tuple[int, ...], last: int) -> list[int]:
+    """These widths, doubled again and again, up to `last`, which ends the list."""
+    widths = (width << power for power in range(last.bit_length()) for width in first)
+    return [*(width for width in widths if width < last), last]
+
+
+def bucketed(lengths: np.ndarray, widths: list[int], affordable: float) -> np.ndarray:
+    """The width at which each row runs, among the ascending `widths`.
+
+    A width gets its own program only if that saves more than the `affordable` tokens that the model
+    runs on while one compiles.
+    """
+    found, shorter = np.full(len(lengths), widths[-1]), 0
+    for width, wider in itertools.pairwise(widths):
+        waiting = (shorter < lengths) & (lengths <= width)
+        if waiting.sum() * (wider - width) > affordable:
+            found[waiting], shorter = widths[np.searchsorted(widths, lengths[waiting].max())], width
+    return found
 
 
 def outputs_by_length(context: "OutputContext", name: str, x: Padded) -> np.ndarray:
@@ -125,10 +144,11 @@ def _require_causal(context: "Context", x: Padded, tokens: np.ndarray, vocabular
     affordable = _affordable_tokens(context) // (2 * x.width)
     rounds = -(-int(np.clip(affordable, 2, _MOST_CUTS)) // len(x))
     cuts = np.resize(generator.permutation(positions[1:]), (rounds, len(x)))
-    before, given = np.asarray(model.run(_logs, x[:], tokens)), as_given(x, x[:])
+    are_later = positions > ((cuts - 1) % (x.lengths - 1))[..., None]
+    given = as_given(x, x[:])
     ids = given["input_ids"] if isinstance(given, dict) else given
-    for cut in cuts:
-        is_later = positions > ((cut - 1) % (x.lengths - 1))[:, None]
+
+    def with_others(is_later: np.ndarray) -> np.ndarray:
         others = (ids + generator.integers(1, max(vocabulary, 2), ids.shape)) % max(vocabulary, 2)
         changed = np.where(is_later, others, ids).astype(ids.dtype)
         if isinstance(given, dict):
@@ -137,14 +157,16 @@ def _require_causal(context: "Context", x: Padded, tokens: np.ndarray, vocabular
                 # Nor may it know where a document ends.
                 is_hidden = is_later & (generator.random((len(x), 1)) < 0.25)
                 changed["attention_mask"] = np.where(is_hidden, 0, mask).astype(mask.dtype)
-        after = np.asarray(model.run(_logs, Padded.of(changed, x.lengths)[:], tokens))
-        is_same = np.isclose(after, before, rtol=0, atol=_LEAK, equal_nan=True)
-        if not (is_same | is_later[:, :-1]).all():
-            raise InputError(
-                "the model looks ahead: its logits at a position change with later tokens, so its "
-                "loss would be false. next_token needs a causal model, and no masked one such as "
-                "BERT, whose logits at position t are for token t + 1"
-            )
+        return Padded.of(changed, x.lengths)[:]
+
+    trials = (model.run(_logs, z, tokens) for z in (x[:], *map(with_others, are_later)))
+    before, *after = jax.device_get([*paced(trials)])
+    if not (np.isclose(after, before, 0, _LEAK, equal_nan=True) | are_later[..., :-1]).all():
+        raise InputError(
+            "the model looks ahead: its logits at a position change with later tokens, so its "
+            "loss would be false. next_token needs a causal model, and no masked one such as "
+            "BERT, whose logits at position t are for token t + 1"
+        )
 
 
 def _affordable_tokens(context: "OutputContext") -> float:
@@ -160,22 +182,15 @@ def _token_entries(context: "OutputContext") -> float:
 
 def _batches(context: "OutputContext", x: Padded) -> list[Batch]:
     """Each batch's rows and width, from the shortest up. Those of one width have one size."""
-    order = np.argsort(x.lengths, kind="stable")
-    longest = max(int(x.lengths.max()), 2)
-    widths = [*_WIDTHS[longest > _WIDTHS].tolist(), longest]
-    if not context.takes_any_width:
-        widths = [x.width]
-    found, start = [], 0
-    for width, wider in itertools.zip_longest(widths, widths[1:]):
-        end = int(np.searchsorted(x.lengths[order], width, "right"))
-        # A width gets its own program only if that saves more than it costs.
-        if wider and (end - start) * (wider - width) <= _affordable_tokens(context):
-            continue
-        entries = _token_entries(context) * width
+    order, found = np.argsort(x.lengths, kind="stable"), []
+    lengths = np.maximum(x.lengths[order], 2)
+    grid = doubled((16, 24), int(lengths[-1])) if context.takes_any_width else [x.width]
+    widths = bucketed(lengths, grid, _affordable_tokens(context))
+    for width in np.unique(widths).tolist():
+        entries, own = _token_entries(context) * width, order[widths == width]
         most = int(np.clip(_ROOM * batch_entries() // entries, 1, context.batch_size))
-        parts = np.array_split(order[start:end], -(-(end - start) // most))
+        parts = np.array_split(own, -(-len(own) // most))
         found += [(filled(rows, len(parts[0])), width) for rows in parts]
-        start = end
     return found
 
 

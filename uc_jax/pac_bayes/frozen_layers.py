@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError, at_most
-from uc_jax._jax import accelerator_bytes, jit_by_jaxpr, separate_sums, trace_afresh
+from uc_jax._jax import accelerator_bytes, jit_by_jaxpr, paced, separate_sums, trace_afresh
 from uc_jax.data.inputs import Inputs, as_inputs, batches, chunk_size
 from uc_jax.data.several import EXACT, packing_of
 from uc_jax.graph import cuts
 from uc_jax.graph.program import Program, flatten
+from uc_jax.measures.sequences import bucketed, doubled
 from uc_jax.networks.function import (
     ApplyFn,
     batch_entries,
@@ -32,6 +32,8 @@ from uc_jax.pac_bayes.monte_carlo import StageProgress
 
 # The most entries that are kept for all the points: 2 GB, or 16 GB if they are the inputs.
 _KEPT_ENTRIES, _MOST_ENTRIES = 2**29, 2**32
+# So many of them stay on the device between two copies to the host.
+_FETCHED_ENTRIES = 2**25
 # A CPU does about so many multiplications while a program for one more length compiles, and an
 # accelerator so many times more.
 _COMPILATION, _ACCELERATED = 2**36, 64
@@ -52,6 +54,8 @@ class FrozenLayers:
         x: inputs of the form that the model takes.
         points: how many points the prefix is to be kept for. If its values are too large for that,
             the tail starts earlier, and at the worst from the input.
+        longest: gives the longest text's length. With it, a tail that works on every token is for
+            texts that are padded to the least length that cuts none, and not as in `x`.
 
     Attributes:
         params: the trainable weights that the output depends on: a tree for `tail`.
@@ -60,6 +64,7 @@ class FrozenLayers:
         cost: an estimate of the tail's time for a point, in multiplications.
         entries: how many numbers the tail computes for a point.
         tokens: the padded length, if the inputs are tokens with an attention mask, and else 0.
+        lengths: those that it was picked from, if it was.
     """
 
     def __init__(
@@ -69,6 +74,7 @@ class FrozenLayers:
         trainable: Mapping[str, str],
         x: Inputs,
         points: int,
+        longest: Callable[[], int] | None = None,
     ) -> None:
         self._function, self._tree, self._packing = apply_fn, params, packing_of(x)
         self._weights, self._like = named_weights("the model", params), x[:1]
@@ -80,6 +86,9 @@ class FrozenLayers:
         self.tokens = shapes[0][0] if is_text else 0
         self._traced = functools.cache(self._trace)
         self._compiled = functools.cache(self._compile)
+        self.lengths = self._padded_lengths() if longest else []
+        if longest and self.lengths:
+            self.tokens = self.lengths[np.searchsorted(self.lengths[:-1], longest())]
         self._program, self.cut = program, cut = self._traced(self.tokens)
 
         advice = (
@@ -131,75 +140,71 @@ class FrozenLayers:
         _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
         rows, found = np.sort(first), np.empty((len(x), self.cut.width), np.float32)
         lengths, done = self._bucketed(x, rows, np.concatenate(used)[rows]), 0
+
+        def tell(count: int) -> None:
+            nonlocal done
+            done += count
+            if progress:
+                progress("frozen layers", done, len(rows))
+
         for length in np.unique(lengths).tolist():
-            for part, values in self._batches(x, rows[lengths == length], length):
-                found[part], done = values, done + len(part)
-                if progress:
-                    progress("frozen layers", done, len(rows))
+            for part, values in self._stretches(x, rows[lengths == length], length, tell):
+                found[part] = values
         copies = np.flatnonzero(first[inverse] != np.arange(len(x)))
         found[copies] = found[first[inverse[copies]]]
         return found
 
-    def padded_lengths(self) -> list[int]:
+    def _padded_lengths(self) -> list[int]:
         """The lengths to pick from for a tail that works on every token, and else none.
 
         They go up to the model's own length, or the longest that leaves room to keep the prefix.
         """
-        lengths = self._grid(16, 24)
+        lengths = doubled((16, 24), self.tokens)
         try:
             cut_at = {length: self._traced(length)[1] for length in lengths}
         except InputError:
             return []
-        if cuts.cost(cut_at[lengths[0]].tail) == cuts.cost(self.cut.tail):
+        if cuts.cost(cut_at[lengths[0]].tail) == cuts.cost(cut_at[self.tokens].tail):
             return []
         return [x for x in lengths if x <= _NEVER_CUT or not cut_at[x].is_forced]
 
-    def _grid(self, *first: int) -> list[int]:
-        """These lengths, doubled again and again, up to the padded length itself."""
-        doubled = (size << power for power in range(self.tokens.bit_length()) for size in first)
-        return [*(length for length in doubled if length < self.tokens), self.tokens]
-
-    def _batches(self, x: Inputs, rows: np.ndarray, length: int) -> Iterator[tuple[Any, Any]]:
-        """Yields batches of these rows, each with its values when it is padded to this length."""
+    def _stretches(
+        self, x: Inputs, rows: np.ndarray, length: int, tell: Callable[[int], None] = lambda _: None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields runs of these rows, each with its values when it is padded to this length."""
         run, most = self._compiled(length)
         size = min(most, 2 ** (len(rows) - 1).bit_length())
-        parts = np.split(rows, range(size, len(rows), size))
+        step = size * max(_FETCHED_ENTRIES // (size * self.cut.width), 1)
 
-        def shortened(batch: np.ndarray) -> np.ndarray:
-            return batch.reshape(size, -1, self.tokens)[..., :length].reshape(size, -1)
+        def started(part: np.ndarray) -> jax.Array:
+            tell(len(part))
+            batch = filled(x[part], size)
+            if length:
+                batch = batch.reshape(size, -1, self.tokens)[..., :length].reshape(size, -1)
+            return run(batch)
 
-        inputs = (filled(x[part], size) for part in parts)
-        results = map(run, map(shortened, inputs) if length else inputs)
-        # One batch ahead, so that the device works while the next inputs are read.
-        waiting = next(results)
-        for part in parts:
-            values, waiting = waiting, next(results, None)
-            if np.isnan(values := np.asarray(values)[: len(part)]).any():
+        for stretch in np.split(rows, range(step, len(rows), step)):
+            results = paced(map(started, np.split(stretch, range(size, len(stretch), size))))
+            if np.isnan(values := np.concatenate(jax.device_get([*results]))[: len(stretch)]).any():
                 raise InputError(
                     "the frozen layers give a NaN, or a whole number past "
                     f"{EXACT:,}, on these inputs: rescale or renumber them"
                 )
-            yield part, values
+            yield stretch, values
 
     def _tokens_used(self, batch: np.ndarray) -> np.ndarray:
         """Each point's length without its padding on the right."""
-        if not (self._packing and self.tokens):
+        if not (self._packing and self._packing.names and self.tokens):
             return np.zeros(len(batch), int)
-        return self.tokens - (self._packing.unpacked(batch)[_MASK][:, ::-1] != 0).argmax(axis=1)
+        mask = batch.reshape(len(batch), -1, self.tokens)[:, self._packing.names.index(_MASK)]
+        return self.tokens - (mask[:, ::-1] != 0).argmax(axis=1)
 
     def _bucketed(self, x: Inputs, rows: np.ndarray, used: np.ndarray) -> np.ndarray:
         """The length at which each of the rows runs: one of a few, if padding changes nothing."""
-        whole = np.full(len(rows), self.tokens)
-        if not self.tokens:
-            return whole
-        per_token = (cuts.cost(self._program.operations) - self.cost) / self.tokens
-        worth = _COMPILATION * (_ACCELERATED if accelerator_bytes() else 1)
-        grid, lengths, shorter = self._grid(8, 10, 12, 14), whole.copy(), 0
-        for length, longer in itertools.pairwise(grid):
-            waiting = (shorter < used) & (used <= length)
-            if waiting.sum() * (longer - length) * per_token > worth:
-                lengths[waiting], shorter = grid[np.searchsorted(grid, used[waiting].max())], length
-        if not shorter:
+        work = _COMPILATION * (_ACCELERATED if accelerator_bytes() else 1) * self.tokens
+        affordable = work / max(cuts.cost(self._program.operations) - self.cost, 1)
+        lengths = bucketed(used, doubled((8, 10, 12, 14), self.tokens), affordable)
+        if (lengths == (whole := np.full(len(rows), self.tokens))).all():
             return whole
         try:
             shapes = {(*self._traced(n)[1].values.values(),) for n in {*lengths.tolist()}}
@@ -209,8 +214,8 @@ class FrozenLayers:
             return whole
         # A model may ignore its mask, as when it takes the mean over all positions.
         few, least = rows[lengths == lengths.min()], int(lengths.min())
-        _, short = next(self._batches(x, few, least))
-        _, padded = next(self._batches(x, few[:2], self.tokens))
+        _, short = next(self._stretches(x, few[: self._compiled(least)[1]], least))
+        _, padded = next(self._stretches(x, few[:2], self.tokens))
         return lengths if np.allclose(short[:2], padded, 0, 1e-4 * abs(padded).max()) else whole
 
     def _trace(self, length: int) -> tuple[Program, cuts.Cut]:

@@ -23,7 +23,7 @@ from uc_jax.networks.importing import is_torch_module
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.design import Design
 from uc_jax.pac_bayes.given_data import GivenData
-from uc_jax.pac_bayes.trainable import Frozen, freeze, refusal, require_vouched
+from uc_jax.pac_bayes.trainable import Frozen, freeze, refusal
 
 # The side to which the built-in network's images are resized, unless a size is given.
 SIDE = 32
@@ -82,21 +82,19 @@ class GivenModel(NamedTuple):
         max_tokens: int | None,
     ) -> "GivenModel":
         """The same with its weights frozen, but for those that the `patterns` name."""
-        require_vouched(self.model, by_user)
+        x, count = data.with_encoder(self.encoder, built_in=False).sample.x, len(data.train)
 
-        def frozen_for(encoder: Any) -> "GivenModel":
-            x, count = data.with_encoder(encoder, built_in=False).sample.x, len(data.train)
-            frozen = freeze(key, self.model, params, x, patterns, points=count, pretrained=by_user)
-            return self._replace(encoder=encoder, frozen=frozen)
+        def longest() -> int:
+            return max(map(len, self.encoder.tokens(data.train.raw)[0]))
 
-        given: Any = frozen_for(self.encoder)
-        if max_tokens or not self.encoder or not (lengths := given.frozen.layers.padded_lengths()):
-            return given
-        # The tail reads every token, so it gets the least length that cuts no text.
-        longest = max(map(len, self.encoder.tokens(data.train.raw)[0]))
-        length = next((x for x in lengths if x >= longest), lengths[-1])
-        shorter = frozen_for(FullWidth(self.encoder.files, length, None))
-        return shorter._replace(lengths=len(lengths))
+        picks = longest if self.encoder and not max_tokens else None
+        frozen = freeze(
+            key, self.model, params, x, patterns, points=count, pretrained=by_user, longest=picks
+        )
+        if not (lengths := frozen.layers.lengths):
+            return self._replace(frozen=frozen)
+        encoder = FullWidth(self.encoder.files, frozen.layers.tokens, None)
+        return self._replace(encoder=encoder, frozen=frozen, lengths=len(lengths))
 
     def described(self) -> dict[str, Any]:
         """The fields of a `Design` that pin these parts."""

@@ -5,7 +5,7 @@ import difflib
 import fnmatch
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -132,12 +132,6 @@ def refusal(what: str) -> InputError:
     )
 
 
-def require_vouched(model: Any, pretrained: bool) -> None:
-    """Refuses kept weights that nobody can vouch for. `freeze` may still refuse an adapter's."""
-    if not (pretrained or (isinstance(model, HubModel) and (model.base_name or model.is_from_hub))):
-        raise refusal("with trainable, the model's own weights")
-
-
 def freeze(
     key: jax.Array,
     model: Any,
@@ -147,7 +141,7 @@ def freeze(
     *,
     points: int,
     pretrained: bool,
-    statistics: Sequence[str] | None = None,
+    longest: Callable[[], int] | None = None,
 ) -> Frozen:
     """Splits a model into what is frozen and what gets a posterior.
 
@@ -160,18 +154,19 @@ def freeze(
         patterns: from `patterns_of`.
         points: the number of training points.
         pretrained: whether the user vouches that its weights never saw them.
-        statistics: the running statistics, which are always frozen.
+        longest: as for `FrozenLayers`.
     """
     # Weights that are given beside a hub model are not the hub's.
     hub = model if isinstance(model, HubModel) and init_params is None else None
-    require_vouched(hub, pretrained)
+    if not (pretrained or (hub and (hub.base_name or hub.is_from_hub))):
+        raise refusal("with trainable, the model's own weights")
     model = model.module if isinstance(model, HubModel) else model
     apply_fn, params = _function_of(model, init_params, x)
     leaves = weight_leaves(params)
     # A module's arrays are in collections, which are no part of their names.
     names = {path: path.partition("/")[2] if has_weights(model) else path for path in leaves}
     weights = {names[path]: array for path, array in leaves.items()}
-    fixed = {*find_statistics(params, leaves, statistics), *filter(is_optimizer_state, leaves)}
+    fixed = {*find_statistics(params, leaves), *filter(is_optimizer_state, leaves)}
     chosen = _chosen([names[x] for x in leaves if x not in fixed], patterns, model, apply_fn)
 
     generator, is_adapted = host_generator(key), any(map(adapters.is_factor, chosen))
@@ -191,7 +186,7 @@ def freeze(
     weights |= {name: np.asarray(x, weights[name].dtype) for name, x in fresh.items()}
     params = with_weights(params, {path: weights[name] for path, name in names.items()})
     paths = {path: name for path, name in names.items() if name in chosen}
-    layers = FrozenLayers(apply_fn, params, paths, x, points)
+    layers = FrozenLayers(apply_fn, params, paths, x, points, longest)
     if not layers.params:
         raise InputError(f"the outputs do not depend on {describe_statistics(sorted(chosen))}")
     if not source_of(apply_fn):
@@ -202,8 +197,8 @@ def freeze(
     random = [x for x in read if (adapters.original(x) if is_adapted else x) in untrained]
     sizes = [sum(map(np.size, tree.values())) for tree in (layers.params, weights)]
     notes = [
-        "Of the model's {:,} weights, {:,} get a posterior: ".format(*sizes[::-1])
-        + f"{describe_statistics(list(layers.params))}."
+        f"Of the model's {sizes[1]:,} weights, {sizes[0]:,} get a posterior: "
+        f"{describe_statistics(list(layers.params))}."
     ]
     if layers.cut.is_forced:
         advice = ": a lower --max_tokens is much faster" * bool(layers.tokens)
@@ -254,16 +249,15 @@ def _spellings(name: str) -> set[str]:
 
 def _requiring_gradients(names: list[str], model: Any, apply_fn: ApplyFn) -> set[str]:
     source = source_of(apply_fn)
+    advice = f"give patterns of names such as {describe_statistics(names[::-1])}"
     if not (source and (is_torch_module(model) or source.frozen)):
         raise InputError(
-            "trainable=auto follows PyTorch's requires_grad, which this model lacks: give patterns "
-            f"of names such as {describe_statistics(names[::-1])}"
+            f"trainable=auto follows PyTorch's requires_grad, which this model lacks: {advice}"
         )
     # An adapter that was loaded for inference requires no gradient.
     if not (chosen := set(names) - source.frozen or set(filter(adapters.in_adapter, names))):
         raise InputError(
-            "trainable=auto follows requires_grad, and no weight has it: set it, or give patterns "
-            f"of names such as {describe_statistics(names[::-1])}"
+            f"trainable=auto follows requires_grad, and no weight has it: set it, or {advice}"
         )
     return chosen
 

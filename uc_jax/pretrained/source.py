@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import logging
 import re
@@ -14,7 +13,7 @@ from typing import Any
 
 from uc_jax._checks import InputError, first_line
 from uc_jax._extras import require
-from uc_jax._files import digest_of
+from uc_jax._files import digest_of, file_digest
 
 # Stored certificates hold hashes of the files that these patterns match, so none may change.
 TOKENIZER = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
@@ -104,10 +103,9 @@ class Source:
     def _hashes(self, paths: list[Path]) -> dict[str, str]:
         hashes = {}
         for path in paths:
-            with reading(str(path)), path.open("rb") as file:
+            with reading(str(path)):
                 self._hashed_at[path] = path.stat().st_mtime_ns
-                name = path.relative_to(self.folder).as_posix()
-                hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+                hashes[path.relative_to(self.folder).as_posix()] = file_digest(path)
         return dict(sorted(hashes.items()))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from uc_jax._files import atomic_write, default_cache
+from uc_jax.data.formats.arrays import read_npz
 
 MAX_BYTES = 2**33
 
@@ -17,12 +17,7 @@ MAX_BYTES = 2**33
 def read(key: str) -> dict[str, np.ndarray] | None:
     """The arrays kept under `key`, or None if there are none or their checksum fails."""
     with contextlib.suppress(Exception):
-        path = _folder() / f"{key}.npz"
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                return None
-        with np.load(path) as file:
-            arrays = dict(file)
+        arrays = read_npz(path := _folder() / f"{key}.npz")
         with contextlib.suppress(OSError):
             os.utime(path)
         return arrays if arrays.pop("key") == key else None

@@ -4,7 +4,6 @@ Each folder keeps a record of the SHA-256 digests of those files.
 """
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from uc_jax._checks import InputError
-from uc_jax._files import atomic_write
+from uc_jax._files import atomic_write, file_digest
 from uc_jax.storage.outputs import CLAIMS, OUTPUTS, REPORT, report_owner, starts_as
 
 RECORD, LOCK = ".uc_jax.files.json", ".uc_jax.lock"
@@ -30,7 +29,7 @@ def locked(folder: Path) -> filelock.BaseFileLock:
 
 def is_ours(path: Path) -> bool:
     """Whether the file is as the package wrote it."""
-    return path.is_file() and _digest(path) in _record_of(path.parent).get(path.name, ())
+    return path.is_file() and file_digest(path) in _record_of(path.parent).get(path.name, ())
 
 
 def require_replaceable(folder: Path, outputs: list[str]) -> None:
@@ -68,7 +67,7 @@ def register(folder: Path, sources: Mapping[str, Path]) -> None:
     record = _record_of(folder)
     for name, source in sources.items():
         # If the job is killed before the move, the earlier file is still its own.
-        record[name] = [*_require_recorded(folder / name, record), _digest(source)]
+        record[name] = [*_require_recorded(folder / name, record), file_digest(source)]
     with atomic_write(folder / RECORD) as file:
         file.write(json.dumps(record, indent=2).encode())
 
@@ -77,7 +76,11 @@ def _require_recorded(path: Path, record: Mapping[str, list[str]]) -> list[str]:
     """The digest of the package's file at `path`, or nothing if the name is free."""
     if not (path.exists() or path.is_symlink()):
         return []
-    if path.name in record and path.is_file() and (digest := _digest(path)) in record[path.name]:
+    if (
+        path.name in record
+        and path.is_file()
+        and (digest := file_digest(path)) in record[path.name]
+    ):
         return [digest]
     cause = "has changed since uc-jax wrote it" if path.name in record else "is not from uc-jax"
     raise TakenError(f"{path} {cause}, and would be replaced: move it, or choose another folder")
@@ -87,9 +90,4 @@ def _record_of(folder: Path) -> dict[str, list[str]]:
     with contextlib.suppress(OSError, TypeError, ValueError):
         return dict(json.loads((folder / RECORD).read_bytes()))
     found = (path for output in OUTPUTS.values() for path in output.recognised_in(folder))
-    return {path.name: [_digest(path)] for path in found}
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {path.name: [file_digest(path)] for path in found}
