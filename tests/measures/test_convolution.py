@@ -95,6 +95,17 @@ def test_any_convolution_is_its_jacobian_in_every_norm(seed):
     assert convolution._upper(layer.by_group(), axes) >= exact[0]
 
 
+@pytest.mark.parametrize("kept", [0, 2**24], ids=["each frequency", "interpolated"])
+@pytest.mark.parametrize("shape", [(3, 3, 4, 6), (2, 4, 5, 3)])
+def test_the_largest_block_is_that_of_numpys_fourier_transform(shape, kept, monkeypatch):
+    monkeypatch.setattr(convolution, "_KEPT_ENTRIES", kept)
+    kernel, sizes = np.random.default_rng(0).normal(size=shape), (13, 12)
+    axes = [*map(convolution._Frequencies, map(Axis, sizes, shape))]
+    blocks = np.fft.fft2(kernel, sizes, axes=(0, 1))
+    found = convolution._upper(kernel[:, :, None], axes)
+    assert found == pytest.approx(np.linalg.norm(blocks, 2, axis=(2, 3)).max(), rel=1e-9)
+
+
 @pytest.mark.parametrize(("stride", "upsampling"), [(1, 2), (2, 3), (2, 2), (3, 1)])
 def test_on_a_long_axis_the_frequencies_are_tight(stride, upsampling, monkeypatch):
     monkeypatch.setattr(convolution, "_CHEAP", 0)
