@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import matplotlib
+from fontTools import subset
 from matplotlib.figure import Figure
 
 from uc_jax.figures.fitting import fit, freeze_layout
@@ -28,7 +31,7 @@ def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
     pictures = {}
     png, pdf = (None, None) if is_set("savefig.dpi") else (_PNG_DPI, _PDF_DPI)
     # Small text is measured in whole dots, so it is measured as finely as it is saved.
-    with paper_style(), matplotlib.rc_context({"figure.dpi": _PNG_DPI}):
+    with paper_style(), matplotlib.rc_context({"figure.dpi": _PNG_DPI}), _without_layout_tables():
         for name, figure in figures:
             fit(figure)
             # The layout is half the cost of a figure, and is the same for both formats.
@@ -39,6 +42,12 @@ def save_figures(figures: Figures, folder: Path) -> dict[str, Path]:
             with output_file(folder / f"{name}.pdf") as file:
                 figure.savefig(file, format="pdf", dpi=pdf, metadata={"CreationDate": None})
     return pictures
+
+
+def _without_layout_tables() -> AbstractContextManager[Any]:
+    """A PDF places each glyph itself. Cutting down a font's rules for that would be slow."""
+    dropped = [*subset.Options().drop_tables, "GPOS", "GSUB", "GDEF"]
+    return mock.patch.object(subset.Options, "_drop_tables_default", dropped, create=True)
 
 
 def remove_others(pictures: Mapping[str, Path], names: str) -> None:
