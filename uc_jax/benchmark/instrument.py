@@ -42,7 +42,13 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
 @contextlib.contextmanager
 def posing_as_gpu(memory: int) -> Iterator[None]:
     """Makes the package take an accelerator's branches and batch sizes, on the device at hand."""
-    real = _jax.accelerator_bytes
+    real, real_backend = _jax.accelerator_bytes, jax.default_backend
+
+    def backend() -> str:
+        # The compiler's options are still those of the real device.
+        caller = sys._getframe(1)
+        compiles = caller.f_globals is vars(_jax) and caller.f_code.co_name != "as_one_kernel"
+        return real_backend() if compiles else "gpu"
 
     def replace(old: Any, new: Any) -> None:
         for module in [x for name, x in list(sys.modules.items()) if name.startswith("uc_jax")]:
@@ -51,7 +57,7 @@ def posing_as_gpu(memory: int) -> Iterator[None]:
 
     replace(real, posed := lambda: memory)
     try:
-        with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        with mock.patch.object(jax, "default_backend", backend):
             yield
     finally:
         replace(posed, real)
@@ -188,7 +194,8 @@ class Profile(contextlib.ExitStack):
         if all(id(x) in known and known[id(x)]() is x for x in arrays):
             return
         frames = _frames(sys._getframe())
-        if not any(frame.f_code is _jax.paced.__code__ for frame in frames[:4]):
+        caller = next(x for x in frames if not _module(x).startswith(("jax", __name__)))
+        if caller.f_code is not _jax.paced.__code__:
             self.waits[_site(frames)] += 1
             self._thread.known = {id(x): weakref.ref(x) for x in [*jax.live_arrays(), *arrays]}
 
