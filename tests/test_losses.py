@@ -13,7 +13,7 @@ from scipy import special
 from uc_jax import InputError, losses
 from uc_jax.data import Dataset
 from uc_jax.networks.function import Classifier
-from uc_jax.pac_bayes.predictor import indices_of, losses_of
+from uc_jax.pac_bayes.predictor import errors_of
 
 LOGITS = np.float32(list(itertools.product([-1, 0, 1e-30, 2], repeat=3))).repeat(3, axis=0)
 Y = np.arange(len(LOGITS), dtype=np.int32) % 3
@@ -31,8 +31,8 @@ def test_a_single_logit_decides_by_its_sign_and_a_nan_is_an_error():
 
 def test_a_drawn_networks_ties_are_counted_as_it_predicts_them():
     classifier = Classifier(lambda w, x: w * x, np.float32(1), LOGITS)
-    wrong = indices_of(classifier, LOGITS) != Y
-    np.testing.assert_array_equal(losses_of(classifier, Dataset(LOGITS, Y), losses.zero_one), wrong)
+    wrong = [y != list(z).index(max(z)) for z, y in zip(LOGITS, Y, strict=True)]
+    np.testing.assert_array_equal(errors_of(classifier, Dataset(LOGITS, Y)), wrong)
 
 
 GENERATOR = np.random.default_rng(0)

@@ -41,9 +41,16 @@ def test_each_device_computes_its_own_batch(is_traced_before):
 
 
 def test_a_chosen_device_or_mesh_is_kept():
-    assert Spread.over(1) == Spread()
-    assert Spread.over(10**6) == Spread(jax.local_device_count())
+    assert Spread.available() == Spread(jax.local_device_count())
     with jax.default_device(jax.local_devices()[-1]):
-        assert Spread.over(8) == Spread()
+        assert Spread.available() == Spread()
     with jax.set_mesh(jax.make_mesh((1,), ("data",))):
-        assert Spread.over(8) == Spread()
+        assert Spread.available() == Spread()
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_batches_keep_their_order_and_a_lone_one_stays_on_one_device(count):
+    rows = np.arange(3 * count, dtype=np.int32)
+    spread, calls = SPREAD.over(rows.reshape(count, 3))
+    assert spread == (SPREAD if count > 1 else Spread())
+    np.testing.assert_array_equal(np.concatenate([*calls])[: len(rows)], rows)

@@ -44,7 +44,11 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any] | None] = {
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 # The CPU's older code generator, with little optimisation. Later releases may not have it.
-_BRIEF = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+_BRIEF = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 _BRIEF_OPTIONS = {"cpu": _NO_FUSED_SUMS | _BRIEF} if jax.__version_info__ < (0, 11) else {}
 # Whether what is being traced will be compiled with no fused sums. JAX's caches know it.
 _GUARDED = jax.make_user_context(False)
@@ -53,7 +57,7 @@ _GENERATION = jax.make_user_context(None)
 # The compiled programs that `jit_by_jaxpr` keeps. A default report uses fewer than ten.
 _MOST_PROGRAMS = 64
 _LOOKUP = threading.Lock()
-_MOST_WAITING = 4
+_MOST_WAITING, _SLICES = 4, 8
 _COMPILERS = threading.Semaphore(min(os.cpu_count() or 1, 8))
 # The programs that are being compiled ahead, each with its function and a lock for its compiler.
 _PENDING: dict[Any, tuple[Any, threading.Lock]] = {}
@@ -269,6 +273,20 @@ def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
     result = jax.eval_shape(compute)
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, compute, lambda: jnp.zeros_like(result))
+
+
+def reduced(combine: Any, x: jax.Array) -> jax.Array:
+    """Reduces the last axis by `jnp.add`, or by `jnp.maximum` if no entry is negative.
+
+    A CPU would store all of `x` first, and then not vectorise. So a few slices are combined first.
+    """
+    length = x.shape[-1] // _SLICES
+    if length < 32:
+        return combine.reduce(x, -1, initial=0)
+    *slices, rest = jnp.split(x, length * np.arange(1, _SLICES + 1), -1)
+    return combine(
+        *(combine.reduce(z, -1, initial=0) for z in (functools.reduce(combine, slices), rest))
+    )
 
 
 def as_one_kernel(loop: Callable[..., Result], *arguments: Any) -> Result:

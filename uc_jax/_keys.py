@@ -17,6 +17,11 @@ def identity_key(*identity: str | float) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="philox4x32")
 
 
+def child_key(key: jax.Array, purpose: str) -> jax.Array:
+    """An independent key for each purpose. Unlike `jax.random.split`, it compiles nothing."""
+    return identity_key(*np.asarray(jax.random.key_data(key)).tolist(), purpose)
+
+
 def host_generator(key: jax.Array) -> np.random.Generator:
     """A NumPy generator seeded by `key`, for draws of varying size, which JAX would recompile."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))

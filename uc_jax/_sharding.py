@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
@@ -24,29 +25,50 @@ class Spread:
     devices: int = 1
 
     @classmethod
-    def over(cls, batches: int) -> Self:
-        """As many devices as there are batches, unless the caller has chosen where to compute.
+    def available(cls) -> Self:
+        """All local devices, unless the caller has chosen where to compute.
 
         A user does that with a mesh or a default device, and a grid does it for each of its runs.
         """
         is_chosen = jax.config.values["jax_default_device"] is not None
         if is_chosen or not jax.sharding.get_abstract_mesh().empty or not is_outermost():
             return cls()
-        return cls(max(1, min(batches, jax.local_device_count())))
+        return cls(jax.local_device_count())
 
-    def jit(self, function: Callable[..., Result]) -> Callable[..., Result]:
+    def over(self, batches: Iterable[Any]) -> tuple["Spread", Iterator[Any]]:
+        """The devices for these pytrees of equal shapes, and the `rows` of each call.
+
+        The last call is filled up with its last batch. Fewer batches than devices stay on one
+        device, and so do batches that are on one already.
+        """
+        first = list(itertools.islice(batches := iter(batches), self.devices))
+        batches = itertools.chain(first, batches)
+        is_placed = any(isinstance(x, jax.Array) for x in jax.tree.leaves(first))
+        if len(first) < max(self.devices, 2) or is_placed:
+            return Spread(), batches
+
+        def joined(*parts: np.ndarray) -> jax.Array:
+            shape = self.devices * len(parts[0]), *parts[0].shape[1:]
+            placed = jax.device_put([*parts, *parts[-1:] * (self.devices - len(parts))], devices)
+            return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+        sharding, devices = self._sharding("points"), jax.local_devices()[: self.devices]
+        groups = iter(lambda: list(itertools.islice(batches, self.devices)), [])
+        return self, (jax.tree.map(joined, *group) for group in groups)
+
+    def jit(self, function: Callable[..., Result], *, brief: bool = False) -> Callable[..., Result]:
         """`jit_by_jaxpr` for `function(shared, rows)`, of two pytrees.
 
         Each device gets all of `shared`, and its part of the first axis of `rows`. Their results
         are joined along the first axis.
         """
         if self.devices == 1:
-            return jit_by_jaxpr(function)
+            return jit_by_jaxpr(function, brief=brief)
         whole, split = self._sharding(), self._sharding("points")
         specs: Any = {"in_specs": (whole.spec, split.spec), "out_specs": split.spec}
         # A user's loops do not declare which of their values vary between devices.
         mapped = jax.shard_map(function, mesh=whole.mesh, check_vma=False, **specs)
-        return jit_by_jaxpr(mapped, self.shared)
+        return jit_by_jaxpr(mapped, self.shared, brief=brief)
 
     def shared(self, tree: Any) -> Any:
         """The arrays, whole on each device. Place them once, and not in each call."""
@@ -55,6 +77,14 @@ class Spread:
         # CPU devices all read one copy, if it comes from NumPy.
         on_host = jax.default_backend() == "cpu"
         return jax.device_put(jax.tree.map(_on_host, tree) if on_host else tree, self._sharding())
+
+    def like_shared(self, tree: Any) -> Any:
+        """The shapes of `shared(tree)`, for `compile_ahead`. No array is moved, or waited for."""
+        sharding = self._sharding() if self.devices > 1 else None
+        types = jax.tree.map(jax.typeof, tree)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
+        )
 
     def rows(self, tree: Any) -> Any:
         """The arrays, with an equal part of their first axis on each device."""

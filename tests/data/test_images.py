@@ -24,7 +24,9 @@ def test_an_image_has_the_same_features_in_any_company():
 def test_the_separable_wavelets_are_morlets_convolutions():
     x, (down, across) = GENERATOR.random((13, 15), np.float32), np.mgrid[-6:7, -6:7]
     envelope = np.exp(-(down**2 + across**2) / 2 / 0.8**2)
-    for angle, found in zip(np.arange(3) * np.pi / 3, images._moduli(x, 0.8, 2, 3, 1), strict=True):
+    with jax.default_matmul_precision("highest"):
+        moduli = images._moduli(x, 0.8, 2, 6, 1).swapaxes(0, 1)
+    for angle, found in zip(np.arange(6) * np.pi / 6, moduli, strict=True):
         wave = np.exp(2j * (down * np.cos(angle) + across * np.sin(angle)))
         wavelet = envelope * (wave - np.average(wave, weights=envelope)) / envelope.sum()
         np.testing.assert_allclose(found, abs(signal.convolve2d(x, wavelet, "same")), atol=1e-6)
@@ -42,6 +44,7 @@ def test_images_on_the_device_stay_there_and_get_the_same_features():
     x = GENERATOR.random((700, 9, 12, 2), np.float32)
     on_device = jax.device_put(x)
     with jax.transfer_guard_device_to_host("disallow"):
-        features = images.scattering_on_device(on_device)
+        features, few = images.scattering_on_device([on_device, on_device[:3]])
     assert isinstance(features, jax.Array)
     np.testing.assert_array_equal(features, data.scattering_features(x))
+    np.testing.assert_array_equal(few, features[:3])

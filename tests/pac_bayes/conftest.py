@@ -16,9 +16,9 @@ def problem_of(monkeypatch):
 
     def built(*arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(certification, "fit_posterior", stop)
+            patch.setattr(certification, "train_the_best", stop)
             with pytest.raises(BuiltError) as raised:
                 pac_bayes.certify(*arguments, **options)
-        return raised.value.args[0]
+        return raised.value.args[0][0].rotated()
 
     return built

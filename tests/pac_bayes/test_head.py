@@ -8,7 +8,7 @@ from scipy import linalg, optimize, stats
 from uc_jax import pac_bayes, theory
 from uc_jax._jax import jit
 from uc_jax.pac_bayes import head_margins, transforms
-from uc_jax.pac_bayes.head_fit import fit_head
+from uc_jax.pac_bayes.head_fit import HeadFit
 
 
 @pytest.mark.parametrize(("outputs", "bias"), [(1, 0), (4, 1)])
@@ -68,7 +68,8 @@ def test_the_fit_reaches_scipys_least_bound_whatever_the_inputs_size(size):
     least = optimize.minimize(lambda z: bound(z[:2], np.array([[z[2], 0], z[3:]])), [3, 1, 2, 0, 2])
     prior = pac_bayes.Gaussian(np.zeros((2, 1)), np.full(2, 1 / size))
     start = pac_bayes.CorrelatedGaussian(np.zeros((2, 1)), np.eye(2), np.eye(2))
-    found, _ = fit_head(np.float32(size * x), y, prior, start, n, 8.0, lambda *_: None)
+    inputs = np.float32(size * x)
+    found, _ = HeadFit(inputs, y, (2, 1), 2, None)(inputs, prior, start, n, 8.0, lambda *_: None)
     assert bound(found.mean[:, 0], found.factor) == pytest.approx(least.fun, abs=5e-4)
 
 

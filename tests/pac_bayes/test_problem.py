@@ -39,7 +39,7 @@ def built(monkeypatch):
             pac_bayes.certify(KEY, *arguments, **{"x": X} | options)
         return raised.value.args[0]
 
-    monkeypatch.setattr(certification, "_train_the_best", stop)
+    monkeypatch.setattr(certification, "train_the_best", stop)
     return build
 
 

@@ -114,7 +114,8 @@ def test_the_training_loss_is_the_chance_of_an_error(outputs):
     mean, std = (np.float32(GENERATOR.uniform(0.3, 2, (1, outputs))) for _ in range(2))
     logits = GENERATOR.normal(mean, std, (400_000, outputs))
     right = logits[:, 0] > 0 if outputs == 1 else logits.argmax(axis=1) == 1
-    found = log_chance_right(KEY, mean.repeat(DRAWS, 0), std.repeat(DRAWS, 0), np.ones(DRAWS, int))
+    noise, y = GENERATOR.normal(size=DRAWS), np.ones(DRAWS, int)
+    found = log_chance_right(noise, mean.repeat(DRAWS, 0), std.repeat(DRAWS, 0), y)
     assert np.exp(found).mean() == pytest.approx(right.mean(), abs=5e-3)
 
 

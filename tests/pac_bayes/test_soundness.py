@@ -40,7 +40,7 @@ def drawn(seed, problem):
     problem = problem._replace(design=dataclasses.replace(problem.design, seeds=Seeds(seed)))
     prior = pac_bayes.Gaussian(problem.initial, {"w": np.ones_like(problem.initial["w"])})
     candidates = deterministic.candidates_of(problem, prior, prior)
-    draw, _ = selection.select_draw(problem, candidates, problem.settings, 0, lambda *_: None)
+    draw, _ = selection.Selection(problem, candidates)(candidates, 0, lambda *_: None)
     weights, ratio = candidates.network(draw)
     form = InputForm({"": {"shape": problem.points.x.shape[1:], "dtype": "float32"}})
     scored = deterministic.score_networks(problem, candidates, {"drawn": weights}, ratio, form)
@@ -99,7 +99,7 @@ def test_the_better_of_the_drawn_network_and_the_priors_own(posed):
         design = dataclasses.replace(problem.design, seeds=Seeds(seed))
         fresh = problem._replace(points=points, design=design)
         candidates = deterministic.candidates_of(fresh, prior, prior)
-        draw, _ = selection.select_draw(fresh, candidates, settings, 0, lambda *_: None)
+        draw, _ = selection.Selection(fresh, candidates)(candidates, 0, lambda *_: None)
         weights, ratio = candidates.network(draw)
         both = {"drawn": weights, "prior": prior.mean}
         scored = deterministic.score_networks(fresh, candidates, both, ratio, form)

@@ -1,6 +1,7 @@
 """A fixed feature map for small images, after Bruna and Mallat's scattering transform."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
-from uc_jax._jax import jit
+from uc_jax._jax import accelerator_bytes, compile_ahead, jit, paced
 from uc_jax._tracing import host_only
 from uc_jax.data.formats.arrays import MAX_BYTES
 from uc_jax.data.inputs import to_numpy
 
 MIN_SIDE, MAX_SIDE, MAX_CHANNELS = 8, 256, 4
 _CELLS, _FEATURES = 7, 7 * 7 * 33
-_BATCH_PIXELS = 2**16
+# A batch stays in a CPU's cache, and takes a small share of an accelerator's memory.
+_BATCH_PIXELS, _BYTES_FOR_A_PIXEL = 2**16, 2**15
 # Each wavelet's width in pixels, and its frequency in radians per pixel.
 _FINE, _COARSE = (0.8, 2.36), (1.6, 1.18)
 
@@ -59,62 +61,111 @@ def scattering_features(images: np.ndarray) -> np.ndarray:
         >>> scattering_features(np.zeros((2, 28, 28))).shape
         (2, 1617)
     """
-    return np.array(scattering_on_device(images))
+    return np.array(scattering_on_device([images])[0])
 
 
-def scattering_on_device(images: Any) -> jax.Array:
-    """`scattering_features` as a JAX array. It does not wait for the device.
+def scattering_on_device(sets: Sequence[Any]) -> list[jax.Array]:
+    """`scattering_features` of each set of images, as JAX arrays. It does not wait for the device.
 
     Images that are on the device stay there. Batches have one size for each shape of image, so one
     compiled program serves any number of them, and rounds them all alike.
     """
-    images = images if isinstance(images, jax.Array) else to_numpy(images)
-    if not is_image(images.shape[1:]):
-        raise _checks.InputError(
-            f"scattering needs nearly square images of {MIN_SIDE} to {MAX_SIDE} pixels a side, "
-            f"with at most {MAX_CHANNELS} channels, not shape {images.shape[1:]}"
-        )
-    images = images.transpose(0, 2, 3, 1) if _has_channels_first(images.shape[1:]) else images
-    images = images.reshape(*images.shape[:3], -1)
-    shape = len(images), _FEATURES * images.shape[3]
-    _checks.at_most("the features' size in bytes", 4 * math.prod(shape), MAX_BYTES)
-    features = jnp.zeros(shape, jnp.float32)
-    size = max(_BATCH_PIXELS // math.prod(images.shape[1:]), 1)
-    for start in range(0, len(images), size):
-        rows = np.arange(start, start + size, dtype=np.int32)
-        batch = images[rows % len(images)].astype(np.float32)
-        features = _with_rows(features, rows, _scatter(batch))
+    sets = [x if isinstance(x, jax.Array) else to_numpy(x) for x in sets]
+    batch, shapes = _shapes([x.shape for x in sets])
+    features = jax.device_put([np.zeros(x.shape, x.dtype) for x in shapes])
+
+    def scattered(images: Any, start: int) -> jax.Array:
+        images = images[(start + np.arange(batch.shape[0])) % len(images)]
+        images = images.transpose(0, 2, 3, 1) if _has_channels_first(images.shape[1:]) else images
+        return _scatter(images.reshape(batch.shape).astype(np.float32))
+
+    for which, images in enumerate(sets):
+        starts = range(0, len(images), batch.shape[0])
+        for start, values in paced((start, scattered(images, start)) for start in starts):
+            features = _with_rows(features, np.int32([which, start]), values)
     return features
 
 
+def compile_scattering(shapes: Sequence[tuple[int, ...]]) -> list[jax.ShapeDtypeStruct]:
+    """Starts to compile `scattering_on_device` for sets of these shapes, and gives its results'."""
+    batch, features = _shapes(shapes)
+    compile_ahead(_with_rows, features, np.int32([0, 0]), compile_ahead(_scatter, batch))
+    return features
+
+
+def feature_count(shape: tuple[int, ...]) -> int:
+    """The number of scattering features of an image of this shape."""
+    return _FEATURES * _channels_last(shape)[2]
+
+
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not is_image(shape):
+        raise _checks.InputError(
+            f"scattering needs nearly square images of {MIN_SIDE} to {MAX_SIDE} pixels a side, "
+            f"with at most {MAX_CHANNELS} channels, not shape {shape}"
+        )
+    return (*shape[1:], shape[0]) if _has_channels_first(shape) else (*shape, 1)[:3]
+
+
+def _shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+    """Those of a batch of images, and of each set's features."""
+    image = _channels_last(shapes[0][1:])
+    features = [jax.ShapeDtypeStruct((x[0], feature_count(image)), np.float32) for x in shapes]
+    _checks.at_most("the features' size in bytes", 4 * max(x.size for x in features), MAX_BYTES)
+    pixels = max(_BATCH_PIXELS, (accelerator_bytes() or 0) // _BYTES_FOR_A_PIXEL)
+    count = 2 ** (max(pixels // math.prod(image), 1).bit_length() - 1)
+    return jax.ShapeDtypeStruct((count, *image), np.float32), features
+
+
 @jit(donate="features")
-def _with_rows(features: jax.Array, rows: Any, values: jax.Array) -> jax.Array:
-    return features.at[rows].set(values, mode="drop", indices_are_sorted=True, unique_indices=True)
+def _with_rows(features: list[jax.Array], place: Any, values: jax.Array) -> list[jax.Array]:
+    """`place` is the index of a set, and the first of its rows that get the values."""
+    rows = place[1] + jnp.arange(len(values), dtype="int32")
+    return [
+        x.at[jnp.where(place[0] == index, rows, len(x))].set(values, mode="drop")
+        for index, x in enumerate(features)
+    ]
 
 
 @jit()
+@jax.default_matmul_precision("highest")
 def _scatter(images: Any) -> jax.Array:
-    x = jnp.moveaxis(jnp.sign(images) * jnp.sqrt(abs(images)), 3, 1)
+    # Maps have the shape (height, ..., width), in which neither filter needs a transpose.
+    x = (jnp.sign(images) * jnp.sqrt(abs(images))).transpose(1, 3, 0, 2)
     fine = _moduli(x, *_FINE, angles=8, stride=1)
     coarse = _moduli(x, *_COARSE, angles=8, stride=2)
-    second = _moduli(fine[:, :, ::2], *_COARSE, angles=4, stride=2)
+    second = _moduli(fine[:, ::2], *_COARSE, angles=4, stride=2)
     groups = [_pooled(x) / 2, _pooled(fine), _pooled(coarse), _pooled(second)]
     return jnp.concatenate(groups, axis=1) / math.sqrt(3.25)
 
 
 def _moduli(x: jax.Array, width: float, frequency: float, angles: int, stride: int) -> jax.Array:
-    """Moduli of the responses to isotropic Morlet wavelets, applied as separable filters."""
-    sides = x.shape[-2:]
-    blurred = _filtered(x, *(_band(side, width, 0, stride).real for side in sides))
-    responses = []
-    for angle in np.arange(angles) * np.pi / angles:
-        waves = frequency * np.cos(angle), frequency * np.sin(angle)
-        bands = [_band(side, width, wave, stride) for side, wave in zip(sides, waves, strict=True)]
-        # Subtracting this multiple of the blurred image gives the wavelet zero mean.
-        offset = np.complex64(math.prod(band[len(band) // 2].sum() for band in bands))
-        wave = _filtered(x.astype(jnp.complex64), *bands)
-        responses.append(abs(wave - offset * blurred.astype(jnp.complex64)))
-    return jnp.stack(responses, axis=-3)
+    """Moduli of the responses to isotropic Morlet wavelets, with the angles as a new second axis.
+
+    The filters are separable. Those at θ and π - θ are made of the same four real products. The
+    number of `angles` is even.
+    """
+    sides, turns = (x.shape[0], x.shape[-1]), np.arange(angles // 2 + 1) * np.pi / angles
+    down, across = (
+        np.array([_band(side, width, frequency * wave, stride) for wave in waves])
+        for side, waves in zip(sides, (np.cos(turns), np.sin(turns)), strict=True)
+    )
+    # At the angle 0 nothing waves across, and at π/2 nothing waves down.
+    blurred = _filtered(x, down[-1].real, across[0].real)
+    rows = jnp.tensordot(np.float32([down.real, down.imag]).swapaxes(0, 1), x, 1)
+    both = np.float32(np.hstack([across.real, across.imag]).mT)
+    rows = rows.reshape(len(turns), -1, sides[1]) @ both
+    # Past π/2, an angle takes the products of its mirror image, with one wave reversed.
+    turn = np.minimum(np.arange(angles), angles - np.arange(angles))
+    sign = np.where(turn == np.arange(angles), 1, -1)
+    cosines, sines = jnp.split(rows.reshape(len(turns), 2, *blurred.shape[:-1], -1)[turn], 2, -1)
+    # Subtracting this multiple of the blurred image gives the wavelet zero mean.
+    gains = [bands[turn, bands.shape[1] // 2].sum(axis=1) for bands in (down, across)]
+    offset = (gains[0].real + 1j * sign * gains[0].imag) * gains[1]
+    sign, *offset = np.float32([sign, offset.real, offset.imag]).reshape(3, -1, *[1] * x.ndim)
+    real = cosines[:, 0] - sign * sines[:, 1] - offset[0] * blurred[None]
+    imaginary = sines[:, 0] + sign * cosines[:, 1] - offset[1] * blurred[None]
+    return jnp.sqrt(real**2 + imaginary**2).swapaxes(0, 1)
 
 
 def _band(side: int, width: float, frequency: float, stride: int) -> np.ndarray:
@@ -127,8 +178,7 @@ def _band(side: int, width: float, frequency: float, stride: int) -> np.ndarray:
 
 
 def _filtered(x: jax.Array, down: np.ndarray, across: np.ndarray) -> jax.Array:
-    matrices = down.astype(x.dtype), across.astype(x.dtype)
-    return jnp.einsum("ah,bw,...hw->...ab", *matrices, x, precision="highest")
+    return jnp.tensordot(np.float32(down), x, 1) @ np.float32(across.T)
 
 
 def _pooled(x: jax.Array) -> jax.Array:
@@ -139,7 +189,8 @@ def _pooled(x: jax.Array) -> jax.Array:
         weights = np.exp(-2 * offsets**2) * (abs(offsets) < 3)
         return weights / weights.sum(axis=1, keepdims=True)
 
-    means = _filtered(x, *map(cells, x.shape[-2:])).reshape(len(x), -1)
+    means = _filtered(x, cells(x.shape[0]), cells(x.shape[-1]))
+    means = means.transpose(*range(x.ndim - 2, -1, -1), x.ndim - 1).reshape(x.shape[-2], -1)
     roots = jnp.sign(means) * jnp.sqrt(abs(means))
     centred = roots - roots.mean(axis=1, keepdims=True)
     return centred / (jnp.linalg.norm(centred, axis=1, keepdims=True) + 1e-6)

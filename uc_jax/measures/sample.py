@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from uc_jax import _xp as xp
-from uc_jax._jax import accelerator_bytes, float64, jit_by_jaxpr, paced
+from uc_jax._jax import accelerator_bytes, float64, paced
+from uc_jax._sharding import Spread
 from uc_jax.graph.activations import RELU
 from uc_jax.graph.affine import Affine, Array
 from uc_jax.graph.structure import Graph
@@ -95,15 +96,19 @@ def _over_points(function: Callable[..., Any], widest: int, *streams: Iterable[n
     """Joins a function's results for all rows of the streams. `widest` is as in `Graph`."""
     points, entries = _ACCELERATOR_BATCH if accelerator_bytes() else _CPU_BATCH
     size = max(1, min(points, entries // widest))
-    compiled, counts = jit_by_jaxpr(function), []
+    counts = list[int]()
 
-    def run(*batches: np.ndarray) -> Any:
-        counts.append(len(batches[0]))
-        # The streams are read outside, since they give their batches in JAX's current dtype.
-        with float64():
-            return compiled(*(filled(x, size) for x in batches))
+    def batches() -> Iterator[list[np.ndarray]]:
+        for parts in zip(*(_rebatched(x, size) for x in streams), strict=True):
+            counts.append(len(parts[0]))
+            yield [filled(x, size) for x in parts]
 
-    results = jax.device_get([*paced(map(run, *(_rebatched(x, size) for x in streams)))])
+    with float64():
+        spread = Spread.available()
+    # The streams are read outside float64, since they give their batches in JAX's current dtype.
+    spread, calls = spread.over(batches())
+    run = float64()(spread.jit(lambda _, rows: function(*rows)))
+    results = jax.device_get([*paced(run(None, rows) for rows in calls)])
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: sum(counts)], *results)
 
 

@@ -1,6 +1,7 @@
 """A user's `apply_fn` and parameters as a `Model`, which compiles once and runs in batches."""
 
 import copy
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,8 +13,8 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import accelerator_bytes, jit, jit_by_jaxpr, paced, trace_afresh
-from uc_jax._sharding import unsharded
+from uc_jax._jax import accelerator_bytes, paced, trace_afresh
+from uc_jax._sharding import Spread, unsharded
 from uc_jax.losses import Loss
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision, find_logits
@@ -90,6 +91,7 @@ class Model(NamedWeights):
         probe: a batch of inputs. Its length is the batch size, unless the model is too wide for
             that on this device.
         statistics: as for `NamedWeights`.
+        trial: whether to check it by a run on the probe, which the package's own models can skip.
 
     Attributes:
         batch_size: the number of points that run at once.
@@ -104,6 +106,8 @@ class Model(NamedWeights):
         params: Params,
         probe: np.ndarray,
         statistics: Sequence[str] | None = None,
+        *,
+        trial: bool = True,
     ) -> None:
         count = sum(map(np.size, weight_leaves(params).values()))
         _checks.at_most("the number of weights", count, MAX_WEIGHTS)
@@ -112,7 +116,9 @@ class Model(NamedWeights):
         self._batch = jax.ShapeDtypeStruct(probe.shape, jax.typeof(probe).dtype)
         self._jaxprs: dict[Hashable, ClosedJaxpr] = {}
         self._programs: dict[Hashable, Callable[..., Any]] = {}
-        values = [x.aval for step in _computations(self.trace(probe).jaxpr) for x in step.outvars]
+        steps = list(_computations(self.trace(probe).jaxpr))
+        self._has_own_mesh = any("shard" in step.primitive.name for step in steps)
+        values = [x.aval for step in steps for x in step.outvars]
         widest = max([1, *(value.size for value in values)])
         self.point_entries = widest / len(probe)
         self.batch_size = min(len(probe), max(2, len(probe) * batch_entries() // widest))
@@ -120,9 +126,9 @@ class Model(NamedWeights):
         coarsest = max([jnp.finfo("float32"), *types], key=lambda found: float(found.eps))
         self.rounding = coarsest.dtype.name if coarsest.bits < 32 else ""
         self.tolerance = max(1e-3, 16 * float(coarsest.eps))
-        self._examine(probe)
+        self._examine(probe, trial)
 
-    def _examine(self, probe: np.ndarray) -> None:
+    def _examine(self, probe: np.ndarray, trial: bool) -> None:
         """Refuses outputs that are not of the form that a subclass stands for."""
 
     def batched(self, size: int) -> Self:
@@ -164,18 +170,22 @@ class Model(NamedWeights):
             *arguments: pytrees of arrays.
             **static: values that are part of the program, as the model's `batch_size` is.
         """
-        if (key := (program, self.batch_size, *static.items())) not in self._programs:
+        return self._compiled(program, Spread(), **static)(self.weights, arguments)
+
+    def _compiled(self, program: Callable[..., Any], spread: Spread, **static: Hashable) -> Any:
+        """The program as a function of the weights, and of a tuple of its arguments."""
+        if (key := (program, spread, self.batch_size, *static.items())) not in self._programs:
             # It must hold no weights, which would stay in memory for as long as any copy does.
             bare = self.replacing(dict.fromkeys(self.weights))
 
-            def call(weights: dict[str, jax.Array], *arguments: Any) -> Any:
+            def call(weights: dict[str, jax.Array], arguments: tuple[Any, ...]) -> Any:
                 # A custom derivative in the model is traced only now.
                 with jax.default_matmul_precision("highest"):
                     return program(bare.replacing(weights), *arguments, **static)
 
             call.__name__ = getattr(program, "__name__", "program")
-            self._programs[key] = jit_by_jaxpr(call)
-        return self._programs[key](self.weights, *arguments)
+            self._programs[key] = spread.jit(call)
+        return self._programs[key]
 
     def forward(self, x: Any) -> jax.Array:
         """The uncompiled outputs on a batch: of shape (points, ...), and float32 or wider."""
@@ -191,11 +201,11 @@ class Model(NamedWeights):
         return found.ravel()[: len(x)]
 
     def per_point(self, x: Any, read: Callable[..., Any] | None = None, *columns: Any) -> Any:
-        """Runs the model on any number of points, and waits for the device once, at the end.
+        """Runs the model on any number of points, on all devices, and waits once, at the end.
 
         Args:
-            x: the inputs: an array on the host or the device, `Inputs`, or an iterator over
-                batches of `batch_size` points, of which the last may be shorter.
+            x: the inputs: an array, `Inputs`, or an iterator over batches of `batch_size` points,
+                of which the last may be shorter. Batches that are on a device stay there.
             read: a hashable function in JAX, such as a `Loss`. `read(outputs, *columns)` gives a
                 pytree of arrays with a row for each point of a batch. By default, the outputs.
             *columns: arrays with a row for each point, such as the targets.
@@ -204,19 +214,28 @@ class Model(NamedWeights):
             That pytree for all the points, as NumPy arrays.
         """
         size, lengths = self.batch_size, list[int]()
-        if read and read not in self._programs:
-            self._programs[read] = jit_by_jaxpr(read)
+        x, *columns = (np.asarray(z) if isinstance(z, jax.Array) else z for z in (x, *columns))
 
-        def dispatch(batch: Any, start: int) -> Any:
-            outputs = self.run(Model.forward, _window(batch, start, size))
-            beside = [_window(column, len(lengths) * size, size) for column in columns]
-            lengths.append(min(len(batch) - start, size))
-            return self._programs[read](outputs, *beside) if read else outputs
+        def batches() -> Iterator[Any]:
+            for part in x if isinstance(x, Iterator) else [x]:
+                for start in range(0, len(part), size):
+                    batch = part if len(part) == size else filled(part[start : start + size], size)
+                    first = len(lengths) * size
+                    lengths.append(min(len(part) - start, size))
+                    yield batch, [filled(column[first : first + size], size) for column in columns]
 
-        parts = x if isinstance(x, Iterator) else [x]
-        results = paced(dispatch(part, i) for part in parts for i in range(0, len(part), size))
-        found = jax.device_get(list(results))
-        return jax.tree.map(lambda *rows: np.concatenate(rows)[: sum(lengths)], *found)
+        spread, calls = (Spread() if self._has_own_mesh else Spread.available()).over(batches())
+        forward, weights = self._compiled(Model.forward, spread), spread.shared(self.weights)
+        if read and (read, spread) not in self._programs:
+            self._programs[read, spread] = spread.jit(lambda _, rows: read(*rows))
+
+        def dispatch(batch: Any, beside: list[Any]) -> Any:
+            outputs = forward(weights, (batch,))
+            return self._programs[read, spread](None, (outputs, *beside)) if read else outputs
+
+        found = jax.device_get([*paced(itertools.starmap(dispatch, calls))])
+        count = min([sum(lengths), *map(len, columns)])
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *found)
 
     def _jaxpr(self, weights: Sequence[Any], x: Any) -> ClosedJaxpr:
         shapes = [jax.ShapeDtypeStruct(z.shape, jax.typeof(z).dtype) for z in (*weights, x)]
@@ -241,10 +260,11 @@ class CheckedModel(Model):
 
     targets = "values"
 
-    def _examine(self, probe: np.ndarray) -> None:
+    def _examine(self, probe: np.ndarray, trial: bool) -> None:
         probe = probe[: self.batch_size]
         self.outputs = _count_outputs(self.trace(probe), len(probe))
-        self._check(probe, self.logits(probe))
+        if trial:
+            self._check(probe, self.logits(probe))
 
     def check(self, probe: np.ndarray) -> None:
         """Repeats, on these weights, the check that each example's outputs are its own."""
@@ -371,7 +391,7 @@ class LanguageModel(Model):
 
     targets = "tokens"
 
-    def _examine(self, probe: np.ndarray) -> None:
+    def _examine(self, probe: np.ndarray, trial: bool) -> None:
         shapes = [value.shape for value in self.trace(probe).out_avals]
         if len(shapes) != 1 or len(shapes[0]) != 3 or shapes[0][0] != len(probe):
             raise InputError(
@@ -443,18 +463,6 @@ def _traced(apply: Callable[..., Any], weights: Sequence[Any], x: Any) -> Closed
 
 def _retraced(function: Callable[..., Any], like: ClosedJaxpr) -> ClosedJaxpr:
     return jax.make_jaxpr(function)(*like.in_avals)
-
-
-def _window(x: Any, start: int, size: int) -> Any:
-    """`size` rows from `start` on. Past the end they repeat, so that all batches have one shape."""
-    if isinstance(x, jax.Array):
-        return x if (start, size) == (0, len(x)) else _window_on_device(x, start, size)
-    return filled(x[start : start + size], size)
-
-
-@jit("size")
-def _window_on_device(x: jax.Array, start: int, size: int) -> jax.Array:
-    return x[(start + jnp.arange(size)) % len(x)]
 
 
 def _predicted(logits: jax.Array) -> jax.Array:

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from uc_jax.networks.function import with_weights
-from uc_jax.pac_bayes import deterministic, selection
+from uc_jax.pac_bayes import deterministic
 from uc_jax.pac_bayes.certificate import Certificate
 from uc_jax.pac_bayes.draws import Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.given_data import GivenData
 from uc_jax.pac_bayes.input_form import fingerprint_of
 from uc_jax.pac_bayes.loss_fingerprint import fingerprint_of_loss
-from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.posterior_training import TrainedPosterior
 from uc_jax.pac_bayes.predictor import DrawnNetwork
 from uc_jax.pac_bayes.problem import OwnModel, Problem
@@ -22,15 +21,6 @@ from uc_jax.pac_bayes.result import Certified
 from uc_jax.storage.environment import describe_environment
 
 _MOST_PREDICTIONS = 3000
-
-
-def draw_network(
-    problem: Problem, trained: TrainedPosterior, progress: StageProgress
-) -> tuple[Draw, float]:
-    """The best draw from a trained posterior, and a score that rises with its bound."""
-    candidates = deterministic.candidates_of(problem, trained.prior, trained.posterior)
-    nats = sum(deterministic.drawn_charges(problem, candidates).values())
-    return selection.select_draw(problem, candidates, problem.settings, nats, progress)
 
 
 def assemble(

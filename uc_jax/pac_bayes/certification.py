@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
-import numpy as np
 
 from uc_jax import _checks, losses, pretrained
 from uc_jax._checks import InputError
@@ -21,27 +20,20 @@ from uc_jax.losses.loss import Targets
 from uc_jax.losses.targets import refuse_probabilities
 from uc_jax.networks.frameworks import as_function, by_name
 from uc_jax.networks.mlp import Params
-from uc_jax.pac_bayes.assembly import assemble, draw_network
-from uc_jax.pac_bayes.betting import has_kl_bound
-from uc_jax.pac_bayes.certificate import Certificate
+from uc_jax.pac_bayes.assembly import assemble
 from uc_jax.pac_bayes.design import Design, FeatureMap, Seeds, resolve_defaults
-from uc_jax.pac_bayes.draws import Draw
-from uc_jax.pac_bayes.evaluation import evaluate_posterior
 from uc_jax.pac_bayes.fresh import DISCARDED, has_weights, untrained
 from uc_jax.pac_bayes.given_data import check_data
 from uc_jax.pac_bayes.given_model import choose_encoder, column_of, refuse_conflicts
 from uc_jax.pac_bayes.monte_carlo import StageProgress
-from uc_jax.pac_bayes.posterior_training import TrainedPosterior, train_posterior
-from uc_jax.pac_bayes.prior_training import train_prior
-from uc_jax.pac_bayes.problem import OwnModel, Problem, build_problem, features_of
+from uc_jax.pac_bayes.problem import OwnModel, build_problem, features_of
 from uc_jax.pac_bayes.result import Certified
 from uc_jax.pac_bayes.settings import Settings
 from uc_jax.pac_bayes.split import Split
+from uc_jax.pac_bayes.stages import check_step, train_the_best
 from uc_jax.pac_bayes.trainable import patterns_of
 from uc_jax.pac_bayes.transforms import InputTransform
 
-# Of one layer's activations in a training step: 8 GB, and its gradient as much again.
-MAX_STEP_ENTRIES = 2**31
 _TAKEN_FOR_IMAGES = (
     "The inputs were taken for images: --features=none keeps their overall brightness too."
 )
@@ -288,7 +280,7 @@ def certify(
     notes += [_TAKEN_FOR_IMAGES] * (is_guessed and design.features != "none")
     problem = problem._replace(notes=[*notes, *problem.notes])
     problems = [problem, *(problem.with_built_in(other.hidden) for other in designs[1:])]
-    result = assemble(data, *_train_the_best(problems, tell, checkpoints), model)
+    result = assemble(data, *train_the_best(problems, tell, checkpoints), model)
     column = getattr(x, "name", "") if given.encoder else ""
     form = result.form._replace(column=column if isinstance(column, str) else "")
     return dataclasses.replace(result, given_model=given, form=form)
@@ -320,48 +312,6 @@ def _require_a_certificate(loss: Loss, settings: Settings, own_network: Any) -> 
         )
 
 
-def _train_the_best(
-    problems: list[Problem], progress: StageProgress, checkpoints: str | os.PathLike[str] | None
-) -> tuple[Problem, TrainedPosterior, Certificate | None, Draw | None]:
-    """The problem whose posterior trains best, with it, its certificate and its draw."""
-    rotated = [problem.rotated() for problem in problems]
-    posteriors = [
-        fit_posterior(problem, _part_of(progress, index, len(problems)), checkpoints)
-        for index, problem in enumerate(rotated)
-    ]
-    # The choice is paid for, and comes before the Monte Carlo draws.
-    draws, scores = dict[int, Draw](), [x.estimated_bound() for x in posteriors]
-    is_drawn = bool(problems[0].settings.candidates)
-    if is_drawn and not has_kl_bound(problems[0]):
-        # The head's own posterior may gain far more over one diagonal posterior than another.
-        for index, problem in enumerate(problems):
-            draws[index], scores[index] = draw_network(problem, posteriors[index], progress)
-    best = int(np.argmin(scores))
-    (prior, posterior, _), (_, _, key) = posteriors[best], _training_keys(problems[best])
-    found = evaluate_posterior(key, rotated[best], prior, posterior, progress)
-    if is_drawn and not draws:
-        draws[best], _ = draw_network(problems[best], posteriors[best], progress)
-    return problems[best], posteriors[best], found and found.certificate, draws.get(best)
-
-
-def fit_posterior(
-    problem: Problem, progress: StageProgress, checkpoints: str | os.PathLike[str] | None
-) -> TrainedPosterior:
-    """Trains the prior if it is learnt, then the posterior, on a problem that is `rotated`."""
-    settings, folder = problem.settings, Path(checkpoints) if checkpoints else None
-    check_step(settings.batch_size, problem.network.widest)
-    mean = problem.initial
-    for_prior, for_posterior, _ = _training_keys(problem)
-    if settings.prior == "learnt" and problem.start is None:
-        mean = train_prior(for_prior, problem.standardised(), progress, folder)
-    return train_posterior(for_posterior, problem, mean, progress, folder)
-
-
-def check_step(batch_size: int, widest: int) -> None:
-    size = batch_size * widest
-    _checks.at_most("batch_size × the widest layer", size, MAX_STEP_ENTRIES, ": lower either")
-
-
 def _model_of(
     model: Any,
     init_params: Params,
@@ -378,13 +328,3 @@ def _model_of(
     if trained is not None and has_weights(model):
         trained = by_name(params, trained)
     return OwnModel(apply_fn, params, trained)
-
-
-def _training_keys(problem: Problem) -> jax.Array:
-    """The keys of the prior's training, the posterior's, and the Monte Carlo draws."""
-    return jax.random.split(problem.design.seeds.key_for("training"), 3)
-
-
-def _part_of(progress: StageProgress, index: int, count: int) -> StageProgress:
-    """Reports training `index` of `count` as a part of one stage."""
-    return lambda stage, done, total: progress(stage, index * total + done, count * total)

@@ -32,6 +32,10 @@ def load(path: Path, state: Any) -> tuple[Any, list[np.ndarray]]:
     return jax.tree.unflatten(structure, leaves), list(arrays["rows"])
 
 
+def stored_in(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_PREFIX}{'[0-9a-f]' * 32}.npz"))
+
+
 def remove_all(folder: Path) -> None:
-    for path in folder.glob(f"{_PREFIX}{'[0-9a-f]' * 32}.npz"):
+    for path in stored_in(folder):
         path.unlink()

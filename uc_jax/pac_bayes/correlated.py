@@ -54,7 +54,7 @@ def in_float64(function: Any, *arguments: Any) -> Any:
         return jax.tree.map(np.array, function(*jax.tree.map(np.float64, arguments)))
 
 
-@jit()
+@jit(brief=True)
 @jax.default_matmul_precision("highest")
 def draw(gaussian: CorrelatedGaussian, noise: Any) -> tuple[jax.Array, jax.Array]:
     """The draws from this standard normal noise, and ln(dQ/dP) at each."""

@@ -12,7 +12,7 @@ from uc_jax import _checks, losses
 from uc_jax._checks import InputError
 from uc_jax._keys import identity_key
 from uc_jax.bounds.fixed_arrays import require_untrained_features
-from uc_jax.data.images import is_image, scattering_features
+from uc_jax.data.images import feature_count, is_image, scattering_features
 from uc_jax.data.inputs import Inputs
 from uc_jax.data.several import packing_of
 from uc_jax.networks.mlp import MAX_DEPTH, MAX_WIDTH
@@ -171,8 +171,7 @@ def resolve_defaults(
     if scale_inputs is None:
         scale_inputs = built_in and (learnt or name != "scattering")
     if rotate is None:
-        inputs = built_in and math.prod(feature_map(name, features)(x[:1]).shape)
-        rotate = built_in and not learnt and inputs <= MAX_ROTATED
+        rotate = built_in and not learnt and _width(name, features, x) <= MAX_ROTATED
 
     is_table = built_in and not learnt and name != "scattering" and len(shape) == 1
     taken = settings.scaling_points
@@ -228,6 +227,13 @@ def feature_map(name: str, own: Any) -> FeatureMap:
     # A backbone's features are computed from the raw inputs, before any feature map.
     maps = {"scattering": scattering_features, "own": own}
     return np.asarray if name in ("none", "backbone") else maps[name]
+
+
+def _width(name: str, own: Any, x: Inputs) -> int:
+    """The number of a point's features."""
+    if name == "scattering":
+        return feature_count(x.shape[1:])
+    return math.prod(feature_map(name, own)(x[:1]).shape)
 
 
 def _name_of(features: FeatureMap | str | None, default: str) -> str:

@@ -13,12 +13,11 @@ from uc_jax.bounds.chance import diagnose
 from uc_jax.bounds.table import rounded_up
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import Inputs, as_inputs, parts
-from uc_jax.losses import zero_one
 from uc_jax.networks.frameworks import as_function, holds_weights
 from uc_jax.networks.function import ApplyFn, Classifier, filled
 from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.certificate import as_text, claim_of, closing_lines
-from uc_jax.pac_bayes.predictor import BATCH_SIZE, losses_of
+from uc_jax.pac_bayes.predictor import BATCH_SIZE, errors_of
 
 # Of δ, for the drawn network's bound. The rest goes to the disagreement.
 DRAWN_SHARE = 1 / 2
@@ -161,5 +160,5 @@ def compare(
         )
     train, *test = given
     warning = diagnose(classifier, as_inputs("x", train.x), train.y, classes)
-    on_test = losses_of(classifier, test[0], zero_one) if test else None
+    on_test = errors_of(classifier, test[0]) if test else None
     return Comparison(classifier, on_test, unlabelled, warning)

@@ -67,6 +67,7 @@ class Candidates:
         prior: for the inputs before any rotation.
         head: the layer that gets a posterior of its own, if any.
         head_shape: that of its joined matrix.
+        rank: how many of its inputs' axes get a full covariance.
         scale_charge: the nats that the prior's scales cost, where they are not mixed.
         has_random_features: whether body 0 is drawn from the prior, at its usual scales. On a
             small sample, what a body learnt for a diagonal head may not repay its nats under a
@@ -89,6 +90,7 @@ class Candidates:
         inputs, outputs = self.head_shape
         if inputs > transforms.MAX_ROTATED or outputs * min(inputs, _LEAST_AXES) > _MAX_CORRELATED:
             self.head = None
+        self.rank = min(inputs, _MAX_CORRELATED // max(outputs, 1))
         self._body = [name for name in self._shift if name not in (self.head or ())[:2]]
         self._usual = usual_powers(problem, self.prior.mean)
         charge = scales.scale_charge(prior.std, self._usual)
@@ -139,7 +141,7 @@ class Candidates:
 
     def diagonal_head(self, head: Head, x: Any) -> CorrelatedGaussian:
         """The head's trained posterior, made diagonal on the leading axes of its inputs `x`."""
-        inputs, outputs = self.head_shape
+        inputs, _ = self.head_shape
         rotation = self._problem.transform.rotation
         is_rotated = rotation is not None and self._problem.network.is_first(head)
         basis = np.asarray(rotation) if is_rotated else transforms.principal_axes(x)
@@ -149,7 +151,7 @@ class Candidates:
             mean, precision = basis @ mean, spread**-2
         else:
             precision = basis.T**2 @ spread**-2
-        leading = np.arange(inputs)[::-1][: _MAX_CORRELATED // outputs]
+        leading = np.arange(inputs)[::-1][: self.rank]
         factor = np.diag(np.sqrt(precision[leading].T.ravel()))
         return CorrelatedGaussian(mean, basis.take(leading, axis=1), factor)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from uc_jax._keys import child_key
 from uc_jax.bounds.holdout import drawn_limit, hold_out, worst_case
 from uc_jax.losses import Loss, baseline_of, describe, mean_loss
 from uc_jax.pac_bayes import scales
@@ -66,7 +67,7 @@ def evaluate_posterior(
     settings, repeats, loss = problem.settings, problem.findings.bound, problem.loss
     if not has_randomised_bound(loss):
         return None
-    for_bound, for_test, for_holdout = jax.random.split(key, 3)
+    for_bound, for_test, for_holdout = (child_key(key, x) for x in ("bound", "test", "hold-out"))
     learnt, delta = settings.prior == "learnt", settings.delta
     paid, kl = all_charges(problem, prior), kl_divergence(posterior, prior)
     count = functools.partial(errors_by_point, loss=loss, restore=problem.design.targets.restored)

@@ -165,8 +165,7 @@ def _write(result: "Certified", folder: Path) -> None:
         summary["own_network"] = result.own_network._asdict()
     for name, arrays in files.items():
         with atomic_write(folder / f"{name}.npz") as file:
-            # Half of the head's factor is zeros.
-            (np.savez_compressed if name == "head_posterior" else np.savez)(file, **arrays)
+            np.savez(file, **arrays)
     write_table(folder / "history.csv", result.history)
     write_json(folder / SUMMARY, summary)
 

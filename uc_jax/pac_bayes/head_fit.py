@@ -20,7 +20,7 @@ import numpy as np
 from scipy import linalg
 
 from uc_jax import theory
-from uc_jax._jax import jit, jit_by_jaxpr
+from uc_jax._jax import compile_ahead, jit, jit_by_jaxpr
 from uc_jax.pac_bayes import betting, head_margins, scales, smoothing
 from uc_jax.pac_bayes.betting import BettingBound
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
@@ -37,6 +37,8 @@ _SCALE_NATS = 3
 # Most points are far from most rivals. A score beyond the first limit adds no curvature, and one
 # beyond the second has its standard deviation updated only once in so many rounds.
 _FLAT, _FAR, _FAR_EVERY = 4, 6, 5
+# With fewer margins than this, the fit takes less time than its compiling.
+_FEW_MARGINS = 2**15
 # The multiples of a Newton step that the line search tries.
 _STEP_SIZES = np.array([0, 0.1, 0.5, 1, 2, 4], np.float32)
 
@@ -83,76 +85,112 @@ class _Iterate(NamedTuple):
     curvature: Any
 
 
-def fit_head(
-    x: Any,
-    y: np.ndarray,
-    prior: Gaussian,
-    start: CorrelatedGaussian,
-    n: int,
-    overhead: float,
-    progress: StageProgress,
-    bound: BettingBound | None = None,
-) -> tuple[CorrelatedGaussian, float]:
-    """The posterior with the least estimated bound, on the axes of `start`.
+class HeadFit:
+    """The fit of a layer to inputs of one shape. Its programs start to compile at once.
 
     Args:
-        x: the layer's inputs, in float32.
+        x: the shape and type of the layer's inputs, which are float32.
         y: each point's target.
-        prior: over the layer's matrix. Its `std` is a vector, with an entry for each row.
-        start: the posterior to start from, whose `factor` is diagonal.
-        n: the number of points that the bound is for.
-        overhead: the bound's nats besides this posterior's KL and `bound`'s own overhead.
-        progress: is told of each round.
+        shape: that of the layer's matrix: (inputs, outputs).
+        rank: the number of axes that get a full covariance.
         bound: on these points. None is the kl bound on the 0-1 loss.
-
-    Returns:
-        The posterior, and the multiple of the prior's deviations that it was fitted under, which
-        is its unit. That is 1, unless a smoothed loss has a full covariance in every direction.
     """
-    outputs, axes = start.mean.shape[1], start.axes.T.astype(np.float32)
-    labels, classes, smoothed = y, max(outputs, 2), list[Any]()
-    if bound and not bound.counts_errors:
-        has_logits = bound.loss.targets == "classes"
-        basis = linalg.helmert(outputs, full=True) if has_logits else np.eye(outputs)
-        labels, classes = np.zeros(len(y), np.int32), outputs + 1
-        smoothed = [y, np.float32(prior.std[0]), np.float32(basis)]
-    is_label = labels[:, None] == np.arange(classes)
-    zeros = np.zeros(is_label.shape, np.float32)
-    std = np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30))
-    features = head_margins.features_of(x, std, axes)
-    numbers = np.float32(prior.mean.T / prior.std), np.float32(n), np.float32(overhead)
-    objective = jax.device_put(_Objective(x, is_label, features, axes, *numbers, bound, *smoothed))
-    state = _Iterate(np.float32(start.mean.T), np.float32(start.factor) ** 2, zeros + 1, zeros)
-    tiles_of, distance = head_margins.tiler(labels, classes, len(axes)), zeros + np.inf
-    width, is_full = 1.0, len(axes) == len(start.mean)
-    best, least, last = (state.mean, start.factor, width), math.inf, math.inf
-    one_round = jit_by_jaxpr(_round)
-    for done in range(_MAX_ROUNDS):
-        tiles = tiles_of(distance < _FLAT), tiles_of(distance < _FAR if done % _FAR_EVERY else True)
-        damping = np.float32(_DAMPING * (done > 0))
-        state, factor, figures = one_round(objective, state, *tiles, damping)
-        loss, kl, distance, limit, evidence = jax.device_get(figures)
-        if not math.isfinite(loss + kl):
-            break
-        if bound:
-            settled = _SETTLED * (bound.loss.upper - limit)
-        else:
-            limit = float(theory.kl_inverse(min(float(loss), 1), max(float(kl) + overhead, 0) / n))
-            settled = _SETTLED * (limit < 0.99)
-        word, unit = "loss" if smoothed else "error", bound.unit if bound else 1
-        stage = f"last layer: {word} {unit * float(loss):.3f}, bound {unit * float(limit):.3f}"
-        progress(stage, done + 1, _MAX_ROUNDS)
-        if limit <= least:
-            best, least = (state.mean, factor, width), limit
-        if smoothed and is_full and done and (change := _widening(*evidence)) != 1:
-            width *= change
-            objective, state = _widened(objective, state, np.float32(change))
-        elif abs(last - limit) < settled:
-            break
-        last = limit
-    # The factor is stored in float32.
-    mean, factor = (np.asarray(array, np.float32).astype(float) for array in best[:2])
-    return CorrelatedGaussian(mean.T.copy(), start.axes, factor), best[2]
+
+    def __init__(
+        self, x: Any, y: np.ndarray, shape: tuple[int, ...], rank: int, bound: BettingBound | None
+    ) -> None:
+        (inputs, outputs), one = shape, np.float32(1)
+        labels, classes, smoothed = y, max(outputs, 2), list[Any]()
+        if bound and not bound.counts_errors:
+            has_logits = bound.loss.targets == "classes"
+            basis = linalg.helmert(outputs, full=True) if has_logits else np.eye(outputs)
+            labels, classes = np.zeros(len(y), np.int32), outputs + 1
+            smoothed = [y, one, np.float32(basis)]
+        is_label = labels[:, None] == np.arange(classes)
+        self._tiles = head_margins.tiler(labels, classes, rank)
+        self._round = jit_by_jaxpr(_round, brief=is_label.size < _FEW_MARGINS)
+
+        sizes = [
+            (inputs,),
+            (rank, inputs),
+            (outputs, inputs),
+            2 * (outputs * rank,),
+            is_label.shape,
+        ]
+        std, axes, mean, precision, margins = (jax.ShapeDtypeStruct(z, "float32") for z in sizes)
+        features = compile_ahead(head_margins.features_of, x, std, axes)
+        self._like = _Objective(x, is_label, features, axes, mean, one, one, bound, *smoothed)
+        state, tiles = _Iterate(mean, precision, margins, margins), self._tiles(False)
+        compile_ahead(self._round, self._like, state, tiles, tiles, one)
+
+    def __call__(
+        self,
+        x: Any,
+        prior: Gaussian,
+        start: CorrelatedGaussian,
+        n: int,
+        overhead: float,
+        progress: StageProgress,
+    ) -> tuple[CorrelatedGaussian, float]:
+        """The posterior with the least estimated bound, on the axes of `start`.
+
+        Args:
+            x: the layer's inputs.
+            prior: over the layer's matrix. Its `std` is a vector, with an entry for each row.
+            start: the posterior to start from, whose `factor` is diagonal.
+            n: the number of points that the bound is for.
+            overhead: the bound's nats besides this posterior's KL and `bound`'s own overhead.
+            progress: is told of each round.
+
+        Returns:
+            The posterior, and the multiple of the prior's deviations that it was fitted under,
+            which is its unit. That is 1, unless a smoothed loss has a full covariance in every
+            direction.
+        """
+        bound, smoothed, axes = self._like.bound, self._like.y is not None, np.float32(start.axes.T)
+        std = np.float32(np.clip(prior.std / prior.std[0], 1e-30, 1e30))
+        objective = self._like._replace(
+            x=x,
+            features=head_margins.features_of(x, std, axes),
+            axes=axes,
+            prior_mean=np.float32(prior.mean.T / prior.std),
+            n=np.float32(n),
+            overhead=np.float32(overhead),
+            unit=np.float32(prior.std[0]) if smoothed else None,
+        )
+        objective, zeros = jax.device_put(objective), np.zeros(objective.is_label.shape, "float32")
+        precision = np.diag(np.float32(np.diagonal(start.factor) ** 2))
+        state = _Iterate(np.float32(start.mean.T), precision, zeros + 1, zeros)
+        width, is_full, distance = 1.0, len(axes) == len(start.mean), zeros + np.inf
+        best, least, last = (state.mean, start.factor, width), math.inf, math.inf
+        for done in range(_MAX_ROUNDS):
+            near = distance < _FLAT, distance < _FAR if done % _FAR_EVERY else True
+            damping = np.float32(_DAMPING * (done > 0))
+            state, factor, figures = self._round(objective, state, *map(self._tiles, near), damping)
+            loss, kl, distance, limit, evidence = jax.device_get(figures)
+            if not math.isfinite(loss + kl):
+                break
+            if bound:
+                settled = _SETTLED * (bound.loss.upper - limit)
+            else:
+                limit = float(
+                    theory.kl_inverse(min(float(loss), 1), max(float(kl) + overhead, 0) / n)
+                )
+                settled = _SETTLED * (limit < 0.99)
+            word, unit = "loss" if smoothed else "error", bound.unit if bound else 1
+            stage = f"last layer: {word} {unit * float(loss):.3f}, bound {unit * float(limit):.3f}"
+            progress(stage, done + 1, _MAX_ROUNDS)
+            if limit <= least:
+                best, least = (state.mean, factor, width), limit
+            if smoothed and is_full and done and (change := _widening(*evidence)) != 1:
+                width *= change
+                objective, state = _widened(objective, state, np.float32(change))
+            elif abs(last - limit) < settled:
+                break
+            last = limit
+        # The factor is stored in float32.
+        mean, factor = (np.asarray(array, np.float32) for array in best[:2])
+        return CorrelatedGaussian(mean.T.copy(), start.axes, factor), best[2]
 
 
 def _widening(squared_mean: float, determined: float) -> float:
@@ -188,14 +226,14 @@ def _rescaled(
 def _round(
     objective: _Objective, state: _Iterate, curved: Tiles, updated: Tiles, damping: Any
 ) -> tuple[_Iterate, jax.Array, tuple[Any, ...]]:
-    """The next iterate, its Cholesky factor, and figures for `fit_head`."""
+    """The next iterate, its Cholesky factor, and figures for the host."""
     x, is_label, features, axes, prior_mean, n, overhead, bound, _, _, basis = objective
     identity = jnp.eye(len(state.precision), dtype="float32")
     hessian = head_margins.hessian(features, curved, state.curvature, len(state.mean))
     hessian = hessian if basis is None else _turned(hessian, basis.T)
     precision = _toward(state.precision, identity + hessian, damping)
-    factor = jax.lax.linalg.cholesky(precision, symmetrize_input=False)
-    covariance = jax.scipy.linalg.cho_solve((factor, True), identity)
+    factor = _cholesky(precision)
+    covariance = jax.scipy.linalg.cho_solve((factor, True), identity).T
     in_basis = covariance if basis is None else _turned(covariance, basis)
     std = head_margins.updated_stds(state.std, features, updated, in_basis)
     covariance_kl = jnp.sum((jnp.diagonal(covariance) - 1) / 2 + jnp.log(jnp.diagonal(factor)))
@@ -341,12 +379,16 @@ def _error_curvature(scores: jax.Array, slopes: jax.Array) -> tuple[jax.Array, j
     return -slopes * scores, -slopes * jnp.maximum(abs(scores), 1)
 
 
+def _cholesky(symmetric: jax.Array) -> jax.Array:
+    # LAPACK goes by columns, so it is the transpose that needs no copy.
+    return jax.lax.linalg.cholesky(symmetric.T, symmetrize_input=False)
+
+
 def _toward(precision: jax.Array, target: jax.Array, damping: jax.Array) -> jax.Array:
     """A step toward the `target`, which is halved until it about doubles a variance at most."""
 
     def is_too_long(size: jax.Array) -> jax.Array:
-        limit = 0.55 * precision + size * (target - precision)
-        factor = jax.lax.linalg.cholesky(limit, symmetrize_input=False)
+        factor = _cholesky(0.55 * precision + size * (target - precision))
         return (size > 1e-6) & jnp.isnan(factor[-1, -1])
 
     size = jax.lax.while_loop(is_too_long, lambda size: size / 2, damping)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import jit
+from uc_jax._jax import jit, reduced
 
 # The most entries in an array of one step, tiles in a step, and margins in a tile.
 _STEP_ENTRIES, _MAX_TILES, _MAX_TILE = 2**21, 256, 512
@@ -93,10 +93,9 @@ def features_of(x: Any, std: Any, axes: Any) -> Features:
     """The `Features` of the points `x`. `axes` has orthonormal rows."""
     x = x.reshape(len(x), -1)
     bias = std[x.shape[1] :].sum()
-    largest = jnp.maximum(x.max(axis=1, keepdims=True), -x.min(axis=1, keepdims=True))
-    gain = 1 / jnp.maximum(largest, jnp.maximum(bias, 1e-30))
+    gain = 1 / jnp.maximum(reduced(jnp.maximum, abs(x))[:, None], jnp.maximum(bias, 1e-30))
     leading = gain * affine(x, std[None] * axes)
-    lengths = jnp.sum((gain * x) ** 2, axis=1, keepdims=True) + (gain * bias) ** 2
+    lengths = reduced(jnp.add, (gain * x) ** 2)[:, None] + (gain * bias) ** 2
     rest = jnp.maximum(lengths - jnp.sum(leading**2, axis=1, keepdims=True), 0)
     return Features(std, gain, leading, rest)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks, theory
-from uc_jax._jax import jit_by_jaxpr, paced
+from uc_jax._jax import compile_ahead, jit_by_jaxpr, paced
+from uc_jax._sharding import Spread
 from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
 from uc_jax.data.inputs import in_memory
@@ -23,7 +24,7 @@ from uc_jax.pac_bayes.randomised import RandomisedNetwork
 # Is told the stage, and how many of its steps are done out of how many.
 StageProgress = Callable[[str, int, int], None]
 
-_EXPLICIT_ENTRIES = 2**22
+_EXPLICIT_ENTRIES, _USUAL_DRAWS = 2**22, 10**6
 # The host waits for the device about so many times, and adds up in float64. In between, float32
 # counts up to so many errors exactly.
 _WAITS, _MOST_BETWEEN_WAITS = 10, 2**24
@@ -96,42 +97,82 @@ def errors_by_point(
     """Each point's total loss in the fewest whole passes that make `draws` draws, and their number.
 
     Two sets of points share one compiled program, if each is counted with the other `beside` it.
-    `restore` takes a regression's outputs to the target's units.
+    `restore` takes a regression's outputs to the target's units. A batch's noise depends on its
+    place among all the draws, and not on the device that gets it.
     """
-    network, n, sets = network.exact_for(gaussian.std), len(points.y), [points]
+    network, n, spread = network.exact_for(gaussian.std), len(points.y), Spread.available()
+    size, passes, totals = network.batch_size, math.ceil(draws / n), np.zeros(n)
+    run = _program(network, loss, spread)
+    given = spread.shared(_shared(key, gaussian, points, beside))
+
+    def dispatched(start: int, end: int, each: int) -> Iterator[Any]:
+        """Gives each device so many of the draws from `start` to `end`, call after call."""
+        for first in range(start, end, each * spread.devices):
+            firsts = (first + each * device for device in range(spread.devices))
+            parts = [[*_counter(x), x % n, np.clip(end - x, 0, each)] for x in firsts]
+            yield run(given, spread.rows(np.uint32(parts)))
+
+    def counted(start: int, end: int) -> np.ndarray:
+        each = size * -(-(end - start) // (size * spread.devices))
+        ((sums, finite),) = jax.device_get([*dispatched(start, end, each)])
+        _require_finite(finite.all())
+        return sums.sum(axis=0, dtype=float)[:n]
+
+    def evaluated(start: int, end: int) -> np.ndarray:
+        outputs = np.concatenate(jax.device_get([*paced(dispatched(start, end, size))]))
+        _require_finite(np.isfinite(outputs := outputs[: end - start]).all())
+        rows = np.arange(start, end) % n
+        losses = loss.evaluate(restore(outputs.astype(float)), np.asarray(points.y)[rows])
+        return np.bincount(rows, losses, n)
+
+    total, most = counted, _MOST_BETWEEN_WAITS
+    if not _is_counted(loss):
+        total, most = evaluated, max(_EXPLICIT_ENTRIES // network.classifier.outputs, size)
+    stretch = size * min(-(-n * passes // (size * (_WAITS if progress else 1))), most // size)
+    for start in range(0, n * passes, stretch):
+        totals += total(start, end := min(start + stretch, n * passes))
+        if progress:
+            progress("Monte Carlo", end, n * passes)
+    return totals, passes
+
+
+def compile_errors_by_point(
+    key: jax.Array, network: RandomisedNetwork, points: Dataset, loss: Loss, beside: Dataset | None
+) -> None:
+    """Starts to compile `errors_by_point` for these arguments, and any float32 Gaussian."""
+    like = {name: np.zeros(x.shape, np.float32) for name, x in network.classifier.trained.items()}
+    spread = Spread.available()
+    parts = spread.rows(np.zeros((spread.devices, 4), np.uint32))
+    given = spread.like_shared(_shared(key, Gaussian(like, like), points, beside))
+    compile_ahead(_program(network, loss, spread), given, parts)
+
+
+def _is_counted(loss: Loss) -> bool:
+    """Float32 counts errors exactly. Any other loss is checked, and added up, in float64."""
+    return loss.is_zero_one and describe(loss)["built_in"]
+
+
+def _program(network: RandomisedNetwork, loss: Loss, spread: Spread) -> Callable[..., Any]:
+    """A function of `_shared`, and of each device's `_counter`, first row and number of draws."""
+
+    def monte_carlo(shared: Any, parts: jax.Array) -> Any:
+        (key, *given), counter, (first_row, count) = shared, parts[0, :2], jnp.int32(parts[0, 2:])
+        if not _is_counted(loss):
+            return _logits_from(network, key, counter, *given, first_row)[2]
+        found = _sum_losses(network, loss, key, counter, *given, first_row, count)
+        return [x[None] for x in found]
+
+    if (name := ("Monte Carlo", spread, _is_counted(loss) and loss)) not in network.programs:
+        network.programs[name] = spread.jit(monte_carlo, brief=network.is_brief(_USUAL_DRAWS))
+    return network.programs[name]
+
+
+def _shared(key: jax.Array, gaussian: Gaussian, points: Dataset, beside: Dataset | None) -> Any:
+    """What every device reads: the key, the Gaussian, the sets of points, and which to count."""
+    sets = [points]
     if beside and [z.dtype for z in beside] == [z.dtype for z in points]:
         sets = sorted([points, beside], key=lambda each: len(each.y))
-    size, passes, totals = network.batch_size, math.ceil(draws / n), np.zeros(n)
-    given = jax.device_put((gaussian, sets, np.int32(sets[0] is not points)))
-    # Float32 counts errors exactly. Any other loss is checked, and added up, in float64.
-    if loss.is_zero_one and describe(loss)["built_in"]:
-        run, most = jit_by_jaxpr(functools.partial(_sum_losses, network, loss)), _MOST_BETWEEN_WAITS
-
-        def total(start: int, count: int) -> np.ndarray:
-            sums, finite = jax.device_get(
-                run(key, _counter(start), *given, np.int32(start % n), np.int32(count))
-            )
-            _require_finite(finite)
-            return sums[:n]
-    else:
-        draw = jit_by_jaxpr(functools.partial(_logits_from, network))
-        most, y = max(_EXPLICIT_ENTRIES // network.classifier.outputs, size), np.asarray(points.y)
-
-        def total(start: int, count: int) -> np.ndarray:
-            starts = range(start, start + count, size)
-            batches = (draw(key, _counter(x), *given, np.int32(x % n))[2] for x in starts)
-            outputs = np.concatenate(jax.device_get([*paced(batches)]))[:count]
-            _require_finite(np.isfinite(outputs).all())
-            rows = (start + np.arange(count)) % n
-            return np.bincount(rows, loss.evaluate(restore(outputs.astype(float)), y[rows]), n)
-
-    stretch = size * min(-(-n * passes // (size * _WAITS)), most // size)
-    for start in range(0, n * passes, stretch):
-        count = min(stretch, n * passes - start)
-        totals += total(start, count)
-        if progress:
-            progress("Monte Carlo", start + count, n * passes)
-    return totals, passes
+    return key, gaussian, sets, np.int32(sets[0] is not points)
 
 
 def explicit_logits(

@@ -1,6 +1,7 @@
 """The chance that Gaussian logits pick the label, which makes the 0-1 loss differentiable."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +9,17 @@ import jax.numpy as jnp
 _FAR = 6.0
 
 
-def log_chance_right(key: jax.Array, mean: jax.Array, std: jax.Array, y: jax.Array) -> jax.Array:
+def log_chance_right(noise: Any, mean: jax.Array, std: jax.Array, y: jax.Array) -> jax.Array:
     """For (points, outputs) independent normal logits, the logarithm of an unbiased estimate.
 
-    It is exact for two classes. For more, only the label's logit is drawn, as a mirrored pair.
+    It is exact for two classes. For more, only the label's logit is drawn, as a mirrored pair,
+    from each point's standard normal `noise`.
     """
     if mean.shape[1] <= 2:
         lead = mean[:, 0] if mean.shape[1] == 1 else mean[:, 1] - mean[:, 0]
         return log_normal_cdf(jnp.where(y == 1, lead, -lead) / jnp.linalg.norm(std, axis=1))
     own = jax.nn.one_hot(y, mean.shape[1], dtype=bool)
-    noise = jax.random.normal(key, (len(y), 1), jnp.float32).astype(mean.dtype)
+    noise = noise[:, None].astype(mean.dtype)
 
     def given(noise: jax.Array) -> jax.Array:
         drawn = jnp.sum(mean + std * noise, axis=1, where=own, keepdims=True)
@@ -29,7 +31,8 @@ def log_chance_right(key: jax.Array, mean: jax.Array, std: jax.Array, y: jax.Arr
 def log_normal_cdf(z: jax.Array) -> jax.Array:
     """ln Φ(z), with a flatter tail: there the chance is 0 anyway, and float32 loses the slope."""
     inside = jnp.log(jax.lax.erfc(jnp.clip(z, -_FAR, _FAR) * -math.sqrt(0.5)) / 2)
-    beyond = jnp.log1p(jax.nn.relu(-_FAR - z))
+    # With `log1p`, a CPU takes six times as long over the whole.
+    beyond = jnp.log(1 + jax.nn.relu(-_FAR - z))
     return inside - beyond * (_FAR + beyond / 2)
 
 

@@ -8,6 +8,7 @@ The 0-1 loss on independent rows follows the PAC-Bayes-kl bound, and any other a
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from uc_jax.pac_bayes import betting, scales, smoothing
 from uc_jax.pac_bayes.adapters import is_factor
 from uc_jax.pac_bayes.betting import BettingBound, Tally
 from uc_jax.pac_bayes.certificate import PAC_BAYES_SHARE
-from uc_jax.pac_bayes.descent import Batch, descend, divergence, rate_at, zero_moments
+from uc_jax.pac_bayes.descent import Batch, descent, divergence, rate_at, zero_moments
 from uc_jax.pac_bayes.gaussians import Gaussian, kl_divergence
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.objective import log_chance_right, next_slope_ratio
@@ -75,14 +76,13 @@ class _Fixed(NamedTuple):
     bound: BettingBound | None
 
 
-def train_posterior(
-    key: jax.Array,
-    problem: Problem,
-    mean: Weights,
-    progress: StageProgress | None,
-    checkpoints: Path | None,
-) -> TrainedPosterior:
-    """Trains from the prior's `mean`, or from the problem's `start` if it has one."""
+Training = Callable[[StageProgress], TrainedPosterior]
+
+
+def posterior_training(
+    key: jax.Array, problem: Problem, mean: Weights, checkpoints: Path | None
+) -> Training:
+    """Starts to compile a training from the prior's `mean`, or from the problem's `start`."""
     bound, problem = BettingBound.of(problem), problem.standardised()
     network, points, settings = problem.network, problem.points, problem.settings
     learnt = settings.prior == "learnt"
@@ -97,49 +97,36 @@ def train_posterior(
     running = bound.no_tally() if bound else (np.float32(0.5), np.float32(1))
     state = _State(variables, zero_moments(_adam(1.0), variables), running)
 
-    def estimates(figures: np.ndarray) -> tuple[Any, Any, Any]:
-        """The loss, the KL and the bound, from the figures of one stretch or of each."""
+    def estimates(rows: np.ndarray) -> pd.DataFrame:
+        """The step, the loss, the KL and the bound, for each stretch's row."""
         if bound:
-            loss, limit, kl, _ = figures.T
-            return bound.unit * loss, np.maximum(kl, 0), bound.unit * limit
-        error, _, kl, charge = np.maximum(figures, 0).T
-        error = np.minimum(error, 1)
-        return error, kl, theory.kl_inverse(error, (kl + charge + overhead) / n)
+            step, error, limit, kl, _ = rows.T
+            error, kl, limit = bound.unit * error, np.maximum(kl, 0), bound.unit * limit
+        else:
+            step, error, _, kl, charge = np.maximum(rows, 0).T
+            error = np.minimum(error, 1)
+            limit = theory.kl_inverse(error, (kl + charge + overhead) / n)
+        return pd.DataFrame({"step": step.astype(int), "error": error, "kl": kl, "bound": limit})
 
-    def report(done: int, figures: np.ndarray) -> None:
-        if progress:
-            word = "loss" if bound and not bound.counts_errors else "error"
-            stage = "posterior: {} {:.3f}, KL {:.0f}, bound {:.3f}".format(
-                word, *estimates(figures)
-            )
-            progress(stage, done, settings.steps)
-
-    state, rows = descend(
-        *(key, _step, network, fixed, state, points, report, checkpoints),
-        steps=settings.steps,
+    descend = descent(
+        *(key, _step, network, fixed, state, points, checkpoints),
+        steps=(steps := settings.steps),
         batch_size=settings.batch_size,
         units=bound.units if bound else None,
         fingerprint=betting.fingerprint(problem) if bound and checkpoints else None,
     )
-    error, kl, limit = estimates(rows[:, 1:])
-    history = pd.DataFrame(
-        {"step": rows[:, 0].astype(int), "error": error, "kl": kl, "bound": limit}
-    )
+    word = "loss" if bound and not bound.counts_errors else "error"
 
-    found = jax.device_get(state.variables)
-    powers = {x: usual[x] + round(log / scales.LOG_RATIO) for x, log in found.log_scale.items()}
-    if not all(map(scales.fits_float32, powers.values())):
-        raise divergence(settings.steps)
-    std = {name: scales.deviation(power, np.shape(mean[name])) for name, power in powers.items()}
-    with np.errstate(over="ignore"):
-        posterior = Gaussian(
-            {name: np.float32(mean[name] + std[name] * found.shift[name]) for name in std},
-            {name: std[name] * np.exp(found.log_ratio[name]) for name in std},
-        )
-    finite = all(np.isfinite(array).all() for array in jax.tree.leaves(posterior))
-    if not finite or kl_divergence(posterior, Gaussian(mean, std)) == math.inf:
-        raise divergence(settings.steps)
-    return TrainedPosterior(Gaussian(mean, std), posterior, history)
+    def train(progress: StageProgress) -> TrainedPosterior:
+        def report(rows: np.ndarray) -> None:
+            for step, error, kl, limit in estimates(rows).itertuples(index=False):
+                stage = f"posterior: {word} {error:.3f}, KL {kl:.0f}, bound {limit:.3f}"
+                progress(stage, step, steps)
+
+        last, rows = descend(report)
+        return TrainedPosterior(*_gaussians(last.variables, mean, usual, steps), estimates(rows))
+
+    return train
 
 
 def usual_powers(problem: Problem, mean: Weights) -> dict[str, int]:
@@ -164,19 +151,37 @@ def _initial(mean: Weights, usual: Weights, start: Weights | None) -> _Variables
     return jax.tree.map(lambda x: np.asarray(x, np.float32), variables)
 
 
+def _gaussians(
+    found: _Variables, mean: Weights, usual: dict[str, int], steps: int
+) -> tuple[Gaussian, Gaussian]:
+    """The prior and the posterior that training ended at."""
+    powers = {x: usual[x] + round(log / scales.LOG_RATIO) for x, log in found.log_scale.items()}
+    if not all(map(scales.fits_float32, powers.values())):
+        raise divergence(steps)
+    std = {name: scales.deviation(power, np.shape(mean[name])) for name, power in powers.items()}
+    with np.errstate(over="ignore"):
+        posterior = Gaussian(
+            {name: np.float32(mean[name] + std[name] * found.shift[name]) for name in std},
+            {name: std[name] * np.exp(found.log_ratio[name]) for name in std},
+        )
+    finite = all(np.isfinite(array).all() for array in jax.tree.leaves(posterior))
+    if not finite or kl_divergence(posterior, Gaussian(mean, std)) == math.inf:
+        raise divergence(steps)
+    return Gaussian(mean, std), posterior
+
+
 def _step(
     network: RandomisedNetwork,
     fixed: _Fixed,
     state: _State,
-    key: jax.Array,
     batch: Batch,
     share: jax.Array,
 ) -> tuple[_State, list[jax.Array]]:
     # At the prior the bound is infinitely steep in the KL, and the loss may be flat. So the
     # warm-up weighs the KL less, and starts from a loss that has a slope everywhere.
     cold, held = fixed.warm_up * jnp.maximum(1 - share / _WARM, 0), share >= _ROUNDED
-    descent = _betting_gradient if fixed.bound else _kl_gradient
-    gradient, running, figures = descent(network, fixed, state, key, batch, cold)
+    of_bound = _betting_gradient if fixed.bound else _kl_gradient
+    gradient, running, figures = of_bound(network, fixed, state, batch, cold)
     with jax.numpy_dtype_promotion("standard"):
         updates, moments = _adam(fixed.rate * rate_at(share)).update(gradient, state.moments)
     moved = optax.apply_updates(state.variables, updates)
@@ -192,7 +197,6 @@ def _kl_gradient(
     network: RandomisedNetwork,
     fixed: _Fixed,
     state: _State,
-    key: jax.Array,
     batch: Batch,
     cold: jax.Array,
 ) -> tuple[_Variables, Any, list[jax.Array]]:
@@ -201,7 +205,7 @@ def _kl_gradient(
     kl_weight = 1 / jnp.maximum(ratio, 3 * cold) / fixed.n
 
     def objective(variables: _Variables) -> tuple[jax.Array, Any]:
-        log_right = _log_chances(key, network, _posterior(fixed, variables), batch)
+        log_right = _log_chances(network, _posterior(fixed, variables), batch)
         cost, bend = _cost(variables), _bend(cold)
         loss = -jnp.expm1(bend * log_right).mean() / bend
         return loss + kl_weight * cost.sum(), (-jnp.expm1(log_right).mean(), cost)
@@ -216,7 +220,6 @@ def _betting_gradient(
     network: RandomisedNetwork,
     fixed: _Fixed,
     state: _State,
-    key: jax.Array,
     batch: Batch,
     cold: jax.Array,
 ) -> tuple[_Variables, Tally, list[jax.Array]]:
@@ -224,7 +227,6 @@ def _betting_gradient(
     bound, units = fixed.bound, batch.units
     assert bound
     assert units
-    for_outputs, for_noise = jax.random.split(key)
     # In the warm-up a row weighs as if the strata had equal sizes, at their geometric mean.
     n = len(bound.n) * jnp.exp(jnp.log(bound.n).mean())
     warm_weight = cold * n * units.share / len(units.strata)
@@ -232,12 +234,12 @@ def _betting_gradient(
     def objective(variables: _Variables) -> tuple[jax.Array, Any]:
         posterior, cost = _posterior(fixed, variables), _cost(variables)
         if bound.counts_errors:
-            log_right = _log_chances(for_outputs, network, posterior, batch)
-            gains = smoothing.successes(for_noise, log_right, 1)
+            log_right = _log_chances(network, posterior, batch)
+            gains = smoothing.successes(batch.key, log_right, 1)
         else:
-            mean, std = map(jnp.float32, network.last_layer(for_outputs, posterior, batch.x))
+            mean, std = map(jnp.float32, network.last_layer(batch.noise, posterior, batch.x))
             std += bound.scale * (1e-4 if network.last else smoothing.blur(bound.loss.targets))
-            noise = smoothing.mirrored_noise(for_noise, mean.shape, smoothing.PAIRS)
+            noise = smoothing.mirrored_noise(batch.key, mean.shape, smoothing.PAIRS)
             gains = betting.gains_at(bound.loss, smoothing.drawn(mean, std, noise), batch.y)
         tally = bound.tallied(state.running, units, gains[:, :1], 1 - _FRESH)
         bets, limit = bound.bets(tally, jax.lax.stop_gradient(cost.sum()) + fixed.overhead)
@@ -279,11 +281,8 @@ def _cost(variables: _Variables) -> jax.Array:
     return jnp.array([kl, charge])
 
 
-def _log_chances(
-    key: jax.Array, network: RandomisedNetwork, posterior: Gaussian, batch: Batch
-) -> jax.Array:
-    for_layers, for_label = jax.random.split(key)
-    mean, std = network.last_layer(for_layers, posterior, jnp.asarray(batch.x))
+def _log_chances(network: RandomisedNetwork, posterior: Gaussian, batch: Batch) -> jax.Array:
+    mean, std = network.last_layer(batch.noise, posterior, batch.x)
     # Where the last layer's law is not known, noise of size 1 smooths the loss.
     std = std + (1e-12 if network.last else 1.0)
-    return jnp.float32(log_chance_right(for_label, mean, std, jnp.asarray(batch.y)))
+    return jnp.float32(log_chance_right(batch.noise[-len(mean) :], mean, std, batch.y))

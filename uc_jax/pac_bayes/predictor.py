@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -105,7 +104,7 @@ class DrawnNetwork:
         :meta private:
         """
         if loss.function is zero_one.function:
-            return losses_of(self.classifier, points, loss)
+            return errors_of(self.classifier, points)
         return loss.evaluate(self.outputs(points.x), points.y)
 
     def _outputs(self, model: CheckedModel, x: Any) -> np.ndarray:
@@ -151,20 +150,9 @@ def indices_of(classifier: CheckedModel, x: Any) -> np.ndarray:
     return logits_of(classifier, x).argmax(axis=1)
 
 
-def losses_of(classifier: CheckedModel, points: Dataset, loss: Loss) -> np.ndarray:
+def errors_of(classifier: CheckedModel, points: Dataset) -> np.ndarray:
     """Each point's 0-1 loss, with a tie between logits decided as `indices_of` decides it."""
-
-    def read(logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = jnp.pad(logits, [(0, 0), (int(logits.shape[1] == 1), 0)])
-        is_first = jnp.arange(logits.shape[1])[None] == logits.argmax(axis=1, keepdims=True)
-        is_tied = (logits == logits.max(axis=1, keepdims=True)) & ~is_first
-        # The next number below 0 is subnormal, and a CPU would round it back to 0.
-        below = jnp.minimum(jnp.nextafter(logits, -jnp.inf), logits - jnp.finfo(logits.dtype).tiny)
-        return loss(jnp.where(is_tied, below, logits), y), jnp.isfinite(logits).all(axis=1)
-
-    losses, is_finite = classifier.per_point(points.x, read, points.y)
-    _require_finite(is_finite)
-    return losses.astype(np.float64)
+    return (indices_of(classifier, points.x) != np.asarray(points.y)).astype(np.float64)
 
 
 def near_ties(classifier: CheckedModel, x: Any) -> np.ndarray:

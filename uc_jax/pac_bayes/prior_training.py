@@ -12,7 +12,7 @@ import optax
 from uc_jax._checks import InputError
 from uc_jax.losses import Loss, zero_one
 from uc_jax.pac_bayes import betting, smoothing
-from uc_jax.pac_bayes.descent import Batch, descend, rate_at, zero_moments
+from uc_jax.pac_bayes.descent import Batch, descent, rate_at, zero_moments
 from uc_jax.pac_bayes.gaussians import Gaussian
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.problem import Problem
@@ -40,7 +40,7 @@ class _Fixed(NamedTuple):
 
 
 def train_prior(
-    key: jax.Array, problem: Problem, progress: StageProgress | None, checkpoints: Path | None
+    key: jax.Array, problem: Problem, progress: StageProgress, checkpoints: Path | None
 ) -> Weights:
     """The weights after training on the prior's points, each class or group with its due weight."""
     network, settings, loss = problem.network, problem.settings, problem.loss
@@ -55,19 +55,19 @@ def train_prior(
     initial = problem.initial | jax.tree.map(np.zeros_like, origin)
     fixed = _Fixed(settings.prior_learning_rate, np.float32(problem.target_scale), origin)
 
-    def report(done: int, figures: np.ndarray) -> None:
-        if progress:
-            progress(f"prior: loss {figures[0]:.3f}", done, settings.prior_steps)
+    def report(rows: np.ndarray) -> None:
+        progress(f"prior: loss {rows[-1, 1]:.3f}", int(rows[-1, 0]), settings.prior_steps)
 
     state = initial, zero_moments(_adamw(1.0), initial)
-    state, _ = descend(
-        *(key, functools.partial(_step, loss), network, fixed, state, points, report, checkpoints),
+    descend = descent(
+        *(key, functools.partial(_step, loss), network, fixed, state, points, checkpoints),
         steps=settings.prior_steps,
         batch_size=settings.batch_size,
         units=units,
         fingerprint=betting.fingerprint(problem) if checkpoints and loss != zero_one else None,
     )
-    return fixed.weights(jax.device_get(state[0]))
+    state, _ = descend(report)
+    return fixed.weights(state[0])
 
 
 def _step(
@@ -75,7 +75,6 @@ def _step(
     network: RandomisedNetwork,
     fixed: _Fixed,
     state: State,
-    key: jax.Array,
     batch: Batch,
     share: jax.Array,
 ) -> tuple[State, list[jax.Array]]:
@@ -90,13 +89,13 @@ def _step(
         std = {
             name: (0 if name in network.drawn else _NOISE) * abs(x) for name, x in weights.items()
         }
-        outputs, _ = network.last_layer(key, Gaussian(weights, std), jnp.asarray(batch.x))
+        outputs, _ = network.last_layer(batch.noise, Gaussian(weights, std), jnp.asarray(batch.x))
         convex = average(smoothing.convex_loss(loss.targets, outputs, batch.y, fixed.scale))
         if loss.function is zero_one.function:
             return convex, convex
         cold, mean = jnp.maximum(1 - share / _WARM, 0), jnp.float32(outputs)
         blur = jnp.full_like(mean, fixed.scale * smoothing.blur(loss.targets))
-        noise = smoothing.mirrored_noise(jax.random.fold_in(key, 1), mean.shape, smoothing.PAIRS)
+        noise = smoothing.mirrored_noise(batch.key, mean.shape, smoothing.PAIRS)
         gains = betting.gains_at(loss, smoothing.drawn(mean, blur, noise), batch.y)
         gain = average(smoothing.smoothed(gains, mean, blur, noise))
         # Over its standard deviation, the loss has no units.

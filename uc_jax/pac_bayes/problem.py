@@ -14,7 +14,7 @@ from uc_jax._checks import InputError
 from uc_jax._jax import jit
 from uc_jax.bounds.fixed_arrays import require_untrained_model
 from uc_jax.data import Dataset
-from uc_jax.data.images import scattering_on_device
+from uc_jax.data.images import compile_scattering, scattering_on_device
 from uc_jax.data.inputs import in_memory
 from uc_jax.data.labels import encode_labels, find_classes
 from uc_jax.data.several import for_rows
@@ -198,6 +198,10 @@ def build_problem(
                     f"{name} holds a NaN, and features take no missing cells: fill them, or give "
                     "--features=none"
                 )
+    if design.features == "scattering" and not data.encoder:
+        shapes = compile_scattering([part.x.shape for part in given])
+        if design.rotate and rotation is None:
+            transforms.compile_rotation(*shapes)
     # Scaling and rotation round, so equal rows are sought before them.
     findings = guard_points(data, given, split, loss, settings.natural_repeats)
     loss, centre, scale, notes = _fitted_to_targets(loss, data, design, split)
@@ -217,7 +221,8 @@ def build_problem(
         transform, notes = transform._replace(features=frozen.features), notes + frozen.notes
     charges = paid | design.charges() | {"design": settings.design_bits * math.log(2)}
     notes += _notes_on_missing_cells(given[0].x, transform) if design.fills_missing else []
-    example = np.asarray(inputs[0][:8])
+    # The built-in network needs only their shape, so the device goes on with the features.
+    example = np.asarray(inputs[0][:8]) if model else np.zeros((1, *inputs[0].shape[1:]), "f4")
 
     labels, own, known = [part.y for part in given], None, None
     if data.own_network:
@@ -343,7 +348,7 @@ def _transformed(
         transform = transform._replace(indicated=indicated)
         charges |= {"indicators of missing cells": SECOND_PRIOR_NATS} if is_second else {}
     elif design.features == "scattering":
-        inputs = [scattering_on_device(x) for x in inputs]
+        inputs = scattering_on_device(inputs)
     elif transform.features or design.scale_inputs or design.rotate:
         inputs = [transform(x) for x in inputs]
     is_shaped = design.features == "backbone" and not learnt and len(split.prior)
@@ -396,8 +401,10 @@ def _built_in(
     # Stored certificates of the error on independent rows have a prior with no biases.
     biased = loss != zero_one or design.grouped
     params = built_in.initial_params(design, example.shape[1], outputs, biased=biased)
-    network = RandomisedNetwork(built_in.relu_network, params, example, None, design.targets.kind)
-    return params, network
+    kind = design.targets.kind
+    return params, RandomisedNetwork(
+        built_in.relu_network, params, example, None, kind, trial=False
+    )
 
 
 def _constant_head(network: RandomisedNetwork, centre: np.ndarray) -> Weights:

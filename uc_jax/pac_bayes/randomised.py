@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax._checks import InputError
-from uc_jax._jax import unfused
+from uc_jax._jax import reduced, unfused
 from uc_jax.graph.cuts import cost
 from uc_jax.graph.dense import DenseLayer, dense_layers, first_kernel, widest_activation
 from uc_jax.graph.program import Operation, flatten
@@ -25,8 +25,11 @@ from uc_jax.networks.mlp import Params
 from uc_jax.pac_bayes.gaussians import Gaussian
 
 Weights = dict[str, Any]
+_Shapes = dict[Any, tuple[int, ...]]
 
 _BATCH_ENTRIES, _MAX_BATCH = 2**21, 4096
+# An activation takes as long as so many multiplications, and so many of those take about a second.
+_FOR_AN_ENTRY, _BRIEF_ENTRIES = 32, 2**28
 # The squares of an array's deviations stay within float32 if they span no more than this.
 _WIDEST_SPAN = 1e9
 # Noise under the first is lost to float32, and matters to a mean under the second.
@@ -62,6 +65,7 @@ class RandomisedNetwork:
         widest: the size of one example's largest activation.
         cost: an estimate of one example's time, in multiplications.
         batch_size: how many examples to draw for at once.
+        programs: those compiled from it, for any module that calls one more than once.
     """
 
     def __init__(
@@ -71,9 +75,11 @@ class RandomisedNetwork:
         x: Any,
         statistics: Sequence[str] | None = None,
         targets: str = "classes",
+        *,
+        trial: bool = True,
     ) -> None:
         probe = filled(np.asarray(x[:8]), 8)
-        self.classifier = MODEL_FOR[targets](apply_fn, params, probe, statistics)
+        self.classifier = MODEL_FOR[targets](apply_fn, params, probe, statistics, trial=trial)
         weights, trained = self.classifier.weights, self.classifier.trained
         if not trained or any(array.dtype.itemsize < 4 for array in trained.values()):
             raise InputError("the model must have weights, in float32")
@@ -89,6 +95,7 @@ class RandomisedNetwork:
         """The same function with the weights of these names replaced."""
         changed = copy.copy(self)
         changed.classifier = self.classifier.replacing(changes)
+        changed.programs = {}
         return changed
 
     def first_layer(self) -> tuple[str, int] | None:
@@ -127,6 +134,10 @@ class RandomisedNetwork:
 
         return jax.vmap(one)(x)
 
+    def is_brief(self, examples: int) -> bool:
+        """Whether a CPU runs so many examples in less time than it takes to compile for them."""
+        return examples * (self.cost / _FOR_AN_ENTRY + self.widest) < _BRIEF_ENTRIES
+
     def convolves(self) -> bool:
         return any(x.name == "conv_general_dilated" for x in self._program.operations)
 
@@ -151,32 +162,41 @@ class RandomisedNetwork:
 
     def logits(self, key: jax.Array, gaussian: Gaussian, x: jax.Array) -> jax.Array:
         """(points, outputs), with independent weights for each point."""
-        for_weights, for_units = jax.random.split(key)
-        drawn = self._draw(for_weights, gaussian, (len(x),))
+        shapes = self._noise_shapes(with_last=True)
+        size = len(x), sum(math.prod(shape) for part in shapes for shape in part.values())
+        # One generator serves all the arrays, since each one more is compiled anew.
+        noise = unfused(lambda: jax.random.normal(key, size, jnp.float32))
 
-        def one(parts: tuple[Weights, Mapping[int, jax.Array], jax.Array]) -> jax.Array:
-            return self._run(gaussian, *parts)[0]
+        def one(noise: jax.Array, x: jax.Array) -> jax.Array:
+            for_weights, rest = _parted(noise, shapes[0])
+            return self._run(gaussian, for_weights, _parted(rest, shapes[1])[0], x)[0]
 
-        return jax.vmap(one)((drawn, self._noise(for_units, len(x), with_last=True), x))
+        return jax.vmap(one)(noise, x)
 
     def last_layer(
-        self, key: jax.Array, gaussian: Gaussian, x: jax.Array
+        self, noise: jax.Array, gaussian: Gaussian, x: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The logits' means and deviations, given a draw of all but the last layer. For training.
 
-        The points share the explicitly sampled weights, and half of them mirror the others' noise.
-        That saves most of the random numbers, and leaves a mean unbiased. Without a dense last
-        layer, the deviations are 0.
+        The draw takes the first `noise_size` numbers of the standard normal `noise`. The points
+        share the explicitly sampled weights, and half of them mirror the others' noise, which
+        leaves a mean unbiased. Without a dense last layer, the deviations are 0.
         """
-        for_weights, for_units = jax.random.split(key)
-        drawn = self._draw(for_weights, gaussian, ())
-        half = self._noise(for_units, -(-len(x) // 2), with_last=False)
-        noise = jax.tree.map(lambda z: jnp.concatenate([z, -z])[: len(x)], half)
-        return jax.vmap(lambda noise, x: self._run(gaussian, drawn, noise, x))(noise, x)
+        shapes, half = self._noise_shapes(with_last=False), -(-len(x) // 2)
+        for_weights, rest = _parted(noise, shapes[0])
+        halves, _ = _parted(rest, {name: (half, *shape) for name, shape in shapes[1].items()})
+        for_units = jax.tree.map(lambda z: jnp.concatenate([z, -z])[: len(x)], halves)
+        return jax.vmap(functools.partial(self._run, gaussian, for_weights))(for_units, x)
+
+    def noise_size(self, points: int) -> int:
+        """How many numbers `last_layer` takes for so many points."""
+        weights, units = (sum(map(math.prod, x.values())) for x in self._noise_shapes(False))
+        return weights + units * -(-points // 2)
 
     def _draw_locally(self, layers: Iterable[DenseLayer]) -> None:
         trained = self.classifier.trained
         self._layers = {layer.product: layer for layer in layers}
+        self.programs: dict[Any, Any] = {}
         local = {name for layer in self._layers.values() for name in self._weights_of(layer)}
         self.drawn = [name for name in trained if name not in local]
         self.last = [
@@ -199,21 +219,19 @@ class RandomisedNetwork:
     def _weights_of(self, layer: DenseLayer) -> list[str]:
         return [self._names[index] for index in (layer.kernel, layer.bias) if index is not None]
 
-    def _draw(self, key: jax.Array, gaussian: Gaussian, lead: tuple[int, ...]) -> Weights:
-        shapes = {name: gaussian.mean[name].shape for name in self.drawn}
-        return {
-            name: jax.lax.broadcast(gaussian.mean[name], lead)
-            + jax.lax.broadcast(gaussian.std[name], lead) * noise.astype(gaussian.std[name].dtype)
-            for name, noise in _normals(key, lead, shapes).items()
-        }
-
-    def _noise(self, key: jax.Array, points: int, *, with_last: bool) -> dict[int, jax.Array]:
+    def _noise_shapes(self, with_last: bool) -> tuple[_Shapes, _Shapes]:
+        """One draw's: of the explicitly sampled weights, and of each dense layer's units."""
         layers = (layer for layer in self._layers.values() if with_last or not layer.is_last)
-        return _normals(key, (points,), {layer.product: (layer.units,) for layer in layers})
+        weights = {name: self.classifier.weights[name].shape for name in self.drawn}
+        return weights, {layer.product: (layer.units,) for layer in layers}
 
     def _run(
-        self, gaussian: Gaussian, drawn: Weights, noise: Mapping[int, jax.Array], x: jax.Array
+        self, gaussian: Gaussian, for_weights: Weights, noise: Mapping[int, jax.Array], x: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
+        drawn = {
+            name: gaussian.mean[name] + gaussian.std[name] * z.astype(gaussian.std[name].dtype)
+            for name, z in for_weights.items()
+        }
         values = self._arguments(gaussian.mean | drawn, x)
         left = jnp.zeros(self.classifier.outputs)
         for operation in self._program.operations:
@@ -272,7 +290,7 @@ def _deviation(
 
 def _power_of_two(array: jax.Array) -> jax.Array:
     """The largest one that is at most the array's largest size, or 0."""
-    largest = jax.lax.stop_gradient(abs(array).max())
+    largest = reduced(jnp.maximum, abs(jax.lax.stop_gradient(array)).ravel())
     # Clears the mantissa. From jax 0.12, a program with `frexp` could not be shared between calls.
     bits, digits = largest.view(f"int{8 * largest.dtype.itemsize}"), jnp.finfo(largest.dtype).nmant
     power = (bits >> digits << digits).view(largest.dtype)
@@ -284,15 +302,9 @@ def _or_one(value: jax.Array) -> jax.Array:
     return jnp.where(value == 0, 1, value)
 
 
-def _normals(
-    key: jax.Array, lead: tuple[int, ...], shapes: Mapping[Any, tuple[int, ...]]
-) -> dict[Any, jax.Array]:
-    """One generator serves all the arrays, since each one more is compiled anew."""
-    if not shapes:
-        return {}
-    ends = np.cumsum([0, *map(math.prod, shapes.values())])
-    noise = unfused(lambda: jax.random.normal(key, (*lead, ends[-1]), jnp.float32))
-    return {
-        name: noise[..., start:end].reshape(*lead, *shape)
-        for (name, shape), start, end in zip(shapes.items(), ends, ends[1:], strict=False)
-    }
+def _parted(noise: jax.Array, shapes: _Shapes) -> tuple[dict[Any, jax.Array], jax.Array]:
+    """Arrays of these shapes from the start of a vector, and the rest of it."""
+    parts = {}
+    for name, shape in shapes.items():
+        parts[name], noise = noise[: math.prod(shape)].reshape(shape), noise[math.prod(shape) :]
+    return parts, noise

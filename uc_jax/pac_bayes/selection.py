@@ -13,123 +13,143 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from uc_jax import theory
-from uc_jax._jax import jit_by_jaxpr
+from uc_jax._jax import compile_ahead, float64, jit_by_jaxpr
 from uc_jax.losses import Loss
 from uc_jax.pac_bayes import correlated
 from uc_jax.pac_bayes.betting import BettingBound, gains_of
 from uc_jax.pac_bayes.correlated import CorrelatedGaussian
 from uc_jax.pac_bayes.draws import Candidates, Draw
 from uc_jax.pac_bayes.gaussians import Gaussian
-from uc_jax.pac_bayes.head_fit import fit_head
+from uc_jax.pac_bayes.head_fit import HeadFit
 from uc_jax.pac_bayes.head_margins import affine
 from uc_jax.pac_bayes.monte_carlo import StageProgress
 from uc_jax.pac_bayes.problem import Problem
-from uc_jax.pac_bayes.randomised import RandomisedNetwork, Weights
-from uc_jax.pac_bayes.settings import Settings
+from uc_jax.pac_bayes.randomised import Head, RandomisedNetwork, Weights
 
 # Candidates are scored on as many points as keep the head's inputs and outputs within these sizes.
 _INPUT_ENTRIES, _OUTPUT_ENTRIES = 2**27, 2**22
+# The most outputs of heads at once, and of all heads if scoring is to take less than its compiling.
+_SCORED_ENTRIES, _FEW_OUTPUTS = 2**24, 2**25
 
 
-def select_draw(
-    problem: Problem,
-    candidates: Candidates,
-    settings: Settings,
-    charges: float,
-    progress: StageProgress,
-) -> tuple[Draw, float]:
-    """The candidate with the least bound, given the nats of all its `charges`, and its score.
+class Selection:
+    """The choice among a problem's candidates. Its programs start to compile at once.
 
-    The score is that bound up to a constant, so it ranks the draws of several architectures.
+    Args:
+        problem: with the points as they are before any rotation.
+        like: the candidates of any posterior, for their shapes and their number.
     """
-    standardised = problem.standardised()
-    network, head = problem.network, candidates.head
-    points, loss = standardised.points, standardised.loss
-    n = problem.findings.bound.units
-    bodies, heads = candidates.counts(settings.candidates)
-    x, y = jax.device_put(points.x), np.asarray(points.y)
-    rows = _batches_of_rows(len(y), network.batch_size, candidates)
-    bound = BettingBound.of(problem, rows.ravel())
-    constant = 1 if bound else 2 * math.sqrt(n) / settings.delta
-    overhead = charges + math.log(bodies * heads * constant)
-    run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)))
 
-    body, first = 0, int(candidates.has_random_features)
-    if bodies > 1 or not head:
-        losses, ratios = [], np.zeros(bodies - first)
-        for index in range(first, bodies):
-            values, ratios[index - first] = candidates.body(index)
-            losses.append(run(candidates.weights(values), x, y, rows)[0])
-            progress("drawing networks", index + 1, bodies)
-        head_nats = np.sum(head.joined(values) ** 2) / 2 if head else 0
-        nats = ratios + head_nats + overhead
-        if bound:
-            limits = jit_by_jaxpr(_betting_limits)(bound, jnp.stack(losses, 1), np.float32(nats))
-            body, least = _least(np.asarray(limits))
-        else:
-            body, least = _least_kl_bound(np.mean(jax.device_get(losses), axis=1), nats, n)
-        body += first
-    if not head:
-        return Draw(body, 0, None), least
-
-    # The head of a linear model takes the points themselves, and needs no copy of them.
-    if is_linear := network.is_first(head) and x.dtype == np.float32 and rows.size >= len(y):
-        bound = BettingBound.of(problem)
-
-    def with_head(body: int) -> tuple[Draw, float]:
-        values, ratio = candidates.body(body)
+    def __init__(self, problem: Problem, like: Candidates) -> None:
+        standardised, network, head = problem.standardised(), problem.network, like.head
+        points, loss, self._problem = standardised.points, standardised.loss, problem
+        self._bodies, self._heads = like.counts(problem.settings.candidates)
+        x, y = jax.device_put(points.x), np.asarray(points.y)
+        rows = _batches_of_rows(len(y), network.batch_size, like)
+        self._bound = self._head_bound = BettingBound.of(problem, rows.ravel())
+        brief = network.is_brief(self._bodies * rows.size)
+        run = jit_by_jaxpr(functools.partial(_run_body, network, loss, bool(head)), brief=brief)
+        self._run, self._x = lambda weights: run(weights, x, y, rows), x
+        # The head of a linear model takes the points themselves, and needs no copy of them.
+        is_whole = x.dtype == np.float32 and rows.size >= len(y)
+        self._is_linear = bool(head and network.is_first(head) and is_whole)
         inputs, targets = x, y
-        if not is_linear:
-            inputs, targets = run(candidates.weights(values), x, y, rows)[1], y[rows.ravel()]
-        given = loss, bound, n, overhead + ratio
-        return _select_head(candidates, body, heads, inputs, targets, *given, progress)
+        if self._bodies > 1 or not self._is_linear:
+            _, features = compile_ahead(run, problem.initial, x, y, rows)
+        if self._is_linear:
+            self._head_bound = BettingBound.of(problem)
+        else:
+            inputs, targets = features, y[rows.ravel()]
+        if head:
+            self._fit = HeadFit(inputs, targets, like.head_shape, like.rank, self._head_bound)
+            self._prepare_scoring(loss, inputs, targets, like)
 
-    kept = [body, 0] if candidates.has_random_features else [body]
-    return min(map(with_head, kept), key=lambda scored: scored[1])
+    def _prepare_scoring(self, loss: Loss, x: Any, y: np.ndarray, like: Candidates) -> None:
+        inputs, outputs = shape = like.head_shape
+        most = _SCORED_ENTRIES // (max(len(y), inputs) * outputs)
+        self._parts = _in_batches(np.arange(self._heads), most)
+        if self._head_bound:
+            # Head 0 leads each batch, so that all are scored at the same bets.
+            self._parts = np.pad(self._parts, [(0, 0), (1, 0)])
+        brief = self._heads * len(y) * outputs < _FEW_OUTPUTS
+        self._score = jit_by_jaxpr(functools.partial(_score_heads, loss), brief=brief)
+        self._targets = jax.device_put((y, self._head_bound))
 
+        def shapes(dtype: type) -> tuple[Any, ...]:
+            sizes = shape, (inputs, like.rank), 2 * (like.rank * outputs,), (inputs,)
+            *posterior, std = (jax.ShapeDtypeStruct(size, dtype) for size in sizes)
+            return Gaussian(posterior[0], std), CorrelatedGaussian(*posterior)
 
-def _select_head(
-    candidates: Candidates,
-    body: int,
-    heads: int,
-    x: Any,
-    y: np.ndarray,
-    loss: Loss,
-    bound: BettingBound | None,
-    n: int,
-    overhead: float,
-    progress: StageProgress,
-) -> tuple[Draw, float]:
-    """Fits a head to a body's outputs `x`, and picks the best of so many `heads` drawn from it."""
-    head = candidates.head
-    assert head
-    prior = Gaussian(head.joined(candidates.prior.mean), head.joined(candidates.prior.std)[:, 0])
-    start = candidates.diagonal_head(head, x)
-    # LAPACK's threads would spin against XLA's.
-    with threadpool_limits(1):
-        fitted, width = fit_head(x, y, prior, start, n, overhead, progress, bound)
+        noise = jax.ShapeDtypeStruct((self._parts.shape[1], *shape), np.float32)
+        compile_ahead(self._score, *shapes(np.float32), x, *self._targets, np.float32(0), noise)
+        with float64():
+            compile_ahead(correlated.draw, shapes(np.float64)[1], np.zeros((1, *shape)))
 
-    # It is kept in units of the trained prior, and scored in its own.
-    arrays = (np.float32(x).astype(float) for x in (fitted.mean * width, fitted.factor / width))
-    posterior = fitted._replace(**dict(zip(("mean", "factor"), arrays, strict=True)))
-    prior = prior._replace(std=width * prior.std)
+    def __call__(
+        self, candidates: Candidates, charges: float, progress: StageProgress
+    ) -> tuple[Draw, float]:
+        """The candidate with the least bound, given the nats of all its `charges`, and its score.
 
-    score = jit_by_jaxpr(functools.partial(_score_heads, loss))
-    given = *jax.device_put(jax.tree.map(np.float32, (prior, fitted))), x, jax.device_put(y)
-    most = _OUTPUT_ENTRIES // (max(len(y), len(prior.mean)) * prior.mean.shape[1])
-    noise = candidates.head_noise(posterior, body)
-    parts = _in_batches(np.arange(heads), most)
-    if bound:
-        # Head 0 leads each batch, so that all are scored at the same bets.
-        given, parts = (*given, jax.device_put(bound)), np.pad(parts, [(0, 0), (1, 0)])
-    else:
-        given = *given, None
-    # Each batch's noise is made while the device scores the one before.
-    nats = np.float32(overhead + candidates.head_charge(width))
-    scored = [score(*given, nats, np.float32(noise(part))) for part in parts]
-    scores, ratios = np.hstack(jax.device_get(scored)).astype(float)
-    best, least = _least(scores) if bound else _least_kl_bound(scores, ratios + overhead, n)
-    return Draw(body, int(parts.flat[best]), posterior), least
+        The score is that bound up to a constant, so it ranks the draws of several architectures.
+        """
+        head, bound, bodies = candidates.head, self._bound, self._bodies
+        n = self._problem.findings.bound.units
+        constant = 1 if bound else 2 * math.sqrt(n) / self._problem.settings.delta
+        overhead = charges + math.log(bodies * self._heads * constant)
+
+        body, first = 0, int(candidates.has_random_features)
+        if bodies > 1 or not head:
+            losses, ratios = [], np.zeros(bodies - first)
+            for index in range(first, bodies):
+                values, ratios[index - first] = candidates.body(index)
+                losses.append(self._run(candidates.weights(values))[0])
+                progress("drawing networks", index + 1, bodies)
+            head_nats = np.sum(head.joined(values) ** 2) / 2 if head else 0
+            nats, found = ratios + head_nats + overhead, np.stack(jax.device_get(losses), 1)
+            if bound:
+                limits = jit_by_jaxpr(_betting_limits, brief=True)(bound, found, np.float32(nats))
+                body, least = _least(np.asarray(limits))
+            else:
+                body, least = _least_kl_bound(found.mean(axis=0), nats, n)
+            body += first
+        if not head:
+            return Draw(body, 0, None), least
+        kept = [body, 0] if candidates.has_random_features else [body]
+        scored = (self._with_head(candidates, head, x, n, overhead, progress) for x in kept)
+        return min(scored, key=lambda found: found[1])
+
+    def _with_head(
+        self,
+        candidates: Candidates,
+        head: Head,
+        body: int,
+        n: int,
+        overhead: float,
+        progress: StageProgress,
+    ) -> tuple[Draw, float]:
+        """Fits a head to this body's outputs, and picks the best of the heads drawn from it."""
+        values, ratio = candidates.body(body)
+        x = self._x if self._is_linear else self._run(candidates.weights(values))[1]
+        mean, std = map(head.joined, candidates.prior)
+        prior, start = Gaussian(mean, std[:, 0]), candidates.diagonal_head(head, x)
+        # LAPACK's threads would spin against XLA's.
+        with threadpool_limits(1):
+            fitted, width = self._fit(x, prior, start, n, overhead := overhead + ratio, progress)
+
+        # It is kept in units of the trained prior, and scored in its own.
+        arrays = (np.float32(z).astype(float) for z in (fitted.mean * width, fitted.factor / width))
+        posterior = fitted._replace(**dict(zip(("mean", "factor"), arrays, strict=True)))
+        prior = prior._replace(std=width * prior.std)
+        given = *jax.device_put(jax.tree.map(np.float32, (prior, fitted))), x, *self._targets
+        noise = candidates.head_noise(posterior, body)
+        nats = np.float32(overhead + candidates.head_charge(width))
+        # Each batch's noise is made while the device scores the one before.
+        scored = [self._score(*given, nats, np.float32(noise(part))) for part in self._parts]
+        scores, ratios = np.hstack(jax.device_get(scored)).astype(float)
+        best, least = (
+            _least(scores) if self._bound else _least_kl_bound(scores, ratios + overhead, n)
+        )
+        return Draw(body, int(self._parts.flat[best]), posterior), least
 
 
 def _betting_limits(bound: BettingBound, losses: jax.Array, nats: jax.Array) -> jax.Array:

@@ -78,7 +78,8 @@ def split_points(key: jax.Array, points: int, prior_fraction: float, groups: Any
     taken = round(count_units(points, groups) * prior_fraction)
     if prior_fraction and not taken:
         raise _checks.InputError("the split leaves no point to train the prior on")
-    return split_by(np.asarray(jax.random.bits(key, (4,), np.uint32)), points, taken, groups)
+    seed = np.asarray(jax.random.bits(key, (4,), np.uint32)) if taken else np.zeros(4, np.uint32)
+    return split_by(seed, points, taken, groups)
 
 
 def split_by(seed: np.ndarray, points: int, taken: int, groups: np.ndarray | None = None) -> Split:

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from uc_jax import _checks, theory
-from uc_jax._jax import float64, jit
+from uc_jax._jax import compile_ahead, float64, jit
 from uc_jax._tracing import host_only
 from uc_jax.data.inputs import to_numpy
 from uc_jax.networks.function import filled
@@ -133,6 +133,13 @@ def rotation_for(x: Any, stored: bool | np.ndarray) -> np.ndarray:
     return rotation
 
 
+def compile_rotation(x: Any, x_test: Any = None) -> None:
+    """Starts to compile the principal axes of points of this shape, and their rotation."""
+    with float64():
+        axes = compile_ahead(_principal_axes, x)
+    compile_ahead(_rotate, (x, x_test), jax.ShapeDtypeStruct(axes.shape, np.float32))
+
+
 def kernel_to_rotate(network: RandomisedNetwork) -> tuple[str, int]:
     if not (first := network.first_layer()):
         raise _checks.InputError("rotate needs a model whose inputs go only into one dense layer")
@@ -248,7 +255,7 @@ def _rotate(batches: Any, rotation: Any) -> Any:
     return jax.tree.map(turned, batches)
 
 
-@jit()
+@jit(brief=True)
 def _principal_axes(x: Any) -> jax.Array:
     """The moments may be rough, but the axes must be orthogonal to float64's precision."""
     rows = x.reshape(len(x), -1)[:: -(-len(x) // _AXES_POINTS)].astype("float32")

@@ -59,7 +59,7 @@ class Units(NamedTuple):
         """
         each = min(-(-len(self.rows) // len(self.strata)), _MOST_ROWS, size)
         count, places = size // each, np.arange(each, dtype=np.int32)[None]
-        random = jax.random.randint(key, (3, count), 0, 2**31 - 1, jnp.int32)
+        random = jnp.int32(jax.random.bits(key, (3, count), jnp.uint32) >> 1)
         chosen = (random[0, 0] % strata + np.arange(count, dtype=np.int32)) % strata
         starts = jnp.searchsorted(self.strata, np.arange(strata + 1, dtype=np.int32))
         units = starts[chosen] + random[1] % jnp.diff(starts)[chosen]

@@ -127,7 +127,7 @@ def load_network(
     model: Any = None,
     targets: str = "classes",
 ) -> LoadedNetwork:
-    """Loads the network that the flags name, and checks that it runs.
+    """Loads the network that the flags name, and checks that it can be traced.
 
     Args:
         given: the architecture and the weights files.
@@ -161,7 +161,9 @@ def load_network(
     if example is None:
         return LoadedNetwork(apply_fn, params, initial, description, 0)
     rows = as_points(example, [0, 0]).x
-    checked = MODEL_FOR[targets](for_rows(apply_fn, rows), params, rows[:], statistics)
+    # A report or a certificate gives it a trial run, at its own batch size.
+    function = for_rows(apply_fn, rows)
+    checked = MODEL_FOR[targets](function, params, rows[:], statistics, trial=False)
     if is_linen(model):
         used = checked.weights.keys() - checked.unused(rows[:])
         params, initial = (_without_idle_collections(x, used) for x in (params, initial))

@@ -17,9 +17,9 @@ from uc_jax.experiments.sweep.config import SweepConfig
 from uc_jax.experiments.sweep.run import SweepResults, run_sweep
 from uc_jax.experiments.sweep.sources import open_source
 from uc_jax.pac_bayes import Certified
-from uc_jax.pac_bayes.certification import check_step
 from uc_jax.pac_bayes.design import WIDTH
 from uc_jax.pac_bayes.folder import OUTPUTS, SUMMARY
+from uc_jax.pac_bayes.stages import check_step
 from uc_jax.runs.finishing import Progress
 from uc_jax.runs.pool import map_on_devices
 from uc_jax.storage.destination import PathLike, output_folder
