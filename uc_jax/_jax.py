@@ -43,13 +43,22 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any] | None] = {
     # Tuning Triton's products took `certify`'s compile time on an H100 from 8 s to 50 s.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
-# The CPU's older code generator, with little optimisation. Later releases may not have it.
-_BRIEF = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_parallel_codegen_split_count": 1,
+_BRIEF: dict[str, Any] = {}
+if jax.__version_info__ < (0, 11):
+    # The CPU's older code generator, with little optimisation. Later releases may not have it.
+    _BRIEF = {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_backend_optimization_level": 1,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
+_SERIAL: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
-_BRIEF_OPTIONS = {"cpu": _NO_FUSED_SUMS | _BRIEF} if jax.__version_info__ < (0, 11) else {}
+if _AFFECTED:
+    # YNNPACK would share even a small product among all cores.
+    _SERIAL |= dict.fromkeys(_NO_FUSED_SUMS, "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION")
 # Whether what is being traced will be compiled with no fused sums. JAX's caches know it.
 _GUARDED = jax.make_user_context(False)
 # JAX's caches of traces are keyed by this too, so a new value makes each of them miss.
@@ -86,14 +95,16 @@ _H100 = """
 
 
 def jit(
-    *static: str, donate: str | None = None, brief: bool = False
+    *static: str, donate: str | None = None, brief: bool = False, serial: bool = False
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorates a function as `jax.jit` does, with these arguments static or donated.
 
     A `brief` program runs for less time than it takes to compile. A CPU compiles it in about half
-    the time, and may run its elementwise work a third slower.
+    the time, and may run its elementwise work a third slower. A `serial` one has a long chain of
+    small operations, which a CPU runs faster on one core than on several.
     """
-    compilers = _COMPILER_OPTIONS | (_BRIEF_OPTIONS if brief else {})
+    tuning = (_BRIEF if brief else {}) | (_SERIAL if serial else {})
+    compilers = _COMPILER_OPTIONS | {"cpu": (_COMPILER_OPTIONS["cpu"] or {}) | tuning or None}
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         options: dict[str, Any] = {"static_argnames": static, "donate_argnames": donate}

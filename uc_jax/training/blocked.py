@@ -18,8 +18,9 @@ from uc_jax.networks.mlp import Layer, Params, from_layers, to_layers
 from uc_jax.training.batches import Epoch, tick_rows
 
 UNROLLED_BLOCK = 16
-# A step reads all the u of its block, but a longer block passes over K less often.
-_LOOPED_BLOCK = 32
+# A step reads all the u of its panel, and a panel all those of its block. A longer block passes
+# over K less often, which pays where K has more rows than these.
+_PANELS, _SHORT_BLOCK, _LONG_BLOCK, _MANY_INPUTS = 4, 32, 64, 48
 # Up to this many rows in K, a step that updates K itself reads less than one in a block.
 _FEW_INPUTS, _PLAIN_ROWS = 16, 256
 # Up to this many weights in the head, a step costs less than dispatching its operations.
@@ -48,14 +49,14 @@ def blocked_steps(
     elif len(kernel) < _FEW_INPUTS:
         steps, length = _plain, _PLAIN_ROWS
     else:
-        steps, length = _looped, _LOOPED_BLOCK
+        steps, length = _looped, _LONG_BLOCK if len(kernel) > _MANY_INPUTS else _SHORT_BLOCK
 
     def block(index: Any, weights: _Weights) -> _Weights:
         x, y = epoch.take(start + index * length, length)
         count = jnp.minimum(rows - index * length, length)
         # Rows past the last get no 1, so they are zero throughout and add nothing to K.
         counted = jnp.arange(length, dtype="int32")[:, None] < count
-        x = jnp.where(counted, jnp.pad(x, [(0, 0), (0, 1)], constant_values=1), 0)
+        x = jnp.hstack([jnp.where(counted, x, 0), counted.astype(x.dtype)])
         return steps(loss, rate, weights, x, y, count)
 
     with jax.default_matmul_precision("highest"):
@@ -81,20 +82,29 @@ def _plain(loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, coun
 def _looped(
     loss: _Function, rate: float, weights: _Weights, x: Any, y: Any, count: Any
 ) -> _Weights:
-    """One block, whose steps are a loop."""
+    """One block, in a few panels whose steps are a loop."""
     # With the transpose written out, a CPU takes its faster routine for the last product.
     (first, head), columns = weights, jax.lax.optimization_barrier(x.T)
     # Step t overwrites row t of X·K with u_t, so one product with these factors gives the next
     # pre-activation: the earlier rows are updates, and its own row is still that of X·K.
     factors = jnp.tril(x @ columns, -1) + jnp.eye(len(x), dtype=x.dtype)
+    rows, size = x @ first, len(x) // _PANELS
 
-    def step(t: jax.Array, state: _Weights) -> _Weights:
+    def step(factors: Any, y: Any, t: jax.Array, state: _Weights) -> _Weights:
         rows, head = state
         head, u = _head_step(loss, rate, head, factors[t] @ rows, y[t], jnp.matmul)
         return jax.lax.dynamic_update_index_in_dim(rows, u, t, 0), head
 
-    updates, head = _loop(count, step, (x @ first, head))
-    return first + columns @ updates, head
+    for start in range(0, len(x), size):
+        own = slice(start, end := start + size)
+        # The same holds for a panel's rows, once they have the updates of the earlier panels.
+        earlier = jnp.hstack([factors[own, :start], jnp.eye(size, dtype=x.dtype)])
+        panel = earlier @ rows[:end] if start else rows[own]
+        steps = functools.partial(step, factors[own, own], y[own])
+        panel, head = _loop(jnp.clip(count - start, 0, size), steps, (panel, head))
+        rows = jax.lax.dynamic_update_slice_in_dim(rows, panel, start, 0)
+    # A row past the last is no update, but its input is 0.
+    return first + columns @ rows, head
 
 
 def _unrolled(

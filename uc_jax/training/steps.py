@@ -23,6 +23,8 @@ from uc_jax.training.optimizers import constant_rate, update
 State = tuple[Params, optax.OptState]
 # A function of one example's logits and label, whose gradient a step follows.
 TrainingLoss = Callable[[jax.Array, jax.Array], jax.Array]
+# Up to so many weights, blocked steps are too small to share among a CPU's cores.
+_SMALL = 2**18
 
 
 class Method(NamedTuple):
@@ -152,7 +154,6 @@ def batch_step(method: Method, rows: int, state: State, epoch: Epoch, start: Any
     return step(method, state, x, y, counted=counted)
 
 
-@jit("method", "in_lanes")
 def steps_from(
     method: Method,
     rate: float | None,
@@ -180,6 +181,9 @@ def steps_from(
     return jax.lax.fori_loop(0, count, one, state)
 
 
+_steps, _serial_steps = (jit("method", serial=x)(steps_from) for x in (False, True))
+
+
 def last_batch(method: Method, n_train: int) -> int:
     """The rows of an epoch's short last batch, if it needs a step of its own shape, and else 0.
 
@@ -205,7 +209,9 @@ def whole_epoch(method: Method, rate: float | None, state: State, epoch: Epoch) 
         for start in range(0, rows, method.batch_size):
             state = batch_step(method, method.batch_size, state, epoch, np.int32(start))
     else:
-        state = steps_from(method, rate, state, epoch, np.int32(0), np.int32(rows))
+        is_small = rate is not None and sum(x.size for x in jax.tree.leaves(state)) <= _SMALL
+        take = _serial_steps if is_small else _steps
+        state = take(method, rate, state, epoch, np.int32(0), np.int32(rows))
     return last_step(method, short, state, epoch)
 
 
