@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -274,6 +275,11 @@ def paced(results: Iterable[Result]) -> Iterator[Result]:
         if len(waiting) > _MOST_WAITING:
             jax.block_until_ready(waiting.popleft())
         yield result
+
+
+def folded(step: Callable[[Result, Any], Result], parts: Iterable[Any], start: Result) -> Result:
+    """`functools.reduce` for a compiled step, `paced`. It does not wait for the last result."""
+    return collections.deque(paced(itertools.accumulate(parts, step, initial=start)), 1).pop()
 
 
 def unfused(compute: Callable[[], jax.Array]) -> jax.Array:

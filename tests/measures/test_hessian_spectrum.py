@@ -12,7 +12,6 @@ from uc_jax import InputError, bounds, cli, figures, measures
 from uc_jax._jax import float64
 from uc_jax.experiments.sweep.asked import Asked
 from uc_jax.measures import hessian_products, hessian_spectrum
-from uc_jax.measures.thresholds import seed_of
 from uc_jax.runs.measuring import Wanted
 
 NAME, GENERATOR = "hessian_spectrum", np.random.default_rng(0)
@@ -46,7 +45,9 @@ def spectrum(settings, function=network, w=W, x=X, y=Y, **options):
 
 
 def probes(count, size=SIZE):
-    generator = np.random.default_rng(seed_of(jax.random.key(0, impl="philox4x32")))
+    generator = np.random.default_rng(
+        np.asarray(jax.random.bits(jax.random.key(0, impl="philox4x32"), (4,), "uint32")).tolist()
+    )
     return np.array([generator.choice([-1, 1], size) for _ in range(count)]) / np.sqrt(size)
 
 

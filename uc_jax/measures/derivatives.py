@@ -1,7 +1,7 @@
 """A model's smooth loss as a function of one vector of weights, and passes over the points."""
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from uc_jax import _checks
-from uc_jax._jax import jit, paced
+from uc_jax._jax import folded
 from uc_jax.data.inputs import batches
 from uc_jax.graph.roots import with_flat_roots
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable
-from uc_jax.networks.function import CheckedModel, filled
+from uc_jax.networks.function import CheckedModel, batch_entries, filled
 
 DIFFERENTIABLE = "a function that JAX can differentiate"
 _SMOOTH = {"labels": "the mean binary cross-entropy", "values": "the mean squared error, uncapped"}
@@ -92,27 +92,46 @@ def batch_loss(model: CheckedModel, batch: PaddedBatch, vector: jax.Array) -> ja
 
 
 def padded_batches(context: Context, size: int) -> Iterator[PaddedBatch]:
-    """All the training points, in order."""
+    """All the training points, in order. A small sample stays on the device."""
+    if math.prod(context.inputs.shape) <= batch_entries():
+        return iter(context.cached(_placed_batches, size))
+    return _read_batches(context, size)
+
+
+def _placed_batches(context: Context, size: int) -> list[PaddedBatch]:
+    return jax.device_put([*_read_batches(context, size)])
+
+
+def _read_batches(context: Context, size: int) -> Iterator[PaddedBatch]:
     for index, x in enumerate(batches("x", context.inputs, size)):
         y, share = context.y[index * size :][:size], (np.arange(size) < len(x)) / context.n
-        yield PaddedBatch(filled(x, size), filled(y, size), share.astype(np.float32), index)
+        x, y = filled(x, size), filled(y, size)
+        yield PaddedBatch(x, y, share.astype(np.float32), np.int32(index))
 
 
-def total(results: Iterable[Any]) -> Any:
-    """Adds up pytrees on the device, as they are dispatched."""
-    return functools.reduce(_add, paced(results))
+def total(
+    model: CheckedModel, program: Callable[..., Any], shapes: Any, parts: Iterable[Any], *rest: Any
+) -> Any:
+    """The sum of `program(model, part, *rest)` over the parts. It does not wait for the device.
+
+    `shapes` is that of the program's float32 result, or a list with that of each result.
+    """
+    zero = jax.tree.map(lambda x: np.zeros(x, np.float32), shapes, is_leaf=_is_shape)
+    return folded(lambda so_far, x: model.run(_added, so_far, x, *rest, of=program), parts, zero)
 
 
-def sum_over_batches(context: Context, program: Callable[..., Any], *arguments: Any) -> Any:
-    """The total of `program(classifier, batch, weight_vector, *arguments)` over all batches."""
-    model, vector = context.classifier, weight_vector(context)
-    each = padded_batches(context, model.batch_size)
-    return total(model.run(program, batch, vector, *arguments) for batch in each)
+def sum_over_batches(context: Context, program: Callable[..., Any], shapes: Any, *rest: Any) -> Any:
+    """The `total` of `program(classifier, batch, weight_vector, *rest)` over all batches."""
+    each = padded_batches(context, context.classifier.batch_size)
+    return total(context.classifier, program, shapes, each, weight_vector(context), *rest)
 
 
-@jit()
-def _add(one: Any, other: Any) -> Any:
-    return jax.tree.map(jnp.add, one, other)
+def _added(model: CheckedModel, so_far: Any, *arguments: Any, of: Callable[..., Any]) -> Any:
+    return jax.tree.map(jnp.add, so_far, of(model, *arguments))
+
+
+def _is_shape(node: Any) -> bool:
+    return isinstance(node, tuple)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import float64, jit_by_jaxpr, unfused
+from uc_jax._jax import float64, jit, jit_by_jaxpr, unfused
 from uc_jax.losses import Loss
 from uc_jax.measures.context import Context
 from uc_jax.measures.folded_noise import Folding, folding_of, has_folds, noisy_graph
@@ -18,10 +18,10 @@ from uc_jax.measures.thresholds import (
     PRECISION,
     RISE,
     Effort,
+    Picked,
     Threshold,
     degradation,
     find_threshold,
-    seed_of,
     some_points,
 )
 from uc_jax.networks.function import CheckedModel
@@ -40,24 +40,34 @@ def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Th
     return context.cached(_noise_scale, relative, folded and has_folds(context))
 
 
+def _seed_and_key(context: Context) -> tuple[list[int], jax.Array]:
+    """What the points are drawn from, and the noise."""
+    words, key = _split(context.key)
+    return np.asarray(words).tolist(), key
+
+
+@jit(brief=True)
+def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    for_points, for_noise = jax.random.split(key)
+    return jax.random.bits(for_points, (4,), jnp.uint32), for_noise
+
+
 def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
-    for_points, key = jax.random.split(context.key)
-    seed, goal = seed_of(for_points), degradation(context)
+    (seed, key), goal = context.cached(_seed_and_key), degradation(context)
     folding = context.cached(folding_of) if folds else None
 
     @jit_by_jaxpr
-    def rise_on_graph(draw: int, sigma: float, x: Any, y: Any, before: Any) -> jax.Array:
+    def rise_on_graph(draw: int, sigma: float, points: Picked) -> jax.Array:
         deviation = functools.partial(_deviation, sigma, relative)
         graph = noisy_graph(jax.random.fold_in(key, draw), context.graph, deviation)
-        after = goal.loss(graph.logits(graph.prepared(x)), y)
-        return jnp.mean(after.astype(before.dtype) - before)
+        return points.mean_rise(goal.loss, lambda x: graph.logits(graph.prepared(x)), _POINTS)
 
     def rise(sigma: float, draw: int) -> jax.Array:
         points = some_points(context, np.random.default_rng([*seed, draw]), _POINTS)
         if folds and not folding:
             with float64():
-                return rise_on_graph(draw, sigma, *points)
-        arguments = key, draw, np.float32(sigma), relative, folding, *points
+                return rise_on_graph(draw, sigma, points)
+        arguments = key, draw, np.float32(sigma), relative, folding, points
         return context.classifier.run(_rise, *arguments, loss=goal.loss)
 
     progress = functools.partial(context.progress, "flatness: draws at one σ")
@@ -75,11 +85,12 @@ def _rise(
     sigma: jax.Array,
     relative: jax.Array,
     folding: Folding | None,
-    *points: jax.Array,
+    points: Picked,
+    *,
     loss: Loss,
 ) -> jax.Array:
     """How much one draw of the noise raises the mean loss of `some_points`."""
-    (x, y, before), weights, noisy = points, dict(sorted(model.trained.items())), {}
+    weights, noisy = dict(sorted(model.trained.items())), {}
     # One generator for all arrays, since each one more is compiled anew.
     ends = np.cumsum([0, *(array.size for array in weights.values())])
     noise = unfused(lambda: jax.random.normal(jax.random.fold_in(key, draw), [ends[-1]], "f4"))
@@ -88,7 +99,7 @@ def _rise(
         size, step = folding[name] if folding else (exact, 1)
         own = noise[start : start + array.size].reshape(array.shape)
         noisy[name] = (exact + step * _deviation(sigma, relative, size) * own).astype(array.dtype)
-    return jnp.mean(model.replacing(noisy).losses(loss, x, y).astype(before.dtype) - before)
+    return points.mean_rise(loss, model.replacing(noisy).forward, model.batch_size)
 
 
 def _flatness(relative: bool, context: Context) -> Value:

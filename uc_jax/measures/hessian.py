@@ -32,16 +32,20 @@ _LEAST_PASSES, _MOST_PASSES = 12, 256
 @differentiating()
 def _top_eigenvalue(context: Context) -> Value:
     """The largest Ritz value, which needs no more of the basis than the three-term recurrence."""
-    generator, loss = np.random.default_rng(seed_of(context.key)), smooth_note(context)
+    generator, loss = np.random.default_rng(seed_of(context)), smooth_note(context)
     first = generator.standard_normal(len(weight_vector(context)))
-    state = lanczos.start((first / np.linalg.norm(first)).astype(np.float32), _MOST_STEPS, 2)
+    first, check = (first / np.linalg.norm(first)).astype(np.float32), _LEAST_STEPS
+    state = lanczos.start(first, _MOST_STEPS, 2)
     for step in context.tracked("the top eigenvalue", range(1, _MOST_STEPS + 1), _MOST_STEPS):
-        state = lanczos.step(state, sum_over_batches(context, _product, state.vector))
+        state = lanczos.step(state, sum_over_batches(context, _product, first.shape, state.vector))
+        if step < check:
+            continue
         diagonal, beside = finite(np.array([state.diagonal, state.off_diagonal], float)[:, :step])
         values, _, (*_, residual) = lanczos.quadrature(diagonal, beside)
         exhausted = beside[-1] <= lanczos.EXHAUSTED * abs(values).max()
-        if exhausted or (step >= _LEAST_STEPS and residual <= _RESIDUAL * abs(values[-1])):
+        if exhausted or residual <= _RESIDUAL * abs(values[-1]):
             break
+        check = min(step + step // 8, _MOST_STEPS)
     note = joined(f"± {residual:.2g} (the residual after {step} Lanczos steps)", loss)
     return Value(values[-1], note, uncertainty=residual)
 
@@ -49,15 +53,18 @@ def _top_eigenvalue(context: Context) -> Value:
 @differentiating()
 def _trace(context: Context) -> Value:
     """Hutchinson's estimate. Each batch has its own signs, so each pass averages several."""
-    passes, loss = list[float](), smooth_note(context)
+    pending, loss, check = list[jax.Array](), smooth_note(context), _LEAST_PASSES
     for done in context.tracked("the trace", range(1, _MOST_PASSES + 1), _MOST_PASSES):
-        first = len(passes) * -(-context.n // context.classifier.batch_size)
-        passes.append(finite(float(sum_over_batches(context, _probe, context.key, first))))
-        error = np.std(passes, ddof=1) / math.sqrt(done) if done >= _LEAST_PASSES else math.inf
-        if error <= PRECISION * abs(np.mean(passes)):
+        first = len(pending) * -(-context.n // context.classifier.batch_size)
+        pending.append(sum_over_batches(context, _probe, (), context.key, first))
+        if done < check:
+            continue
+        passes = finite(np.array(jax.device_get(pending), float))
+        if (error := passes.std(ddof=1) / math.sqrt(done)) <= PRECISION * abs(passes.mean()):
             break
+        check = min(done + done // 4, _MOST_PASSES)
     note = joined(f"± {error:.2g} (the standard error of {done} passes)", loss)
-    return Value(float(np.mean(passes)), note, uncertainty=error)
+    return Value(float(passes.mean()), note, uncertainty=error)
 
 
 def _product(

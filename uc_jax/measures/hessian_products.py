@@ -50,8 +50,8 @@ def multiplier(context: Context, directions: int) -> Callable[[jax.Array], jax.A
         kept.append(model.run(_linearised, batch, vector))
         each = sum(array.nbytes for array in jax.tree.leaves(kept[0]))
         if each * math.ceil(context.n / model.batch_size) > spare_bytes():
-            return lambda stack: total(model.run(_products, x, vector, stack) for x in batches())
-    return lambda stack: total(model.run(_applied, linear, stack) for linear in kept)
+            return lambda stack: total(model, _products, stack.shape, batches(), vector, stack)
+    return lambda stack: total(model, _applied, stack.shape, kept, stack)
 
 
 def _linearised(model: CheckedModel, batch: PaddedBatch, vector: jax.Array) -> Any:

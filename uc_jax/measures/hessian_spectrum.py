@@ -70,7 +70,7 @@ def _quadratures(
     context: Context, steps: int, kept: int, probes: int, together: int
 ) -> Iterator[lanczos.Quadrature]:
     """Each probe's rule. Those that run `together` share each pass, and one wait for the device."""
-    generator, size = np.random.default_rng(seed_of(context.key)), len(weight_vector(context))
+    generator, size = np.random.default_rng(seed_of(context)), len(weight_vector(context))
     multiply = multiplier(context, together)
     entries = np.array([-1, 1], np.float32) / math.sqrt(size)
     for first in range(0, probes, together):

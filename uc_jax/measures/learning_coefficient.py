@@ -135,8 +135,9 @@ class _Sampler:
         self._bias = 0.015 if small else 0.12
         self._steps = settings.steps or (2000 if small else 400)
         self._size = min(n, model.batch_size, 256 if small else 128)
-        self._generator = np.random.default_rng(seed_of(context.key))
-        loss, slope = map(finite, jax.device_get(sum_over_batches(context, _loss_and_gradient)))
+        self._generator = np.random.default_rng(seed_of(context))
+        at_center = sum_over_batches(context, _loss_and_gradient, [(), center.shape])
+        loss, slope = map(finite, jax.device_get(at_center))
         self.n_beta, variance, self.note = n / math.log(n), 1.0, ""
         # `smooth_losses` averages over a point's targets, and a likelihood multiplies.
         scale = self.n_beta * context.y[0].size
@@ -270,7 +271,7 @@ def _curvatures(fisher: np.ndarray) -> np.ndarray:
 
 
 def _loss_and_gradient(model: CheckedModel, batch: PaddedBatch, vector: jax.Array) -> Any:
-    return jax.value_and_grad(functools.partial(batch_loss, model, batch))(vector)
+    return list(jax.value_and_grad(functools.partial(batch_loss, model, batch))(vector))
 
 
 LEARNING_COEFFICIENT = Measure(

@@ -1,14 +1,16 @@
 """The two factors of the measure that won the PGDL competition of 2020."""
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.spatial import distance
 
-from uc_jax._jax import float64, jit_by_jaxpr
+from uc_jax._jax import float64, folded, jit_by_jaxpr
 from uc_jax.data.several import packing_of
 from uc_jax.graph.affine import Affine, Diagonal
 from uc_jax.graph.conv import Conv
@@ -16,7 +18,7 @@ from uc_jax.graph.steps import Step
 from uc_jax.graph.structure import Graph, Node
 from uc_jax.losses import zero_one
 from uc_jax.measures.context import Context
-from uc_jax.measures.derivatives import PaddedBatch, padded_batches, total
+from uc_jax.measures.derivatives import PaddedBatch, padded_batches
 from uc_jax.measures.measure import Measure, NotApplicable, Value
 from uc_jax.measures.thresholds import seed_of
 from uc_jax.networks.function import batch_entries
@@ -64,25 +66,28 @@ def _davies_bouldin(context: Context) -> float:
         raise NotApplicable("the points have one class")
     graph, layer = _first_layer(context.graph)
     size = min(max(batch_entries() // 2 // graph.widest, 1), context.batch_size)
+    inverses = 1 / np.maximum(counts, 1)
 
     @jit_by_jaxpr
-    def class_means(batch: PaddedBatch, centres: jax.Array) -> list[jax.Array]:
-        """The batch's parts of each class's mean features, and mean distance from its centre."""
+    def class_means(centres: jax.Array, so_far: list[Any], batch: PaddedBatch) -> list[jax.Array]:
+        """Adds the batch's parts of each class's mean features, and distance from its centre."""
         features = _pooled(graph.logits(graph.prepared(batch.x)), layer)
-        shares = jnp.where(batch.share > 0, jnp.asarray(1 / np.maximum(counts, 1))[batch.y], 0)
+        shares = jnp.where(batch.share > 0, jnp.asarray(inverses)[batch.y], 0)
         parts = (
             features * shares[:, None],
             jnp.linalg.norm(features - centres[batch.y], axis=1) * shares,
         )
-        return [jax.ops.segment_sum(part, batch.y, len(counts)) for part in parts]
+        return [x.at[batch.y].add(part) for x, part in zip(so_far, parts, strict=True)]
 
     with float64():
         one = jax.ShapeDtypeStruct((1, graph.nodes[-1].units), float)
         centres = np.zeros((len(counts), jax.eval_shape(lambda x: _pooled(x, layer), one).size))
         # The first pass finds the centres, and the second the distances from them.
         for _ in range(2):
-            parts = (class_means(batch, centres) for batch in padded_batches(context, size))
-            centres, spreads = jax.device_get(total(parts))
+            zeros = [np.zeros(centres.shape), np.zeros(len(counts))]
+            add = functools.partial(class_means, centres)
+            centres, spreads = folded(add, padded_batches(context, size), zeros)
+    centres, spreads = jax.device_get([centres, spreads])
     centres, spreads = centres[counts > 0], spreads[counts > 0]
     apart = distance.cdist(centres, centres) + np.diag(np.full(len(centres), np.inf))
     if not apart.all():
@@ -97,7 +102,7 @@ def _mixup_error(context: Context) -> Value:
         raise NotApplicable("only one array of floats has midpoints")
     if counts.max() < 2:
         raise NotApplicable("no class has two points")
-    generator = np.random.default_rng(seed_of(context.key))
+    generator = np.random.default_rng(seed_of(context))
     y = generator.choice(np.flatnonzero(counts > 1), _PAIRS)
     first = generator.integers(counts[y])
     second = (first + generator.integers(1, counts[y])) % counts[y]

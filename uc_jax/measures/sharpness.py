@@ -24,6 +24,7 @@ from uc_jax.measures.thresholds import (
     FLOOR,
     RISE,
     Effort,
+    Picked,
     degradation,
     find_threshold,
     seed_of,
@@ -37,30 +38,30 @@ _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 
 @differentiating()
 def _sharpness(relative: bool, context: Context) -> Value:
-    model, vector, seed = context.classifier, weight_vector(context), seed_of(context.key)
+    model, vector, seed = context.classifier, weight_vector(context), seed_of(context)
     size = min(model.batch_size, _STEP_POINTS, context.n)
     goal, reach = degradation(context), 1.0
     if model.targets != "values":
         # The scale of the smoothed error. Only points with smaller margins need to change class.
         margins = context.margins if context.has_classes else context.logits
         reach = float(np.quantile(abs(margins), min(goal.before.mean() + 2 * RISE, 1))) or 1.0
-    zeros = np.zeros(len(vector), np.float32)
-    sides = jax.device_put(abs(np.asarray(vector)) + np.float32(FLOOR) if relative else zeros + 1)
+    zeros = jax.device_put(np.zeros(len(vector), np.float32))
 
-    def ascend(state: Any, alpha: float, length: float, x: Any, y: Any) -> Any:
-        numbers = np.array([alpha, reach, length], np.float32)
-        return model.run(_ascend, vector, sides, numbers, state, x, y)
+    def ascend(state: Any, alpha: float, length: float, points: Picked) -> Any:
+        numbers = np.array([alpha, reach, length, relative], np.float32)
+        return model.run(_ascend, vector, numbers, state, points)
 
     def rise(alpha: float, draw: int) -> jax.Array:
         generator = np.random.default_rng([*seed, draw])
         state: Any = generator.random(len(vector), np.float32) / 2 - 0.25, zeros
         for step in range(_STEPS):
-            x, y, _ = some_points(context, generator, size)
-            moved, state = ascend(state, alpha, 2 / (2 + step), x, y)
+            moved, state = ascend(
+                state, alpha, 2 / (2 + step), some_points(context, generator, size)
+            )
         counted = some_points(context, generator, _COUNTED_POINTS)
-        return model.batched(size).run(_rise, moved, *counted, loss=goal.loss)
+        return model.batched(size).run(_rise, moved, counted, loss=goal.loss)
 
-    finite(ascend((zeros, zeros), 0, 0, context.inputs[:size], context.y[:size])[1])
+    finite(ascend((zeros, zeros), 0, 0, some_points(context, np.random.default_rng(0), size))[1])
     progress = functools.partial(context.progress, "sharpness: ascents at one α")
     return find_threshold(rise, goal, _EFFORT, "α", progress).inverse_square("α", "a box")
 
@@ -68,14 +69,13 @@ def _sharpness(relative: bool, context: Context) -> Value:
 def _ascend(
     model: CheckedModel,
     vector: jax.Array,
-    sides: jax.Array,
     numbers: jax.Array,
     state: tuple[jax.Array, jax.Array],
-    x: jax.Array,
-    y: jax.Array,
+    points: Picked,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """A step along the signs of a smoothed error's gradient. The state is in the unit box."""
-    (alpha, reach, length), (place, momentum) = numbers, state
+    (alpha, reach, length, relative), (place, momentum) = numbers, state
+    (x, y, _), sides = points.at(points.rows), jnp.where(relative > 0, abs(vector) + FLOOR, 1)
 
     def smoothed_error(w: jax.Array) -> jax.Array:
         moved = with_vector(model, w)
@@ -94,10 +94,8 @@ def _ascend(
     return vector + alpha * sides * place, (place, momentum)
 
 
-def _rise(
-    model: CheckedModel, vector: jax.Array, x: Any, y: Any, before: Any, *, loss: Loss
-) -> jax.Array:
-    return jnp.mean(with_vector(model, vector).losses(loss, x, y).astype(before.dtype) - before)
+def _rise(model: CheckedModel, vector: jax.Array, points: Picked, *, loss: Loss) -> jax.Array:
+    return points.mean_rise(loss, with_vector(model, vector).forward, model.batch_size)
 
 
 SHARPNESS = tuple(

@@ -13,12 +13,14 @@ from uc_jax._jax import paced
 from uc_jax.losses import Loss, hamming, squared_error, zero_one
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable, Value
+from uc_jax.networks.function import batch_entries, filled
 
 RISE = 0.1
 # What keeps a magnitude-aware perturbation of a tiny weight from vanishing.
 FLOOR = 1e-3
 # The relative standard error of 1/size² at which drawing stops.
 PRECISION = 0.05
+_LEAST_POOL = 2048
 _LOG_SIZES = np.linspace(math.log(1e-6), math.log(1e3), 121)
 
 
@@ -87,19 +89,59 @@ class Threshold(NamedTuple):
         return Value(self.size**-2, note, uncertainty=self.error * self.size**-2)
 
 
-def seed_of(key: jax.Array) -> list[int]:
-    """Whole numbers that seed NumPy's generator from a key."""
-    return np.asarray(jax.random.bits(key, (4,), jnp.uint32)).tolist()
+@once
+def seed_of(context: Context) -> list[int]:
+    """Whole numbers that seed NumPy's generator from the context's key."""
+    return np.asarray(jax.random.bits(context.key, (4,), jnp.uint32)).tolist()
 
 
-def some_points(context: Context, generator: np.random.Generator, count: int) -> tuple[Any, ...]:
-    """The inputs, targets and unperturbed losses of at most `count` random training points."""
-    rows = np.sort(generator.choice(context.n, min(count, context.n), replace=False))
-    return (
-        context.inputs[rows],
-        context.y[rows],
-        degradation(context).before[rows].astype(np.float32),
-    )
+class Picked(NamedTuple):
+    """Some training points: the first `count` of these `rows` of a `pool`.
+
+    The pool has the inputs, the targets and the unperturbed losses.
+    """
+
+    pool: tuple[Any, Any, Any]
+    rows: Any
+    count: Any
+
+    def at(self, rows: Any) -> list[jax.Array]:
+        return [jnp.asarray(x).at[rows].get(mode="promise_in_bounds") for x in self.pool]
+
+    def mean_rise(self, loss: Loss, outputs: Callable[[Any], Any], batch_size: int) -> jax.Array:
+        """How much higher their mean loss is under a perturbed function, `outputs`."""
+        size = min(batch_size, len(self.rows))
+
+        def add(number: Any, total: jax.Array) -> jax.Array:
+            places = jnp.int32(number) * size + jnp.arange(size, dtype="int32")
+            x, y, before = self.at(self.rows[jnp.minimum(places, self.count - 1)])
+            rises = loss(outputs(x), y).astype(before.dtype) - before
+            return total + rises.sum(where=places < self.count)
+
+        batches = 1 if size == len(self.rows) else (self.count + size - 1) // size
+        return jax.lax.fori_loop(0, batches, add, jnp.float32(0)) / self.count.astype("float32")
+
+
+def some_points(context: Context, generator: np.random.Generator, most: int) -> Picked:
+    """At most so many random training points. A small sample stays on the device."""
+    count = np.int32(min(most, context.n))
+    rows = np.sort(generator.choice(context.n, count, replace=False))
+    if placed := context.cached(_placed_pool):
+        return Picked(placed, np.resize(rows, most).astype(np.int32), count)
+    return Picked(_pool(context, rows), np.arange(count, dtype=np.int32), count)
+
+
+def _pool(context: Context, rows: np.ndarray) -> tuple[Any, Any, Any]:
+    before = degradation(context).before[rows].astype(np.float32)
+    return context.inputs[rows], context.y[rows], before
+
+
+def _placed_pool(context: Context) -> tuple[Any, Any, Any] | None:
+    """All the points, filled up to a length that many sample sizes share, if that is small."""
+    length = max(1 << (context.n - 1).bit_length(), _LEAST_POOL)
+    if length * math.prod(context.inputs.shape[1:]) > batch_entries():
+        return None
+    return jax.device_put(tuple(filled(x, length) for x in _pool(context, np.arange(context.n))))
 
 
 def find_threshold(
@@ -116,19 +158,20 @@ def find_threshold(
     """
     known: dict[int, list[jax.Array]] = {}
 
-    def rises(level: int, draws: int) -> np.ndarray:
-        found = known.setdefault(level, [])
-        for result in paced(rise(math.exp(_LOG_SIZES[level]), i) for i in range(len(found), draws)):
-            progress(len(found), draws)
-            found.append(result)
-        return np.array(jax.device_get(found[:draws]), float)
+    def rises(draws: int, *levels: int) -> np.ndarray:
+        for level in levels:
+            found, size = known.setdefault(level, []), math.exp(_LOG_SIZES[level])
+            for result in paced(rise(size, draw) for draw in range(len(found), draws)):
+                progress(len(found), draws)
+                found.append(result)
+        return np.array(jax.device_get([known[level][:draws] for level in levels]), float)
 
     levels, draws = range(len(_LOG_SIZES)), effort.least
     pooled: Any = np.max if effort.worst else np.mean
-    level = bisect.bisect(levels, goal.rise, key=lambda level: pooled(rises(level, effort.search)))
+    level = bisect.bisect(levels, goal.rise, key=lambda level: pooled(rises(effort.search, level)))
     level = min(max(level, 1), levels[-1])
     while 0 < level < len(levels):
-        low, high = rises(level - 1, draws), rises(level, draws)
+        low, high = rises(draws, level - 1, level)
         if not pooled(low) <= goal.rise < pooled(high):
             level += 1 if pooled(low) <= goal.rise else -1
             continue

@@ -15,7 +15,6 @@ from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._jax import accelerator_bytes, paced, trace_afresh
 from uc_jax._sharding import Spread, unsharded
-from uc_jax.losses import Loss
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.rewriting import at_full_precision, find_logits
 from uc_jax.networks.statistics import find_statistics, is_optimizer_state, path_name
@@ -192,13 +191,6 @@ class Model(NamedWeights):
         outputs = self.apply(list(self.weights.values()), x)
         outputs = outputs if outputs.dtype == np.float64 else outputs.astype(np.float32)
         return outputs.reshape(len(x), -1) if outputs.ndim < 2 else outputs
-
-    def losses(self, loss: Loss, x: Any, y: Any) -> jax.Array:
-        """The uncompiled loss of each of a few batches' worth of points, for a `run` program."""
-        size = min(self.batch_size, len(x))
-        batches = [jnp.resize(z, (-(-len(x) // size), size, *z.shape[1:])) for z in (x, y)]
-        found = jax.lax.map(lambda batch: loss(self.forward(batch[0]), batch[1]), batches)
-        return found.ravel()[: len(x)]
 
     def per_point(self, x: Any, read: Callable[..., Any] | None = None, *columns: Any) -> Any:
         """Runs the model on any number of points, on all devices, and waits once, at the end.

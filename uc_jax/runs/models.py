@@ -1,4 +1,4 @@
-"""A user's models and their factories, and a study's built-in networks and optimizers."""
+"""A user's models and their factories, and a study's optimizers."""
 
 import functools
 import inspect
@@ -20,6 +20,7 @@ from uc_jax._keys import identity_key
 from uc_jax.data import Dataset
 from uc_jax.networks.linen import apply_in_training, inference_fn, initialised
 from uc_jax.networks.mlp import MLP, Params
+from uc_jax.networks.relu import ReluNetwork
 from uc_jax.networks.statistics import path_name
 from uc_jax.runs import planning
 from uc_jax.training.checks import checked_data
@@ -28,41 +29,6 @@ MAX_WEIGHTS = 10**8
 BUILT_IN = ("mlp", "cnn")
 # The hyperparameters that shape a model.
 OF_THE_MODEL = ("width", "depth", "dropout")
-# The collection in which a built-in network finds its dropout rate, while it trains.
-RATES = "rates"
-_HE, _EXACT = nn.initializers.he_normal(), jax.lax.Precision.HIGHEST
-_SMALLEST_SIDE = 4
-
-
-class ReluNetwork(nn.Module):
-    """`depth - 1` hidden ReLU layers, each followed by dropout, and a dense layer.
-
-    Convolutions are 3 × 3, and have a stride of 2 while the image's sides exceed 4.
-    """
-
-    width: int
-    depth: int
-    classes: int
-    convolutional: bool
-    has_dropout: bool
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        x = x.reshape(*x.shape[:3], -1) if self.convolutional else x.reshape(len(x), -1)
-        for _ in range(self.depth - 1):
-            if self.convolutional:
-                stride = 1 + (min(x.shape[1:3]) > _SMALLEST_SIDE)
-                x = nn.relu(
-                    nn.Conv(self.width, (3, 3), stride, kernel_init=_HE, precision=_EXACT)(x)
-                )
-            else:
-                x = nn.relu(nn.Dense(self.width, kernel_init=_HE, precision=_EXACT)(x))
-            if train and self.has_dropout and not self.is_initializing():
-                kept = 1 - self.get_variable(RATES, "dropout")
-                x = jnp.where(
-                    jax.random.bernoulli(self.make_rng("dropout"), kept, x.shape), x / kept, 0
-                )
-        return nn.Dense(self.classes, precision=_EXACT)(x.reshape(len(x), -1))
 
 
 class Architecture(NamedTuple):
@@ -83,7 +49,7 @@ def architecture_of(module: Any, example: np.ndarray, classes: int) -> Architect
         )
     initialise: Callable[..., Params] = functools.partial(initialised, module)
     is_built_in = type(module) in (MLP, ReluNetwork)
-    initialise = jit_by_jaxpr(initialise if is_built_in else fresh_traces()(initialise))
+    initialise = jit_by_jaxpr(initialise if is_built_in else fresh_traces()(initialise), brief=True)
     try:
         shapes = jax.eval_shape(initialise, identity_key(), example)
     except Exception as error:

@@ -121,7 +121,7 @@ def make_plan(
 
 def _speed() -> float:
     """Multiplications in a second on one device, while all are busy."""
-    square, times = jnp.ones((_SIDE, _SIDE), jnp.float32), []
+    square, times = jax.device_put(np.ones((_SIDE, _SIDE), np.float32)), []
     for _ in range(4):
         started = time.perf_counter()
         _squared(square).block_until_ready()

@@ -10,6 +10,7 @@ import numpy as np
 
 from uc_jax._keys import identity_key
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.relu import RATES
 from uc_jax.runs.backlog import Backlog, Defer
 from uc_jax.runs.folder import Record, RunFile, Store
 from uc_jax.runs.grid import RunArrays
@@ -90,6 +91,7 @@ class RunInProgress(Trainee):
 
     def _write_checkpoint(self, snapshot: Snapshot) -> None:
         leaves = jax.tree.leaves((snapshot.state, snapshot.kept))
+        leaves = [leaves[place] for place in _saved_places(snapshot)]
         leaves = jax.device_get([jax.random.key_data(x) if _is_key(x) else x for x in leaves])
         arrays = {f"leaf/{index}": leaf for index, leaf in enumerate(leaves)}
         arrays["records"] = np.array(snapshot.records)
@@ -99,17 +101,25 @@ class RunInProgress(Trainee):
 
     def _restored(self, start: Snapshot, checkpoint: Record) -> Snapshot:
         row, arrays = checkpoint
-        fresh, structure = jax.tree.flatten((start.state, start.kept))
-        leaves: list[Any] = [arrays[f"leaf/{index}"] for index in range(len(fresh))]
-        for index, leaf in enumerate(fresh):
-            if _is_key(leaf):
-                leaves[index] = jax.random.wrap_key_data(
-                    leaves[index], impl=jax.random.key_impl(leaf)
-                )
+        leaves, structure = jax.tree.flatten((start.state, start.kept))
+        for index, place in enumerate(_saved_places(start)):
+            fresh, leaves[place] = leaves[place], arrays[f"leaf/{index}"]
+            if _is_key(fresh):
+                impl = jax.random.key_impl(fresh)
+                leaves[place] = jax.random.wrap_key_data(leaves[place], impl=impl)
         state, kept = jax.tree.unflatten(structure, leaves)
         self._curve = {int(epoch): values for epoch, *values in arrays.get("curve", ())}
         records = list(map(tuple, arrays["records"].tolist()))
         return Snapshot(state, kept, row["kept_epoch"], records)
+
+
+def _saved_places(snapshot: Snapshot) -> list[int]:
+    """Those of the leaves in a checkpoint. A dropout rate of 0 exists only in some grids."""
+    return [
+        place
+        for place, (path, leaf) in enumerate(jax.tree.leaves_with_path(snapshot[:2]))
+        if not jax.tree_util.keystr(path).endswith(f"['{RATES}']['dropout']") or np.any(leaf)
+    ]
 
 
 def _is_key(leaf: Any) -> bool:

@@ -41,9 +41,10 @@ class Epoch(NamedTuple):
 def padded_rows(points: int, entries: int, shuffle: bool = False) -> int:
     """The rows that hold so many `points`, each of so many `entries`.
 
-    A shuffle sorts the padding too, so it gets less. A large sample gets at most an eighth more.
+    A shuffle sorts the padding too, which must cost little beside the points' own work. A large
+    sample gets at most an eighth more.
     """
-    least = TILE if shuffle else max(min(_SHARED_ROWS, _SHARED_ENTRIES // entries), TILE)
+    least = max(min(2 * entries if shuffle else _SHARED_ROWS, _SHARED_ENTRIES // entries), TILE)
     rows = 1 << (max(points, least) - 1).bit_length()
     if points <= least or rows * entries <= _SHARED_ENTRIES:
         return rows

@@ -15,6 +15,7 @@ from uc_jax._jax import fresh_traces, is_outermost, jit
 from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.linen import apply_in_training
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.relu import ReluNetwork
 from uc_jax.training.batches import Epoch, tick_rows
 from uc_jax.training.blocked import blocked_steps
 from uc_jax.training.optimizers import constant_rate, update
@@ -143,15 +144,21 @@ def step(
 def batch_step(method: Method, rows: int, state: State, epoch: Epoch, start: Any) -> State:
     """The step on so many `rows` of the epoch, from `start`."""
     x, y = epoch.take(start, rows)
-    if type(method.model) is not MLP:
-        return step(method, state, x, y, jax.random.fold_in(epoch.key, start))
-    if rows == 1:
+    key = None if type(method.model) is MLP else jax.random.fold_in(epoch.key, start)
+    if not _takes_padding(method.model):
+        return step(method, state, x, y, key)
+    if rows == 1 and key is None:
         return step(method, state, x[0], y[0])
     # A lane that is past its end counts one row: a line search takes its longest over a NaN.
     counted = jnp.arange(rows, dtype="int32") < jnp.maximum(epoch.size - start, 1)
     # The other rows may be held out, and an overflow in one would spoil the gradient.
-    x, y = jnp.where(counted[:, None], x, 0), jnp.where(counted, y, 0)
-    return step(method, state, x, y, counted=counted)
+    x, y = (jnp.where(jnp.expand_dims(counted, range(1, z.ndim)), z, 0) for z in (x, y))
+    return step(method, state, x, y, key, counted)
+
+
+def _takes_padding(model: nn.Module) -> bool:
+    """In a user's module, rows that fill up a batch could enter BatchNorm's statistics."""
+    return type(model) in (MLP, ReluNetwork)
 
 
 def steps_from(
@@ -185,11 +192,8 @@ _steps, _serial_steps = (jit("method", serial=x)(steps_from) for x in (False, Tr
 
 
 def last_batch(method: Method, n_train: int) -> int:
-    """The rows of an epoch's short last batch, if it needs a step of its own shape, and else 0.
-
-    An `MLP`'s is padded. In another module, padding could enter BatchNorm's statistics.
-    """
-    return 0 if type(method.model) is MLP else n_train % method.batch_size
+    """The rows of an epoch's short last batch, if it needs a step of its own shape, or else 0."""
+    return 0 if _takes_padding(method.model) else n_train % method.batch_size
 
 
 def last_step(method: Method, rows: int, state: State, epoch: Epoch) -> State:

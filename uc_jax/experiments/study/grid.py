@@ -18,6 +18,7 @@ from uc_jax.experiments.study.sources import open_source
 from uc_jax.measures import Context
 from uc_jax.networks import inference_fn, softmax_loss
 from uc_jax.networks.mlp import Params
+from uc_jax.networks.relu import RATES, ReluNetwork
 from uc_jax.networks.statistics import path_name
 from uc_jax.runs import models, planning
 from uc_jax.runs.folder import Record, RunFile, Store
@@ -68,7 +69,7 @@ class Grid:
         shapes = {self._shape(run): run for run in self._settings.values()}
         self._architectures = {shape: self._build(run) for shape, run in shapes.items()}
         # The programs of one architecture take about 100 MB, so only the latest are held.
-        self._first_of = functools.lru_cache(jax.local_device_count())(lambda *_: list[Any]())
+        self._first_of = functools.lru_cache(jax.local_device_count() + 1)(lambda *_: list[Any]())
         self.runs = {name: self._run(name) for name in self._settings}
 
     def work(self, name: str) -> planning.Work:
@@ -101,12 +102,16 @@ class Grid:
     def compute(self, names: list[str], store: Store, execution: Execution) -> Iterator[RunFile]:
         """Trains, measures and saves the runs on all local devices."""
         # These measures take much of a device's memory, so few runs have them computed at once.
-        unmeasured = jax.local_device_count()
-        return run_grid(self.runs, names, store=store, execution=execution, unmeasured=unmeasured)
+        devices = jax.local_device_count()
+        # Each device starts on another architecture, so that they compile side by side.
+        ordered = sorted(names, key=lambda name: -self._architecture(name).size.weights)
+        stride = math.ceil(len(names) / devices)
+        names = [name for first in range(stride) for name in ordered[first::stride]]
+        return run_grid(self.runs, names, store=store, execution=execution, unmeasured=devices)
 
     def _shape(self, run: Any) -> tuple[Any, ...]:
         """A built-in network's dropout rate is one of its variables."""
-        return run.width, run.depth, run.dropout > 0 if self._built_in else run.dropout
+        return run.width, run.depth, None if self._built_in else run.dropout
 
     def _architecture(self, name: str) -> models.Architecture:
         return self._architectures[self._shape(self._settings[name])]
@@ -114,8 +119,7 @@ class Grid:
     def _build(self, run: Any) -> models.Architecture:
         classes, example = len(self._source.classes), self._source.law.example
         if self._built_in:
-            options = self._model == "cnn", run.dropout > 0
-            module = models.ReluNetwork(run.width, run.depth, classes, *options)
+            module: Any = ReluNetwork(run.width, run.depth, classes, self._model == "cnn")
         else:
             offered = {name: getattr(run, name) for name in models.OF_THE_MODEL}
             arguments = models.taken_by(self._model, offered | {"classes": classes})
@@ -149,8 +153,8 @@ class Grid:
         key = identity_key(*self._source.seed("weights", run.seed))
         # Zeros, since a model may set its initial weights from the batch that it is given.
         variables = self._architecture(name).init(key, 0 * self._source.law.example)
-        if self._built_in and run.dropout:
-            return variables | {models.RATES: {"dropout": np.float32(run.dropout)}}
+        if self._built_in and any(self.config.dropouts):
+            return variables | {RATES: {"dropout": np.float32(run.dropout)}}
         return variables
 
     def _record(self, arrays: RunArrays, result: TrainResult) -> Record:
