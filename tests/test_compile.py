@@ -204,7 +204,15 @@ def test_a_program_compiled_ahead_is_compiled_once_with_the_callers_settings(
 
 
 def test_an_error_in_compiling_ahead_is_raised_by_the_call(monkeypatch):
-    monkeypatch.setitem(_jax._COMPILER_OPTIONS, jax.default_backend(), {"xla_no_such": False})
+    platform = jax.local_devices()[0].platform
+    monkeypatch.setitem(_jax._COMPILER_OPTIONS, platform, {"xla_no_such": False})
     compile_ahead(negative := jit()(jnp.negative), 2.0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such"):
         negative(2.0)
+
+
+@pytest.mark.parametrize("length", [0, 5, 256, 263])
+def test_a_reduction_in_slices_misses_no_entry(length):
+    rows = np.random.default_rng(0).integers(1, 1000, (40, length)).astype(np.float32)
+    sums, largest = jit()(lambda x: [_jax.reduced(z, x) for z in (jnp.add, jnp.maximum)])(rows)
+    np.testing.assert_array_equal([sums, largest], [rows.sum(1), rows.max(1, initial=0)])

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 # A package imports only from the rows above its own.
 ROWS = [
     ["_checks", "_files", "_jax", "_keys", "_latex", "_xp"],
-    ["_extras", "_tracing"],
+    ["_extras", "_optax", "_tracing"],
     ["_options", "_sharding", "study"],
     ["losses", "storage"],
     ["data", "networks", "flax"],

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.whole
 
 KEY = jax.random.key(0)
 HOT = {
-    "steps_from", "_evaluate", "advance_lanes", "_run", "_normals", "_scatter",
-    "_take_steps", "_sum_losses", "forward", "_rise", "_product",
+    "steps_from", "_evaluate", "advance_lanes", "_run", "_normals", "scatter",
+    "_take_steps", "_sum_losses", "forward", "_rise", "_added",
 }  # fmt: skip
 
 

@@ -1,5 +1,9 @@
 """`Spread` computes on each device what one device computes for that batch."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,3 +58,35 @@ def test_batches_keep_their_order_and_a_lone_one_stays_on_one_device(count):
     spread, calls = SPREAD.over(rows.reshape(count, 3))
     assert spread == (SPREAD if count > 1 else Spread())
     np.testing.assert_array_equal(np.concatenate([*calls])[: len(rows)], rows)
+
+
+COUNTS = """
+import sys
+import jax
+jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
+from uc_jax import _sharding, bounds, data, networks, pac_bayes
+used, compiled = set(), _sharding.Spread.jit
+_sharding.Spread.jit = lambda own, *x, **z: used.add(own.devices) or compiled(own, *x, **z)
+x, y = data.sample_spheres(key := jax.random.key(0), 9001, 3, radii=(1.0, 1.5))
+model, settings = networks.MLP(width=16), pac_bayes.Settings(steps=100, draws=50_000, candidates=8)
+found = pac_bayes.certify(key, model.apply, model.init(key, x), x, y, settings)
+print(found.certificate.errors, found.drawn.errors, found.drawn.certificate)
+print(max(used), file=sys.stderr), used.clear()
+table = bounds.report(model.apply, found.drawn_params, x, y, flatness=False)
+print(table["train_error"].value, table["margin_q10"].value, table["frobenius_certificate"].log10)
+print(max(used), file=sys.stderr)
+"""
+
+
+@pytest.mark.whole
+def test_certify_and_report_count_the_same_on_one_and_on_eight_devices():
+    def run(devices):
+        command, on_cpu = [sys.executable, "-c", COUNTS, devices], {"JAX_PLATFORMS": "cpu"}
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | on_cpu)
+        assert done.stderr.split()[-2:] == [devices] * 2, done.stderr
+        return np.array(done.stdout.split(), float)
+
+    one, eight = run("1"), run("8")
+    assert one[:2].min() > 0
+    np.testing.assert_array_equal(one[[0, 1, 3]], eight[[0, 1, 3]])
+    np.testing.assert_allclose(one, eight, rtol=1e-6)

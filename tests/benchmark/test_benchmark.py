@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uc_jax import cli, data, experiments, networks, surrogate, theory
+from uc_jax import _jax, cli, data, experiments, networks, surrogate, theory
 from uc_jax.benchmark import (
     accuracy,
+    accuracy_of_bounds,
     bounds,
+    commands,
     pytorch,
     rademacher,
     resnet,
@@ -82,6 +84,52 @@ def test_the_accuracy_checks_pass_here_and_would_see_a_coarse_product(monkeypatc
 
     monkeypatch.setattr(accuracy, "numpy_sgd", on_ten_bits)
     assert accuracy.relative_errors(32, 3)["blocked_sgd"] > 1e-4
+
+
+def errors_of_bounds():
+    pairs, off = accuracy_of_bounds.of_certificates()
+    pairs |= accuracy_of_bounds.of_measures() | accuracy_of_bounds.of_images()
+    return accuracy.errors_of(pairs), off
+
+
+def test_measures_features_and_certificates_are_those_of_float64():
+    errors, off = errors_of_bounds()
+    assert max(errors.values()) < 1e-4
+    assert off < 4
+
+
+def test_a_device_that_ignores_the_precision_asked_of_it_is_found_out(coarse_products):
+    jax.clear_caches()
+    _jax._compiled.cache_clear()
+    errors = accuracy.errors_of(accuracy_of_bounds.of_measures() | accuracy_of_bounds.of_images())
+    jax.clear_caches()
+    _jax._compiled.cache_clear()
+    assert min(errors[x] for x in ("report_margins", "convolutions", "scattering")) > 1e-4
+
+
+def test_a_part_that_fails_is_in_the_block_and_stops_no_other(tmp_path, capsys, monkeypatch):
+    def failing(config):
+        yield suite.Measurement("before", np.nan, " s", "at most", None, {})
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setitem(suite._PARTS, "job", failing)
+    monkeypatch.setitem(suite._PARTS, "step", lambda _: [suite.speedup("after", 2, {1: 3, 2: 1})])
+    assert cli.main(["benchmark", "--parts=job,step", f"--out={tmp_path}"]) == 1
+    block = capsys.readouterr().out.split("```")[1]
+    for text in "before", "after", "job: RuntimeError: no kernel image", f"jax: {jax.__version__}":
+        assert text in block
+    assert "Targets met: 1 of 2" in (tmp_path / "report.html").read_text()
+
+
+def test_on_an_accelerator_a_command_is_timed_beside_the_cpu_and_a_release(monkeypatch):
+    def run(arguments, checkout=None, settings=None):
+        assert data.load_data(arguments[1].removeprefix("--data=")).x.shape == (569, 30)
+        return timing.Process(40 if checkout else 30 if settings else 10, 1, 1, 5)
+
+    monkeypatch.setattr(commands, "run_command", run)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = {x.name: x.value for x in commands.timed("certify_table", "", "earlier")}
+    assert (found["certify_table_vs_release"], found["certify_table_vs_cpu"]) == (4, 3)
 
 
 def test_the_pytorch_baseline_takes_the_same_steps():

@@ -183,7 +183,8 @@ def test_a_convolution_is_certified_as_its_matrix():
     def first(kernel, bias, x):
         return (jax.lax.conv(x, kernel, (1, 1), "SAME") + bias).reshape(len(x), -1)
 
-    matrix = first(kernel, 0 * bias, np.eye(16, dtype=np.float32).reshape(16, 1, 4, 4))
+    with jax.default_matmul_precision("highest"):
+        matrix = first(kernel, 0 * bias, np.eye(16, dtype=np.float32).reshape(16, 1, 4, 4))
     models = [
         (lambda p, x: jax.nn.relu(first(*p[:2], x)) @ p[2], [kernel, bias, last]),
         (

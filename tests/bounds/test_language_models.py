@@ -78,6 +78,7 @@ def test_the_certificate_is_the_bound_on_each_documents_bits():
 
 def test_padding_is_never_counted_in_any_form_or_bucket(monkeypatch):
     monkeypatch.setattr(sequences, "_COMPILATION", 0)
+    monkeypatch.setattr(sequences, "_COMPILATION_ON_ACCELERATOR", 0)
     widths, expected = set(), oracle(DOCUMENTS)
 
     def of_dict(table, x):

@@ -177,6 +177,23 @@ def test_shards_and_a_run_that_was_killed_give_the_same_table(folder, tmp_path, 
     assert not any(tmp_path.glob("runs/unfinished/study/*.npz"))
 
 
+def test_a_run_without_dropout_resumes_and_ends_alike_in_a_grid_with_some(tmp_path, monkeypatch):
+    alone, see = changed(dropouts=(0,), learning_rates=(0.03,), seeds=1), RunInProgress.see
+    expected = run_study(alone, tmp_path / "whole", measures=CHEAP).table
+
+    def killed(own, snapshot):
+        see(own, snapshot)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(RunInProgress, "see", killed)
+        run_study(alone, tmp_path, measures=CHEAP, execution=Execution(checkpoint_seconds=0))
+    assert any(tmp_path.glob("runs/unfinished/study/*.npz"))
+    found = run_study(dataclasses.replace(alone, dropouts=(0, 0.3)), tmp_path, measures=CHEAP).table
+    pd.testing.assert_frame_equal(found[:1], expected, rtol=1e-4, check_dtype=False)
+    assert found["parameter_norm"].nunique() == 2
+
+
 def test_runs_under_vmap_take_the_same_steps(folder, tmp_path):
     execution = Execution(strategy="lanes", lanes=3, checkpoint_seconds=0)
     found = run_study(SMALL, tmp_path, measures=CHEAP, execution=execution).table

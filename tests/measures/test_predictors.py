@@ -4,6 +4,7 @@ import itertools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -11,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize, special, stats
 
 from uc_jax import bounds, measures, networks
-from uc_jax.measures import Context, folded_noise
+from uc_jax.measures import Context, derivatives, folded_noise, thresholds
 
 GENERATOR, N = np.random.default_rng(0), 150
 
@@ -204,6 +205,31 @@ def test_sharpness_of_a_linear_model_against_the_corners_of_its_box(relative):
     assert result.value == pytest.approx(alpha**-2, rel=0.1)
 
 
+@pytest.mark.usefixtures("numpy_semantics")
+def test_gradient_noise_where_a_matrix_is_used_twice_or_at_several_positions():
+    def model(p, x):
+        rows = jnp.tanh(jnp.stack([x, -2 * x], axis=1) @ p["rows"]).sum(axis=1)
+        return jnp.tanh(jnp.tanh(rows @ p["twice"]) @ p["twice"]) @ p["last"].T
+
+    params = {"rows": normal(X.shape[1], 4), "twice": normal(4, 4), "last": normal(3, 4)}
+    flat, unravel = ravel_pytree(params)
+    with jax.default_matmul_precision("highest"):
+        each = jax.jacobian(
+            lambda w: optax.softmax_cross_entropy_with_integer_labels(model(unravel(w), X), Y)
+        )(flat)
+    result = found("gradient_noise", model=(model, params, X, Y))["gradient_noise"]
+    close(result, np.float64(each).var(axis=0).sum())
+
+
+def test_thresholds_and_derivatives_are_the_same_for_points_that_stay_on_the_host(monkeypatch):
+    names = "flatness", "sharpness", "fisher_rao"
+    placed = found(*names)
+    for module in thresholds, derivatives:
+        monkeypatch.setattr(module, "batch_entries", lambda: 1)
+    for name, result in found(*names).items():
+        assert result.value == pytest.approx(placed[name].value, rel=1e-4)
+
+
 def test_a_function_with_no_derivative_gets_a_reason():
     def looped(params, x):
         def step(state):
@@ -263,7 +289,8 @@ def test_a_convolutions_features_are_pooled_and_tokens_have_no_midpoints():
         ]
     )
     params = model.init(jax.random.key(0), x)
-    pooled = nn.max_pool(first.apply(params, x), (4, 4), (4, 4))
+    with jax.default_matmul_precision("highest"):
+        pooled = nn.max_pool(first.apply(params, x), (4, 4), (4, 4))
     result = found("davies_bouldin", model=(model.apply, params, x, Y))["davies_bouldin"]
     close(result, davies_bouldin(np.reshape(pooled, (N, -1)), Y))
     tokens = lambda p, x: p[x].sum(axis=1), normal(7, 3), GENERATOR.integers(7, size=(N, 2)), Y

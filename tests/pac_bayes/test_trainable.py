@@ -105,7 +105,8 @@ def a_model_of(kind, folder):
 
 @pytest.mark.parametrize("kind", ["nnx", "equinox", "linen", "onnx", "torch"])
 def test_a_head_is_one_dense_layer_in_every_framework(kind, tmp_path):
-    model, params, patterns, expected = a_model_of(kind, tmp_path)
+    with jax.default_matmul_precision("highest"):
+        model, params, patterns, expected = a_model_of(kind, tmp_path)
     found = frozen(model, patterns, params)
     np.testing.assert_allclose(outputs(found), expected, atol=1e-4)
     tail = RandomisedNetwork(found.apply_fn, found.params, found.features(X), ())
@@ -216,7 +217,8 @@ def test_the_prefix_is_copied_to_the_host_by_stretches_of_batches(monkeypatch):
 
 def test_an_adapter_of_nnx_is_drawn_afresh():
     model = nnx.LoRALinear(5, 3, lora_rank=2, rngs=nnx.Rngs(0))
-    expected = model(X)
+    with jax.default_matmul_precision("highest"):
+        expected = model(X)
     model.lora.lora_b[...] += 1
     found = frozen(model, "lora.*")
     np.testing.assert_allclose(outputs(found), expected, atol=1e-5)

@@ -92,6 +92,8 @@ def test_a_module_of_any_framework_is_a_class(signs, framework):
     exact = np.linalg.norm(signs @ np.c_[X, np.ones(30)], axis=1).mean() / 30
     found = fit(model, params, X, NormBall(1), optimizer=optax.sgd(10.0))
     assert found.lower_estimate == pytest.approx(exact, rel=1e-4)
+    found = fit(model, params, X, NormBall(1), optimizer=optax.polyak_sgd(10.0, f_min=-9))
+    assert found.lower_estimate == pytest.approx(exact, rel=1e-4)
     assert fit(model, params, X[:5], NormBall(100), real_valued=False, steps=2000)[0] == 1
 
 

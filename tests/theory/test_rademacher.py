@@ -126,6 +126,7 @@ def test_a_wide_network_fits_every_labelling_unless_it_is_constrained_or_diverge
         return theory.fitted_rademacher(KEY, model.apply, params, x, batch_size=8, **options)
 
     assert fit().lower_estimate == 1
+    assert fit(optimizer=optax.polyak_sgd(10.0)).lower_estimate == 1
     assert abs(fit(project=lambda _: params).lower_estimate) < 0.3
     assert np.isnan(fit(optimizer=optax.sgd(1e30)).lower_estimate)
 

@@ -1,5 +1,8 @@
 """What the device computes, against NumPy in float64."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import numpy as np
 import optax
@@ -70,6 +73,11 @@ def relative_errors(width: int, input_dim: int) -> dict[str, float]:
     )
     q, budget = np.array(np.meshgrid([0, 0.01, 0.5], [1e-9, 1e-3, 1]), np.float32)
     pairs["kl_inverse"] = jit()(theory.kl_inverse)(q, budget), theory.kl_inverse(q, budget)
+    return errors_of(pairs)
+
+
+def errors_of(pairs: Mapping[str, tuple[Any, Any]]) -> dict[str, float]:
+    """The relative error of each pair's first array."""
     return {
         name: float(np.linalg.norm(np.asarray(found, float) - true) / np.linalg.norm(true))
         for name, (found, true) in pairs.items()

@@ -1,4 +1,4 @@
-"""Whole jobs: their time, their memory, their compilation, and how those grow."""
+"""Whole sweeps: their time, their memory, their compilation, and how those grow."""
 
 import dataclasses
 import tempfile
@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import pandas as pd
 
 from uc_jax.benchmark.launches import count_launches
@@ -18,23 +17,6 @@ from uc_jax.experiments import SweepConfig, run_sweep
 from uc_jax.experiments.sweep.config import AXES
 
 _SMALL = ["sweep", "--input_dims=100", "--sizes=256"]
-
-
-def default_job(release: str) -> Iterator[Measurement]:
-    """`release` is the folder of an earlier version to compare with, or is empty."""
-    on_cpu = jax.default_backend() == "cpu"
-    arguments = ["reproduce", *([] if on_cpu else ["--sampler=direct"])]
-    process, _ = _run(arguments)
-    yield Measurement(
-        "default_job_time", process.seconds, " s", "at most", 150 if on_cpu else 60, {}
-    )
-    if release:
-        before = _run(arguments, release)[0].seconds
-        ratio, details = process.seconds / before, {"release_seconds": before}
-        yield Measurement("default_job_over_release", ratio, "×", "at most", 1.3, details)
-    yield Measurement("default_job_memory", process.peak_gigabytes, " GB", "at most", 2, {})
-    share = 100 * process.compile_seconds / process.seconds
-    yield Measurement("default_job_compiling", share, "%", "at most", 10, process._asdict())
 
 
 def default_sweep_in_lanes() -> Iterator[Measurement]:
@@ -64,12 +46,15 @@ def second_run() -> Iterator[Measurement]:
 
 
 def sweep_process(config: SweepConfig, rounds: int) -> Iterator[Measurement]:
-    before = seconds_per_step(config, rounds, ["plain"])["plain"]
+    def best_scan() -> float:
+        return min(seconds_per_step(config, rounds, ["plain", "vmapped"]).values())
+
+    before = best_scan()
     grid = [f"--sizes={','.join(map(str, config.sizes))}", f"--seeds={config.seeds}"]
-    process, table = _run(["sweep", "--input_dims=100", *grid])
-    plain = (before + seconds_per_step(config, rounds, ["plain"])["plain"]) / 2
+    process, table = _run(["sweep", "--input_dims=100", "--stopping=validation", *grid])
+    plain = (before + best_scan()) / 2
     seconds = {"plain_steps": plain * _steps(table), "process": process.seconds}
-    result = speedup("sweep_process_vs_plain_steps", 1.3, seconds)
+    result = speedup("sweep_process_vs_plain_steps", 2, seconds)
     yield result._replace(details=result.details | {"steps": _steps(table), "runs": len(table)})
 
 
@@ -93,9 +78,9 @@ def scaling() -> Iterator[Measurement]:
         )
 
 
-def _run(arguments: list[str], checkout: str | None = None) -> tuple[Process, pd.DataFrame]:
+def _run(arguments: list[str]) -> tuple[Process, pd.DataFrame]:
     with tempfile.TemporaryDirectory() as out:
-        process = run_command([*arguments, f"--out={out}"], checkout)
+        process = run_command([*arguments, f"--out={out}"])
         return process, pd.read_csv(Path(out) / "sweep.csv")
 
 

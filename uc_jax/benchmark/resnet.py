@@ -1,7 +1,6 @@
 """A report on ResNet-18, and how the time to read a ResNet grows with its depth."""
 
 import functools
-import tempfile
 from pathlib import Path
 
 import flax.linen as nn
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from uc_jax.benchmark.timing import Process, mean_seconds, run_command
+from uc_jax.benchmark.timing import mean_seconds
 from uc_jax.graph.reading import read_graph
 from uc_jax.networks.function import Classifier
 from uc_jax.networks.mlp import Params
@@ -35,18 +34,15 @@ class ResNet(nn.Module):
         return nn.Dense(1000)(x.mean((1, 2)))
 
 
-def report_process(images: int) -> Process:
-    """`uc-jax bounds` on ResNet-18 with initial weights and 224 × 224 images, less flatness."""
+def write_files(folder: Path, images: int) -> list[str]:
+    """Writes ResNet-18's weights and 224 × 224 images, and returns the flags that read them."""
     x = np.random.default_rng(0).random((images, 224, 224, 3), np.float32)
-    with tempfile.TemporaryDirectory() as out:
-        files = {name: Path(out) / name for name in ("params", "init_params")}
-        for seed, path in enumerate(files.values()):
-            path.write_bytes(serialization.to_bytes(_random_weights(ResNet(), x[:1], seed)))
-        files["data"] = Path(out) / "data.npz"
-        np.savez(files["data"], x=x, y=np.arange(images))
-        flags = [f"--{name}={path}" for name, path in files.items()]
-        flags += f"--model={__name__}:ResNet", "--noflatness", "--margin=1", f"--out={out}"
-        return run_command(["bounds", *flags])
+    files = {name: folder / name for name in ("params", "init_params")}
+    for seed, path in enumerate(files.values()):
+        path.write_bytes(serialization.to_bytes(_random_weights(ResNet(), x[:1], seed)))
+    files["data"] = folder / "data.npz"
+    np.savez(files["data"], x=x, y=np.arange(images))
+    return [f"--model={__name__}:ResNet", *(f"--{name}={path}" for name, path in files.items())]
 
 
 def seconds_per_reading(depths: dict[str, int], rounds: int) -> dict[str, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uc_jax import _checks
 from uc_jax._options import axis, option, text_option
-from uc_jax.benchmark import accuracy, jobs, resnet, tracker
+from uc_jax.benchmark import accuracy, accuracy_of_bounds, commands, jobs, resnet, tracker
 from uc_jax.benchmark.bounds import command_gigabytes, seconds_per_report
 from uc_jax.benchmark.hessian import against_pyhessian
 from uc_jax.benchmark.measurement import Measurement, speedup
@@ -20,6 +20,9 @@ from uc_jax.experiments import Execution, SweepConfig
 from uc_jax.pac_bayes import draws_for_slack
 from uc_jax.surrogate import Setting
 
+#: The parts that time a whole command.
+COMMANDS = ("job", "certify", "resnet", "study")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BenchmarkConfig:
@@ -27,14 +30,18 @@ class BenchmarkConfig:
 
     parts: tuple[str, ...] = option(
         ("accuracy", "step", "samplers", "rademacher", "monte_carlo"),
-        "The parts to run, or all. Besides the defaults there are bounds, tracker, weights, "
-        "resnet, cache, scaling, hessian, sweep, lanes (an accelerator's counts) and job (a whole "
-        "default `uc-jax reproduce`), which take minutes more.",
+        "The parts to run, or all. On a GPU the default has job (a whole `uc-jax reproduce`), "
+        "certify, resnet and study too. There are also bounds, tracker, weights, cache, scaling, "
+        "hessian, sweep, and lanes and counts (what sets an accelerator's time).",
     )
     rounds: int = option(15, "How many times to time each implementation. The mean is reported.")
-    sizes: tuple[int, ...] = option((8192, 16_384), "The sample sizes of the timed sweep.")
-    seeds: int = option(32, "The number of seeds in the timed sweep.")
-    release: str = text_option("A checkout of an earlier version, which the job part times too.")
+    sizes: tuple[int, ...] = option(SweepConfig.sizes, "The sample sizes of the timed sweep.")
+    seeds: int = option(24, "The number of seeds in the timed sweep.")
+    release: str = text_option("A checkout of an earlier version, to time each command against.")
+    fashion_mnist: str = text_option(
+        "The images for certify and study. If they are missing, random ones stand in.",
+        "/usr/share/datasets/fashion-mnist",
+    )
 
     def __post_init__(self) -> None:
         if self.release and not Path(self.release, "uc_jax/cli/timed.py").is_file():
@@ -54,16 +61,29 @@ class BenchmarkConfig:
         return SweepConfig(input_dims=(100,), sizes=self.sizes, seeds=self.seeds)
 
 
-def measure(config: BenchmarkConfig, part: str) -> list[Measurement]:
-    """Runs one part of the benchmark, and returns its measurements with their targets."""
-    return list(_PARTS[part](config))
+def measure(config: BenchmarkConfig, part: str) -> Iterator[Measurement]:
+    """Runs one part of the benchmark, and yields its measurements with their targets."""
+    return _PARTS[part](config)
 
 
 def _accuracy(config: BenchmarkConfig) -> Iterator[Measurement]:
-    for name, error in accuracy.relative_errors(width=1000, input_dim=100).items():
+    errors = accuracy.relative_errors(width=1000, input_dim=100)
+    pairs, monte_carlo = accuracy_of_bounds.of_certificates()
+    pairs = accuracy_of_bounds.of_measures() | accuracy_of_bounds.of_images() | pairs
+    for name, error in (errors | accuracy.errors_of(pairs)).items():
         yield Measurement(f"{name}_error", error, "", "at most", 1e-4, {})
-    for name, off in accuracy.standard_errors_off().items():
+    for name, off in (accuracy.standard_errors_off() | {"monte_carlo": monte_carlo}).items():
         yield Measurement(f"{name}_error", off, " s.e.", "at most", 4, {})
+
+
+def _timed(config: BenchmarkConfig, *names: str) -> Iterator[Measurement]:
+    for name in names:
+        yield from commands.timed(name, config.fashion_mnist, config.release)
+
+
+def _counts(config: BenchmarkConfig) -> Iterator[Measurement]:
+    for name in "reproduce", "certify_images", "resnet18", "study":
+        yield from commands.counted(name, config.fashion_mnist)
 
 
 def _step(config: BenchmarkConfig) -> Iterator[Measurement]:
@@ -73,7 +93,7 @@ def _step(config: BenchmarkConfig) -> Iterator[Measurement]:
     details = {f"{name}_seconds": time for name, time in seconds.items()}
     best = min(seconds["plain"], seconds["vmapped"]) / seconds[ours]
     yield Measurement(
-        "step_vs_best_plain_scan", best, "×", "at least", 5 if ours == "lanes" else 2, details
+        "step_vs_best_plain_scan", best, "×", "at least", 2 if ours == "lanes" else 4, details
     )
     if "pytorch" in seconds:
         yield speedup(
@@ -112,9 +132,7 @@ def _bounds(config: BenchmarkConfig) -> Iterator[Measurement]:
 
 
 def _resnet(config: BenchmarkConfig) -> Iterator[Measurement]:
-    process = resnet.report_process(images=256)
-    yield Measurement("resnet18_report", process.seconds, " s", "at most", 180, {})
-    yield Measurement("resnet18_memory", process.peak_gigabytes, " GB", "at most", 4, {})
+    yield from _timed(config, "resnet18")
     seconds = resnet.seconds_per_reading({"21_layers": 2, "213_layers": 26}, min(config.rounds, 3))
     details = {f"{name}_seconds": time for name, time in seconds.items()}
     growth = seconds["213_layers"] / seconds["21_layers"]
@@ -133,7 +151,10 @@ def _monte_carlo(config: BenchmarkConfig) -> Iterator[Measurement]:
 
 
 _PARTS: dict[str, Callable[[BenchmarkConfig], Iterator[Measurement]]] = {
-    "job": lambda config: jobs.default_job(config.release),
+    "job": lambda config: _timed(config, "reproduce"),
+    "certify": lambda config: _timed(config, "certify_table", "certify_images"),
+    "study": lambda config: _timed(config, "study"),
+    "counts": _counts,
     "lanes": lambda config: jobs.default_sweep_in_lanes(),
     "scaling": lambda config: jobs.scaling(),
     "bounds": _bounds,

@@ -1,11 +1,13 @@
 """Timing on a machine whose speed drifts."""
 
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +17,7 @@ class Process(NamedTuple):
     seconds: float
     peak_gigabytes: float
     compile_seconds: float
-    # Those compiled for each device. Release 2d1485c does not tell.
-    programs: float = 0
+    programs: float
 
 
 def mean_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -33,22 +34,29 @@ def mean_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> di
     return {name: statistics.fmean(seconds[1:]) for name, seconds in times.items()}
 
 
-def run_command(arguments: Sequence[str], checkout: str | None = None) -> Process:
+def run_command(
+    arguments: Sequence[str],
+    checkout: str | None = None,
+    *,
+    options: Sequence[str] = (),
+    settings: Mapping[str, str] | None = None,
+) -> Process:
     """Times `uc-jax` in a process of its own, from its start to its exit, with an empty cache.
 
-    `checkout` is the folder of another version's code, to run in place of this one.
+    Args:
+        arguments: the command and its flags. With no `--out`, its results are thrown away.
+        checkout: the folder of another version's code, to run in place of this one.
+        options: those of `uc_jax.cli.timed`.
+        settings: environment variables to add.
     """
-    with tempfile.TemporaryDirectory() as cache:
-        command = [
-            sys.executable,
-            "-m",
-            "uc_jax.cli.timed",
-            arguments[0],
-            f"--compile_cache={cache}",
-        ]
-        started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        own = {"--compile_cache": Path(folder, "cache"), "--out": Path(folder, "out")}
+        given = {flag.partition("=")[0] for flag in arguments}
+        flags = [f"{flag}={path}" for flag, path in own.items() if flag not in given]
+        command = [sys.executable, "-m", "uc_jax.cli.timed", *options, *arguments, *flags]
+        environment, started = {**os.environ, **(settings or {})}, time.perf_counter()
         done = subprocess.run(
-            [*command, *arguments[1:]], capture_output=True, text=True, cwd=checkout
+            command, capture_output=True, text=True, cwd=checkout, env=environment
         )
         seconds = time.perf_counter() - started
     if done.returncode:

@@ -67,7 +67,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
     program = f"uc-jax {name}"
     try:
         # JAX loads only now, so that the lines above answer at once.
-        with _sparing_the_collector():
+        with sparing_the_collector():
             from uc_jax.cli import flags, usage
 
             command = importlib.import_module(f"uc_jax.cli.{name}")
@@ -92,7 +92,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
 
 
 @contextlib.contextmanager
-def _sparing_the_collector() -> Iterator[None]:
+def sparing_the_collector() -> Iterator[None]:
     """Keeps the garbage collector from searching the modules: as they load, later, and at exit."""
     # A program that has imported JAX and calls `main` keeps its collector as it is.
     if "jax" in sys.modules:

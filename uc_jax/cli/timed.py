@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import resource
 import runpy
@@ -9,8 +10,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from uc_jax._jax import gpu_to_compile_for
-from uc_jax.benchmark.instrument import Profile, covered, posing_as_gpu
 from uc_jax.cli import dispatch
 
 _SHOWN = 15
@@ -24,6 +23,13 @@ def main() -> int:
     parser.add_argument("--h100", action="store_true", help="compile each program for an H100")
     parser.add_argument("job", nargs=argparse.REMAINDER, help="a command or SCRIPT.py, and flags")
     given = parser.parse_args()
+    # This is what the command does as it loads JAX, which the instrument loads first here.
+    with dispatch.sparing_the_collector():
+        from uc_jax._jax import gpu_to_compile_for
+        from uc_jax.benchmark.instrument import Profile, covered, posing_as_gpu
+
+        if given.job and given.job[0] in dispatch.COMMANDS:
+            importlib.import_module(f"uc_jax.cli.{given.job[0]}")
     detail, status = bool(given.profile or given.json or given.h100), 0
     pose = posing_as_gpu(int(given.as_gpu * 1e9)) if given.as_gpu else contextlib.nullcontext()
     with pose, Profile(detail) as profile:

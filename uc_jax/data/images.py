@@ -77,19 +77,19 @@ def scattering_on_device(sets: Sequence[Any]) -> list[jax.Array]:
     def scattered(images: Any, start: int) -> jax.Array:
         images = images[(start + np.arange(batch.shape[0])) % len(images)]
         images = images.transpose(0, 2, 3, 1) if _has_channels_first(images.shape[1:]) else images
-        return _scatter(images.reshape(batch.shape).astype(np.float32))
+        return scatter(images.reshape(batch.shape).astype(np.float32))
 
     for which, images in enumerate(sets):
         starts = range(0, len(images), batch.shape[0])
         for start, values in paced((start, scattered(images, start)) for start in starts):
-            features = _with_rows(features, np.int32([which, start]), values)
+            features = _with_rows(features, np.array([which, start], np.int32), values)
     return features
 
 
 def compile_scattering(shapes: Sequence[tuple[int, ...]]) -> list[jax.ShapeDtypeStruct]:
     """Starts to compile `scattering_on_device` for sets of these shapes, and gives its results'."""
     batch, features = _shapes(shapes)
-    compile_ahead(_with_rows, features, np.int32([0, 0]), compile_ahead(_scatter, batch))
+    compile_ahead(_with_rows, features, np.zeros(2, np.int32), compile_ahead(scatter, batch))
     return features
 
 
@@ -129,7 +129,8 @@ def _with_rows(features: list[jax.Array], place: Any, values: jax.Array) -> list
 
 @jit()
 @jax.default_matmul_precision("highest")
-def _scatter(images: Any) -> jax.Array:
+def scatter(images: Any) -> jax.Array:
+    """The features of a batch of shape (points, height, width, channels), in its precision."""
     # Maps have the shape (height, ..., width), in which neither filter needs a transpose.
     x = (jnp.sign(images) * jnp.sqrt(abs(images))).transpose(1, 3, 0, 2)
     fine = _moduli(x, *_FINE, angles=8, stride=1)
@@ -152,7 +153,7 @@ def _moduli(x: jax.Array, width: float, frequency: float, angles: int, stride: i
     )
     # At the angle 0 nothing waves across, and at π/2 nothing waves down.
     blurred = _filtered(x, down[-1].real, across[0].real)
-    rows = jnp.tensordot(np.float32([down.real, down.imag]).swapaxes(0, 1), x, 1)
+    rows = jnp.tensordot(np.stack([down.real, down.imag], 1, dtype=np.float32), x, 1)
     both = np.float32(np.hstack([across.real, across.imag]).mT)
     rows = rows.reshape(len(turns), -1, sides[1]) @ both
     # Past π/2, an angle takes the products of its mirror image, with one wave reversed.

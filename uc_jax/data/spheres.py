@@ -160,7 +160,7 @@ def _swapped(points: Dataset, ratios: Any) -> Dataset:
     return Dataset(points.x * ratios[points.y][:, None], 1 - points.y)
 
 
-_swapped_on_device = jit()(_swapped)
+_swapped_on_device = jit(brief=True)(_swapped)
 
 
 def _radii_of(x: Any, y: Any, stated: tuple[float, float] | None) -> tuple[Any, Any]:
@@ -294,6 +294,6 @@ def _pairwise_sum(rows: jax.Array, count: Any) -> jax.Array:
     return sum(jnp.unstack(blocks[:, count // 8], axis=1), sums[:, 0])
 
 
-@jit("shape")
+@jit("shape", brief=True)
 def _cut(points: Dataset, shape: Shape) -> Dataset:
     return Dataset(points.x[: shape[0], : shape[1]], points.y[: shape[0]])

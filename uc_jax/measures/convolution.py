@@ -7,6 +7,7 @@ A block's Gram matrix is a trigonometric polynomial in the frequency, so a few o
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -140,9 +141,8 @@ def layer_operator_norm(layer: Conv) -> float:
         return scale * _upper(kernel, choices[0])
     cheapest, *others = sorted(choices, key=lambda axes: _cost(kernel, axes))
     upper = _upper(kernel, cheapest)
-    lower = _lower(
-        layer.having(np.float32(layer.kernel / scale), layer.bias), upper / _CLOSE_ENOUGH
-    )
+    rough = dataclasses.replace(layer, kernel=np.asarray(layer.kernel / scale, np.float32))
+    lower = _lower(rough, upper / _CLOSE_ENOUGH)
     for axes in others:
         if upper > _CLOSE_ENOUGH * lower and _cost(kernel, axes) < math.inf:
             upper = min(upper, _upper(kernel, axes))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import float64, jit, jit_by_jaxpr, unfused
+from uc_jax._jax import float64, jit_by_jaxpr, unfused
 from uc_jax.losses import Loss
 from uc_jax.measures.context import Context
 from uc_jax.measures.folded_noise import Folding, folding_of, has_folds, noisy_graph
@@ -22,6 +22,7 @@ from uc_jax.measures.thresholds import (
     Threshold,
     degradation,
     find_threshold,
+    seeds_of,
     some_points,
 )
 from uc_jax.networks.function import CheckedModel
@@ -40,20 +41,8 @@ def noise_scale(context: Context, *, relative: bool, folded: bool = False) -> Th
     return context.cached(_noise_scale, relative, folded and has_folds(context))
 
 
-def _seed_and_key(context: Context) -> tuple[list[int], jax.Array]:
-    """What the points are drawn from, and the noise."""
-    words, key = _split(context.key)
-    return np.asarray(words).tolist(), key
-
-
-@jit(brief=True)
-def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    for_points, for_noise = jax.random.split(key)
-    return jax.random.bits(for_points, (4,), jnp.uint32), for_noise
-
-
 def _noise_scale(context: Context, relative: bool, folds: bool) -> Threshold:
-    (seed, key), goal = context.cached(_seed_and_key), degradation(context)
+    (_, seed, key), goal = seeds_of(context), degradation(context)
     folding = context.cached(folding_of) if folds else None
 
     @jit_by_jaxpr

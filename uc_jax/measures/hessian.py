@@ -20,7 +20,7 @@ from uc_jax.measures.derivatives import (
     weight_vector,
 )
 from uc_jax.measures.measure import Measure, Value, joined
-from uc_jax.measures.thresholds import PRECISION, seed_of
+from uc_jax.measures.thresholds import PRECISION, generator_of
 from uc_jax.networks.function import CheckedModel
 from uc_jax.theory.fitted import random_signs
 
@@ -32,7 +32,7 @@ _LEAST_PASSES, _MOST_PASSES = 12, 256
 @differentiating()
 def _top_eigenvalue(context: Context) -> Value:
     """The largest Ritz value, which needs no more of the basis than the three-term recurrence."""
-    generator, loss = np.random.default_rng(seed_of(context)), smooth_note(context)
+    generator, loss = generator_of(context), smooth_note(context)
     first = generator.standard_normal(len(weight_vector(context)))
     first, check = (first / np.linalg.norm(first)).astype(np.float32), _LEAST_STEPS
     state = lanczos.start(first, _MOST_STEPS, 2)

@@ -21,7 +21,7 @@ from uc_jax.measures.derivatives import (
 )
 from uc_jax.measures.hessian_products import multiplier, spare_bytes
 from uc_jax.measures.measure import Measure, Value, joined
-from uc_jax.measures.thresholds import seed_of
+from uc_jax.measures.thresholds import generator_of
 
 # An eigenvalue counts as negative below this share of the largest size, since many are about 0.
 _NEGATIVE = -1e-3
@@ -70,7 +70,7 @@ def _quadratures(
     context: Context, steps: int, kept: int, probes: int, together: int
 ) -> Iterator[lanczos.Quadrature]:
     """Each probe's rule. Those that run `together` share each pass, and one wait for the device."""
-    generator, size = np.random.default_rng(seed_of(context)), len(weight_vector(context))
+    generator, size = generator_of(context), len(weight_vector(context))
     multiply = multiplier(context, together)
     entries = np.array([-1, 1], np.float32) / math.sqrt(size)
     for first in range(0, probes, together):

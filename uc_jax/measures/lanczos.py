@@ -42,7 +42,7 @@ def start(vector: Any, steps: int, kept: int) -> Lanczos:
     return Lanczos(vector, basis, diagonal, beside, np.int32(0))
 
 
-@jit(donate="state")
+@jit(donate="state", brief=True)
 def step(state: Lanczos, image: jax.Array) -> Lanczos:
     """Takes one step, given the operator's `image` of `state.vector`. It uses up `state`."""
     row = state.steps % len(state.basis)

@@ -22,7 +22,7 @@ from uc_jax.measures.derivatives import (
     weight_vector,
 )
 from uc_jax.measures.measure import Measure, NotApplicable, Value, joined
-from uc_jax.measures.thresholds import seed_of
+from uc_jax.measures.thresholds import generator_of
 from uc_jax.networks.function import CheckedModel, batch_entries
 
 # The most weights for a full preconditioner, and for long chains on large minibatches.
@@ -135,7 +135,7 @@ class _Sampler:
         self._bias = 0.015 if small else 0.12
         self._steps = settings.steps or (2000 if small else 400)
         self._size = min(n, model.batch_size, 256 if small else 128)
-        self._generator = np.random.default_rng(seed_of(context))
+        self._generator = generator_of(context)
         at_center = sum_over_batches(context, _loss_and_gradient, [(), center.shape])
         loss, slope = map(finite, jax.device_get(at_center))
         self.n_beta, variance, self.note = n / math.log(n), 1.0, ""

@@ -20,7 +20,7 @@ from uc_jax.losses import zero_one
 from uc_jax.measures.context import Context
 from uc_jax.measures.derivatives import PaddedBatch, padded_batches
 from uc_jax.measures.measure import Measure, NotApplicable, Value
-from uc_jax.measures.thresholds import seed_of
+from uc_jax.measures.thresholds import generator_of
 from uc_jax.networks.function import batch_entries
 
 _SOURCE = "Natekar and Sharma 2020"
@@ -84,7 +84,7 @@ def _davies_bouldin(context: Context) -> float:
         centres = np.zeros((len(counts), jax.eval_shape(lambda x: _pooled(x, layer), one).size))
         # The first pass finds the centres, and the second the distances from them.
         for _ in range(2):
-            zeros = [np.zeros(centres.shape), np.zeros(len(counts))]
+            zeros: list[Any] = [np.zeros(centres.shape), np.zeros(len(counts))]
             add = functools.partial(class_means, centres)
             centres, spreads = folded(add, padded_batches(context, size), zeros)
     centres, spreads = jax.device_get([centres, spreads])
@@ -102,7 +102,7 @@ def _mixup_error(context: Context) -> Value:
         raise NotApplicable("only one array of floats has midpoints")
     if counts.max() < 2:
         raise NotApplicable("no class has two points")
-    generator = np.random.default_rng(seed_of(context))
+    generator = generator_of(context)
     y = generator.choice(np.flatnonzero(counts > 1), _PAIRS)
     first = generator.integers(counts[y])
     second = (first + generator.integers(1, counts[y])) % counts[y]

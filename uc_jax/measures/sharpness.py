@@ -27,7 +27,7 @@ from uc_jax.measures.thresholds import (
     Picked,
     degradation,
     find_threshold,
-    seed_of,
+    seeds_of,
     some_points,
 )
 from uc_jax.networks.function import CheckedModel
@@ -38,7 +38,7 @@ _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 
 @differentiating()
 def _sharpness(relative: bool, context: Context) -> Value:
-    model, vector, seed = context.classifier, weight_vector(context), seed_of(context)
+    model, vector, seed = context.classifier, weight_vector(context), seeds_of(context)[0]
     size = min(model.batch_size, _STEP_POINTS, context.n)
     goal, reach = degradation(context), 1.0
     if model.targets != "values":

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uc_jax._jax import paced
+from uc_jax._jax import jit, paced
 from uc_jax.losses import Loss, hamming, squared_error, zero_one
 from uc_jax.measures.context import Context, once
 from uc_jax.measures.measure import NotApplicable, Value
@@ -90,9 +90,20 @@ class Threshold(NamedTuple):
 
 
 @once
-def seed_of(context: Context) -> list[int]:
-    """Whole numbers that seed NumPy's generator from the context's key."""
-    return np.asarray(jax.random.bits(context.key, (4,), jnp.uint32)).tolist()
+def seeds_of(context: Context) -> tuple[list[int], list[int], jax.Array]:
+    """From the context's key: a seed for NumPy, and a second seed with a key apart from it."""
+    first, second, key = _seeds(context.key)
+    return np.asarray(first).tolist(), np.asarray(second).tolist(), key
+
+
+def generator_of(context: Context) -> np.random.Generator:
+    return np.random.default_rng(seeds_of(context)[0])
+
+
+@jit(brief=True)
+def _seeds(key: jax.Array) -> tuple[jax.Array, ...]:
+    left, right = jax.random.split(key)
+    return *(jax.random.bits(x, (4,), jnp.uint32) for x in (key, left)), right
 
 
 class Picked(NamedTuple):

@@ -206,7 +206,7 @@ class Model(NamedWeights):
             That pytree for all the points, as NumPy arrays.
         """
         size, lengths = self.batch_size, list[int]()
-        x, *columns = (np.asarray(z) if isinstance(z, jax.Array) else z for z in (x, *columns))
+        x, *others = (np.asarray(z) if isinstance(z, jax.Array) else z for z in (x, *columns))
 
         def batches() -> Iterator[Any]:
             for part in x if isinstance(x, Iterator) else [x]:
@@ -214,7 +214,7 @@ class Model(NamedWeights):
                     batch = part if len(part) == size else filled(part[start : start + size], size)
                     first = len(lengths) * size
                     lengths.append(min(len(part) - start, size))
-                    yield batch, [filled(column[first : first + size], size) for column in columns]
+                    yield batch, [filled(column[first : first + size], size) for column in others]
 
         spread, calls = (Spread() if self._has_own_mesh else Spread.available()).over(batches())
         forward, weights = self._compiled(Model.forward, spread), spread.shared(self.weights)
@@ -505,8 +505,10 @@ def named_weights(what: str, params: Params) -> dict[str, jax.Array]:
     with np.errstate(over="ignore"):
         # `jnp.asarray` would compile a program for each shape.
         weights = dict(zip(leaves, jax.device_put(unsharded(arrays)), strict=True))
-    for name, array in weights.items():
-        if not np.isfinite(np.asarray(array)).all():
+    for (name, placed), array in zip(weights.items(), arrays, strict=True):
+        # What came from the host unchanged need not be fetched again.
+        is_same = getattr(array, "dtype", None) == placed.dtype
+        if not np.isfinite(np.asarray(array if is_same else placed)).all():
             failure = NotFinite if what == "params" else InputError
             raise failure(f"{what} holds a NaN or an infinity in {name!r}")
     return weights

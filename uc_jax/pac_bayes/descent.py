@@ -103,9 +103,12 @@ def descent(
         while pending := starts[len(rows) :][:at_once]:
             sent, began = [], time.monotonic()
             for start in pending:
-                end, totals = min(start + starts.step, steps), zeros
+                end = min(start + starts.step, steps)
+                totals: Any = zeros
                 for first in range(start, end) if singly else [start]:
-                    state, totals = run(given, state, totals, np.int32([first, end, steps]))
+                    state, totals = run(
+                        given, state, totals, np.array([first, end, steps], np.int32)
+                    )
                 sent.append((start, end, totals))
             for start, end, totals in jax.device_get(sent):
                 rows.append(np.array([end, *_finite(totals, end) / np.float32(end - start)], float))

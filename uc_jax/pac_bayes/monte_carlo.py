@@ -110,7 +110,7 @@ def errors_by_point(
         for first in range(start, end, each * spread.devices):
             firsts = (first + each * device for device in range(spread.devices))
             parts = [[*_counter(x), x % n, np.clip(end - x, 0, each)] for x in firsts]
-            yield run(given, spread.rows(np.uint32(parts)))
+            yield run(given, spread.rows(np.array(parts, np.uint32)))
 
     def counted(start: int, end: int) -> np.ndarray:
         each = size * -(-(end - start) // (size * spread.devices))
@@ -156,10 +156,11 @@ def _program(network: RandomisedNetwork, loss: Loss, spread: Spread) -> Callable
     """A function of `_shared`, and of each device's `_counter`, first row and number of draws."""
 
     def monte_carlo(shared: Any, parts: jax.Array) -> Any:
-        (key, *given), counter, (first_row, count) = shared, parts[0, :2], jnp.int32(parts[0, 2:])
+        (key, gaussian, sets, which), (first_row, count) = shared, jnp.int32(parts[0, 2:])
+        given = key, parts[0, :2], gaussian, sets, which, first_row
         if not _is_counted(loss):
-            return _logits_from(network, key, counter, *given, first_row)[2]
-        found = _sum_losses(network, loss, key, counter, *given, first_row, count)
+            return _logits_from(network, *given)[2]
+        found = _sum_losses(network, loss, *given, count)
         return [x[None] for x in found]
 
     if (name := ("Monte Carlo", spread, _is_counted(loss) and loss)) not in network.programs:

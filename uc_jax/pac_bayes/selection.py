@@ -77,6 +77,7 @@ class Selection:
 
         def shapes(dtype: type) -> tuple[Any, ...]:
             sizes = shape, (inputs, like.rank), 2 * (like.rank * outputs,), (inputs,)
+            posterior: list[Any]
             *posterior, std = (jax.ShapeDtypeStruct(size, dtype) for size in sizes)
             return Gaussian(posterior[0], std), CorrelatedGaussian(*posterior)
 

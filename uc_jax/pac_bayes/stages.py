@@ -44,7 +44,7 @@ def train_the_best(
     later = [x.trial() or x.training(progress) for x in others]
     trainings = [first.training(progress), *later]
     first.compile_the_rest()
-    posteriors = {}
+    posteriors: dict[Stages, TrainedPosterior] = {}
     for index, (each, train) in enumerate(zip(stages, trainings, strict=True)):
         tell = _part_of(progress, index, len(stages))
         if index and each.trial_steps:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 from uc_jax._checks import InputError
 from uc_jax.data import Dataset
@@ -45,7 +45,7 @@ class Run:
     initialise: Callable[[], Params]
     rule: StoppingRule
     measure: Callable[["RunArrays", TrainResult], Record]
-    curves: Mapping[str, Callable[["RunArrays", Params], float]] = dataclasses.field(
+    curves: Mapping[str, Callable[["RunArrays", Params], SupportsFloat]] = dataclasses.field(
         default_factory=dict
     )
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict)

@@ -15,7 +15,7 @@ from flax import traverse_util
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
-from uc_jax._jax import fresh_traces, jit_by_jaxpr
+from uc_jax._jax import fresh_traces, jit, jit_by_jaxpr
 from uc_jax._keys import identity_key
 from uc_jax.data import Dataset
 from uc_jax.networks.linen import apply_in_training, inference_fn, initialised
@@ -123,4 +123,6 @@ def optimizer(name: str) -> optax.GradientTransformation:
         base = optax.sgd(rate, 0.9) if name == "momentum" else getattr(optax, name)(rate)
         return optax.chain(optax.add_decayed_weights(decay), base)
 
-    return optax.inject_hyperparams(chain, hyperparam_dtype=jnp.float32)(math.nan, math.nan)
+    found = optax.inject_hyperparams(chain, hyperparam_dtype=jnp.float32)(math.nan, math.nan)
+    # Run as it is, `init` would compile a program for each array's shape.
+    return found._replace(init=jit(brief=True)(found.init))

@@ -3,7 +3,7 @@
 import functools
 import operator
 import time
-from typing import Any
+from typing import Any, SupportsFloat
 
 import jax
 import numpy as np
@@ -34,7 +34,7 @@ class RunInProgress(Trainee):
     ) -> None:
         self.run = run = arrays.run
         self._arrays, self._store, self._seconds = arrays, store, seconds
-        self._saved_at, self._curve = time.monotonic(), dict[int, list[float]]()
+        self._saved_at, self._curve = time.monotonic(), dict[int, list[SupportsFloat]]()
         start = Snapshot.initial(run.method.optimizer, arrays.initial)
         if rates := {name: np.float32(rate) for name, rate in run.rates.items()}:
             start = start._replace(
@@ -72,7 +72,7 @@ class RunInProgress(Trainee):
             self._add_to_curve(result.epochs, self.snapshot.state[0])
             columns = np.full((len(run.curves), result.epochs), np.nan)
             for epoch, values in self._curve.items():
-                columns[:, epoch - 1] = values
+                columns[:, epoch - 1] = [*map(float, values)]
             history |= zip(run.curves, columns, strict=True)
         arrays |= {f"history/{name}": column for name, column in history.items()}
         saved = self._store.save(run.name, Record(row, arrays))
@@ -95,7 +95,7 @@ class RunInProgress(Trainee):
         leaves = jax.device_get([jax.random.key_data(x) if _is_key(x) else x for x in leaves])
         arrays = {f"leaf/{index}": leaf for index, leaf in enumerate(leaves)}
         arrays["records"] = np.array(snapshot.records)
-        arrays["curve"] = np.array([(epoch, *values) for epoch, values in self._curve.items()])
+        arrays["curve"] = np.array([(epoch, *map(float, x)) for epoch, x in self._curve.items()])
         row = {"kept_epoch": snapshot.kept_epoch}
         self._store.unfinished.save(self.run.name, Record(row, arrays))
 

@@ -11,6 +11,7 @@ import optax
 
 from uc_jax import _checks
 from uc_jax._checks import InputError
+from uc_jax._optax import initial_state, update
 from uc_jax.theory._arrays import Numbers
 
 Tree = Any
@@ -118,13 +119,14 @@ def ascend(
         if optimizer is None:
             point, state = own_step(count, (value, point, gradient), best, state)
         else:
-            updates, state = optimizer.update(optax.tree.scale(-1, gradient), state, point)
+            descent = optax.tree.scale(-1, gradient), state, point, -value
+            updates, state = update(optimizer, *descent, lambda moved: -objective(moved))
             point = optax.apply_updates(point, updates)
         return (point, best, state), None
 
     zeros = optax.tree.zeros_like(start)
     best = jnp.array(-math.inf, float), project(start), zeros
-    carry = start, best, zeros if optimizer is None else optimizer.init(start)
+    carry = start, best, zeros if optimizer is None else initial_state(optimizer, start)
     return jax.lax.scan(step, carry, jnp.arange(steps + 1))[0][1][1]
 
 

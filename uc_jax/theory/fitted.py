@@ -13,6 +13,7 @@ import optax
 from uc_jax import _checks
 from uc_jax._checks import InputError
 from uc_jax._jax import jit_by_jaxpr
+from uc_jax._optax import initial_state, update
 from uc_jax._sharding import on_one_device
 from uc_jax.theory._arrays import Numbers
 from uc_jax.theory.balls import NormBall, Tree, ascend, direction, length_of, onto_unit_ball
@@ -231,15 +232,15 @@ def _fit_signs(
 
     def step(_: jax.Array, carry: tuple[Tree, Any, jax.Array]) -> tuple[Tree, Any, jax.Array]:
         weights, state, batch = carry
-        gradient = jax.grad(loss)(weights, batch)
+        value, gradient = jax.value_and_grad(of_batch := lambda w: loss(w, batch))(weights)
         # Optax mixes integers with floats, which strict dtype promotion rejects.
         with jax.numpy_dtype_promotion("standard"):
-            updates, state = optimizer.update(gradient, state, weights)
+            updates, state = update(optimizer, gradient, state, weights, value, of_batch)
             weights = optax.apply_updates(weights, updates)
             weights = within.to_weights(within.project(within.from_weights(weights)))
         return weights, state, (batch + batch_size) % len(signs)
 
-    carry = start, optimizer.init(start), jnp.arange(batch_size)
+    carry = start, initial_state(optimizer, start), jnp.arange(batch_size)
     weights, _, _ = jax.lax.fori_loop(0, steps, step, carry)
     scores = _scores(score, weights, x, batch_size)
     correlation = jnp.where(scores > 0, signs, -signs).mean()

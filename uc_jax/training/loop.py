@@ -10,6 +10,7 @@ import optax
 
 from uc_jax import _checks
 from uc_jax._jax import is_outermost
+from uc_jax._optax import with_slow_weights
 from uc_jax._sharding import on_one_device
 from uc_jax._tracing import host_only
 from uc_jax.data import Dataset
@@ -17,7 +18,7 @@ from uc_jax.networks import sigmoid_loss
 from uc_jax.networks.mlp import Params
 from uc_jax.training.batches import Epoch, key_or_default, padded, padded_rows
 from uc_jax.training.checks import checked_data
-from uc_jax.training.optimizers import constant_rate, has_line_search, with_slow_weights
+from uc_jax.training.optimizers import constant_rate, has_line_search
 from uc_jax.training.snapshots import Snapshot, TrainResult
 from uc_jax.training.steps import (
     Method,

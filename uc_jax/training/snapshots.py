@@ -7,8 +7,8 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
+from uc_jax._optax import initial_state
 from uc_jax.networks.mlp import Params
-from uc_jax.training.optimizers import initial_state
 from uc_jax.training.steps import State, trained_part, widened
 
 Status = Literal["ok", "epoch_limit", "diverged"]

@@ -12,13 +12,14 @@ import numpy as np
 import optax
 
 from uc_jax._jax import fresh_traces, is_outermost, jit
+from uc_jax._optax import update
 from uc_jax.networks import MLP, inference_fn, margin, sigmoid_loss, softmax_loss, squared_loss
 from uc_jax.networks.linen import apply_in_training
 from uc_jax.networks.mlp import Params
 from uc_jax.networks.relu import ReluNetwork
 from uc_jax.training.batches import Epoch, tick_rows
 from uc_jax.training.blocked import blocked_steps
-from uc_jax.training.optimizers import constant_rate, update
+from uc_jax.training.optimizers import constant_rate
 
 # All of a module's variables, and the optimizer's state for its `params`.
 State = tuple[Params, optax.OptState]

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, SupportsFloat
 
 import flax.linen as nn
 import jax
@@ -131,14 +131,23 @@ def record_of(
     return Record(row, stored)
 
 
+class _Share(NamedTuple):
+    """The share of so many points that are `marked`. Only `float` waits for the device."""
+
+    marked: jax.Array
+    size: int
+
+    def __float__(self) -> float:
+        return int(np.count_nonzero(np.asarray(self.marked))) / self.size
+
+
 def curves_of(config: SweepConfig, context_of: ContextOf) -> dict[str, Any]:
     """The measures that the training curves follow."""
     covering = _term_at("covering", config.margin)
 
-    def test_error(arrays: RunArrays, params: Params) -> float:
+    def test_error(arrays: RunArrays, params: Params) -> SupportsFloat:
         size = arrays.run.test.size
-        wrong = misclassified(arrays.run.method.model, params, arrays.test, 0, size)
-        return np.count_nonzero(np.asarray(wrong)) / size
+        return _Share(misclassified(arrays.run.method.model, params, arrays.test, 0, size), size)
 
     def term(arrays: RunArrays, params: Params) -> float:
         found = covering.rows(context_of(arrays, params))[covering.name]

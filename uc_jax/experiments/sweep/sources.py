@@ -211,6 +211,6 @@ def _dependence(config: SweepConfig, file: DataFile, y: np.ndarray) -> str:
     return Examination(Rows(x, repeats, y), {}, natural_repeats=natural_repeats).dependence
 
 
-@jit("model", "input_dim")
+@jit("model", "input_dim", brief=True)
 def _initialise(key: jax.Array, model: MLP, input_dim: int) -> Params:
     return model.init(key, jnp.zeros(input_dim, jnp.float32))
