@@ -77,6 +77,12 @@ def test_per_point_outputs_and_losses_of_a_regression(form):
     np.testing.assert_allclose(found, np.minimum(abs(expected - X[:, 0]), 4), atol=1e-6)
 
 
+@pytest.mark.parametrize("count", [15, 16, 17, 32])
+def test_inputs_that_are_read_lazily_may_fill_whole_batches(count):
+    found = Model(linear, W, X[:16]).per_point(as_inputs("x", X[:count]))
+    np.testing.assert_allclose(found, X[:count] @ W, atol=1e-6)
+
+
 def test_the_batch_follows_the_devices_memory(monkeypatch):
     def batch_size(memory):
         monkeypatch.setattr("uc_jax.networks.function.accelerator_bytes", lambda: memory)

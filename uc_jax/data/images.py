@@ -163,7 +163,7 @@ def _moduli(x: jax.Array, width: float, frequency: float, angles: int, stride: i
     # Subtracting this multiple of the blurred image gives the wavelet zero mean.
     gains = [bands[turn, bands.shape[1] // 2].sum(axis=1) for bands in (down, across)]
     offset = (gains[0].real + 1j * sign * gains[0].imag) * gains[1]
-    sign, *offset = np.float32([sign, offset.real, offset.imag]).reshape(3, -1, *[1] * x.ndim)
+    sign, *offset = np.array([sign, offset.real, offset.imag], "f4").reshape(3, -1, *[1] * x.ndim)
     real = cosines[:, 0] - sign * sines[:, 1] - offset[0] * blurred[None]
     imaginary = sines[:, 0] + sign * cosines[:, 1] - offset[1] * blurred[None]
     return jnp.sqrt(real**2 + imaginary**2).swapaxes(0, 1)

@@ -211,7 +211,8 @@ class Model(NamedWeights):
         def batches() -> Iterator[Any]:
             for part in x if isinstance(x, Iterator) else [x]:
                 for start in range(0, len(part), size):
-                    batch = part if len(part) == size else filled(part[start : start + size], size)
+                    is_placed = isinstance(part, jax.Array) and len(part) == size
+                    batch = part if is_placed else filled(part[start : start + size], size)
                     first = len(lengths) * size
                     lengths.append(min(len(part) - start, size))
                     yield batch, [filled(column[first : first + size], size) for column in others]

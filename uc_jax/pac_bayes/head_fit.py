@@ -161,7 +161,7 @@ class HeadFit:
         objective, zeros = jax.device_put(objective), np.zeros(objective.is_label.shape, "float32")
         precision = np.diag(np.float32(np.diagonal(start.factor) ** 2))
         state = _Iterate(np.float32(start.mean.T), precision, zeros + 1, zeros)
-        width, is_full, distance = 1.0, np.shape(axes)[0] == len(start.mean), zeros + np.inf
+        width, is_full, distance = 1.0, np.size(axes, 0) == len(start.mean), zeros + np.inf
         best, least, last = (state.mean, start.factor, width), math.inf, math.inf
         for done in range(_MAX_ROUNDS):
             near = distance < _FLAT, distance < _FAR if done % _FAR_EVERY else True

@@ -77,8 +77,8 @@ class Selection:
 
         def shapes(dtype: type) -> tuple[Any, ...]:
             sizes = shape, (inputs, like.rank), 2 * (like.rank * outputs,), (inputs,)
-            posterior: list[Any]
-            *posterior, std = (jax.ShapeDtypeStruct(size, dtype) for size in sizes)
+            types: list[Any] = [jax.ShapeDtypeStruct(size, dtype) for size in sizes]
+            *posterior, std = types
             return Gaussian(posterior[0], std), CorrelatedGaussian(*posterior)
 
         noise = jax.ShapeDtypeStruct((self._parts.shape[1], *shape), np.float32)

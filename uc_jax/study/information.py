@@ -40,14 +40,14 @@ def kendall_and_cmi(
     The CMI is a minimum over the partitions `given`. Resamples reuse the partition that attains it
     on the table itself.
     """
-    whole = given[0]
     ratios = np.array([*map(_information_share, _sign_counts(measure, gap, given))])
     least = given[np.nan_to_num(ratios, nan=np.inf).argmin()]
-    taus = [_tau(x) for x in _sign_counts(measure, gap, _weighted(whole, weights))]
+    runs = slices(np.ones(weights.shape[1], int), max(_ENTRIES // len(gap), 1))
+    taus = np.concatenate([_taus(measure, gap, weights[:, run]) for run in runs])
     # The work grows with the groups, so a fine partition gets fewer resamples.
     some = weights[:, 1 : 1 + max(400 // least.size, 20 * (least.size <= 64))]
     shares = map(_information_share, _sign_counts(measure, gap, _weighted(least, some)))
-    return np.array(taus), np.array([np.fmin.reduce(ratios), *shares])
+    return taus, np.array([np.fmin.reduce(ratios), *shares])
 
 
 def _weighted(partition: Partition, weights: np.ndarray) -> list[Partition]:
@@ -72,7 +72,9 @@ def _sign_counts(
 
 def _table(partition: Partition, sums: list[np.ndarray]) -> np.ndarray:
     group, count, weights = partition.group, partition.size, partition.weights.astype(float)
-    agree, oppose, measure, gap = (by_group(group, count, weights[:, None] * x) for x in sums)
+    agree, oppose, measure, gap = np.hsplit(
+        by_group(group, count, weights[:, None] * np.hstack(sums)), 4
+    )
     gap_ties, measure_ties = measure - agree - oppose, gap - agree - oppose.T
     table = np.array(
         [
@@ -87,8 +89,12 @@ def _table(partition: Partition, sums: list[np.ndarray]) -> np.ndarray:
     return np.where(table > 0.5, table, 0)
 
 
-def _tau(table: np.ndarray) -> float:
-    return 2 * (table[2, 2].sum() - table[2, 0].sum()) / table.sum() if table.any() else np.nan
+def _taus(measure: np.ndarray, gap: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Kendall's τ for each column of weights, or NaN where that leaves no pair."""
+    weights = weights.astype(float)
+    agree, oppose = (dominated_sums(measure, sign * gap, weights) for sign in (1, -1))
+    pairs = weights.sum(axis=0) ** 2 - (weights**2).sum(axis=0)
+    return 2 * (weights * (agree - oppose)).sum(axis=0) / np.where(pairs > 0.5, pairs, np.nan)
 
 
 def _information_share(table: np.ndarray) -> float:
