@@ -19,7 +19,7 @@ pytestmark = pytest.mark.whole
 KEY = jax.random.key(0)
 HOT = {
     "steps_from", "_evaluate", "advance_lanes", "_run", "_normals", "scatter",
-    "_take_steps", "_sum_losses", "forward", "_rise", "_added",
+    "_take_steps", "monte_carlo", "forward", "_rise", "_added",
 }  # fmt: skip
 
 

@@ -67,7 +67,7 @@ jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
 from uc_jax import _sharding, bounds, data, networks, pac_bayes
 used, compiled = set(), _sharding.Spread.jit
 _sharding.Spread.jit = lambda own, *x, **z: used.add(own.devices) or compiled(own, *x, **z)
-x, y = data.sample_spheres(key := jax.random.key(0), 9001, 3, radii=(1.0, 1.5))
+x, y = data.sample_spheres(key := jax.random.key(0), 9001, 3, radii=(1.0, 1.1))
 model, settings = networks.MLP(width=16), pac_bayes.Settings(steps=100, draws=50_000, candidates=8)
 found = pac_bayes.certify(key, model.apply, model.init(key, x), x, y, settings)
 print(found.certificate.errors, found.drawn.errors, found.drawn.certificate)
@@ -81,7 +81,9 @@ print(max(used), file=sys.stderr)
 @pytest.mark.whole
 def test_certify_and_report_count_the_same_on_one_and_on_eight_devices():
     def run(devices):
-        command, on_cpu = [sys.executable, "-c", COUNTS, devices], {"JAX_PLATFORMS": "cpu"}
+        # XLA's sums round by its number of threads, and a head that rounds otherwise is redrawn.
+        on_cpu = {"JAX_PLATFORMS": "cpu", "NPROC": "8", "PJRT_NPROC": "8"}
+        command = [sys.executable, "-c", COUNTS, devices]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | on_cpu)
         assert done.stderr.split()[-2:] == [devices] * 2, done.stderr
         return np.array(done.stdout.split(), float)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uc_jax import _jax, cli, data, experiments, networks, surrogate, theory
+from uc_jax import cli, data, experiments, networks, surrogate, theory
 from uc_jax.benchmark import (
     accuracy,
     accuracy_of_bounds,
@@ -86,25 +86,16 @@ def test_the_accuracy_checks_pass_here_and_would_see_a_coarse_product(monkeypatc
     assert accuracy.relative_errors(32, 3)["blocked_sgd"] > 1e-4
 
 
-def errors_of_bounds():
+def test_measures_features_and_certificates_are_those_of_float64():
     pairs, off = accuracy_of_bounds.of_certificates()
     pairs |= accuracy_of_bounds.of_measures() | accuracy_of_bounds.of_images()
-    return accuracy.errors_of(pairs), off
-
-
-def test_measures_features_and_certificates_are_those_of_float64():
-    errors, off = errors_of_bounds()
-    assert max(errors.values()) < 1e-4
+    assert max(accuracy.errors_of(pairs).values()) < 1e-4
     assert off < 4
 
 
 def test_a_device_that_ignores_the_precision_asked_of_it_is_found_out(coarse_products):
-    jax.clear_caches()
-    _jax._compiled.cache_clear()
-    errors = accuracy.errors_of(accuracy_of_bounds.of_measures() | accuracy_of_bounds.of_images())
-    jax.clear_caches()
-    _jax._compiled.cache_clear()
-    assert min(errors[x] for x in ("report_margins", "convolutions", "scattering")) > 1e-4
+    errors = accuracy.relative_errors(31, 3)
+    assert min(errors["margins"], errors["plain_sgd"]) > 1e-4
 
 
 def test_a_part_that_fails_is_in_the_block_and_stops_no_other(tmp_path, capsys, monkeypatch):

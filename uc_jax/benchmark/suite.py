@@ -35,8 +35,8 @@ class BenchmarkConfig:
         "hessian, sweep, and lanes and counts (what sets an accelerator's time).",
     )
     rounds: int = option(15, "How many times to time each implementation. The mean is reported.")
-    sizes: tuple[int, ...] = option(SweepConfig.sizes, "The sample sizes of the timed sweep.")
-    seeds: int = option(24, "The number of seeds in the timed sweep.")
+    sizes: tuple[int, ...] = option((8192, 16_384), "The sample sizes of the timed sweep.")
+    seeds: int = option(32, "The number of seeds in the timed sweep.")
     release: str = text_option("A checkout of an earlier version, to time each command against.")
     fashion_mnist: str = text_option(
         "The images for certify and study. If they are missing, random ones stand in.",
