@@ -1,5 +1,7 @@
 """Writes measures.md from the catalogue. Run it after adding a measure."""
 
+import itertools
+import re
 from pathlib import Path
 
 from uc_jax import measures
@@ -17,7 +19,11 @@ _LABELS = {
     "no normalisation but BatchNorm, and no attention, gate or opaque node": "paths",
     "a function that JAX can differentiate": "gradients",
     "definition": "",
+    "a forward pass of one point": "one point",
+    "a Lipschitz constant at every node": "Lipschitz",
 }
+# What many definitions say, and the page says once.
+_SAID_ONCE = re.compile(r", in the rows `layer1_\w+` and so on|^\S.{5,14}\$ for (?=\$v = )")
 _HEAD = r"""# The catalogue of measures
 
 <!-- Written by docs/catalogue.py. -->
@@ -35,8 +41,9 @@ the terms and the certificates. `measures.ALL` has every measure and term but th
 The **cost** is a *sum* over the weights, each layer's top singular value (*SVD*), a forward *pass* over the data, or
 passes of 256 points with *noise* on the weights, until the standard error is 5% or there are 4096 draws.
 
-A row may **need** all weights to be in [known *layers*](graphs.md), *gradients* from JAX, or *paths*: no attention,
-gate, opaque node or normalisation other than BatchNorm. Derivatives take a norm's slope at 0 to be 0.
+A row may **need** all weights to be in [known *layers*](graphs.md), *gradients* from JAX, a *Lipschitz* constant at
+every node, or *paths*: no attention, gate, opaque node or normalisation other than BatchNorm. Derivatives take a norm's slope
+at 0 to be 0. A norm of layer $i$ gives the rows `layer1_spectral` and so on. A source of ″ is the one above.
 """
 _COSTLY = """
 These are `measures.ON_REQUEST`. Each is computed only when it is named, so not by a default report or study, nor by `all`.
@@ -44,8 +51,8 @@ Settings follow the name, in Python and on the command line: `hessian_spectrum:s
 The table behind a value is `report.results[name].details`, which `uc-jax bounds` draws, and writes to `name.csv`.
 """
 _JIANG = r"""
-These are `measures.JIANG`, from Jiang et al. (2020) and Dziugaite et al. (2020). Biases count only in the path norm and
-the noise.
+These are `measures.JIANG`, from Jiang et al. (2020) and Dziugaite et al. (2020). Each is $\sqrt{v/n}$, or for
+`jiang_log_` names its logarithm. Biases count only in the path norm and the noise.
 
 - $s_i = \lVert K_i\rVert_2$. $f_i$ and $d_i$ are the Frobenius norms of layer $i$'s kernel and of its change.
 - The kernels have $N$ entries $w_j$, and $p$ is the $\ell_2$ path norm.
@@ -73,9 +80,15 @@ def _table(title: str, entries: list, text: str = "") -> str:
     if len({entry.source for entry in entries}) > 1:
         columns["source"] = "Source"
     rows = [list(columns.values()), ["---"] * len(columns)]
-    for entry in entries:
-        name, *cells = (getattr(entry, field) for field in columns)
-        rows.append([f"`{name}`", *(_LABELS.get(cell, cell) for cell in cells)])
+    before = None
+    for _, group in itertools.groupby(entries, lambda x: re.sub(r"_q\d+$", "", x.name)):
+        first, *others = alike = list(group)
+        _, formula, *cells = (getattr(first, field) for field in columns)
+        formula = formula.replace("the 0%", "that percent") if others else formula
+        if "source" in columns and first.source and first.source == before:
+            cells[-1] = "″"
+        names, before = ", ".join(f"`{x.name}`" for x in alike), first.source
+        rows.append([names, _SAID_ONCE.sub("", formula), *(_LABELS.get(x, x) for x in cells)])
     return "\n".join([f"\n## {title}\n{text}", *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
