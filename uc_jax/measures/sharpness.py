@@ -16,10 +16,8 @@ from uc_jax.measures.derivatives import (
     label_margins,
     own_and_rivals,
     smooth_losses,
-    weight_vector,
-    with_vector,
 )
-from uc_jax.measures.measure import Measure, Value
+from uc_jax.measures.measure import Measure, NotApplicable, Value
 from uc_jax.measures.thresholds import (
     FLOOR,
     RISE,
@@ -32,53 +30,68 @@ from uc_jax.measures.thresholds import (
 )
 from uc_jax.networks.function import CheckedModel
 
+Arrays = dict[str, Any]
+
 _EFFORT = Effort(search=1, least=4, most=8, worst=True)
 _STEPS, _STEP_POINTS, _COUNTED_POINTS = 10, 256, 2048
 
 
 @differentiating()
 def _sharpness(relative: bool, context: Context) -> Value:
-    model, vector, seed = context.classifier, weight_vector(context), seeds_of(context)[0]
+    if not context.weights:
+        raise NotApplicable("it has no weights")
+    model, seed = context.classifier, seeds_of(context)[0]
     size = min(model.batch_size, _STEP_POINTS, context.n)
     goal, reach = degradation(context), 1.0
     if model.targets != "values":
         # The scale of the smoothed error. Only points with smaller margins need to change class.
         margins = context.margins if context.has_classes else context.logits
         reach = float(np.quantile(abs(margins), min(goal.before.mean() + 2 * RISE, 1))) or 1.0
-    zeros = jax.device_put(np.zeros(len(vector), np.float32))
+    weights = dict(model.trained)
+    zeros = jax.device_put({name: np.zeros(x.shape, np.float32) for name, x in weights.items()})
+    ends = np.cumsum([x.size for x in weights.values()])
 
     def ascend(state: Any, alpha: float, length: float, points: Picked) -> Any:
-        numbers = np.array([alpha, reach, length, relative], np.float32)
-        return model.run(_ascend, vector, numbers, state, points)
+        return model.run(_ascend, np.array([alpha, reach, length, relative], "f4"), state, points)
 
     def rise(alpha: float, draw: int) -> jax.Array:
         generator = np.random.default_rng([*seed, draw])
-        state: Any = generator.random(len(vector), np.float32) / 2 - 0.25, zeros
+        start = np.split(generator.random(ends[-1], np.float32) / 2 - 0.25, ends[:-1])
+        state: Any = {x: z.reshape(weights[x].shape) for x, z in zip(weights, start, strict=True)}
+        state = state, zeros
         for step in range(_STEPS):
-            moved, state = ascend(
-                state, alpha, 2 / (2 + step), some_points(context, generator, size)
-            )
+            state = ascend(state, alpha, 2 / (2 + step), some_points(context, generator, size))
         counted = some_points(context, generator, _COUNTED_POINTS)
-        return model.batched(size).run(_rise, moved, counted, loss=goal.loss)
+        box = np.array([alpha, relative], "f4")
+        return model.batched(size).run(_rise, box, state[0], counted, loss=goal.loss)
 
-    finite(ascend((zeros, zeros), 0, 0, some_points(context, np.random.default_rng(0), size))[1])
+    _, slopes = ascend((zeros, zeros), 0, 0, some_points(context, np.random.default_rng(0), size))
+    jax.tree.map(finite, jax.device_get(slopes))
     progress = functools.partial(context.progress, "sharpness: ascents at one α")
     return find_threshold(rise, goal, _EFFORT, "α", progress).inverse_square("α", "a box")
 
 
-def _ascend(
-    model: CheckedModel,
-    vector: jax.Array,
-    numbers: jax.Array,
-    state: tuple[jax.Array, jax.Array],
-    points: Picked,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """A step along the signs of a smoothed error's gradient. The state is in the unit box."""
-    (alpha, reach, length, relative), (place, momentum) = numbers, state
-    (x, y, _), sides = points.at(points.rows), jnp.where(relative > 0, abs(vector) + FLOOR, 1)
+def _in_the_box(model: CheckedModel, alpha: Any, relative: Any, place: Arrays) -> Arrays:
+    """The float32 weights at a place in the unit box."""
+    wide = {name: x.astype(jnp.float32) for name, x in model.trained.items()}
+    return jax.tree.map(
+        lambda w, at: w + alpha * jnp.where(relative > 0, abs(w) + FLOOR, 1) * at, wide, place
+    )
 
-    def smoothed_error(w: jax.Array) -> jax.Array:
-        moved = with_vector(model, w)
+
+def _having(model: CheckedModel, weights: Arrays) -> CheckedModel:
+    return model.replacing({x: w.astype(model.weights[x].dtype) for x, w in weights.items()})
+
+
+def _ascend(
+    model: CheckedModel, numbers: jax.Array, state: tuple[Arrays, Arrays], points: Picked
+) -> tuple[Arrays, Arrays]:
+    """A step along the signs of a smoothed error's gradient, from a place and a momentum."""
+    (alpha, reach, length, relative), (place, momentum) = numbers, state
+    x, y, _ = points.at(points.rows)
+
+    def smoothed_error(weights: Arrays) -> jax.Array:
+        moved = _having(model, weights)
         if model.targets == "values":
             return jnp.mean(smooth_losses(moved, x, y))
         if model.targets == "labels":
@@ -86,16 +99,23 @@ def _ascend(
         own, rivals = own_and_rivals(moved, x, y)
         return jnp.mean(jax.nn.sigmoid(2 * (rivals.max(axis=1) - own) / reach))
 
-    # Far outside the threshold the weights may overflow, which only shows that they are.
-    gradient = jax.grad(smoothed_error)(vector + alpha * sides * place)
-    gradient = jnp.where(alpha > 0, jnp.nan_to_num(gradient, nan=0, posinf=0, neginf=0), gradient)
-    momentum = momentum / 2 + gradient
-    place = jnp.clip(place + length * jnp.sign(momentum), -1, 1)
-    return vector + alpha * sides * place, (place, momentum)
+    def pushed(before: jax.Array, slope: jax.Array) -> jax.Array:
+        # Far outside the threshold the weights may overflow, which only shows that they are.
+        return before / 2 + jnp.where(jnp.isfinite(slope) | (alpha == 0), slope, 0)
+
+    gradient = jax.grad(smoothed_error)(_in_the_box(model, alpha, relative, place))
+    momentum = jax.tree.map(pushed, momentum, gradient)
+    place = jax.tree.map(
+        lambda at, to: jnp.clip(at + length * jnp.sign(to), -1, 1), place, momentum
+    )
+    return place, momentum
 
 
-def _rise(model: CheckedModel, vector: jax.Array, points: Picked, *, loss: Loss) -> jax.Array:
-    return points.mean_rise(loss, with_vector(model, vector).forward, model.batch_size)
+def _rise(
+    model: CheckedModel, box: jax.Array, place: Arrays, points: Picked, *, loss: Loss
+) -> jax.Array:
+    moved = _having(model, _in_the_box(model, box[0], box[1], place))
+    return points.mean_rise(loss, moved.forward, model.batch_size)
 
 
 SHARPNESS = tuple(

@@ -198,24 +198,28 @@ def _end_epoch(
     method: Method, rule: RuleProgram, lane: Lane, variables: Params, sample: Dataset, task: Task
 ) -> Lane:
     seen = steps.rounded_like(lane.kept, variables)
-    as_one_lane = jax.tree.map(lambda x: x[None], (seen, sample, task, jnp.array(True)))
-    (totals, margins), _ = _score(method, *as_one_lane)
+    as_one_lane = jax.tree.map(lambda x: x[None], (task, jnp.array(True)))
+    (totals, margins), _ = _score(method, seen, sample, *as_one_lane)
     return _apply_rule(rule, lane, task, seen, totals[0], margins[0])
 
 
 def _score(
     method: Method, variables: Params, samples: Dataset, tasks: Task, ended: jax.Array
 ) -> tuple[_Scores, jax.Array]:
-    """The scores of each lane that has `ended`, and the rounds taken."""
-    (count, rows), slots = samples.y.shape, min(len(ended), SLOTS)
+    """The scores of each lane that has `ended`, and the rounds taken.
+
+    A single run's variables and sample have no lane axis, since adding one would copy them.
+    """
+    count, rows, slots = len(ended), samples.y.shape[-1], min(len(ended), SLOTS)
     tiles = jnp.where(ended, (tasks.size - tasks.first_watched + TILE - 1) // TILE, 0)
     ends = jnp.cumsum(tiles, dtype="int32")
 
     def score_tile(lane: jax.Array, tile: jax.Array) -> _Scores:
-        own = jax.tree.map(lambda array: array[lane], variables)
+        of_lane = () if count == 1 else (lane,)
+        own = jax.tree.map(lambda array: array[of_lane], variables)
         at = tasks.first_watched[lane] + tile * TILE + jnp.arange(TILE, dtype="int32")
         counted, at = at < tasks.size[lane], jnp.minimum(at, rows - 1)
-        x, y = samples.x[lane, at], samples.y[lane, at]
+        x, y = samples.x[*of_lane, at], samples.y[*of_lane, at]
         logits = logits_of(method.model, own, x).astype("float32")
         found = zero_one(logits, y), each_example(method.loss, logits, y)
         totals = jnp.stack([part.astype("float32") for part in found]).sum(1, where=counted[None])
