@@ -91,7 +91,7 @@ GROUPS = {
     | _HOSTS,
     "sweep": _SWEEP | {"The bad sample": "bad_sample"} | _CHANCE | _RUNS | _HOSTS,
     "theory": {"The simulations": "sizes curve_trials root_seed", **_DEVICES},
-    "benchmark": {"The timings": "rounds sizes seeds release"},
+    "benchmark": {"The timings": "rounds sizes seeds release fashion_mnist"},
 }
 UNLISTED = "Other flags"
 
