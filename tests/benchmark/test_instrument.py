@@ -69,6 +69,15 @@ def test_the_hosts_work_is_every_threads_and_neither_sleep_nor_tracing():
     assert 0.8 < summary["window"] < time.perf_counter() - started
 
 
+def test_a_convolutions_norm_is_counted_apart():
+    summary = profiled(
+        "from uc_jax.measures import convolution\n"
+        "kernel, end = np.ones((3, 3, 8, 8)), time.thread_time() + 0.3\n"
+        "while time.thread_time() < end: convolution.conv_operator_norm(kernel, (6, 6))"
+    ).summary()
+    assert summary["kinds"]["convolutions"] > 0.2 > sum(summary["host"].values())
+
+
 def test_the_hooks_are_undone():
     array = jax.device_put(np.ones(2), jax.local_devices(backend="cpu")[0])
     before = jax.block_until_ready, type(array).__float__, function.accelerator_bytes

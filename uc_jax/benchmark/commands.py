@@ -72,6 +72,8 @@ def counted(job: str, fashion_mnist: str) -> Iterator[Measurement]:
     host, stages = sum(profile["host"].values()), profile["stages"]
     details = {"host_seconds": host, "window_seconds": profile["window"]}
     yield Measurement(f"{job}_host", 100 * host / profile["window"], "%", "at most", 10, details)
+    if seconds := profile["kinds"].get("convolutions"):
+        yield Measurement(f"{job}_host_on_convolutions", seconds, " s", "at most", None, {})
     yield Measurement(f"{job}_waits_in_a_stage", max(stages.values()), "", "at most", 99, stages)
     most = _TARGETS[job].programs
     yield Measurement(f"{job}_programs_for_a_gpu", process.programs, "", "at most", most, {})

@@ -71,8 +71,9 @@ class Profile(contextlib.ExitStack):
     the device with work.
 
     The *host's work* is the CPU time of every thread in the job's own code, and in the NumPy, SciPy
-    and pandas that this calls, whether or not it grows with the data. BLAS gets one thread, so that
-    none is missed. Tracing, other frameworks, imports, figures and the draws' noise are not in it.
+    and pandas that this calls. BLAS gets one thread, so that none is missed. Tracing, other
+    frameworks, imports, figures and the draws' noise are not in it. Nor are the convolutions'
+    operator norms, which do not grow with the points, and are a kind of their own.
 
     Attributes:
         programs: the name, start and end of each compilation.
@@ -248,6 +249,8 @@ def _kind(frames: list[FrameType]) -> str:
         return "jax"
     if caller.startswith("uc_jax.pac_bayes.draws") and "noise" in caller:
         return "noise"
+    if any(name.startswith("uc_jax.measures.convolution:") for name in names):
+        return "convolutions"
     return "host" if caller.startswith(("uc_jax", "__main__")) else "other"
 
 
