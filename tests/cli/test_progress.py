@@ -59,6 +59,15 @@ def test_each_command_has_one_rising_bar(data, capsys):
 
 
 @pytest.mark.whole
+def test_a_study_counts_the_networks_that_get_your_own_measure(data, capsys):
+    Path("spread.py").write_text("def spread(context): return context.margins.std()")
+    grid = "--input_dim=2 --widths=16 --depths=3 --learning_rates=0.1 --sizes=70,90 --seeds=2"
+    flags = [*grid.split(), "--batch_sizes=16", "--cross_entropy=0.3", "--test_size=500"]
+    assert cli.main(["study", *flags, "--measures=spread.py:spread"]) == 0
+    assert re.findall(r"measuring stored runs (\d)/4", capsys.readouterr().err) == [*"1234"]
+
+
+@pytest.mark.whole
 def test_the_bound_that_is_shown_pays_for_its_kl_when_no_point_is_wrong(data):
     config = experiments.CertifyConfig(
         data="data.npz", hidden=0, steps=20, learning_rate=3, draws=500, candidates=0

@@ -1,6 +1,7 @@
 """`uc-jax study`."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +88,9 @@ def _of_networks(
     print(f"The hyperparameters are {', '.join(job.hyperparameters)}.\n{job.plan()}", flush=True)
     if given.dry_run:
         return folder, None
-    with terminal.show_progress("study") as progress:
-        results = job.run(options["distributed"], execution, progress)
+    with terminal.Bar({"study": 1}) as bar:
+        measuring = functools.partial(bar, "measuring stored runs")
+        results = job.run(options["distributed"], execution, bar.of_runs("study"), measuring)
     if message := batch.leaves_the_rest():
         print(message)
     return folder, results

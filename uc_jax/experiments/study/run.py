@@ -174,8 +174,13 @@ class Study:
         return plan
 
     def run(
-        self, distributed: bool, execution: Execution, progress: Progress | None
+        self,
+        distributed: bool,
+        execution: Execution,
+        progress: Progress | None,
+        measuring: Progress = lambda done, total: None,
     ) -> StudyResults:
+        """`measuring` counts the networks that get the measures which are not stored."""
         networks, store = self._networks, self._store
         for name in self._doubted:
             store.path(name).unlink(missing_ok=True)
@@ -199,8 +204,10 @@ class Study:
         last = not self._shard and (not distributed or is_first_host())
         if last and self._wanted.own:
             finished = [name for name, row in rows.items() if row["status"] == "ok"]
-            for name, results in map_on_devices(self._own_measures, self._by_program(finished)):
+            found = map_on_devices(self._own_measures, self._by_program(finished))
+            for done, (name, results) in enumerate(found, 1):
                 rows[name]["own"] = results
+                measuring(done, len(finished))
         table, ranked, missing = self._table({x: rows[x] for x in networks.labels if x in rows})
         scores, axes = None, networks.hyperparameters
         if last:
