@@ -226,7 +226,8 @@ class Study:
         outcomes = outcomes_among(table, axes, table[[GAP.name, *OUTCOMES[:2], OUTCOMES[3]]])
         if outcomes == axes:
             raise InputError(
-                f"{axes[0]!r} restates an error, so the table has no hyperparameter: add one"
+                f"{axes[0]!r} restates an error, so the table has no hyperparameter: add one, or "
+                f"give --hyperparameters={axes[0]} if you did set it"
             )
         others = ", ".join([*networks.bookkeeping, *outcomes])
         note = (
