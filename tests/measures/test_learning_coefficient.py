@@ -2,7 +2,10 @@
 
 import math
 
+import flax.linen as nn
+import jax
 import numpy as np
+import optax
 import pytest
 from scipy import special
 
@@ -107,6 +110,28 @@ def test_a_logistic_regression_follows_laplace_at_each_gamma(logistic, gamma):
     y, w, curvatures = logistic
     found = LearningCoefficient(gamma=gamma)(context([w], X, y))
     assert found.value == pytest.approx(of_gaussian(curvatures, gamma), rel=0.06)
+
+
+@pytest.mark.slow
+def test_a_burn_in_that_overheats_does_not_set_the_step():
+    """An exact fit is flat where the chains start, so their first step is far too long."""
+    x, y = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
+    x, y = np.float32(x[:1200] / 16), y[:1200]
+    model = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)])
+    params, optimizer = model.init(jax.random.key(0), x), optax.adam(0.02)
+
+    def loss(params):
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
+
+    def step(_, state):
+        updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        params, _ = jax.lax.fori_loop(0, 400, step, (params, optimizer.init(params)))
+    fitted = measures.Context(model.apply, params, x, y)
+    found, slow = (LearningCoefficient(size, 100)(fitted).value for size in (None, 1e-3))
+    assert found == pytest.approx(slow, rel=0.1)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from uc_jax.networks.function import CheckedModel, batch_entries
 
 # The most weights for a full preconditioner, and for long chains on large minibatches.
 _DENSE, _SMALL = 256, 4096
-_MOST_RUNGS, _MOST_R_HAT, _NEGLIGIBLE = 20, 1.1, 0.05
+_MOST_RUNGS, _MOST_TRIES, _MOST_R_HAT, _NEGLIGIBLE = 20, 3, 1.1, 0.05
 # Shares of the estimate: a change that counts as none, and an error that leaves no value.
 _LEVEL, _LARGE = 0.05, 0.2
 _NO_MINIMUM = "the weights are not at a local minimum of the loss"
@@ -91,6 +91,10 @@ class _Rung(NamedTuple):
         return math.sqrt(1 + means.mean(0).var(ddof=1) / max(means.var(0, ddof=1).mean(), 1e-300))
 
     @property
+    def is_heated(self) -> bool:
+        return self.bias > 1.5 * _LARGE * abs(self.value)
+
+    @property
     def slope_fault(self) -> str:
         return (
             f"{_NO_MINIMUM}, whose slope takes about {self.descent:.2g} from an estimate of "
@@ -107,7 +111,7 @@ class _Rung(NamedTuple):
             return f"{_NO_MINIMUM}, since the estimate is {self.value:.3g} {at}: train further"
         if self.descent > max(self.value, 3 * self.error):
             return self.slope_fault
-        if self.bias > 1.5 * _LARGE * abs(self.value):
+        if self.is_heated:
             return f"the minibatches' noise heats the chains {at}: state a smaller step_size"
         halves = np.array_split(self.trace, 2)
         drift = halves[1].mean() - halves[0].mean()
@@ -213,8 +217,12 @@ class _Sampler:
         return _Rung(gamma, step, np.full_like(trace, np.nan), 0, 0)
 
     def rung(self, gamma: float) -> _Rung:
-        burn_in = self._advance(gamma, 1)
-        return burn_in if np.isnan(burn_in.value) else self._advance(gamma, 2)
+        found = self._advance(gamma, 1)
+        # The step follows the estimate before it, which a heated burn-in makes far too large.
+        for _ in range(1 if self._stated else _MOST_TRIES):
+            if np.isnan(found.value) or not (found := self._advance(gamma, 2)).is_heated:
+                break
+        return found
 
 
 @differentiating()
