@@ -132,8 +132,7 @@ def test_no_stored_setting_lets_a_groups_rows_count_as_independent(regression):
 def test_invented_side_figures_are_rejected(regression):
     limit = regression.certificate._replace(prior_holdout_certificate=0.01)
     changed = dataclasses.replace(regression, certificate=limit)
-    assert regression.drawn.at_upper > 0.01
-    found = faults(changed, VALUES, {"at_upper": 0.0}, groups=GROUPS)
+    found = faults(changed, VALUES, {"at_upper": regression.drawn.at_upper + 0.1}, groups=GROUPS)
     assert "has no hold-out bound" in found
     assert "reach the upper limit" in found
 
