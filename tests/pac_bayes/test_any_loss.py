@@ -129,10 +129,13 @@ def test_no_stored_setting_lets_a_groups_rows_count_as_independent(regression):
 
 
 @pytest.mark.slow
-def test_invented_side_figures_are_rejected(regression):
+def test_invented_side_figures_are_rejected():
+    # With so low a cap, many rows reach it, whichever network is drawn.
+    regression = certify(VALUES, loss=losses.absolute_error(1), groups=GROUPS)
     limit = regression.certificate._replace(prior_holdout_certificate=0.01)
     changed = dataclasses.replace(regression, certificate=limit)
-    found = faults(changed, VALUES, {"at_upper": regression.drawn.at_upper + 0.1}, groups=GROUPS)
+    assert regression.drawn.at_upper > 0.1
+    found = faults(changed, VALUES, {"at_upper": 0.0}, groups=GROUPS)
     assert "has no hold-out bound" in found
     assert "reach the upper limit" in found
 
