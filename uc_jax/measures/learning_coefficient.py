@@ -218,9 +218,12 @@ class _Sampler:
 
     def rung(self, gamma: float) -> _Rung:
         found = self._advance(gamma, 1)
+        if np.isnan(found.value):
+            return found
         # The step follows the estimate before it, which a heated burn-in makes far too large.
         for _ in range(1 if self._stated else _MOST_TRIES):
-            if np.isnan(found.value) or not (found := self._advance(gamma, 2)).is_heated:
+            found = self._advance(gamma, 2)
+            if not found.is_heated:
                 break
         return found
 
