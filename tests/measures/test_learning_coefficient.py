@@ -9,8 +9,9 @@ import optax
 import pytest
 from scipy import special
 
-from uc_jax import bounds, figures, measures
+from uc_jax import bounds, figures, measures, networks, training
 from uc_jax._checks import InputError
+from uc_jax.data import Dataset
 from uc_jax.measures.learning_coefficient import LearningCoefficient
 
 N = 6000
@@ -118,17 +119,9 @@ def test_a_burn_in_that_overheats_does_not_set_the_step():
     x, y = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
     x, y = np.float32(x[:1200] / 16), y[:1200]
     model = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)])
-    params, optimizer = model.init(jax.random.key(0), x), optax.adam(0.02)
-
-    def loss(params):
-        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
-
-    def step(_, state):
-        updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
-        return optax.apply_updates(state[0], updates), moments
-
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        params, _ = jax.lax.fori_loop(0, 400, step, (params, optimizer.init(params)))
+    start, rule = model.init(jax.random.key(0), x), training.EpochStopping()
+    whole = {"max_epochs": 400, "loss": networks.softmax_loss, "batch_size": len(y)}
+    params = training.train(model, optax.adam(0.02), start, Dataset(x, y), rule, **whole).params
     fitted = measures.Context(model.apply, params, x, y)
     found, slow = (LearningCoefficient(size, 100)(fitted).value for size in (None, 1e-3))
     assert found == pytest.approx(slow, rel=0.1)
