@@ -22,10 +22,12 @@ FLOOR = 1e-3
 PRECISION = 0.05
 _LEAST_POOL = 2048
 _LOG_SIZES = np.linspace(math.log(1e-6), math.log(1e3), 121)
+_LOG_STEP = _LOG_SIZES[1] - _LOG_SIZES[0]
+_GUESSES, _LEAP = 6, 16
 
 
 class Effort(NamedTuple):
-    """The draws at each size: during the bisection `search`, and the `least` and `most` after it.
+    """The draws at each size: during the `search`, and the `least` and `most` after it.
 
     With `worst`, a size's rise is the largest of its draws', and its error is their deviation.
     """
@@ -177,22 +179,41 @@ def find_threshold(
                 found.append(result)
         return np.array(jax.device_get([known[level][:draws] for level in levels]), float)
 
-    levels, draws = range(len(_LOG_SIZES)), effort.least
     pooled: Any = np.max if effort.worst else np.mean
-    level = bisect.bisect(levels, goal.rise, key=lambda level: pooled(rises(effort.search, level)))
-    level = min(max(level, 1), levels[-1])
-    while 0 < level < len(levels):
+    level = _crossing(lambda level: pooled(rises(effort.search, level)) / goal.rise)
+    level, draws = min(max(level, 1), len(_LOG_SIZES) - 1), effort.least
+    while 0 < level < len(_LOG_SIZES):
         low, high = rises(draws, level - 1, level)
         if not pooled(low) <= goal.rise < pooled(high):
             level += 1 if pooled(low) <= goal.rise else -1
             continue
-        gain, step = pooled(high) - pooled(low), _LOG_SIZES[1] - _LOG_SIZES[0]
+        gain = pooled(high) - pooled(low)
         share = (goal.rise - pooled(low)) / gain
         # The delta method: the rise's standard error over its slope in ln size².
-        error = np.std(low + share * (high - low), ddof=1) * 2 * step / gain
+        error = np.std(low + share * (high - low), ddof=1) * 2 * _LOG_STEP / gain
         error /= 1 if effort.worst else math.sqrt(draws)
         if error <= PRECISION or draws == effort.most:
-            size = math.exp(_LOG_SIZES[level - 1] + share * step)
+            size = math.exp(_LOG_SIZES[level - 1] + share * _LOG_STEP)
             return Threshold(size, error, draws, goal.words)
         draws = min(math.ceil(draws * min(1.2 * (error / PRECISION) ** 2, 4)), effort.most)
     raise NotApplicable(f"no {symbol} from 1e-6 to 1000 raises {goal.words}, and no more")
+
+
+def _crossing(ratio_at: Callable[[int], float]) -> int:
+    """The first level at which the rise exceeds its goal, given their ratio at any level.
+
+    Near the goal a rise grows about as the size squared, which guesses the level in fewer tries
+    than a bisection. That takes over if the guesses fail.
+    """
+    low, high = 0, len(_LOG_SIZES)
+    level = high // 2
+    for _ in range(_GUESSES):
+        is_below = (ratio := ratio_at(level)) <= 1
+        low, high = (level + 1, high) if is_below else (low, level)
+        if low == high:
+            break
+        # A rise near zero, or an error near chance, shows only which way to go.
+        levels = abs(math.log(ratio)) / (2 * _LOG_STEP) if 0.05 < ratio < 7 else _LEAP
+        level += max(round(levels), 1) * (1 if is_below else -1)
+        level = level if low <= level < high else (low + high) // 2
+    return bisect.bisect(range(len(_LOG_SIZES)), 1, low, high, key=ratio_at)
