@@ -74,3 +74,19 @@ def test_compiled_programs_are_kept_in_the_cache(tmp_path, monkeypatch, given):
     done = python(script, given)
     assert (done.returncode, done.stderr) == (0, "")
     assert len(list((tmp_path / (given or "home/uc_jax")).glob("jit_sin-*-cache"))) == 1
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "20"), ("26", "26")])
+def test_blas_loads_with_a_short_spin_unless_the_user_chose_one(monkeypatch, given, expected):
+    monkeypatch.setenv("OPENBLAS_THREAD_TIMEOUT", given or "")
+    if not given:
+        monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT")
+    done = python("""if True:
+        import os, sys
+        def at_numpy(event, arguments):
+            if event == "import" and arguments[0] == "numpy":
+                print(os.environ.get("OPENBLAS_THREAD_TIMEOUT"), file=sys.stderr)
+        sys.addaudithook(at_numpy)
+        from uc_jax import cli
+        cli.main(["theory", "--help"])""")
+    assert set(done.stderr.split()) == {expected}

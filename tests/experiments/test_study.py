@@ -10,6 +10,7 @@ import optax
 import pandas as pd
 import pytest
 from flax import serialization
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from uc_jax import InputError, bounds, experiments, measures, networks, runs, study
 from uc_jax._keys import identity_key
@@ -156,6 +157,15 @@ def test_a_wider_grid_and_later_measures_train_nothing_again(folder, tmp_path, m
     assert set(again.table["=mine"]) == {7}
     run_study(SMALL, out, measures=CHEAP)
     assert (table(out), len(trained)) == (table(folder), 4)
+
+
+def test_a_grids_measures_get_one_blas_thread(folder, tmp_path):
+    def threads(context):
+        return max(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+
+    with threadpool_limits(2, "blas"):
+        found = run_study(SMALL, shutil.copytree(folder, tmp_path / "out"), measures=[threads])
+        assert (set(found.table["threads"]), threads(None)) == ({1}, 2)
 
 
 def test_shards_and_a_run_that_was_killed_give_the_same_table(folder, tmp_path, monkeypatch):

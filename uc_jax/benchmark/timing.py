@@ -55,6 +55,8 @@ def run_command(
         flags = [f"{flag}={path}" for flag, path in own.items() if flag not in given]
         command = [sys.executable, "-m", "uc_jax.cli.timed", *options, *arguments, *flags]
         environment, started = {**os.environ, **(settings or {})}, time.perf_counter()
+        # This command set it, and another version must not gain by that.
+        environment.pop("OPENBLAS_THREAD_TIMEOUT", None)
         done = subprocess.run(
             command, capture_output=True, text=True, cwd=checkout, env=environment
         )

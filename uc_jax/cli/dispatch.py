@@ -67,7 +67,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
     program = f"uc-jax {name}"
     try:
         # JAX loads only now, so that the lines above answer at once.
-        with sparing_the_collector():
+        with loading_jax():
             from uc_jax.cli import flags, usage
 
             command = importlib.import_module(f"uc_jax.cli.{name}")
@@ -92,12 +92,15 @@ def _run(name: str, rest: Sequence[str]) -> int:
 
 
 @contextlib.contextmanager
-def sparing_the_collector() -> Iterator[None]:
-    """Keeps the garbage collector from searching the modules: as they load, later, and at exit."""
-    # A program that has imported JAX and calls `main` keeps its collector as it is.
+def loading_jax() -> Iterator[None]:
+    """Tunes the garbage collector and BLAS for a process that runs one command."""
+    # A program that has imported JAX and calls `main` keeps them as they are.
     if "jax" in sys.modules:
         yield
         return
+    # OpenBLAS's idle threads spin for 2^this cycles. By default that takes cores from XLA.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # The collector need not search the modules: as they load, later, or at exit.
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

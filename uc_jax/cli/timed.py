@@ -24,7 +24,7 @@ def main() -> int:
     parser.add_argument("job", nargs=argparse.REMAINDER, help="a command or SCRIPT.py, and flags")
     given = parser.parse_args()
     # This is what the command does as it loads JAX, which the instrument loads first here.
-    with dispatch.sparing_the_collector():
+    with dispatch.loading_jax():
         from uc_jax._jax import gpu_to_compile_for
         from uc_jax.benchmark.instrument import Profile, covered, posing_as_gpu
 

@@ -7,7 +7,9 @@ import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from uc_jax import study
 from uc_jax._checks import InputError
@@ -192,22 +194,25 @@ class Study:
             new = [name for name in names if name not in self._stored]
             yield from networks.compute(new, store, execution)
 
-        rows, environments = finish_runs(
-            store,
-            self._costs,
-            compute,
-            lambda _, record: record.row,
-            progress,
-            distributed,
-            is_whole=lambda x: not (self._wanted.lacking(x.row) or self._was_cut_short(x.row)),
-        )
         last = not self._shard and (not distributed or is_first_host())
-        if last and self._wanted.own:
-            finished = [name for name, row in rows.items() if row["status"] == "ok"]
-            found = map_on_devices(self._own_measures, self._by_program(finished))
-            for done, (name, results) in enumerate(found, 1):
-                rows[name]["own"] = results
-                measuring(done, len(finished))
+        # Runs that are measured side by side have a core each, for which BLAS would compete.
+        is_alone = isinstance(networks, Checkpoints) and jax.local_device_count() == 1
+        with threadpool_limits(None if is_alone else 1, "blas"):
+            rows, environments = finish_runs(
+                store,
+                self._costs,
+                compute,
+                lambda _, record: record.row,
+                progress,
+                distributed,
+                is_whole=lambda x: not (self._wanted.lacking(x.row) or self._was_cut_short(x.row)),
+            )
+            if last and self._wanted.own:
+                finished = [name for name, row in rows.items() if row["status"] == "ok"]
+                found = map_on_devices(self._own_measures, self._by_program(finished))
+                for done, (name, results) in enumerate(found, 1):
+                    rows[name]["own"] = results
+                    measuring(done, len(finished))
         table, ranked, missing = self._table({x: rows[x] for x in networks.labels if x in rows})
         scores, axes = None, networks.hyperparameters
         if last:
