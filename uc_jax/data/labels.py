@@ -189,7 +189,10 @@ def _numbered_classes(seen: np.ndarray, count: int, indices_first: bool) -> np.n
             f"{count} classes: number them from 0 or from 1, or {_ADVICE}"
         )
     if fitting[1:] and not indices_first:
-        raise InputError(f"the labels ({_listed(seen)}) may count from 0 or from 1: {_ADVICE}")
+        raise InputError(
+            f"the labels ({_listed(seen)}) may count from 0 or from 1: {_ADVICE}, such as "
+            f"--classes=$(seq -s, 0 {count - 1})"
+        )
     return fitting[0]
 
 
