@@ -216,4 +216,4 @@ def _crossing(ratio_at: Callable[[int], float]) -> int:
         levels = abs(math.log(ratio)) / (2 * _LOG_STEP) if 0.05 < ratio < 7 else _LEAP
         level += max(round(levels), 1) * (1 if is_below else -1)
         level = level if low <= level < high else (low + high) // 2
-    return bisect.bisect(range(len(_LOG_SIZES)), 1, low, high, key=ratio_at)
+    return bisect.bisect(range(len(_LOG_SIZES)), 1.0, low, high, key=ratio_at)
