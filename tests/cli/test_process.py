@@ -78,9 +78,9 @@ def test_compiled_programs_are_kept_in_the_cache(tmp_path, monkeypatch, given):
 
 @pytest.mark.parametrize(("given", "expected"), [(None, "20"), ("26", "26")])
 def test_blas_loads_with_a_short_spin_unless_the_user_chose_one(monkeypatch, given, expected):
-    monkeypatch.setenv("OPENBLAS_THREAD_TIMEOUT", given or "")
-    if not given:
-        monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT")
+    monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT", raising=False)
+    if given:
+        monkeypatch.setenv("OPENBLAS_THREAD_TIMEOUT", given)
     done = python("""if True:
         import os, sys
         def at_numpy(event, arguments):

@@ -127,7 +127,7 @@ def test_idx_folders(tmp_path):
         (["dog", " Cat", "cat"], 2, [1, 0, 0]),
         (["a", "A"], 2, [1, 0]),
         ([7, 3], None, [1, 0]),
-        ([1, 2], 3, "from 0 or from 1: .*seq -s, 0 2"),
+        ([1, 2], 3, "from 0 or from 1: .*seq -s, 0 2. if they count from 0"),
         (["a", "A", "b"], None, "only in letter case"),
         ([4, 4], None, "1 values"),
     ],

@@ -191,7 +191,7 @@ def _numbered_classes(seen: np.ndarray, count: int, indices_first: bool) -> np.n
     if fitting[1:] and not indices_first:
         raise InputError(
             f"the labels ({_listed(seen)}) may count from 0 or from 1: {_ADVICE}, such as "
-            f"--classes=$(seq -s, 0 {count - 1})"
+            f"--classes=$(seq -s, 0 {count - 1}) if they count from 0"
         )
     return fitting[0]
 

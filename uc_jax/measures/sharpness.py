@@ -124,7 +124,7 @@ SHARPNESS = tuple(
         functools.partial(_sharpness, relative),
         formula=rf"$1/\alpha^2$, where the worst change of each weight by at most ${side}$ "
         f"raises the training error by {RISE}. Ascents seek that change, and may fall short",
-        cost=f"about 15 ascents of {_STEPS} gradients, each on {_STEP_POINTS} points",
+        cost=f"about 13 ascents of {_STEPS} gradients, each on {_STEP_POINTS} points",
         needs=DIFFERENTIABLE,
         source="after Keskar et al. 2017; Jiang et al. 2020",
     )
